@@ -1,0 +1,1 @@
+"""Builders of common problems. Each returns a `Problem` and holds no solver."""

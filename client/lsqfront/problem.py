@@ -1,0 +1,298 @@
+"""The linear model: minimise Σₖ λₖ‖Aₖx − bₖ‖² subject to Cx = d and bounds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from lsqfront.arrays import (
+    Array,
+    as_count,
+    as_finite,
+    as_numbers,
+    as_real,
+    as_shape,
+    assign,
+    frozen,
+    require_finite,
+    snapshot,
+)
+from lsqfront.errors import ProblemError
+from lsqfront.ops.base import as_operator
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One objective, Σᵢ row_weightsᵢ (Ax − b)ᵢ².
+
+    `b` defaults to zero, and several columns of it are several problems with one matrix. A row
+    that is masked in `A` or `b` is left out. `weight` holds where a call names no other.
+    The `Problem` checks and copies the arrays, so that its errors can name the term.
+    """
+
+    A: Any
+    b: Any = None
+    weight: float = 1.0
+    row_weights: Any = None
+
+    def checked(self) -> Term:
+        """This term with an `Operator`, read-only arrays, and masks turned into row weights."""
+        matrix, target = self.A, self.b
+        masks = [np.ma.getmaskarray(a) for a in (matrix, target) if np.ma.is_masked(a)]
+        if np.ma.is_masked(target) and target.ndim == 2 and (masks[-1] != masks[-1][:, :1]).any():
+            raise ProblemError("The columns of b are masked differently; solve them one by one.")
+        operator = as_operator(_unmasked(matrix))
+        rows = operator.shape[0]
+        target = _checked_target(_unmasked(target), rows, "b")
+        row_weights = _checked_row_weights(self.row_weights, rows)
+        for mask in masks:
+            kept = ~mask.reshape(rows, -1).any(axis=1)
+            row_weights = frozen(kept if row_weights is None else row_weights * kept)
+        return Term(operator, target, as_weight(self.weight, "The weight"), row_weights)
+
+    @property
+    def observed_rows(self) -> int:
+        """How many rows count towards the cost."""
+        rows = self.A.shape[0] if self.row_weights is None else np.count_nonzero(self.row_weights)
+        return int(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Equality:
+    """The constraint Cx = d. `d` defaults to zero.
+
+    `multipliers=False` keeps this constraint's multipliers out of the solution, which saves
+    sending one number a row.
+    """
+
+    C: Any
+    d: Any = None
+    multipliers: bool = True
+
+    def checked(self) -> Equality:
+        operator = as_operator(self.C)
+        target = _checked_target(self.d, operator.shape[0], "d")
+        return Equality(operator, target, bool(self.multipliers))
+
+
+@dataclass(frozen=True)
+class Block:
+    """A named run of variables: the entries of the flat x from `start`, in C order."""
+
+    start: int
+    shape: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        start = as_count(self.start, "A block's start", minimum=0)
+        assign(self, start=start, shape=as_shape(self.shape, "A block's size"))
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + math.prod(self.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Named terms, with optional equality constraints and bounds `(lower, upper)`.
+
+    A problem holds read-only copies of its arrays. `shape` is the shape in which x comes back,
+    and `blocks` names parts of x. With several right-hand sides x gains a last axis.
+    """
+
+    terms: Mapping[str, Term]
+    constraints: Mapping[str, Equality] = field(default_factory=dict)
+    bounds: tuple[Any, Any] | None = None
+    shape: tuple[int, ...] | None = None
+    blocks: Mapping[str, Block] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        terms = checked_parts(self.terms, Term)
+        constraints = checked_parts(self.constraints or {}, Equality)
+        if not terms and not constraints:
+            raise ProblemError("A problem needs at least one term or constraint.")
+        assign(self, terms=terms, constraints=constraints)
+        assign(self, blocks=MappingProxyType(dict(self.blocks or {})))
+        if self.shape is not None:
+            assign(self, shape=as_shape(self.shape, "A size in the problem's shape"))
+        if self.size == 0:
+            raise ProblemError("The problem has no unknowns: its matrices have no columns.")
+        require_columns(terms, constraints, self.size)
+        if len({t.shape[1] for t in self._targets() if t.ndim == 2} - {1}) > 1:
+            raise ProblemError("The right-hand sides differ in their number of columns.")
+        for name, block in self.blocks.items():
+            if not isinstance(block, Block) or block.span.stop > self.size:
+                raise ProblemError(f"Block {name!r} must be a Block within {self.size} unknowns.")
+        assign(self, bounds=checked_bounds(self.bounds, self.size, self.shape))
+        if self.bounds is not None and self.is_complex:
+            raise ProblemError("Bounds need real data: complex numbers have no order.")
+
+    @property
+    def size(self) -> int:
+        """The number of unknowns for each right-hand side."""
+        return math.prod(self.shape) if self.shape else int(self._operators()[0].shape[1])
+
+    @property
+    def columns(self) -> int | None:
+        """The number of right-hand sides, or None where they are plain vectors."""
+        return max((t.shape[1] for t in self._targets() if t.ndim == 2), default=None)
+
+    @property
+    def x_shape(self) -> tuple[int, ...]:
+        """The shape of a solution's x."""
+        return (self.shape or (self.size,)) + ((self.columns,) if self.columns else ())
+
+    @property
+    def default_weights(self) -> dict[str, float]:
+        return {name: term.weight for name, term in self.terms.items()}
+
+    @property
+    def is_complex(self) -> bool:
+        return any(operator.is_complex for operator in self._operators()) or any(
+            target.dtype.kind == "c" for target in self._targets()
+        )
+
+    def extended(
+        self,
+        terms: Mapping[str, Term] | None = None,
+        constraints: Mapping[str, Equality] | None = None,
+        bounds: tuple[Any, Any] | None = None,
+    ) -> Problem:
+        """A copy with more terms or constraints (a known name is replaced), or other bounds."""
+        return replace(
+            self,
+            terms={**self.terms, **(terms or {})},
+            constraints={**self.constraints, **(constraints or {})},
+            bounds=self.bounds if bounds is None else bounds,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Mapping proxies cannot be copied or sent to another process.
+        terms, constraints, blocks = map(dict, (self.terms, self.constraints, self.blocks))
+        return Problem, (terms, constraints, self.bounds, self.shape, blocks)
+
+    def __repr__(self) -> str:
+        return (
+            f"Problem({self.size} unknowns, terms={list(self.terms)}, "
+            f"constraints={list(self.constraints)}, bounded={self.bounds is not None})"
+        )
+
+    def _operators(self) -> list[Any]:
+        return [t.A for t in self.terms.values()] + [c.C for c in self.constraints.values()]
+
+    def _targets(self) -> list[Array]:
+        targets = [t.b for t in self.terms.values()] + [c.d for c in self.constraints.values()]
+        return [target for target in targets if target is not None]
+
+
+PartT = TypeVar("PartT", Term, Equality)
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Puts the name of a term or constraint in front of any `ProblemError` raised inside."""
+    try:
+        yield
+    except ProblemError as error:
+        raise ProblemError(f"{subject}: {error}") from None
+
+
+def checked_parts(parts: Mapping[str, PartT], kind: type[PartT]) -> Mapping[str, PartT]:
+    """A read-only mapping of checked terms or constraints."""
+    label = "Term" if kind is Term else "Constraint"
+    if not isinstance(parts, Mapping):
+        raise ProblemError(f"{label}s go in a dict by name: {{'name': lf.{kind.__name__}(...)}}.")
+    result = {}
+    for name, part in parts.items():
+        if not isinstance(name, str) or not name:
+            raise ProblemError(f"{label} names must be non-empty text, not {name!r}.")
+        if not isinstance(part, kind):
+            raise ProblemError(f"{label} {name!r} must be an lf.{kind.__name__}.")
+        with naming(f"{label} {name!r}"):
+            result[name] = part.checked()
+    return MappingProxyType(result)
+
+
+def require_columns(
+    terms: Mapping[str, Term], constraints: Mapping[str, Equality], size: int
+) -> None:
+    operators = [(f"Term {name!r}", term.A) for name, term in terms.items()]
+    operators += [(f"Constraint {name!r}", part.C) for name, part in constraints.items()]
+    for subject, operator in operators:
+        if operator.shape[1] != size:
+            raise ProblemError(
+                f"{subject} has {operator.shape[1]} columns but x has {size} entries; "
+                f"rebuild it with {size} columns."
+            )
+
+
+def checked_bounds(
+    bounds: Any, size: int, shape: tuple[int, ...] | None = None
+) -> tuple[Array, Array] | None:
+    """Two flat arrays, each of one entry or of `size`; None where nothing is bounded."""
+    if bounds is None:
+        return None
+    if not np.iterable(bounds) or len(bounds) != 2:
+        raise ProblemError("Bounds are a pair (lower, upper); use None for a side with no bound.")
+    sides = []
+    for given, name, default in zip(bounds, ("lower", "upper"), (-np.inf, np.inf), strict=True):
+        side = as_real(default if given is None else given, f"The {name} bound")
+        if side.size != 1 and side.shape not in ((size,), (size, 1), shape):
+            raise ProblemError(
+                f"The {name} bound has shape {side.shape} but x has {size} entries; "
+                "give one number, or one for each unknown."
+            )
+        if np.isnan(side).any() or (side == -default).any():
+            raise ProblemError(f"The {name} bound holds NaN or {-default}; {default} means none.")
+        sides.append(side.ravel())
+    lower, upper = sides
+    if (crossed := lower > upper).any():
+        raise ProblemError(f"The lower bound exceeds the upper one at index {crossed.argmax()}.")
+    return (lower, upper) if np.isfinite(lower).any() or np.isfinite(upper).any() else None
+
+
+def as_weight(value: Any, what: str) -> float:
+    weight = as_real(value, what)
+    if weight.size != 1:
+        raise ProblemError(f"{what} must be one number; use sweep for several.")
+    if not weight.item() >= 0:
+        raise ProblemError(f"{what} is {weight.item()}; a weight cannot be negative or NaN.")
+    return abs(float(weight.item()))
+
+
+def _unmasked(values: Any) -> Any:
+    return values.filled(0) if np.ma.isMaskedArray(values) else values
+
+
+def _checked_target(values: Any, rows: int, what: str) -> Array | None:
+    if values is None:
+        return None
+    target = as_finite(values, what)
+    if target.ndim == 0:
+        return frozen(np.full(rows, target))
+    if target.ndim > 2 or len(target) != rows or target.shape[1:] == (0,):
+        raise ProblemError(
+            f"{what} has shape {target.shape} but the matrix has {rows} rows; "
+            f"give it shape ({rows},), or ({rows}, k) for k right-hand sides."
+        )
+    return target
+
+
+def _checked_row_weights(values: Any, rows: int) -> Array | None:
+    if values is None:
+        return None
+    if type(values) is np.ndarray and values.dtype == bool:
+        weights = snapshot(values, bool)  # A mask travels at one byte a row.
+    else:
+        weights = as_numbers(_unmasked(values), "row_weights")
+        require_finite(weights, "row_weights")
+        if weights.dtype.kind == "c" or (weights < 0).any():
+            raise ProblemError("row_weights must be real and cannot be negative.")
+    if weights.size != rows:
+        raise ProblemError(f"row_weights has {weights.size} entries for {rows} rows.")
+    return weights.ravel()

@@ -1,0 +1,1 @@
+"""The lsqfront server: numerics in `engine`, gRPC and processes in `service`."""

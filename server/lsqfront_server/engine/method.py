@@ -1,0 +1,113 @@
+"""What every method gives the driver: a way to solve, or precondition, at given weights."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.model import Model, Targets
+from lsqfront_server.engine.weights import Weights
+
+
+class Unsuited(Exception):  # noqa: N818 - a method declining is no error
+    """This method cannot serve this model or these weights. The message says why."""
+
+
+class Sharing(enum.Enum):
+    """How the points of a sweep share their work."""
+
+    NONE = enum.auto()
+    """Each point is cheap by itself: the driver calls `solve` and keeps no basis."""
+    STARTS = enum.auto()
+    """`at` is cheap and `solve` iterates: the driver starts it from the basis's projection."""
+    FACTORS = enum.auto()
+    """`at` is dear: the driver calls it at a few weights and grows the basis with `correct`."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What one solve must deliver."""
+
+    tol: float
+    start: Array | None = None
+    """A guess, which must not change. If it passes the check, return this very array as x."""
+    needs_x: bool = True
+    """If False, a method that gets costs and error without forming x may leave x out."""
+    polish: bool = False
+    """A single solve: a direct method refines each component to rounding level."""
+
+
+@dataclass
+class Answer:
+    x: Array | None
+    """Flat and float64. Nobody changes it afterwards."""
+    error: float
+    """A cautious estimate of `Model.relative_error`, true error against x."""
+    costs: Array | None = None
+    """Each term's cost, where the method has it cheaply or more accurately than `Model.costs`."""
+    multipliers: tuple[Array | None, ...] = ()
+    """One for each constraint; None is allowed where it does not report them."""
+    conflicts: tuple[Array, ...] | None = None
+    """For an infeasible problem, the conflicting row numbers of each constraint."""
+    rank: int | None = None
+    iterations: int = 0
+    out_of_iterations: bool = False
+    message: str = ""
+    method: str = ""
+    """Filled in by the driver."""
+
+
+class System(ABC):
+    """A method made ready at one set of weights: a factor, a hierarchy or a spectrum."""
+
+    @abstractmethod
+    def solve(self, targets: Targets, goal: Goal) -> Answer:
+        """The least-norm minimiser, with an honest error. May raise `Unsuited`.
+
+        An error above `goal.tol` sends the driver on to a sturdier method.
+        """
+
+    def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
+        """The step and multipliers with H step + Cᵀ multipliers = gradient and C step = 0.
+
+        `Sharing.FACTORS` needs it as accurate as one pass through the factor allows, and
+        C step = 0 to rounding relative to the step. An iterative method may approximate it.
+        """
+        raise Unsuited("it has no preconditioner")
+
+    def freedom(self, term: int) -> float | None:
+        """Observed rows minus the trace of the term's hat matrix, where structure gives it.
+
+        It is computed without cancellation, since it tends to zero with the other weights.
+        """
+        return None
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that this system holds, for the cache."""
+        return 0
+
+
+class Method(ABC):
+    """Work on one model that all weights share. The constructor may raise `Unsuited`."""
+
+    sharing = Sharing.NONE
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    @abstractmethod
+    def at(self, weights: Weights) -> System:
+        """Raises `Unsuited` for weights at which it cannot find the least-norm minimiser."""
+
+    def gram_product(self, term: int, x: Array) -> Array:
+        """AᵀWA x for one term. The basis calls it once a vector; override it to be quicker."""
+        part = self.model.terms[term]
+        return part.pull_back(part.operator.apply(x))
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that this method holds, for the cache."""
+        return 0

@@ -1,0 +1,130 @@
+"""A problem as methods see it: real operators, held apart from their right-hand sides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+from lsqfront.arrays import Array, Sparse
+from lsqfront.ops import Matrix, Operator
+
+EPS = float(np.finfo(np.float64).eps)
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The operator A of a term or constraint, with a term's row weights W (bool or float)."""
+
+    name: str
+    operator: Operator
+    row_weights: Array | None = None
+    reports_multipliers: bool = True
+
+    @property
+    def rows(self) -> int:
+        return self.operator.shape[0]
+
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.operator, Matrix) and self.operator.is_dense
+
+    @cached_property
+    def matrix(self) -> Sparse:
+        """A as CSR, without W. Its arrays may be read-only."""
+        return self.operator.to_sparse()
+
+    def dense(self) -> Array:
+        """A as a dense array, without W. It may be read-only."""
+        if isinstance(self.operator, Matrix) and self.operator.is_dense:
+            return np.asarray(self.operator.values)
+        return np.asarray(self.matrix.toarray())
+
+    @cached_property
+    def gram(self) -> Sparse:
+        """AᵀWA as CSR."""
+        weighted = self.matrix
+        if self.row_weights is not None:
+            weighted = sp.diags_array(self.row_weights.astype(float)) @ weighted
+        return self.matrix.T.tocsr() @ weighted
+
+    def weigh(self, rows: Array) -> Array:
+        return rows if self.row_weights is None else self.row_weights * rows
+
+    def pull_back(self, rows: Array) -> Array:
+        """AᵀW rows."""
+        return self.operator.adjoint(self.weigh(rows))
+
+    def misfit(self, x: Array, target: Array | None) -> Array:
+        """Ax − b."""
+        image = self.operator.apply(x)
+        return image if target is None else image - target
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """One right-hand side: a flat b for each term and d for each constraint; None is zero.
+
+    The driver reuses the same object at every weight, so a method may key a
+    `WeakKeyDictionary` on it.
+    """
+
+    terms: tuple[Array | None, ...]
+    constraints: tuple[Array | None, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    size: int
+    terms: tuple[Part, ...]
+    constraints: tuple[Part, ...] = ()
+    bounds: tuple[Array, Array] | None = None
+    """Lower and upper, each of `size` entries, with ±inf where there is none."""
+    blocks: tuple[slice, ...] = ()
+    memory_bytes: int = 8 << 30
+    """What a method may allocate. One that needs more raises `Unsuited` first."""
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self.terms + self.constraints
+
+    def operators(self) -> Iterator[Operator]:
+        """Every operator, those inside compositions too."""
+        pending = [part.operator for part in self.parts]
+        while pending:
+            operator = pending.pop()
+            pending.extend(operator.parts)
+            yield operator
+
+    def costs(self, targets: Targets, x: Array) -> Array:
+        """Each term's cost, without its weight."""
+        costs = np.zeros(len(self.terms))
+        for index, (term, target) in enumerate(zip(self.terms, targets.terms, strict=True)):
+            misfit = term.misfit(x, target)
+            costs[index] = misfit @ term.weigh(misfit)
+        return costs
+
+    def relative_error(self, change: Array, x: Array, scale: float = 0.0) -> float:
+        """‖change‖ / ‖x‖, for all of x or for its worst block.
+
+        Zero has no relative error, so a block counts as no smaller than the rounding error of
+        the whole, or of `scale`, the size that the data would lead one to expect of x.
+        """
+        size = norm(x)
+        floor = max(EPS * max(size, scale), np.finfo(np.float64).tiny)
+        errors = [norm(change) / max(size, floor)]
+        errors += [norm(change[block]) / max(norm(x[block]), floor) for block in self.blocks]
+        return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
+
+
+def norm(vector: Array) -> float:
+    """The 2-norm, also where the squares would overflow or underflow."""
+    with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+        squared = float(vector @ vector)
+        if 1e-280 < squared < 1e280:
+            return float(squared**0.5)
+        peak = float(np.abs(vector).max(initial=0.0))
+        return peak * float(np.linalg.norm(vector / peak)) if 0 < peak < np.inf else peak

@@ -1,0 +1,41 @@
+from pathlib import Path
+
+import pytest
+
+import lsqfront as lf
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public reference problems, which is kept outside the project."""
+    if not DATA.is_dir():
+        pytest.skip("the public reference problems are not in ../shared/data")
+    return DATA
+
+
+@pytest.fixture(scope="session")
+def server_address():
+    from lsqfront.launch import running_server
+
+    with running_server("--workers", "1") as address:
+        yield address
+
+
+@pytest.fixture
+def local():
+    with lf.local() as solver:
+        yield solver
+
+
+@pytest.fixture
+def remote(server_address):
+    with lf.connect(server_address) as solver:
+        yield solver
+
+
+@pytest.fixture(params=["local", "remote"])
+def solver(request):
+    """Runs a test once in this process and once over gRPC."""
+    return request.getfixturevalue(request.param)
