@@ -1,0 +1,5 @@
+"""The `lsqfront` command."""
+
+from lsqfront.cli.app import main
+
+__all__ = ["main"]
