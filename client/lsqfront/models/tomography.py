@@ -1,0 +1,76 @@
+"""Images and volumes from their line integrals."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.special import cosdg, sindg
+
+from lsqfront.arrays import Array, as_real, as_shape, require_finite
+from lsqfront.errors import ProblemError
+from lsqfront.ops.diagonal import Identity
+from lsqfront.ops.grid import GridDifferences
+from lsqfront.ops.rays import Rays
+from lsqfront.problem import Problem, Term
+
+
+def tomography(sinogram: Any, degrees: Any, shape: Any, center: float | None = None) -> Problem:
+    """Parallel-beam reconstruction of an image of this `shape` from angles × detectors readings.
+
+    Detectors are one pixel apart. The axis of rotation passes through the pixel at half the
+    shape, rounded down, and projects on detector `center` (default: half their number, rounded
+    down). So `sinogram` is the transpose of what scikit-image's `radon` returns. NaN readings
+    are gaps. The terms are those of `line_integrals`.
+    """
+    readings, angles = as_real(sinogram, "The sinogram"), as_real(degrees, "degrees")
+    require_finite(angles, "degrees")
+    if readings.ndim != 2 or readings.size == 0 or angles.shape != readings.shape[:1]:
+        raise ProblemError(
+            f"The sinogram has shape {readings.shape} and degrees has shape {angles.shape}; give "
+            "one row of readings for each angle (transpose a sinogram from scikit-image)."
+        )
+    grid = as_shape(shape if np.iterable(shape) else (shape, shape), "A size of the image")
+    if len(grid) != 2:
+        raise ProblemError(f"shape must be (rows, columns), not {grid}; see line_integrals.")
+    detectors = readings.shape[1]
+    axis = as_real(detectors // 2 if center is None else center, "center")
+    if axis.size != 1 or not math.isfinite(axis.item()):
+        raise ProblemError("center must be one finite number: the detector that faces the axis.")
+    starts, ends = _parallel_beams(angles, np.arange(detectors) - axis.item(), grid)
+    return line_integrals(readings.ravel(), starts, ends, grid)
+
+
+def line_integrals(values: Any, starts: Any, ends: Any, shape: Any) -> Problem:
+    """An image or volume whose integral from `starts[i]` to `ends[i]` is about `values[i]`.
+
+    Points are array coordinates, as in `ops.Rays`. NaN values are gaps. The terms are `fit`,
+    `smooth` (differences of neighbouring cells) and `size` (‖x‖², weight 0).
+    """
+    rays = Rays(shape, starts, ends)
+    readings = as_real(values, "values")
+    if readings.shape != rays.shape[:1]:
+        raise ProblemError(
+            f"values has shape {readings.shape} but there are {rays.shape[0]} rays; "
+            "give one value for each."
+        )
+    gaps = np.isnan(readings)
+    if gaps.all():
+        raise ProblemError("Every reading is missing; at least one must be a number.")
+    fit = Term(rays, np.where(gaps, 0.0, readings), row_weights=~gaps if gaps.any() else None)
+    terms = {
+        "fit": fit,
+        "smooth": Term(GridDifferences(rays.grid)),
+        "size": Term(Identity(rays.shape[1]), weight=0.0),
+    }
+    return Problem(terms, shape=rays.grid)
+
+
+def _parallel_beams(degrees: Array, offsets: Array, grid: tuple[int, ...]) -> tuple[Array, Array]:
+    # Sines in degrees are exact at right angles, where a ray may run along a face.
+    sines, cosines = sindg(degrees), cosdg(degrees)
+    across = np.stack([-sines, cosines], axis=-1)[:, None]
+    along = np.stack([cosines, sines], axis=-1)[:, None] * sum(grid)
+    middles = np.array(grid) // 2 + offsets[:, None] * across
+    return (middles - along).reshape(-1, 2), (middles + along).reshape(-1, 2)
