@@ -1,0 +1,100 @@
+"""Denoising, inpainting and deblurring of images and volumes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from lsqfront import ops
+from lsqfront.arrays import Array, as_numbers, as_real, frozen, require_finite
+from lsqfront.errors import ProblemError
+from lsqfront.ops.grid import GridDifferences
+from lsqfront.problem import Problem, Term
+
+
+def restore_image(
+    image: Any,
+    known: Any = None,
+    psf: Any = None,
+    diagonals: bool = False,
+    pixel_weights: Any = None,
+    colour: bool | None = None,
+) -> Problem:
+    """The problem of restoring an image, whose x has the image's shape and units.
+
+    Its terms are `fit`, the squared misfit of the known pixels after blurring x by `psf`;
+    `smooth`, the squared differences of neighbouring pixels; and `size`, ‖x‖², at weight 0.
+
+    A pixel is unknown where `known` is false or the image is NaN or masked. `pixel_weights`
+    multiply the squared misfits. With `colour` the last axis holds channels, which are not
+    smoothed into each other; by default that is a 3-D array whose last axis is 3 or 4 long.
+    """
+    pixels = as_numbers(image, "The image")
+    if colour is None:
+        colour = pixels.ndim == 3 and pixels.shape[-1] in (3, 4)
+    grid = pixels.shape[:-1] if colour else pixels.shape
+    if not grid or pixels.size == 0:
+        raise ProblemError(f"The image has shape {pixels.shape}; it needs at least one pixel.")
+
+    weights = _fit_weights(pixels, grid, known, pixel_weights)
+    if not weights.all():
+        pixels = frozen(np.where(weights, pixels, 0))
+    require_finite(pixels, "The image")
+
+    size = math.prod(grid)
+    fit: ops.Operator = ops.Identity(size) if psf is None else ops.Convolution(grid, psf)
+    smooth: ops.Operator = GridDifferences(grid, diagonals)
+    weights = weights.reshape(size, -1)
+    target = pixels.reshape(size, -1) if colour else pixels.ravel()
+    if not colour or (weights == weights[:, :1]).all():
+        weights = weights[:, 0]
+    else:
+        # Channels with their own gaps share no matrix, so all of them become one long x.
+        channels = sp.eye_array(pixels.shape[-1])
+        smooth = ops.Matrix(sp.kron(smooth.to_sparse(), channels, format="csr"))
+        fit = ops.Matrix(sp.kron(fit.to_sparse(), channels, format="csr"))
+        grid, size, target, weights = pixels.shape, pixels.size, pixels.ravel(), weights.ravel()
+    is_uniform = weights.dtype == bool and weights.all()
+    terms = {
+        "fit": Term(fit, target, row_weights=None if is_uniform else weights),
+        "smooth": Term(smooth),
+        "size": Term(ops.Identity(size), weight=0.0),
+    }
+    return Problem(terms, shape=grid)
+
+
+def _fit_weights(pixels: Array, grid: tuple[int, ...], known: Any, pixel_weights: Any) -> Array:
+    """A mask or weights in the shape of the pixels, zero at every gap."""
+    weights: Array = ~np.isnan(pixels)
+    if known is not None:
+        weights &= _per_pixel(_as_mask(known), "known", pixels.shape, grid)
+    if pixel_weights is not None:
+        given = as_real(np.ma.filled(pixel_weights, 0), "pixel_weights")
+        weights = np.where(weights, _per_pixel(given, "pixel_weights", pixels.shape, grid), 0.0)
+        require_finite(weights, "pixel_weights")
+        if (weights < 0).any():
+            raise ProblemError("pixel_weights cannot be negative; 0 marks an unknown pixel.")
+    return weights
+
+
+def _as_mask(known: Any) -> Array:
+    if type(known) is np.ndarray and known.dtype == bool:
+        return known
+    marks = as_real(known, "known")
+    require_finite(marks, "known")
+    if ((marks != 0) & (marks != marks.max(initial=0))).any():
+        raise ProblemError(
+            "known must be true or false at each pixel; "
+            "give degrees of trust as pixel_weights instead."
+        )
+    return np.asarray(marks != 0)
+
+
+def _per_pixel(values: Array, name: str, shape: tuple[int, ...], grid: tuple[int, ...]) -> Array:
+    """Values for each pixel or each channel of each pixel, ready to broadcast to `shape`."""
+    if values.shape not in (shape, grid):
+        raise ProblemError(f"{name} has shape {values.shape}; give it the image's shape, {grid}.")
+    return values.reshape(values.shape + (1,) * (len(shape) - values.ndim))

@@ -1,0 +1,236 @@
+"""Preconditioned conjugate gradients for Hx = g, stopped by an estimate of the error in x.
+
+With preconditioner M and residual r, the error is (M⁻¹H)⁻¹ M⁻¹r. It is estimated as ‖M⁻¹r‖ over
+the smallest eigenvalue of M⁻¹H, which the iteration's own Lanczos coefficients reveal (Saad,
+Iterative Methods for Sparse Linear Systems, section 6.7.3). Every reported error comes from a
+residual computed afresh, never from the recurrence.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import eigvalsh_tridiagonal
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.model import EPS, norm
+
+Map = Callable[[Array], Array]
+
+CAUTION = 2.0
+"""Covers a Ritz value that is still too large, and M⁻¹H not being symmetric in the 2-norm."""
+
+
+class Iteration(ABC):
+    """The vector work of CG, which finds a correction to x. Subclasses may fuse its passes.
+
+    All norms but the relative error are in any units that stay fixed between restarts.
+    """
+
+    reach = 1e-13
+    """The reduction of the residual that the working precision allows before a restart."""
+
+    @abstractmethod
+    def restart(self, x: Array) -> None:
+        """Computes the true residual r at x, and sets the correction to zero."""
+
+    @abstractmethod
+    def precondition(self) -> tuple[float, float]:
+        """Sets z = M⁻¹r. Returns rᵀz, and the size of z relative to x plus the correction."""
+
+    @abstractmethod
+    def turn(self, beta: float) -> float:
+        """Sets p = z + beta p, where beta is 0 after a restart. Returns pᵀHp."""
+
+    @abstractmethod
+    def advance(self, alpha: float) -> None:
+        """Adds alpha p to the correction, and takes alpha Hp from r."""
+
+    @abstractmethod
+    def corrected(self) -> Array:
+        """A new array: x plus the correction."""
+
+
+class PlainIteration(Iteration):
+    """CG on callables, which may reuse their output arrays but must not change their input.
+
+    `residual(x)` is g − Hx, as accurately as it can be had. `relative_error(change, x)` is
+    usually `Model.relative_error`.
+    """
+
+    def __init__(
+        self,
+        product: Map,
+        precondition: Map,
+        residual: Map,
+        relative_error: Callable[[Array, Array], float],
+    ) -> None:
+        self._product, self._precondition = product, precondition
+        self._residual, self._relative_error = residual, relative_error
+
+    def restart(self, x: Array) -> None:
+        residual = self._residual(x)
+        self._unit = norm(residual) or 1.0  # Keeps the inner products clear of overflow.
+        self._x, self._r = x, residual / self._unit
+        self._correction, self._p = np.zeros(x.size), np.zeros(x.size)
+
+    def precondition(self) -> tuple[float, float]:
+        self._z = self._precondition(self._r)
+        size = self._relative_error(self._unit * self._z, self.corrected())
+        return float(self._r @ self._z), size
+
+    def turn(self, beta: float) -> float:
+        self._p *= beta
+        self._p += self._z
+        self._q = self._product(self._p)
+        return float(self._p @ self._q)
+
+    def advance(self, alpha: float) -> None:
+        self._correction += alpha * self._p
+        self._r -= alpha * self._q
+
+    def corrected(self) -> Array:
+        return self._x + self._unit * self._correction
+
+
+@dataclass
+class Outcome:
+    x: Array
+    """The start itself, if that passed the check."""
+    error: float
+    smallest: float | None
+    """The smallest eigenvalue of M⁻¹H, as far as it is known."""
+    iterations: int
+    out_of_iterations: bool
+
+
+def conjugate_gradients(
+    iteration: Iteration,
+    start: Array,
+    tol: float,
+    smallest: float | None = None,
+    max_iterations: int = 1000,
+    overshoot: float = 0.5,
+) -> Outcome:
+    """Improves `start` until the estimated error is within `tol`, or stops falling.
+
+    Given `smallest`, a good start costs one residual and one preconditioning. Without it, the
+    iteration first runs long enough to measure it. A start that fails the check is taken to
+    `overshoot * tol`. The last call to `iteration.restart` is at the x returned.
+
+    An eigenvalue whose eigenvector is all but absent from the residual stays unseen. Where the
+    preconditioner may leave such outliers, get `smallest` from `probe_smallest` or from theory.
+    """
+    x, iterations, previous = start, 0, math.inf
+    while True:
+        iteration.restart(x)
+        energy, size = iteration.precondition()
+        error = _estimate(size, smallest)
+        if error <= tol or iterations >= max_iterations or (iterations and size > previous / 2):
+            break
+        lanczos = _Lanczos(smallest)
+        _descend(iteration, lanczos, energy, overshoot * tol, max_iterations - iterations)
+        if not lanczos.steps:
+            break
+        x, smallest, previous = iteration.corrected(), lanczos.smallest(), size
+        iterations += lanczos.steps
+    return Outcome(x, error, smallest, iterations, error > tol and iterations >= max_iterations)
+
+
+def probe_smallest(product: Map, precondition: Map, size: int, max_iterations: int = 1000) -> float:
+    """The smallest eigenvalue of M⁻¹H from a random right-hand side, which hides none.
+
+    It costs about one solve. The result is 0 if the iterations run out or H is singular.
+    """
+    noise = np.random.default_rng(0).standard_normal(size)
+    iteration = PlainIteration(product, precondition, lambda _: noise, lambda *_: math.inf)
+    iteration.reach = 1e-3 / math.sqrt(size)
+    iteration.restart(np.zeros(size))
+    lanczos = _Lanczos(None)
+    finished = _descend(iteration, lanczos, iteration.precondition()[0], 0.0, max_iterations)
+    return lanczos.smallest() if finished else 0.0
+
+
+class EigenvalueMemory:
+    """Smallest eigenvalues by weights, so that a start at nearby weights is checked at once."""
+
+    def __init__(self, within: float = 10.0) -> None:
+        self._within = math.log(within)
+        self._seen: dict[tuple[float, ...], float] = {}
+
+    def record(self, weights: Sequence[float], smallest: float | None) -> None:
+        if smallest is not None:
+            self._seen[tuple(weights)] = smallest
+
+    def recall(self, weights: Sequence[float]) -> float | None:
+        """The least value seen where every weight is within the set factor of these."""
+        nearby = (
+            smallest
+            for other, smallest in list(self._seen.items())
+            if all(self._is_near(*pair) for pair in zip(weights, other, strict=True))
+        )
+        return min(nearby, default=None)
+
+    def _is_near(self, one: float, other: float) -> bool:
+        if min(one, other) == 0 or one == other:
+            return one == other
+        return abs(math.log(one) - math.log(other)) <= self._within
+
+
+class _Lanczos:
+    """The tridiagonal matrix that CG's coefficients define, and its smallest eigenvalue."""
+
+    def __init__(self, known: float | None) -> None:
+        self.known = known
+        self._alphas: list[float] = []
+        self._betas: list[float] = []
+
+    @property
+    def steps(self) -> int:
+        return len(self._alphas)
+
+    def add(self, alpha: float, beta: float) -> None:
+        self._alphas.append(alpha)
+        self._betas.append(beta)
+
+    def smallest(self) -> float:
+        alphas, betas = np.array(self._alphas), np.array(self._betas[1:])
+        diagonal = 1 / alphas
+        diagonal[1:] += betas / alphas[:-1]
+        beside = np.sqrt(betas) / alphas[:-1]
+        ritz = eigvalsh_tridiagonal(diagonal, beside, select="i", select_range=(0, 0))[0]
+        return max(0.0, min(float(ritz), math.inf if self.known is None else self.known))
+
+
+def _descend(
+    iteration: Iteration, lanczos: _Lanczos, energy: float, tol: float, max_steps: int
+) -> bool:
+    """Iterates until the recurrence claims `tol` or has used up its precision; else False."""
+    first, beta, smallest = energy, 0.0, math.inf
+    while lanczos.steps < max_steps:
+        curvature = iteration.turn(beta)
+        if not (0 < curvature < math.inf and 0 < energy < math.inf):
+            return False
+        iteration.advance(energy / curvature)
+        lanczos.add(energy / curvature, beta)
+        previous, (energy, size) = energy, iteration.precondition()
+        if energy <= iteration.reach**2 * first:
+            return True
+        # Ritz values fall towards the eigenvalue, so the first ones cannot be trusted.
+        is_measured = lanczos.known is not None or energy <= 1e-8 * first
+        if is_measured and _estimate(size, smallest) <= tol:
+            smallest = lanczos.smallest()
+            if _estimate(size, smallest) <= tol:
+                return True
+        beta = energy / previous
+    return False
+
+
+def _estimate(size: float, smallest: float | None) -> float:
+    if size == 0:
+        return 0.0
+    return max(CAUTION * size / smallest, EPS) if smallest and size < math.inf else math.inf
