@@ -1,0 +1,205 @@
+"""Sparse symmetric factors: analyse a pattern once, factor any values on it, solve.
+
+CHOLMOD does the work where scikit-sparse is installed, and SuperLU in symmetric mode elsewhere.
+Every matrix here is symmetric with both triangles stored, so CSR and CSC are the same arrays.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import spilu, splu
+
+from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.method import Unsuited
+
+BACKEND = "CHOLMOD" if importlib.util.find_spec("sksparse") else "SuperLU"
+_COUNTED_FROM = 1500
+"""SuperLU predicts no fill. Up to this size, assuming a full factor is cheaper than counting."""
+_SYMMETRIC = {"diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
+
+
+class NotDefinite(Unsuited):
+    """A pivot was zero, or negative in a matrix that should be positive definite."""
+
+    def __init__(self, message: str = "the matrix is singular to working precision") -> None:
+        super().__init__(message)
+
+
+class Pattern:
+    """The union of some symmetric patterns and the diagonal, with their values laid out on it."""
+
+    def __init__(self, matrices: Sequence[Sparse]) -> None:
+        matrices = [_canonical(matrix) for matrix in matrices]
+        union = sp.eye_array(matrices[0].shape[0], format="csr", dtype=bool)
+        for matrix in matrices:
+            union = union + _with_values(matrix, np.ones(matrix.nnz, dtype=bool))
+        self.structure = union
+        self.values = [self.spread(matrix) for matrix in matrices]
+
+    def spread(self, matrix: Sparse) -> Array:
+        """The matrix's value at each entry of the pattern, which must contain it."""
+        matrix, union = _canonical(matrix), self.structure
+        same_rows = np.array_equal(matrix.indptr, union.indptr)
+        if same_rows and np.array_equal(matrix.indices, union.indices):
+            return np.asarray(matrix.data, dtype=float)
+        marks = _with_values(matrix, np.full(matrix.nnz, 2, dtype=np.int8)) + union
+        if marks.nnz != union.nnz:
+            raise ValueError("The matrix has entries outside the analysed pattern.")
+        values = np.zeros(union.nnz)
+        values[marks.data == 3] = matrix.data
+        return values
+
+    def matrix(self, values: Array) -> Sparse:
+        return _with_values(self.structure, values)
+
+    def combine(self, weights: Sequence[float] | Array) -> Sparse:
+        """Σ weight × matrix. A weight of zero leaves the pattern whole."""
+        total = weights[0] * self.values[0]
+        for weight, values in zip(weights[1:], self.values[1:], strict=True):
+            total += weight * values
+        return self.matrix(total)
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A factor of S A S, where the diagonal S brings A's diagonal near ±1."""
+
+    backend: Any
+    scale: Array
+    order: Array | None
+    nbytes: int
+
+    def solve(self, rhs: Array) -> Array:
+        """A⁻¹ rhs, for a vector or for columns."""
+        scale = self.scale if rhs.ndim == 1 else self.scale[:, None]
+        scaled = rhs * scale
+        if self.order is None:
+            # The methods measure their own error, so scikit-sparse's guess at it is only noise.
+            warnings.filterwarnings("ignore", "Matrix is nearly singular", module=__name__)
+            scaled = self.backend.solve(scaled).reshape(rhs.shape)
+        else:
+            scaled[self.order] = self.backend.solve(scaled[self.order])
+        scaled *= scale
+        return np.asarray(scaled)
+
+
+class Analysis:
+    """The ordering and predicted cost of factors of matrices within the union of some patterns.
+
+    `quasi_definite` allows negative pivots (LDLᵀ without pivoting), as in [[H, Cᵀ], [C, −δI]].
+    `entries`, `flops` and `nbytes` predict one factor.
+    """
+
+    def __init__(self, *matrices: Sparse, quasi_definite: bool = False) -> None:
+        self.pattern = Pattern(matrices)
+        self.quasi_definite = quasi_definite
+        self._symbolic: Any = None
+        self._order: Array | None = None
+        counts = self._analyse_cholmod() if BACKEND == "CHOLMOD" else self._analyse_superlu()
+        counts = counts.astype(float)
+        self.entries = int(counts.sum())
+        self.flops = float(counts @ counts)
+        self.nbytes = (14 if self._symbolic is not None else 28) * self.entries
+
+    def require_fit(self, memory_bytes: float) -> None:
+        """Raises `Unsuited` if a factor would not fit."""
+        if self.nbytes > memory_bytes:
+            raise Unsuited(f"its factor would take {self.nbytes / 1e9:.1f} GB")
+
+    def factor(self, matrix: Sparse) -> Factor:
+        """Factors a matrix within the analysed pattern, or raises `NotDefinite`."""
+        matrix = self.pattern.matrix(self.pattern.spread(matrix))
+        diagonal = np.abs(matrix.diagonal()) if self.quasi_definite else matrix.diagonal()
+        if not ((diagonal > 0).all() and np.isfinite(matrix.data).all()):
+            raise NotDefinite
+        scale = np.ldexp(1.0, -(np.frexp(diagonal)[1] // 2))
+        values = np.repeat(scale, np.diff(matrix.indptr))
+        values *= matrix.data
+        values *= scale[matrix.indices]
+        factorize = self._factor_superlu if self._symbolic is None else self._factor_cholmod
+        return Factor(factorize(self._csc(values)), scale, self._order, self.nbytes)
+
+    def _csc(self, values: Array) -> Sparse:
+        return self.pattern.matrix(values).T
+
+    def _analyse_cholmod(self) -> Array:
+        mode = "simplicial" if self.quasi_definite else "auto"
+        ones = self._csc(np.ones(self.pattern.structure.nnz))
+        self._symbolic = _cholmod().CholeskyFactor(ones, supernodal_mode=mode, order="amd")
+        return np.array(self._symbolic.colcount)
+
+    def _factor_cholmod(self, matrix: Sparse) -> Any:
+        # Refactoring a used factor is many times slower than starting from the analysis.
+        factor = self._symbolic.copy()
+        try:
+            factor.factorize(matrix, ldl=self.quasi_definite)
+        except _cholmod().CholmodError as error:
+            raise NotDefinite(f"its factorisation failed: {error}") from None
+        return factor
+
+    def _analyse_superlu(self) -> Array:
+        structure = self.pattern.structure
+        size = structure.shape[0]
+        if size <= _COUNTED_FROM:
+            return np.arange(size, 0, -1)
+        from lsqfront_server.engine.linalg.fill import column_counts
+
+        # SciPy offers the minimum-degree ordering only as part of a factor: make an empty one.
+        dominant = self._csc(np.full(structure.nnz, 1e-12)) + sp.eye_array(size, format="csc")
+        empty = spilu(dominant, 1.0, 1.0, permc_spec="MMD_AT_PLUS_A", **_SYMMETRIC)
+        self._order = np.argsort(empty.perm_c)
+        ordered = structure[self._order][:, self._order]
+        return column_counts(ordered.indptr.astype(np.int64), ordered.indices.astype(np.int64))
+
+    def _factor_superlu(self, matrix: Sparse) -> Any:
+        ordering = "MMD_AT_PLUS_A"
+        if self._order is not None:
+            matrix, ordering = matrix[self._order][:, self._order], "NATURAL"
+        try:
+            factor = splu(matrix, permc_spec=ordering, **_SYMMETRIC)
+        except (RuntimeError, MemoryError) as error:
+            raise NotDefinite(f"its factorisation failed: {error}") from None
+        if not self.quasi_definite and not (factor.U.diagonal() > 0).all():
+            raise NotDefinite
+        return factor
+
+
+def factorize(matrix: Sparse, quasi_definite: bool = False, memory_bytes: float = np.inf) -> Factor:
+    """Analyses and factors one matrix."""
+    analysis = Analysis(matrix, quasi_definite=quasi_definite)
+    analysis.require_fit(memory_bytes)
+    return analysis.factor(matrix)
+
+
+@cache
+def _cholmod() -> Any:
+    from sksparse import cholmod
+
+    # CHOLMOD reports each singular matrix on standard output, where a command's results go.
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(cholmod.__file__).SuiteSparse_config_printf_func_set(None)
+    return cholmod
+
+
+def _canonical(matrix: Sparse) -> Sparse:
+    matrix = sp.csr_array(matrix.T if matrix.format == "csc" else matrix)
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix
+
+
+def _with_values(matrix: Sparse, values: Array) -> Sparse:
+    result = sp.csr_array((values, matrix.indices, matrix.indptr), shape=matrix.shape)
+    result.has_canonical_format = True
+    return result
