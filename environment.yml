@@ -1,15 +1,18 @@
+# What pip cannot supply, and the libraries that must be built to match it.
+# Everything else is listed in pyproject.toml.
 name: lsqfront
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   - python=3.12
   - pip
-  # Compiled libraries come from conda-forge, the only source of a ready-built scikit-sparse.
+  # conda-forge is the only source of a ready-built scikit-sparse.
   - numpy
   - scipy
   - numba
   - scikit-sparse>=0.5
   - pyamg
-  # Contract tools.
+  # Tools for the gRPC contract.
   - buf
   - grpcurl
