@@ -1,0 +1,109 @@
+"""Solves at one weight with the factor from another: a rational Krylov method.
+
+Each step projects on the basis, measures the true gradient there, and sends it through the
+factor. The result bounds the error and is also the next basis vector.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.basis import Basis
+from lsqfront_server.engine.method import Answer, Goal, Method, System
+from lsqfront_server.engine.model import EPS, Model, Targets, norm
+
+REACH = 40.0
+"""A factor serves weights within this ratio of its own."""
+MAX_STEPS = 60
+STALL_STEPS = 8
+CAUTION = 2.0
+"""The bound from the factor holds in its energy norm; this covers the way to the 2-norm."""
+PROBES = 4
+PROBE_CAUTION = 8.0
+"""Four probes fall short by this factor once in 2,000 tries, and by ten times more once in 2e7."""
+
+
+class Anchor:
+    """A factor, with the weights at which it was made and passed its check."""
+
+    def __init__(self, method: Method, weights: Array, system: System) -> None:
+        self.method = method
+        self.weights = weights
+        self.system = system
+        self._checks_passed = 0
+
+    def distance(self, weights: Array) -> float:
+        """The condition number of the system at `weights`, preconditioned by this factor."""
+        if ((weights > 0) != (self.weights > 0)).any():
+            return math.inf
+        ratios = self._ratios(weights)
+        return float(ratios.max() / ratios.min())
+
+    def solve(self, basis: Basis, weights: Array, targets: Targets, goal: Goal) -> Answer | None:
+        """A checked answer, or None where the iteration stalls short of `goal.tol`."""
+        model = self.method.model
+        amplification = CAUTION / self._ratios(weights).min()
+        errors: list[float] = []
+        while len(errors) < MAX_STEPS:
+            x = basis.project(weights, self.method)
+            gradient, costs = _descent(model, weights, targets, x)
+            if (error := amplification * self._probed_error(gradient, x)) <= goal.tol:
+                return Answer(x, max(error, EPS), costs, iterations=len(errors))
+            step, multipliers = self.system.correct(gradient)
+            error = amplification * model.relative_error(step, x)
+            # A step near rounding level is noise, and would only clutter the basis.
+            grew = error > 1e-13 and basis.add([step])
+            if error <= goal.tol:
+                self._checks_passed += 1
+                error += self._drift_from_constraints(targets, x)
+                answer = Answer(x, max(error, EPS), costs, multipliers, iterations=len(errors))
+                return answer if error <= goal.tol else None
+            errors.append(error)
+            recent, earlier = errors[-STALL_STEPS:], errors[:-STALL_STEPS]
+            if not grew or (earlier and not min(recent) < min(earlier) / 2):
+                break
+        return None
+
+    def _ratios(self, weights: Array) -> Array:
+        active = self.weights > 0
+        return np.asarray(weights[active] / self.weights[active])
+
+    def _probed_error(self, gradient: Array, x: Array) -> float:
+        """Estimates ‖H⁻¹ gradient‖ / ‖x‖ with no solve, once a factor has proved much used."""
+        model = self.method.model
+        if self._checks_passed < 2 or model.blocks or model.constraints or not x.any():
+            return math.inf
+        return PROBE_CAUTION * norm(self._probes @ gradient) / math.sqrt(PROBES) / norm(x)
+
+    @cached_property
+    def _probes(self) -> Array:
+        """H⁻¹g for Gaussian g. H is symmetric, so (H⁻¹g)·r has variance ‖H⁻¹r‖²."""
+        noise = np.random.default_rng(0).standard_normal((PROBES, self.method.model.size))
+        return np.array([self.system.correct(row)[0] for row in noise])
+
+    def _drift_from_constraints(self, targets: Targets, x: Array) -> float:
+        """The relative size of the step back to Cx = d, which the gradient does not show."""
+        model = self.method.model
+        if not model.constraints:
+            return 0.0
+        pairs = zip(model.constraints, targets.constraints, strict=True)
+        drift = Targets((None,) * len(model.terms), tuple(part.misfit(x, d) for part, d in pairs))
+        step = self.system.solve(drift, Goal(tol=0.1)).x
+        return math.inf if step is None else CAUTION * model.relative_error(step, x)
+
+
+def _descent(model: Model, weights: Array, targets: Targets, x: Array) -> tuple[Array, Array]:
+    """Σ λAᵀW(b − Ax), and each term's cost."""
+    gradient = np.zeros(model.size)
+    costs = np.zeros(len(model.terms))
+    for index, (term, target) in enumerate(zip(model.terms, targets.terms, strict=True)):
+        misfit = term.misfit(x, target)
+        weighted = term.weigh(misfit)
+        costs[index] = misfit @ weighted
+        if weights[index]:
+            gradient -= weights[index] * term.operator.adjoint(weighted)
+    return gradient, costs

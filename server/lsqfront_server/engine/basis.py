@@ -1,0 +1,123 @@
+"""The subspace that the points of a sweep share.
+
+x(λ) is rational in λ and lies close to a few dozen vectors. The basis keeps each term's Gram
+matrix on those vectors, so the best x in their span costs one small solve and one pass over
+them. Each vector is a correction to a projection, hence already orthogonal to the earlier ones
+in the energy norm at its own weights, so no passes are spent on orthogonalising.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+from scipy.linalg import lapack
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.method import Method
+from lsqfront_server.engine.model import Model, Targets, norm
+
+MAX_VECTORS = 1000
+
+
+class Basis:
+    """Holds x = origin + Σ yᵢvᵢ. With constraints the origin is feasible and C vᵢ = 0."""
+
+    def __init__(self, model: Model, targets: Targets) -> None:
+        self._model = model
+        self._targets = targets
+        self._capacity = min(MAX_VECTORS, model.size, model.memory_bytes // (32 * model.size))
+        self._vectors = np.empty((0, model.size))
+        self._origin: Array | None = None
+        self._terms: dict[int, _ProjectedTerm] = {}
+        self.count = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return self.count == 0 and self._origin is None
+
+    @property
+    def nbytes(self) -> int:
+        return 8 * self._model.size * (self.count + len(self._terms))
+
+    def seed(self, x: Array) -> None:
+        """Begins an empty basis with a solution."""
+        if self._model.constraints:
+            self._origin = x.copy()
+        else:
+            self.add([x])
+
+    def add(self, vectors: Iterable[Array]) -> bool:
+        """Says whether the basis grew. The Gram matrices follow when they are next needed."""
+        if not len(self._vectors):
+            # Rows that are never written take no memory.
+            self._vectors = np.empty((self._capacity, self._model.size))
+        before = self.count
+        for vector in vectors:
+            size = norm(vector)
+            if self.count < self._capacity and 1e-300 < size < np.inf:
+                np.multiply(vector, 1 / size, out=self._vectors[self.count])
+                self.count += 1
+        return self.count > before
+
+    def project(self, weights: Array, method: Method) -> Array:
+        """The x that minimises the weighted cost within the basis."""
+        vectors = self._vectors[: self.count]
+        active = [int(index) for index in np.flatnonzero(weights)]
+        self._catch_up(active, method)
+        shares = weights / weights.max()
+        gram = sum(shares[index] * self._terms[index].gram for index in active)
+        pull = sum(shares[index] * self._terms[index].pull for index in active)
+        x = _solve_semidefinite(np.asarray(gram), np.asarray(pull)) @ vectors
+        if self._origin is not None:
+            x += self._origin
+        return np.asarray(x)
+
+    def _catch_up(self, active: list[int], method: Method) -> None:
+        vectors = self._vectors[: self.count]
+        for index in active:
+            if index not in self._terms:
+                self._terms[index] = _ProjectedTerm(self._gradient_at_origin(index))
+            term = self._terms[index]
+            fresh = vectors[len(term.pull) :]
+            if len(fresh) == 1:
+                term.extend(vectors, method.gram_product(index, fresh[0])[None])
+            elif len(fresh):
+                term.extend(vectors, np.array([method.gram_product(index, v) for v in fresh]))
+
+    def _gradient_at_origin(self, index: int) -> Array | None:
+        part, target = self._model.terms[index], self._targets.terms[index]
+        if self._origin is not None:
+            return -part.pull_back(part.misfit(self._origin, target))
+        return None if target is None else part.pull_back(target)
+
+
+class _ProjectedTerm:
+    """VᵀAᵀWAV and VᵀAᵀW(b − A origin)."""
+
+    def __init__(self, gradient: Array | None) -> None:
+        self._gradient = gradient
+        self.gram = np.zeros((0, 0))
+        self.pull = np.zeros(0)
+
+    def extend(self, vectors: Array, products: Array) -> None:
+        known, fresh = len(self.pull), len(products)
+        rows = products @ vectors.T
+        self.gram = np.pad(self.gram, (0, fresh))
+        self.gram[known:] = rows
+        self.gram[:, known:] = rows.T
+        pull = np.zeros(fresh) if self._gradient is None else vectors[known:] @ self._gradient
+        self.pull = np.concatenate([self.pull, pull])
+
+
+def _solve_semidefinite(matrix: Array, vector: Array) -> Array:
+    """Pivoted Cholesky, which leaves out vectors that the others already span."""
+    result = np.zeros(len(vector))
+    diagonal = matrix.diagonal()
+    if not (diagonal > 0).any() or not np.isfinite(matrix).all():
+        return result
+    scale = np.where(diagonal > 0, diagonal, np.inf) ** -0.5
+    factor, pivots, rank, _ = lapack.dpstrf(matrix * scale * scale[:, None], tol=1e-14)
+    kept = pivots[:rank] - 1
+    result[kept] = lapack.dpotrs(factor[:rank, :rank], (vector * scale)[kept])[0]
+    return result * scale

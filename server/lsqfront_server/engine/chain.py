@@ -1,0 +1,82 @@
+"""Tries the planner's methods in turn, until one passes its check."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from lsqfront.errors import ProblemError
+from lsqfront_server.engine import planner
+from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
+from lsqfront_server.engine.model import Model, Targets
+from lsqfront_server.engine.weights import Weights
+
+
+class Chain:
+    """The methods prepared for one model, each with the system that it made last."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._methods: dict[str, Method | str] = {}
+        self._latest: dict[Method, tuple[Weights, System]] = {}
+
+    def methods(
+        self, many: bool = False, forced: str | None = None
+    ) -> Iterator[tuple[str, Method]]:
+        """The planned methods that accept the model, each prepared when it is first reached."""
+        for name in planner.plan(self.model, many, forced):
+            if name not in self._methods:
+                try:
+                    self._methods[name] = planner.build(name, self.model)
+                except (Unsuited, MemoryError) as refusal:
+                    self._methods[name] = str(refusal)
+            method = self._methods[name]
+            if isinstance(method, Method):
+                yield name, method
+            elif forced:
+                raise ProblemError(f"Method {name!r} cannot solve this problem: {method}")
+
+    def system(self, method: Method, weights: Weights) -> System:
+        if method not in self._latest or self._latest[method][0] != weights:
+            self._latest.pop(method, None)  # Two factors need not fit at once.
+            self._latest[method] = weights, method.at(weights)
+        return self._latest[method][1]
+
+    def solve(
+        self,
+        weights: Weights,
+        targets: Targets,
+        goal: Goal,
+        many: bool = False,
+        forced: str | None = None,
+    ) -> Answer:
+        """The first answer within `goal.tol` or proved infeasible; failing that, the best."""
+        best = Answer(None, math.inf, method=forced or "none")
+        reasons = []
+        for name, method in self.methods(many, forced):
+            try:
+                answer = self._attempt(method, weights, targets, goal)
+            except (Unsuited, MemoryError) as refusal:
+                reasons.append(f"{name} declined ({refusal})")
+                continue
+            answer.method = name
+            if answer.conflicts is not None or answer.error <= goal.tol:
+                return answer
+            detail = f" ({answer.message})" if answer.message else ""
+            reasons.append(f"{name} reached {answer.error:.1e}{detail}")
+            if best.x is None or answer.error < best.error:
+                best = answer
+        tried = "; ".join(reasons) or "no method fits in memory"
+        best.message = f"The error estimate is not within tol = {goal.tol:.1e}: {tried}."
+        return best
+
+    @property
+    def nbytes(self) -> int:
+        methods = [method for method in self._methods.values() if isinstance(method, Method)]
+        return sum(held.nbytes for held in [*methods, *self._systems()])
+
+    def _systems(self) -> set[System]:
+        return {system for _, system in self._latest.values()}
+
+    def _attempt(self, method: Method, weights: Weights, targets: Targets, goal: Goal) -> Answer:
+        return self.system(method, weights).solve(targets, goal)

@@ -1,0 +1,99 @@
+"""Restates a problem as one real model with a list of flat, real right-hand sides."""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import LinearOperator
+
+from lsqfront.arrays import Array
+from lsqfront.ops import External, Matrix, Operator
+from lsqfront.problem import Problem
+from lsqfront_server.engine.model import Model, Part, Targets
+
+
+class Lowered:
+    """A problem's model and targets, and the way back from the model's vectors.
+
+    Complex data on real operators is two right-hand sides. Complex operators act on a real
+    vector of twice the length, which holds each real part beside its imaginary part.
+    """
+
+    def __init__(self, problem: Problem, memory_bytes: int) -> None:
+        terms, constraints = problem.terms, problem.constraints
+        operators = [term.A for term in terms.values()] + [c.C for c in constraints.values()]
+        self._is_complex = problem.is_complex
+        self._columns = problem.columns
+        self.width = 2 if any(operator.is_complex for operator in operators) else 1
+        """How many of the model's rows and unknowns stand for one of the problem's."""
+        bounds = problem.bounds
+        self.model = Model(
+            size=self.width * problem.size,
+            terms=tuple(self._part(name, t.A, t.row_weights, True) for name, t in terms.items()),
+            constraints=tuple(
+                self._part(name, c.C, None, c.multipliers) for name, c in constraints.items()
+            ),
+            bounds=bounds and (_filled(bounds[0], problem.size), _filled(bounds[1], problem.size)),
+            blocks=tuple(
+                slice(self.width * block.span.start, self.width * block.span.stop)
+                for block in problem.blocks.values()
+            ),
+            memory_bytes=memory_bytes,
+        )
+        self._count = (self._columns or 1) * (2 if self._is_complex and self.width == 1 else 1)
+        sides = [self.split(term.b) for term in terms.values()]
+        limits = [self.split(constraint.d) for constraint in constraints.values()]
+        self.targets = [
+            Targets(tuple(b[column] for b in sides), tuple(d[column] for d in limits))
+            for column in range(self._count)
+        ]
+
+    def split(self, values: Array | None) -> list[Array | None]:
+        """A vector, or a column for each right-hand side, as one real vector for each target."""
+        if values is None:
+            return [None] * self._count
+        columns = values.T if values.ndim == 2 else values[None]
+        if not self._is_complex:
+            vectors = list(columns.real)
+        elif self.width == 2:
+            vectors = list(np.ascontiguousarray(columns, complex).view(float))
+        else:
+            vectors = [part for column in columns for part in (column.real, column.imag)]
+        return [np.ascontiguousarray(v) for v in vectors] * (self._count // len(vectors))
+
+    def join(self, vectors: list[Array]) -> Array:
+        """Undoes `split`."""
+        if self.width == 2:
+            vectors = [np.ascontiguousarray(vector).view(complex) for vector in vectors]
+        elif self._is_complex:
+            vectors = [re + 1j * im for re, im in zip(vectors[::2], vectors[1::2], strict=True)]
+        return np.stack(vectors, axis=-1) if self._columns else vectors[0]
+
+    def _part(self, name: str, operator: Operator, weights: Array | None, reports: bool) -> Part:
+        if self.width == 1:
+            return Part(name, operator, weights, reports)
+        doubled = None if weights is None else np.repeat(weights, 2)
+        return Part(name, _real_form(operator), doubled, reports)
+
+
+def _filled(bound: Array, size: int) -> Array:
+    return np.broadcast_to(bound, size).copy()
+
+
+def _real_form(operator: Operator) -> Operator:
+    turn = np.array([[0.0, -1.0], [1.0, 0.0]])
+    if isinstance(operator, Matrix) and operator.is_dense:
+        values = operator.values
+        return Matrix(np.kron(values.real, np.eye(2)) + np.kron(values.imag, turn))
+    if operator.entries < np.inf:
+        matrix = operator.to_sparse()
+        return Matrix(sp.kron(matrix.real, np.eye(2), "csr") + sp.kron(matrix.imag, turn, "csr"))
+
+    def forward(x: Array) -> Array:
+        return operator.apply(x.flatten().view(complex)).astype(complex).view(float)
+
+    def backward(y: Array) -> Array:
+        return operator.adjoint(y.flatten().view(complex)).astype(complex).view(float)
+
+    rows, columns = operator.shape
+    return External(LinearOperator((2 * rows, 2 * columns), forward, backward, dtype=float))

@@ -1,0 +1,1 @@
+"""Methods, one to a file. The planner imports each only when a problem needs it."""

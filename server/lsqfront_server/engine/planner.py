@@ -1,0 +1,81 @@
+"""Maps a model's structure to the methods worth trying, quickest first."""
+
+from __future__ import annotations
+
+import pkgutil
+
+from lsqfront.errors import ProblemError
+from lsqfront_server.engine.method import Method
+from lsqfront_server.engine.model import Model
+
+METHODS = {
+    "active-set": "active_set:ActiveSet",
+    "interior-point": "interior_point:InteriorPoint",
+    "riccati": "riccati:Riccati",
+    "dct": "dct:CosineTransform",
+    "multigrid": "multigrid:Multigrid",
+    "banded": "banded:Banded",
+    "spectral": "spectral:Spectral",
+    "dense": "dense:Dense",
+    "cholesky": "cholesky:Cholesky",
+    "kkt": "kkt:KKT",
+    "qr": "qr:SparseQR",
+    "cg": "cg:ConjugateGradients",
+    "lsqr": "lsqr:LSQR",
+    "lsmr": "lsqr:LSMR",
+}
+BOUNDED = ["active-set", "interior-point"]
+SMALL = 200
+"""Up to this many unknowns, dense linear algebra beats setting up anything else."""
+
+
+def plan(model: Model, many: bool = False, forced: str | None = None) -> list[str]:
+    """The methods to try in turn, each of which may decline. `many` says that a sweep follows.
+
+    - Bounds need a method that handles them.
+    - A small problem goes to dense QR and SVD, which load no compiled kernels.
+    - Declared structure comes next: dynamics, then grids, then differences along one axis.
+    - A blur or projection fills a factor in, so conjugate gradients come before factors.
+    - A sweep over dense matrices diagonalises them once.
+    - Then Cholesky of the normal equations; the augmented system for constraints and bad
+      conditioning; dense or sparse QR for low rank; and iteration where no factor fits.
+    """
+    if forced is not None:
+        return [_checked(forced, model)]
+    if model.bounds is not None:
+        return list(BOUNDED)
+    kinds = {type(operator).__name__ for operator in model.operators()}
+    names = []
+    if "Dynamics" in kinds:
+        names += ["riccati"]
+    if many and (model.size <= SMALL or any(term.is_dense for term in model.terms)):
+        names += ["spectral"]
+    if model.size <= SMALL:
+        names += ["dense"]
+    if "GridDifferences" in kinds:
+        names += ["dct", "multigrid"]
+    if "Differences" in kinds:
+        names += ["banded"]
+    if kinds & {"Convolution", "Rays"}:
+        names += ["cg"]
+    names += ["cholesky", "kkt", "dense", "qr", "cg", "lsqr"]
+    return list(dict.fromkeys(names))
+
+
+def build(name: str, model: Model) -> Method:
+    """Prepares a method for a model, or raises `Unsuited`."""
+    from lsqfront_server.engine.method import Unsuited  # SCAFFOLD
+    try:
+        kind = pkgutil.resolve_name(f"lsqfront_server.engine.methods.{METHODS[name]}")
+    except ModuleNotFoundError as error:
+        raise Unsuited(str(error)) from None
+    method: Method = kind(model)
+    return method
+
+
+def _checked(name: str, model: Model) -> str:
+    if name not in METHODS:
+        raise ProblemError(f"Unknown method {name!r}; the methods are {', '.join(METHODS)}.")
+    if model.bounds is not None and name not in BOUNDED:
+        raise ProblemError(f"Method {name!r} cannot keep bounds; use {' or '.join(BOUNDED)}.")
+    return name

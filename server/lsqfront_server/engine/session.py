@@ -1,0 +1,88 @@
+"""One problem with everything remembered about it, linear or not."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from lsqfront.arrays import Array
+from lsqfront.problem import Problem
+from lsqfront.requests import AnyProblem, Options
+from lsqfront.solution import Progress, Solution
+from lsqfront_server.engine.linear import LinearSession
+
+if TYPE_CHECKING:
+    from lsqfront_server.engine.nonlinear.session import NonlinearSession
+
+
+class Session:
+    """Threads that share a problem take turns, a point at a time."""
+
+    def __init__(self, problem: AnyProblem, memory_bytes: int) -> None:
+        self.problem = problem
+        self.lock = threading.RLock()
+        self.solver: LinearSession | NonlinearSession
+        if isinstance(problem, Problem):
+            self.solver = LinearSession(problem, memory_bytes)
+        else:
+            from lsqfront_server.engine.nonlinear import session
+
+            self.solver = session.NonlinearSession(problem, memory_bytes)
+
+
+@dataclass
+class Job:
+    """One request's view of a session: the weights that stay fixed, and the terms that vary."""
+
+    session: Session
+    fixed: Mapping[str, float]
+    options: Options
+    progress: Callable[[Progress], None]
+    swept: tuple[str, ...] = ()
+    many: bool = False
+    _minima: dict[tuple[float, ...], Array] = field(default_factory=dict)
+
+    @property
+    def linear(self) -> LinearSession | None:
+        solver = self.session.solver
+        return solver if isinstance(solver, LinearSession) else None
+
+    def named(self, point: Collection[float]) -> dict[str, float]:
+        return {**self.fixed, **dict(zip(self.swept, map(float, point), strict=True))}
+
+    def solve(self, point: Collection[float] = (), needs_x: bool = True) -> Solution:
+        """The solution at these values of the swept weights."""
+        began = time.perf_counter()
+        solver, named = self.session.solver, self.named(point)
+        with self.session.lock:
+            if isinstance(solver, LinearSession):
+                solution = solver.solve(named, self.options, self.swept, needs_x, self.many)
+            else:
+                solution = solver.solve(named, self.options, self.progress, self._neighbour(point))
+                self._remember(point, solution)
+        return replace(
+            solution,
+            x=solution.x if needs_x else None,
+            exchange_rate=named[self.swept[0]] if len(self.swept) == 1 else None,
+            seconds=time.perf_counter() - began,
+        )
+
+    def _neighbour(self, point: Collection[float]) -> Array | None:
+        """The nonlinear minimum found at the nearest weights."""
+        place = _logs(point)
+        nearest = min(self._minima, key=lambda other: math.dist(place, other), default=None)
+        return None if nearest is None else self._minima[nearest]
+
+    def _remember(self, point: Collection[float], solution: Solution) -> None:
+        if point and solution.status.ok and solution.x is not None:
+            self._minima[_logs(point)] = solution.x.copy()
+            if len(self._minima) > 32:
+                del self._minima[next(iter(self._minima))]
+
+
+def _logs(point: Collection[float]) -> tuple[float, ...]:
+    return tuple(math.log(min(max(weight, 1e-300), 1e300)) for weight in point)
