@@ -1,0 +1,187 @@
+"""Steering a linear system through targets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lsqfront.arrays import Array, as_finite, as_real, frozen, require_finite
+from lsqfront.errors import ProblemError
+from lsqfront.ops.dynamics import Dynamics, as_matrices, as_times, each
+from lsqfront.problem import Block, Equality, Problem, Term, naming
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """Asks that `output @ state` equal a row of `values` at each of `times`.
+
+    `output` is a matrix, or a stack with one for each time; it defaults to the whole state.
+    An exact target is a constraint. Any other is a term, with the default weight `weight`.
+    """
+
+    times: Any
+    values: Any
+    output: Any = None
+    exact: bool = True
+    weight: float = 1.0
+
+
+def trajectory(
+    A: Any,
+    B: Any,
+    steps: int,
+    *,
+    start: Any = 0.0,
+    targets: Target | Mapping[str, Target] | None = None,
+    state_cost: Any = None,
+    input_cost: Any = 1.0,
+    reference: Any = None,
+    drift: Any = None,
+) -> Problem:
+    """Steers sₜ₊₁ = A sₜ + B uₜ + drift from s₀ = `start`, for `steps` steps.
+
+    The term `input` is Σ uₜᵀRuₜ, and `state` is Σ (sₜ − reference)ᵀQ(sₜ − reference) over times
+    0 to `steps`. R is `input_cost` and Q is `state_cost`: each a number, a diagonal or a positive
+    semidefinite matrix, or None for no such term. A, B, Q, R, `reference` and `drift` may have a
+    first axis for time. Each target becomes a constraint or a term under its name; a lone one is
+    named `targets`. The blocks are `state`, (steps + 1, n), and `input`, (steps, m).
+    """
+    dynamics = Dynamics(A, B, steps)
+    layout = dynamics.layout
+    terms = {}
+    if input_cost is not None:
+        root = _square_root(input_cost, "input_cost", layout.steps, layout.inputs)
+        terms["input"] = Term(dynamics.outputs(root, source="input"))
+    if state_cost is not None:
+        root = _square_root(state_cost, "state_cost", layout.steps + 1, layout.states)
+        if reference is not None:
+            rows = _rows(reference, "reference", layout.steps + 1, layout.states)
+            reference = frozen(each(root, rows).ravel())
+        terms["state"] = Term(dynamics.outputs(root), reference)
+    elif reference is not None:
+        raise ProblemError("A reference needs a state_cost, which prices the distance from it.")
+    named = {"targets": targets} if isinstance(targets, Target) else targets or {}
+    return _steering(dynamics, ("state", "input"), terms, named, start, drift)
+
+
+def hovercraft(times: Any, waypoints: Any, exact: bool = True) -> Problem:
+    """Flies xₜ₊₁ = xₜ + vₜ, vₜ₊₁ = vₜ + uₜ from rest at 0 through a waypoint at each time.
+
+    `waypoints` has a row for each time. The term `fuel` is Σ‖uₜ‖². The waypoints are the
+    constraint `waypoints`, or the term `miss` if not `exact`. With T the latest time, the blocks
+    `position` and `velocity` have shape (T + 1, dims), and `thrust` has shape (T, dims).
+    """
+    times = as_times(times)
+    points = as_finite(waypoints, "waypoints")
+    if points.ndim == 1:
+        points = points[None] if len(times) == 1 else points[:, None]
+    if points.ndim != 2 or len(points) != len(times) or points.size == 0:
+        raise ProblemError(
+            f"waypoints has shape {np.shape(waypoints)} but there are {len(times)} times; "
+            f"give it shape ({len(times)}, dims)."
+        )
+    if times.max() == 0:
+        raise ProblemError("Every time is 0, so there is no flight; add a later waypoint.")
+    dims = points.shape[1]
+    axes = np.eye(dims)
+    A, B = np.kron([[1, 1], [0, 1]], axes), np.kron([[0], [1]], axes)
+    dynamics = Dynamics(A, B, int(times.max()), groups=(dims, dims))
+    terms = {"fuel": Term(dynamics.outputs(axes, source="input"))}
+    targets = {
+        "waypoints" if exact else "miss": Target(times, points, np.eye(dims, 2 * dims), exact)
+    }
+    return _steering(dynamics, ("position", "velocity", "thrust"), terms, targets)
+
+
+def block_bounds(problem: Problem, **limits: tuple[Any, Any]) -> tuple[Array, Array]:
+    """Bounds for `problem.extended`, from a pair (lower, upper) for each named block.
+
+    `block_bounds(problem, thrust=(-1, 1))` limits every entry of the thrust. Each side is
+    broadcast to the block's shape, and None means no bound. Other blocks keep their bounds.
+    """
+    lower, upper = (np.full(problem.size, side) for side in problem.bounds or (-np.inf, np.inf))
+    for name, pair in limits.items():
+        if name not in problem.blocks:
+            raise ProblemError(f"No block named {name!r}; this problem has {list(problem.blocks)}.")
+        block = problem.blocks[name]
+        try:
+            for side, given, default in zip((lower, upper), pair, (-np.inf, np.inf), strict=True):
+                values = as_real(default if given is None else given, "A bound")
+                side[block.span] = np.broadcast_to(values, block.shape).ravel()
+        except (TypeError, ValueError):
+            raise ProblemError(
+                f"The bounds of {name!r} must be a pair (lower, upper) that fits {block.shape}."
+            ) from None
+    return lower, upper
+
+
+def _steering(
+    dynamics: Dynamics,
+    block_names: tuple[str, ...],
+    terms: dict[str, Term],
+    targets: Mapping[str, Target],
+    start: Any = 0.0,
+    drift: Any = None,
+) -> Problem:
+    layout = dynamics.layout
+    whole_state = np.eye(layout.states)
+    if drift is not None:
+        drift = _rows(drift, "drift", layout.steps, layout.states).ravel()
+    start = _rows(start, "start", 1, layout.states).ravel()
+    constraints = {
+        "dynamics": Equality(dynamics, drift, multipliers=False),
+        "start": Equality(dynamics.outputs(whole_state, [0]), start, multipliers=False),
+    }
+    if not isinstance(targets, Mapping) or not all(isinstance(t, Target) for t in targets.values()):
+        raise ProblemError("targets must be an lf.models.Target, or a dict of them by name.")
+    for name, target in targets.items():
+        if name in terms or name in constraints:
+            raise ProblemError(f"The name {name!r} is taken; give that target another.")
+        with naming(f"Target {name!r}"):
+            output = whole_state if target.output is None else np.atleast_2d(target.output)
+            outputs = dynamics.outputs(output, as_times(target.times))
+            values = _rows(target.values, "values", outputs.count, outputs.C.shape[-2]).ravel()
+        if target.exact:
+            constraints[name] = Equality(outputs, values)
+        else:
+            terms[name] = Term(outputs, values, target.weight)
+    blocks = {
+        name: Block(span.start, ((span.stop - span.start) // width, width))
+        for name, span, width in zip(block_names, layout.spans, layout.widths, strict=True)
+    }
+    return Problem(terms, constraints, blocks=blocks)
+
+
+def _rows(values: Any, what: str, count: int, width: int) -> Array:
+    """A row for each time, from that, or from one row or one number that holds throughout."""
+    rows = as_real(values, what)
+    require_finite(rows, what)
+    if rows.ndim == 1 and width == 1:
+        rows = rows[:, None]
+    if rows.shape not in ((), (width,), (1, width), (count, width)):
+        raise ProblemError(
+            f"{what} has shape {np.shape(values)}; give it shape ({width},) or ({count}, {width})."
+        )
+    return np.broadcast_to(rows, (count, width))
+
+
+def _square_root(cost: Any, what: str, count: int, width: int) -> Array:
+    """F with FᵀF = cost, for each time if the cost varies."""
+    matrix = as_real(cost, what)
+    if matrix.ndim < 2:
+        matrix = np.diag(_rows(matrix, what, 1, width)[0])
+    matrix = as_matrices(matrix, what, count)
+    if matrix.shape[-2:] != (width, width):
+        raise ProblemError(f"{what} has shape {matrix.shape}; it must be {width} by {width}.")
+    # A unit diagonal keeps small costs accurate beside large ones.
+    units = np.sqrt(np.abs(np.diagonal(matrix, axis1=-2, axis2=-1)))[..., None, :]
+    divisor = np.where(units > 0, units, 1.0)
+    scaled = matrix / divisor / divisor.mT
+    values, vectors = np.linalg.eigh(scaled)
+    if np.abs(scaled - scaled.mT).max() > 1e-10 or values.min() < -1e-10:
+        raise ProblemError(f"{what} must be symmetric and positive semidefinite.")
+    values[values < 4 * width * np.finfo(float).eps] = 0.0
+    return np.asarray(np.sqrt(values)[..., None] * vectors.mT * units)
