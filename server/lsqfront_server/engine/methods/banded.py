@@ -1,0 +1,224 @@
+"""Minimises Σ wᵢ(xᵢ − yᵢ)² + λ‖Dx‖², for differences D along one axis, in linear time.
+
+A banded LDLᵀ factor with refinement serves while the normal equations are well enough
+conditioned. A large weight or a long gap goes to a state-space smoother, whose answer is checked
+against a second run along the reversed series.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.ops import Identity
+from lsqfront.ops.differences import Differences
+from lsqfront_server.engine.linalg import band_kernels, smoother_kernels
+from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
+from lsqfront_server.engine.model import EPS, Model, Targets
+from lsqfront_server.engine.weights import Weights
+
+MAX_CONDITION = 3e13
+"""Beyond this a step of refinement may gain less than a digit."""
+NEGLIGIBLE = 1e-20
+"""A stiffness this far below every sample's weight gives the limit at zero."""
+COMPLEX_STEP = 1e-20
+
+
+@dataclass(eq=False)
+class _Samples:
+    """The identity terms merged into one. `scale * weights` is its diagonal."""
+
+    shares: tuple[float, ...]
+    weights: Array
+    scale: float
+    observed: int
+    lightest: float
+    values: WeakKeyDictionary[Targets, Array] = field(default_factory=WeakKeyDictionary)
+
+
+class Banded(Method):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        others = [k for k, t in enumerate(model.terms) if not isinstance(t.operator, Identity)]
+        operator = model.terms[others[0]].operator if len(others) == 1 else None
+        if model.constraints or not isinstance(operator, Differences):
+            raise Unsuited("it needs identity terms, one term of differences and no constraints")
+        self.rough = others[0]
+        if model.terms[self.rough].row_weights is not None or operator.shape[0] == 0:
+            raise Unsuited("it needs differences with equal row weights")
+        if 8 * model.size * (4 * operator.order + 12) > model.memory_bytes:
+            raise Unsuited("the bands do not fit in memory")
+        self.differences, self.order = operator, operator.order
+        self.band = (0,) * self.order
+        self.stencils = self.padded(self.order + 1)
+        self.stencils[self.order : model.size] = operator.stencils()
+        self.stencils[model.size :] = 0.0
+        self.gram = np.zeros(self.stencils.shape)
+        band_kernels.lower_gram(self.band, self.stencils, self.gram)
+        self.stiffest = float(self.gram[:, -1].max())
+        if not 1e-250 < self.stiffest < 1e250:
+            raise Unsuited("the spacing of the positions is too extreme; rescale them")
+        self._samples: _Samples | None = None
+
+    def at(self, weights: Weights) -> System:
+        tiers = weights.tiers()
+        fitting = [k for k, tier in enumerate(tiers) if np.delete(tier, self.rough).any()]
+        smoothing = [k for k, tier in enumerate(tiers) if tier[self.rough]]
+        if len(fitting) != 1 or not smoothing:
+            raise Unsuited(
+                "it needs the differences, and identity terms that are minimised at once"
+            )
+        shares = tiers[fitting[0]].copy()
+        stiffness, shares[self.rough] = float(shares[self.rough]), 0.0
+        largest = float(shares.max())
+        samples = self._merged(tuple(shares / largest))
+        if samples.observed < self.order:
+            raise Unsuited("too few samples are known to fix the curve")
+        if smoothing[0] < fitting[0]:
+            return _Smoother(self, samples, math.inf)
+        return _Smoother(self, samples, stiffness / largest / samples.scale)
+
+    def padded(self, *columns: int) -> Array:
+        """An array with a row for each sample, between `order` rows of zeros."""
+        array = np.empty((self.model.size + 2 * self.order, *columns))
+        array[: self.order] = array[-self.order :] = 0.0
+        return array
+
+    @cached_property
+    def spacings(self) -> tuple[Array, Array]:
+        """For the series and its reverse. Steps beyond the end only need a sensible size."""
+        levels = range(1, self.order + 1)
+        if self.differences.positions is None:
+            return np.ones((1, self.order)), np.ones((1, self.order))
+        steps = [np.asarray(self.differences.spacing(level)) for level in levels]
+        forwards, backwards = (
+            np.column_stack([np.pad(steps[k - 1][::way], (0, k), "edge") for k in levels])
+            for way in (1, -1)
+        )
+        return forwards, backwards
+
+    @property
+    def nbytes(self) -> int:
+        return 3 * self.gram.nbytes + 16 * self.model.size
+
+    def _merged(self, shares: tuple[float, ...]) -> _Samples:
+        samples = self._samples
+        if samples is None or samples.shares != shares:
+            weights = np.zeros(self.model.size)
+            for share, term in zip(shares, self.model.terms, strict=True):
+                if share:
+                    weights += share * (1.0 if term.row_weights is None else term.row_weights)
+            scale = float(weights.max()) or 1.0
+            weights /= scale
+            known = weights[weights > 0]
+            samples = _Samples(shares, weights, scale, known.size, float(known.min(initial=1.0)))
+            self._samples = samples
+        return samples
+
+
+class _Smoother(System):
+    def __init__(self, method: Banded, samples: _Samples, stiffness: float) -> None:
+        self.method, self.samples, self.stiffness = method, samples, stiffness
+        self.model = method.model
+        self.least_stiffness = NEGLIGIBLE * samples.lightest / method.stiffest
+
+    def solve(self, targets: Targets, goal: Goal) -> Answer:
+        rough = targets.terms[self.method.rough]
+        if rough is not None and rough.any():
+            raise Unsuited("it needs differences with a target of zero")
+        values = self._values(targets)
+        with np.errstate(all="ignore"):
+            found = self._by_factor(values, goal)
+            if found is None or not found[1] <= goal.tol:
+                other = self._by_states(values)
+                found = other if found is None or not found[1] <= other[1] else found
+        x, error, misfit, roughness = found
+        if len(self.model.terms) == 2:
+            costs = np.full(2, self.samples.scale * misfit if self.stiffness else 0.0)
+        else:
+            costs = self.model.costs(targets, x)
+        costs[self.method.rough] = roughness
+        return Answer(x, error, costs, rank=self.model.size)
+
+    def freedom(self, term: int) -> float | None:
+        if term == self.method.rough or np.flatnonzero(self.samples.shares).tolist() != [term]:
+            return None
+        stiffness = max(self.stiffness, self.least_stiffness)
+        zeros = np.zeros(self.model.size)
+        noise = 1 + COMPLEX_STEP * 1j
+        *_, change = self._filter(0, stiffness, noise, self.samples.weights, zeros)
+        # Below the least stiffness, the freedom is in proportion to the weight.
+        return change / COMPLEX_STEP * min(1.0, self.stiffness / self.least_stiffness)
+
+    def _values(self, targets: Targets) -> Array:
+        """The weighted mean of the identity terms' targets, and zero in the gaps."""
+        samples = self.samples
+        if (values := samples.values.get(targets)) is None:
+            values = np.zeros(self.model.size)
+            total = np.where(samples.weights > 0, samples.weights, 1.0)
+            parts = zip(samples.shares, self.model.terms, targets.terms, strict=True)
+            for share, term, target in parts:
+                if share and target is not None:
+                    weights = 1.0 if term.row_weights is None else term.row_weights
+                    values += share * weights / samples.scale / total * target
+            samples.values[targets] = values
+        return values
+
+    def _by_factor(self, values: Array, goal: Goal) -> tuple[Array, float, float, float] | None:
+        """x, its error, misfit and roughness; None where the factor cannot be trusted."""
+        method, order = self.method, self.method.order
+        stiffness = max(self.stiffness, NEGLIGIBLE * self.least_stiffness)
+        if stiffness * method.stiffest > MAX_CONDITION:
+            return None
+        factor, x, step, rows = method.padded(order + 1), *(method.padded() for _ in range(3))
+        shared = (stiffness, self.samples.weights, values, factor, x, step)
+        condition = band_kernels.factor_and_solve(method.band, method.gram, *shared)
+        if not condition <= MAX_CONDITION:
+            return None
+        contraction = 16 * EPS * condition
+        floor = 2 * EPS * math.sqrt(condition)
+        wanted = floor if goal.polish else max(floor, goal.tol / 2)
+        inside = slice(order, -order)
+        for _ in range(10):
+            misfit, roughness = band_kernels.refine(method.band, method.stencils, *shared, rows)
+            left = contraction * self.model.relative_error(step[inside], x[inside])
+            if left <= wanted:
+                break
+        # Rounding is in proportion to the data, which may be far larger than x or a block of it.
+        np.multiply(self.samples.weights, values, out=rows[inside])
+        rounding = floor * max(1.0, self.model.relative_error(rows[inside], x[inside]))
+        return x[inside], left + rounding, misfit, roughness
+
+    def _by_states(self, values: Array) -> tuple[Array, float, float, float]:
+        weights = self.samples.weights
+        x, roughness = self._run(0, max(self.stiffness, self.least_stiffness), weights, values)
+        # Other units make the second run round differently even on a symmetric series, and
+        # another floor shows whether the floor matters.
+        unit = 0.7
+        stiffness = unit * max(self.stiffness, 2 * self.least_stiffness)
+        mirrored, _ = self._run(1, stiffness, unit * weights[::-1], unit * values[::-1])
+        error = 4 * self.model.relative_error(mirrored[::-1] / unit - x, x) + 4 * EPS
+        return x, error, float(weights @ (x - values) ** 2), roughness
+
+    def _run(
+        self, way: int, stiffness: float, weights: Array, values: Array
+    ) -> tuple[Array, float]:
+        gains, rows, _ = self._filter(way, stiffness, 1.0, weights, values)
+        x, method = np.empty(values.size), self.method
+        return x, smoother_kernels.roll_forwards(method.band, method.spacings[way], gains, rows, x)
+
+    def _filter(
+        self, way: int, stiffness: float, noise: Any, weights: Array, values: Array
+    ) -> tuple[Array, Array, float]:
+        method, order = self.method, self.method.order
+        gains, rows = np.empty((values.size, order + 1)), np.zeros((order, order + 1), type(noise))
+        change = smoother_kernels.filter_backwards(
+            method.band, method.spacings[way], 1 / stiffness, noise, weights, values, gains, rows
+        )
+        return gains, rows, change
