@@ -1,17 +1,56 @@
-"""The command group."""
+"""The command group, and the one place where failures become messages and exit codes."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
 
 import click
 
 from lsqfront import in_process
+from lsqfront.cli.demo import demo
+from lsqfront.cli.fit_command import fit
+from lsqfront.cli.hovercraft_command import hovercraft
+from lsqfront.cli.image_command import image
+from lsqfront.cli.matrix_commands import solve, sweep
+from lsqfront.cli.smooth_command import smooth
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
-@click.group()
-def main() -> None:
-    """Sparse least squares, and the whole trade-off between its objectives."""
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
+        except (click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            message, code = "Interrupted.", INTERRUPTED
+        except ValueError as error:
+            message, code = f"Error: {error}", BAD_INPUT
+        except (RuntimeError, OSError, MemoryError, ModuleNotFoundError) as error:
+            message, code = f"Error: {str(error) or type(error).__name__}", FAILED
+        click.echo(message, err=True)
+        raise click.exceptions.Exit(code)
 
 
-@main.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
+@click.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def serve(arguments: tuple[str, ...]) -> None:
     """Run the gRPC server."""
-    in_process.serve(list(arguments))
+    in_process.serve(arguments)
+
+
+@click.group(
+    cls=Commands,
+    commands=[solve, sweep, image, hovercraft, smooth, fit, demo, serve],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+def app() -> None:
+    """Sparse least squares, and the whole trade-off between its objectives."""
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    click.echo(f"Warning: {message}", err=True)

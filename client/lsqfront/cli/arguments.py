@@ -1,0 +1,177 @@
+"""The kinds of value that the commands take, and the options that several of them share."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.files import matrices
+from lsqfront.files.reading import suffix
+from lsqfront.files.rows import TableFormat
+from lsqfront.requests import MAX_POINTS
+from lsqfront.rules import GCV, Budget, Discrepancy, Knee, Rule
+
+PICTURES = (".png", ".svg", ".pdf")
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
+
+class Input(click.Path):
+    """A file to read, which no output of the same command may replace."""
+
+    def __init__(self) -> None:
+        super().__init__(exists=True, dir_okay=False, path_type=Path)
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        return _claim(super().convert(value, param, ctx), ctx, writing=False)
+
+
+class Output(click.Path):
+    """A file to write. It is checked before any work starts."""
+
+    def __init__(self, *suffixes: str) -> None:
+        super().__init__(dir_okay=False, writable=True, path_type=Path)
+        self.suffixes = suffixes
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        path = _claim(super().convert(value, param, ctx), ctx, writing=True)
+        if path.suffix.lower() not in self.suffixes:
+            self.fail(f"{path} must end in {' or '.join(self.suffixes)}.", param, ctx)
+        if not path.parent.is_dir():
+            self.fail(f"the folder {path.parent} does not exist.", param, ctx)
+        return path
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """An array on the command line: a number, FILE, or FILE:NAME for a part of a file."""
+
+    path: Path | None
+    part: str | None = None
+    number: float = 0.0
+
+    def read(self, usual: str, form: TableFormat) -> Any:
+        if self.path is None:
+            return self.number
+        return matrices.read_array(self.path, self.part, usual, form)
+
+    @property
+    def is_archive(self) -> bool:
+        return self.path is not None and suffix(self.path) in matrices.ARCHIVES
+
+
+class SourceType(click.ParamType):
+    name = "file"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Source:
+        if not os.path.exists(value):
+            for colon in re.finditer(":", value):
+                if os.path.isfile(file := value[: colon.start()]):
+                    return Source(Input().convert(file, param, ctx), value[colon.end() :])
+            try:
+                return Source(None, number=float(value))
+            except ValueError:
+                pass
+        return Source(Input().convert(value, param, ctx))
+
+
+def named_number(text: str) -> tuple[str | None, float]:
+    """NAME=NUMBER, or a number alone."""
+    name, _, value = text.rpartition("=")
+    return name.strip() or None, float(value)
+
+
+def weight_list(text: str) -> Array:
+    """Numbers and FIRST:LAST:COUNT ranges, spaced by equal ratios, with commas between them."""
+    weights: list[float] = []
+    for item in text.split(","):
+        parts = item.split(":")
+        if len(parts) == 1:
+            weights.append(float(item))
+            continue
+        if len(parts) != 3 or not all(0 < float(part) < np.inf for part in parts):
+            raise ValueError("a range is FIRST:LAST:COUNT, all above zero, such as 1e-3:1e3:50.")
+        if int(parts[2]) > MAX_POINTS:
+            raise ValueError(f"a sweep has at most {MAX_POINTS} points.")
+        weights.extend(np.geomspace(float(parts[0]), float(parts[1]), int(parts[2])))
+    return np.array(weights)
+
+
+def rule(text: str) -> Rule:
+    if text.lower() in ("knee", "gcv"):
+        return Knee() if text.lower() == "knee" else GCV()
+    if match := re.fullmatch(r"noise=(.+)", text):
+        return Discrepancy(float(match[1]))
+    if match := re.fullmatch(r"budget:(.+)=(.+)", text):
+        return Budget(match[1], float(match[2]))
+    raise ValueError("the rules are knee, gcv, noise=SIGMA and budget:TERM=COST.")
+
+
+def bundle(name: str, holder: Any, options: Sequence[Decorator]) -> Decorator:
+    """Adds `options` to a command, which gets them as one dataclass in its argument `name`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def bundled(**values: Any) -> None:
+            fields = {field.name: values.pop(field.name) for field in dataclasses.fields(holder)}
+            command(**values, **{name: holder(**fields)})
+
+        decorated: Command = bundled
+        for add in reversed(options):
+            decorated = add(decorated)
+        return decorated
+
+    return decorate
+
+
+def _mark(text: str) -> str:
+    marks = {"point": ".", "comma": ","}
+    if marks.get(text, text) not in marks.values():
+        raise ValueError("the decimal mark is point or comma.")
+    return marks.get(text, text)
+
+
+def _separator(text: str) -> str:
+    character = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+    if len(character) != 1:
+        raise ValueError("the separator is one character, tab or space.")
+    return character
+
+
+table_options = bundle(
+    "form",
+    TableFormat,
+    [
+        click.option("--sheet", help="Tables: the worksheet to read."),
+        click.option("--separator", type=_separator, metavar="CHAR", help="Tables: between cells."),
+        click.option("--decimal", type=_mark, metavar="point|comma", help="Tables: decimal mark."),
+        click.option(
+            "--header-line",
+            type=click.IntRange(min=0),
+            metavar="N",
+            help="Tables: the line that names the columns; 0 for none.",
+        ),
+        click.option("--encoding", default="utf-8-sig", help="Tables: if it is not UTF-8."),
+    ],
+)
+
+
+def _claim(path: Any, ctx: click.Context, writing: bool) -> Path:
+    claims: list[tuple[Path, bool]] = ctx.meta.setdefault("lsqfront.files", [])
+    for other, is_written in claims:
+        both_exist = path.exists() and other.exists()
+        same = path.samefile(other) if both_exist else path.resolve() == other.resolve()
+        if same and (writing or is_written):
+            role = "two outputs" if writing and is_written else "both an input and an output"
+            raise click.UsageError(f"{path} is {role}; name another file to write.", ctx)
+    claims.append((path, writing))
+    return Path(path)

@@ -1,0 +1,129 @@
+"""`lsqfront demo`: the two headline jobs, on a real server."""
+
+from __future__ import annotations
+
+import json
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+import lsqfront as lf
+from lsqfront.arrays import Array
+from lsqfront.cli import pictures
+from lsqfront.cli.job import followed
+from lsqfront.cli.progress import showing
+from lsqfront.files.images import Picture, write_image
+from lsqfront.launch import running_server
+
+CREDIT = "Photograph of a retina by Mikael Häggström (CC0), as shipped with scikit-image."
+KNOWN_SHARE = 0.3
+NOISE = 12.0
+WAYPOINTS = 20
+
+
+@click.command()
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="lsqfront-demo",
+    show_default=True,
+    help="The folder for the pictures.",
+)
+@click.option("--size", type=click.IntRange(64, 1024), default=1024, help="The photograph's side.")
+@click.option(
+    "--steps", type=click.IntRange(1000, 10**7), default=10**6, help="The flight's length."
+)
+@click.option("--server", metavar="HOST:PORT", help="Use this server in place of a new one.")
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+def demo(output: Path, size: int, steps: int, server: str | None, as_json: bool) -> None:
+    """Restore a photograph and fly a hovercraft, on a server started for the purpose."""
+    output.mkdir(parents=True, exist_ok=True)
+    photograph = _photograph(size)
+    if server is None:
+        _say("Starting a server. Its first start compiles the kernels, which takes a while.")
+    with (
+        nullcontext(server) if server else running_server("--workers", "1") as address,
+        lf.connect(address) as solver,
+    ):
+        _say(f"Connected to {address}.")
+        facts = {"image": _restore(solver, photograph, output)}
+        facts["hovercraft"] = _fly(solver, steps, output)
+    if as_json:
+        click.echo(json.dumps(facts | {"folder": str(output.resolve())}))
+    else:
+        click.echo(f"\nThe pictures and an interactive report are in {output.resolve()}")
+
+
+def _photograph(size: int) -> Array:
+    """The middle of the green channel, which shows the vessels best, stretched to 0 to 255."""
+    from skimage import data, exposure, transform
+
+    middle = transform.resize(data.retina()[205:1205, 205:1205, 1], (size, size))
+    darkest, brightest = np.percentile(middle, [0.2, 99.5])
+    return np.asarray(exposure.rescale_intensity(middle, (darkest, brightest), (0.0, 255.0)))
+
+
+def _restore(solver: lf.Solver, photograph: Array, folder: Path) -> dict[str, Any]:
+    random = np.random.default_rng(0)
+    known = random.random(photograph.shape) < KNOWN_SHARE
+    damaged = np.where(known, random.normal(photograph, NOISE), 0.0)
+    problem = lf.models.restore_image(damaged, known)
+    _say(
+        f"\nA noisy {len(photograph)} x {len(photograph)} photograph with "
+        f"{1 - KNOWN_SHARE:.0%} of its pixels missing:"
+    )
+    front, facts = _sweep(solver, problem, "smooth", np.logspace(-3, 3, 50), solutions=True)
+    with showing("Choosing a weight"):
+        best = solver.choose(problem, "smooth", lf.Discrepancy(NOISE))
+    restored, weight = np.asarray(best.x), best.weights["smooth"]
+    misfit = float(np.sqrt(np.mean((restored - photograph) ** 2)))
+    _say(f"  weight {weight:.3g} matches the noise; pixels are then off by {misfit:.1f} of 255")
+    front.plot(folder / "image-curve.png")
+    front.report(folder / "image-report.html")
+    write_image(folder / "image-restored.png", restored, Picture(damaged.astype(np.uint8)))
+    panels = {"Original": photograph, "Given": damaged, f"Restored at {weight:.3g}": restored}
+    pictures.draw_images(folder / "image-comparison.png", panels, CREDIT)
+    return facts | {"weight": weight, "rms_pixel_error": misfit}
+
+
+def _fly(solver: lf.Solver, steps: int, folder: Path) -> dict[str, Any]:
+    random = np.random.default_rng(0)
+    turns = (np.arange(1, WAYPOINTS + 1) + random.uniform(-0.25, 0.25, WAYPOINTS)) / WAYPOINTS
+    times = np.rint(turns / turns[-1] * steps).astype(int)
+    figure_of_eight = np.column_stack([np.sin(2 * np.pi * turns), np.sin(4 * np.pi * turns) / 2])
+    waypoints = 1000 * figure_of_eight + random.normal(0, 60, (WAYPOINTS, 2))
+    _say(f"\nA hovercraft through {WAYPOINTS} waypoints in {steps:,} steps:")
+    start = time.perf_counter()
+    flight = solver.solve(lf.models.hovercraft(times, waypoints))
+    seconds = time.perf_counter() - start
+    _say(f"  the exact flight in {seconds:.2f} s by {flight.method}, error {flight.error:.0e}")
+    # Fuel falls with the cube of the time allowed, so these span close flights to lazy ones.
+    weights = np.logspace(-9, -1, 50) * float(steps) ** 3
+    loose = lf.models.hovercraft(times, waypoints, exact=False)
+    front, facts = _sweep(solver, loose, "fuel", weights, solutions=False)
+    front.plot(folder / "hovercraft-curve.png")
+    pictures.draw_flight(folder / "hovercraft-path.png", flight, times, waypoints, ["x", "y"])
+    return facts | {"exact_seconds": seconds, "exact_fuel": flight.costs["fuel"]}
+
+
+def _sweep(
+    solver: lf.Solver, problem: lf.Problem, term: str, weights: Array, solutions: bool
+) -> tuple[lf.Front, dict[str, Any]]:
+    start = time.perf_counter()
+    front = followed(solver.sweep(problem, term, weights, solutions=solutions), term)
+    seconds = time.perf_counter() - start
+    for point in front.points:
+        if not point.status.ok:
+            raise lf.SolveError(point)
+    error = max(point.error for point in front.points)
+    _say(f"  {len(weights)} weights of {term!r} in {seconds:.2f} s, largest error {error:.0e}")
+    return front, {"points": len(weights), "seconds": seconds, "error": error}
+
+
+def _say(text: str) -> None:
+    click.echo(text, err=click.get_current_context().params["as_json"])

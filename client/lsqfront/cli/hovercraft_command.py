@@ -1,0 +1,63 @@
+"""`lsqfront hovercraft`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+import numpy as np
+
+import lsqfront as lf
+from lsqfront.cli import pictures
+from lsqfront.cli.arguments import PICTURES, Input, Output, table_options
+from lsqfront.cli.job import Job, job_options
+from lsqfront.files import tables
+from lsqfront.files.rows import TableFormat
+
+
+@click.command()
+@click.argument("source", metavar="WAYPOINTS", type=Input())
+@click.option("--time", metavar="COLUMN", help="By default 'time', 't' or 'step', or the first.")
+@click.option("--columns", metavar="A,B", help="The coordinates; by default the other numbers.")
+@click.option("-o", "--output", type=Output(*tables.WRITABLE), help="Write the flight by step.")
+@click.option("--plot", type=Output(*PICTURES), help="Draw the path and the thrust.")
+@job_options
+@table_options
+def hovercraft(
+    source: Path,
+    time: str | None,
+    columns: str | None,
+    output: Path | None,
+    plot: Path | None,
+    job: Job,
+    form: TableFormat,
+) -> None:
+    """Fly through waypoints on the least fuel, from rest at the origin.
+
+    WAYPOINTS is a table with a time step and a position in each row. They are met exactly,
+    unless a weight, a rule or a sweep trades the term 'fuel' against the term 'miss'.
+
+    \b
+      lsqfront hovercraft waypoints.csv --plot path.png -o flight.csv
+      lsqfront hovercraft waypoints.csv --choose budget:fuel=0.01
+    """
+    table = tables.read_table(source, form)
+    clock = table.column(time) if time else table.named("time", "t", "step", "times")
+    clock = clock or table.numeric_columns()[0]
+    axes = table.picked(columns) if columns else table.numeric_columns([clock])
+    if not axes:
+        table.refuse("it needs a column of time steps and at least one of coordinates.")
+    times, waypoints = table.numbers(clock), table.matrix(axes)
+    exact = not (job.trades_off or job.weight)
+    outcome = job.run(lf.models.hovercraft(times, waypoints, exact=exact), "fuel")
+    names = [axis.name for axis in axes]
+    if output:
+        flight = outcome.answer()
+        position, velocity = flight["position"], flight["velocity"]
+        thrust = np.pad(flight["thrust"], ((0, 1), (0, 0)), constant_values=np.nan)
+        headings = [f"{name}{part}" for part in ("", " velocity", " thrust") for name in names]
+        values = [np.arange(len(position)), *position.T, *velocity.T, *thrust.T]
+        tables.write_table(output, ["step", *headings], values)
+    if plot:
+        pictures.draw_flight(plot, outcome.answer(), times, waypoints, names)
+    job.finish(outcome, {"waypoints": len(times), "steps": int(times.max())})

@@ -1,0 +1,161 @@
+"""`lsqfront solve` and `lsqfront sweep`: problems given as matrices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import scipy.sparse as sp
+
+import lsqfront as lf
+from lsqfront.cli.arguments import PICTURES, Output, Source, SourceType, bundle, table_options
+from lsqfront.cli.job import Job, Outcome, job_options
+from lsqfront.files import matrices
+from lsqfront.files.rows import TableFormat
+
+SOURCE = SourceType()
+
+
+@dataclass(frozen=True)
+class Matrices:
+    matrix: Source
+    target: Source | None
+    terms: tuple[tuple[str, Source, Source], ...]
+    ridge: float | None
+    constraints: tuple[tuple[Source, Source], ...]
+    lower: Source | None
+    upper: Source | None
+
+    def problem(self, form: TableFormat, with_size: bool) -> lf.Problem:
+        if self.target is None and not self.matrix.is_archive:
+            raise click.UsageError("Name the TARGET too; only .mat and .npz files hold both.")
+        fit = _system(self.matrix, self.target or Source(self.matrix.path, "b"), "Ab", form)
+        terms = {"fit": lf.Term(*fit)}
+        for name, matrix, target in self.terms:
+            if name in terms or (name == "size" and self.ridge is not None):
+                raise click.UsageError(f"There is already a term named {name!r}.")
+            terms[name] = lf.Term(*_system(matrix, target, "Ab", form))
+        if with_size or self.ridge is not None:
+            size = lf.Term(lf.ops.Identity(fit[0].shape[1]), weight=self.ridge or 0.0)
+            terms.setdefault("size", size)
+        constraints = {
+            f"constraint {number}": lf.Equality(*_system(matrix, target, "Cd", form))
+            for number, (matrix, target) in enumerate(self.constraints, start=1)
+        }
+        lower = None if self.lower is None else _vector(self.lower.read("lower", form))
+        upper = None if self.upper is None else _vector(self.upper.read("upper", form))
+        return lf.Problem(terms, constraints, (lower, upper))
+
+    def run(self, job: Job, form: TableFormat, over: str | None, sweep: bool) -> Outcome:
+        term = over or (self.terms[-1][0] if self.terms else "size")
+        with_size = "size" in dict(job.weight) or (term == "size" and (sweep or job.trades_off))
+        return job.run(self.problem(form, with_size), term, sweep=sweep)
+
+
+matrix_options = bundle(
+    "given",
+    Matrices,
+    [
+        click.argument("matrix", type=SOURCE),
+        click.argument("target", type=SOURCE, required=False),
+        click.option(
+            "--term",
+            "terms",
+            type=(str, SOURCE, SOURCE),
+            multiple=True,
+            metavar="NAME MATRIX TARGET",
+            help="Add a term, at weight 1. TARGET may be a number, such as 0. Repeatable.",
+        ),
+        click.option("--ridge", type=float, metavar="W", help="Add the term 'size', W |x|^2."),
+        click.option(
+            "--constraint",
+            "constraints",
+            type=(SOURCE, SOURCE),
+            multiple=True,
+            metavar="C D",
+            help="Require Cx = D. Repeatable.",
+        ),
+        click.option("--lower", type=SOURCE, help="Lower bound on x: a number or a file."),
+        click.option("--upper", type=SOURCE, help="Upper bound on x: a number or a file."),
+    ],
+)
+over_option = click.option(
+    "--over", metavar="TERM", help="The trade-off term: by default the last --term, or 'size'."
+)
+output_option = click.option(
+    "-o", "--output", type=Output(*matrices.WRITABLE), help="Write x: .csv, .npy, .mtx and others."
+)
+
+
+@click.command()
+@matrix_options
+@over_option
+@output_option
+@job_options
+@table_options
+def solve(
+    given: Matrices, over: str | None, output: Path | None, job: Job, form: TableFormat
+) -> None:
+    """Minimise |Ax - b|^2 for matrices in files.
+
+    MATRIX and TARGET are Matrix Market, .npy, .npz, .mat, CSV, TSV or xlsx files. FILE:NAME picks
+    an array from an archive, and FILE:NAME,NAME picks a table's columns.
+
+    \b
+      lsqfront solve A.mtx b.mtx -o x.csv
+      lsqfront solve data.csv:size,age data.csv:price --ridge 0.1
+    """
+    _deliver(given.run(job, form, over, sweep=False), job, output)
+
+
+@click.command()
+@matrix_options
+@over_option
+@output_option
+@click.option("--plot", type=Output(*PICTURES), help="Draw the trade-off curve.")
+@job_options
+@table_options
+def sweep(
+    given: Matrices,
+    over: str | None,
+    output: Path | None,
+    plot: Path | None,
+    job: Job,
+    form: TableFormat,
+) -> None:
+    """Trace the trade-off between |Ax - b|^2 and another term.
+
+    The files are as for solve. With no --term the other term is 'size', |x|^2. With no --weights
+    the solver picks them.
+
+    \b
+      lsqfront sweep A.mtx b.mtx --plot curve.png -o knee.npy
+      lsqfront sweep A.mtx b.mtx --term smooth D.mtx 0 --weights 1e-3:1e3:50
+    """
+    _deliver(given.run(job.plotting(plot), form, over, sweep=True), job, output)
+
+
+def _deliver(outcome: Outcome, job: Job, output: Path | None) -> None:
+    if output:
+        matrices.write_array(output, np.asarray(outcome.answer().x))
+    job.finish(outcome, {} if output or outcome.solution is None else {"x": outcome.solution.x})
+
+
+def _system(matrix: Source, target: Source, usual: str, form: TableFormat) -> tuple[Any, Any]:
+    """A matrix and its right-hand side. `usual` holds their usual names in an archive."""
+    left, right = matrix.read(usual[0], form), target.read(usual[1], form)
+    if np.ndim(left) != 2:
+        raise lf.ProblemError(
+            f"{matrix.path or matrix.number} is not a matrix: its shape is {np.shape(left)}."
+        )
+    # MATLAB files store a vector as a row as often as a column.
+    is_vector = left.shape[0] > 1 or np.shape(right) == (1, 1)
+    return left, _vector(right) if is_vector else right
+
+
+def _vector(values: Any) -> Any:
+    array = values.toarray() if sp.issparse(values) else np.asarray(values)
+    return array.ravel() if array.ndim == 2 and 1 in array.shape else array

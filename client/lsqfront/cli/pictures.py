@@ -1,0 +1,84 @@
+"""Pictures of answers. The trade-off curve is `Front.plot`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.output import atomic_path
+from lsqfront.solution import Solution
+
+# A column's name may hold dollar signs, which matplotlib would set as mathematics.
+PLAIN = {"parse_math": False}
+
+
+def draw_fit(
+    path: Path, across: Array, observed: Array, fitted: Array, x_label: str, y_label: str
+) -> None:
+    figure = _figure(8, 4.5)
+    axes, order = figure.subplots(), np.argsort(across)
+    axes.plot(across, observed, ".", color="0.6", markersize=5, label="data", rasterized=True)
+    axes.plot(across[order], fitted[order], label="fit")
+    axes.set_xlabel(x_label, **PLAIN)
+    axes.set_ylabel(y_label, **PLAIN)
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    _save(figure, path)
+
+
+def draw_flight(
+    path: Path, flight: Solution, times: Array, waypoints: Array, names: Sequence[str]
+) -> None:
+    """The path in the first two coordinates (or one against time), beside the thrust."""
+    figure = _figure(11, 4.8)
+    plan, thrust = figure.subplots(1, 2)
+    position = flight["position"]
+    if position.shape[1] == 1:
+        position = np.column_stack([np.arange(len(position)), position])
+        waypoints, labels = np.column_stack([times, waypoints]), ["step", *names]
+    else:
+        plan.set_aspect("equal", adjustable="datalim")
+        labels = list(names)
+    plan.plot(*position.T[:2], label="path")
+    plan.plot(*waypoints.T[:2], "o", color="C3", label="waypoints")
+    plan.plot(0, 0, "s", color="black", label="start")
+    plan.set_xlabel(labels[0], **PLAIN)
+    plan.set_ylabel(labels[1], **PLAIN)
+    plan.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    lines = thrust.plot(flight["thrust"])
+    thrust.set(xlabel="step", ylabel="thrust")
+    legend = thrust.legend(
+        lines, names, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False
+    )
+    for text in legend.get_texts():
+        text.set(**PLAIN)
+    _save(figure, path)
+
+
+def draw_images(path: Path, panels: Mapping[str, Array], credit: str) -> None:
+    """Images of values from 0 to 255 side by side, each above a close-up of its middle."""
+    figure = _figure(4.4 * len(panels), 9)
+    for (whole, close), (title, pixels) in zip(
+        figure.subplots(2, len(panels)).T, panels.items(), strict=True
+    ):
+        middle = tuple(slice(size * 7 // 16, size * 9 // 16) for size in pixels.shape[:2])
+        for axes, shown in ((whole, pixels), (close, pixels[middle])):
+            axes.imshow(np.rint(shown).clip(0, 255).astype(np.uint8), "gray", vmin=0, vmax=255)
+            axes.set_axis_off()
+        whole.set_title(title)
+    figure.supxlabel(credit, fontsize="small")
+    _save(figure, path)
+
+
+def _figure(width: float, height: float) -> Any:
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), dpi=110, layout="constrained")
+
+
+def _save(figure: Any, path: Path) -> None:
+    with atomic_path(path) as draft:
+        figure.savefig(draft)

@@ -1,0 +1,71 @@
+"""`lsqfront smooth`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+import numpy as np
+
+import lsqfront as lf
+from lsqfront.cli import pictures
+from lsqfront.cli.arguments import PICTURES, Input, Output, table_options
+from lsqfront.cli.job import Job, job_options
+from lsqfront.files import tables
+from lsqfront.files.rows import TableFormat
+
+
+@click.command()
+@click.argument("source", metavar="TABLE", type=Input())
+@click.option("--column", metavar="COLUMN", help="The series, by name or position.")
+@click.option("--time", metavar="COLUMN", help="Times or ISO dates, if unevenly spaced.")
+@click.option("--sample-weights", metavar="COLUMN", help="The weight of each sample.")
+@click.option("--order", default=2, show_default=True, help="The order of the differences.")
+@click.option("-o", "--output", type=Output(*tables.WRITABLE), help="Write the smoothed series.")
+@click.option("--plot", type=Output(*PICTURES), help="Draw the samples and the smoothed series.")
+@job_options
+@table_options
+def smooth(
+    source: Path,
+    column: str | None,
+    time: str | None,
+    sample_weights: str | None,
+    order: int,
+    output: Path | None,
+    plot: Path | None,
+    job: Job,
+    form: TableFormat,
+) -> None:
+    """Smooth a series, and fill its gaps.
+
+    The trade-off term is 'smooth'. Without --weight or --choose, cross-validation picks its
+    weight. An empty cell is a gap.
+
+    \b
+      lsqfront smooth gdp.csv --column gdp --weight 1600 -o trend.csv
+    """
+    table = tables.read_table(source, form)
+    clock = table.column(time) if time else None
+    trust = table.column(sample_weights) if sample_weights else None
+    candidates = [table.column(column)] if column else table.numeric_columns([clock, trust])
+    if len(candidates) != 1:
+        table.refuse(f"pick the series with --column; it has {tables.listed(table.columns)}.")
+    (series,) = candidates
+    samples = table.numbers(series, gaps=True)
+    times = table.times(clock) if clock else None
+    problem = lf.models.smooth(samples, order, table.numbers(trust) if trust else None, times)
+    outcome = job.run(problem, "smooth", lf.GCV())
+    smoothed = np.asarray(outcome.answer().x)
+    if output:
+        labels = [c for c in table.columns if c is clock or not c.is_numeric]
+        tables.write_table(
+            output,
+            [*(label.name for label in labels), series.name, "smoothed"],
+            [*(times if c.is_numeric else c.cells for c in labels), samples, smoothed],
+        )
+    if plot:
+        across = np.arange(1, len(samples) + 1) if times is None else times
+        label = "row" if clock is None else clock.name if clock.is_numeric else "days"
+        pictures.draw_fit(plot, across, samples, smoothed, label, series.name)
+    details = {"rows": len(samples), "gaps": int(np.isnan(samples).sum())}
+    job.finish(outcome, details if output else details | {"x": smoothed})
