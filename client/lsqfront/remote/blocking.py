@@ -1,0 +1,83 @@
+"""The blocking client."""
+
+from __future__ import annotations
+
+import queue
+import time
+from collections.abc import Generator
+from typing import Any
+
+import grpc
+
+from lsqfront.remote.conversation import Conversation, Session
+from lsqfront.remote.endpoint import Endpoint, Stubs
+from lsqfront.requests import Request
+from lsqfront.solution import Solution
+from lsqfront.solver import OnProgress, Solver
+from lsqfront.wire.schema import Evaluate
+
+
+class RemoteSolver(Solver):
+    """A solver behind a server. Threads may share it."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._session = Session(endpoint)
+        # Reading replies in the caller's thread spares each call a thread of its own.
+        self._channel = endpoint.open(grpc, ("SingleThreadedUnaryStream", 1))
+        self._stubs = Stubs(self._channel)
+
+    def run(
+        self, request: Request, progress: OnProgress | None = None
+    ) -> Generator[Solution, None, None]:
+        conversation = Conversation(self._session, request, progress)
+        while (error := (yield from self._attempt(conversation))) and not conversation.finished:
+            time.sleep(conversation.recover(error))
+
+    def close(self) -> None:
+        self._session.closed = True
+        self._channel.close()
+
+    def _attempt(self, conversation: Conversation) -> Generator[Solution, None, Any]:
+        """Makes one call, and returns its error if it has one."""
+        outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        try:
+            call = self._call(conversation, outbox)
+        except grpc.RpcError as error:
+            return error
+        try:
+            while True:
+                # Only the read is guarded: the user's own functions may raise RpcError too.
+                try:
+                    reply = next(call, None)
+                except grpc.RpcError as error:
+                    return error
+                if reply is None:
+                    return None
+                event = conversation.hear(reply)
+                if isinstance(event, Evaluate):
+                    for message in conversation.answer(event):
+                        outbox.put(message)
+                elif event is not None:
+                    yield event
+        finally:
+            call.cancel()
+            outbox.put(None)
+
+    def _call(self, conversation: Conversation, outbox: queue.SimpleQueue[bytes | None]) -> Any:
+        opening, stubs, options = conversation.opening(), self._stubs, conversation.call_options
+        if conversation.needs_upload:
+            missing = stubs.find_missing(conversation.inventory(), **options())
+            stubs.upload(conversation.uploads(missing), **options())
+        if conversation.callback is None:
+            return stubs.streams[conversation.method](opening, **options())
+        outbox.put(opening)
+        return stubs.exchange(iter(outbox.get, None), **options())
+
+
+def connect(address: str | None = None, **settings: Any) -> Solver:
+    """A solver on the server at HOST:PORT. The settings are the fields of `Endpoint`:
+
+    `token`, `tls`, `ca`, `cert`, `key`, `allow_plaintext_token`, `timeout` and `reconnect`.
+    Nothing is sent until the first request.
+    """
+    return RemoteSolver(Endpoint(address or "", **settings))

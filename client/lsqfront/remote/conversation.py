@@ -1,0 +1,200 @@
+"""One request's side of the protocol, with no I/O: what to send, and what each reply means."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import time
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import grpc
+
+from lsqfront.arrays import Array
+from lsqfront.errors import ProblemError
+from lsqfront.remote.endpoint import RETRY_HINT, Endpoint
+from lsqfront.requests import AnyProblem, Request, SweepRequest
+from lsqfront.solution import Solution
+from lsqfront.solver import OnProgress
+from lsqfront.v1 import service_pb2 as pb
+from lsqfront.wire import Encoder, decode
+from lsqfront.wire.chunks import Assembler, Parcel, content_hash, loader, serialized_chunks
+from lsqfront.wire.schema import MESSAGES, Evaluate
+
+FIRST_CONTACT_SECONDS = 2.0
+"""A server that has never answered is more likely a wrong address than a restart."""
+BUSY_SECONDS = 600.0
+MAX_UPLOADS = 10
+"""How often to upload again, with no answer in between, before giving up."""
+
+_ERRORS: dict[grpc.StatusCode, type[Exception]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: ProblemError,
+    grpc.StatusCode.UNAUTHENTICATED: PermissionError,
+    grpc.StatusCode.DEADLINE_EXCEEDED: TimeoutError,
+    grpc.StatusCode.UNAVAILABLE: ConnectionError,
+    grpc.StatusCode.CANCELLED: ConnectionError,
+}
+
+
+class ServerError(RuntimeError):
+    """The server could not do a job, through no fault of the request."""
+
+
+@dataclass(frozen=True)
+class _PackedProblem:
+    serialized: bytes
+    """A request that holds only the problem. Serialized messages merge when they are joined."""
+    arrays: dict[str, Array]
+
+
+class Session:
+    """What the requests of one client share."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.has_answered = False
+        self.closed = False
+        self._problems: weakref.WeakKeyDictionary[AnyProblem, _PackedProblem]
+        self._problems = weakref.WeakKeyDictionary()
+
+    def has_packed(self, problem: AnyProblem) -> bool:
+        return problem in self._problems
+
+    def packed(self, problem: AnyProblem) -> _PackedProblem:
+        """A problem cannot change, so it is encoded and hashed once."""
+        if (packed := self._problems.get(problem)) is None:
+            request, parcel = pb.SolveRequest(), Parcel(content_hash)
+            is_linear = type(problem).__name__ == "Problem"
+            Encoder(parcel).write(
+                request.problem if is_linear else request.nonlinear_problem, problem
+            )
+            packed = _PackedProblem(request.SerializeToString(), parcel.arrays)
+            self._problems[problem] = packed
+        return packed
+
+
+class Conversation:
+    """A driver calls `opening`, passes each reply to `hear`, and on an error asks `recover`."""
+
+    def __init__(self, session: Session, request: Request, progress: OnProgress | None) -> None:
+        if session.closed:
+            raise ConnectionError("The solver is closed.")
+        self.method = type(request).__name__.removesuffix("Request")
+        self.callback = getattr(request.problem, "callback", None)
+        self.needs_upload = False
+        self.finished = False
+        """Every solution has come, so an error in the rest of the call does not matter."""
+        self._session, self._request, self._progress = session, request, progress
+        timeout = session.endpoint.timeout
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._arrays: dict[str, Array] = {}
+        self._assembler = Assembler()
+        self._delivered: list[list[float]] = []
+        self._troubled_since: dict[grpc.StatusCode, float] = {}
+        self._uploads = 0
+
+    def call_options(self) -> dict[str, Any]:
+        left = None if self._deadline is None else self._deadline - time.monotonic()
+        return {"timeout": left, "metadata": self._session.endpoint.metadata}
+
+    def opening(self) -> bytes:
+        """The request, less any points that have come already."""
+        request = self._request
+        if self._delivered and isinstance(request, SweepRequest):
+            before = [] if request.delivered is None else request.delivered.tolist()
+            request = replace(request, delivered=before + self._delivered)
+        problem, parcel = self._session.packed(request.problem), Parcel(content_hash)
+        message = MESSAGES[type(request).__name__]()
+        Encoder(parcel).write(message, request, without="problem")
+        message.delivery.raw_bytes = True
+        message.delivery.progress = self._progress is not None
+        self._arrays = problem.arrays | parcel.arrays
+        if self.callback is None:
+            return bytes(problem.serialized + message.SerializeToString())
+        message.MergeFromString(problem.serialized)
+        return pb.ExchangeRequest(**{self.method.lower(): message}).SerializeToString()
+
+    def inventory(self) -> bytes:
+        """The FindMissing request for the last opening."""
+        return pb.FindMissingRequest(handles=list(self._arrays)).SerializeToString()
+
+    def uploads(self, missing: bytes) -> Iterator[bytes]:
+        """The Upload stream that answers a FindMissing response."""
+        handles = pb.FindMissingResponse.FromString(missing).handles
+        return serialized_chunks({handle: self._arrays[handle] for handle in handles})
+
+    def hear(self, reply: bytes) -> Solution | Evaluate | None:
+        """Takes in one reply. An `Evaluate` needs an `answer`."""
+        self._session.has_answered = True
+        self.needs_upload = False
+        response = pb.ExchangeResponse.FromString(reply)
+        kind = response.WhichOneof("event")
+        if kind == "chunk":
+            self._assembler.add(response.chunk)
+        if kind in ("chunk", None):
+            return None
+        event = decode(getattr(response, kind), loader(self._assembler.take()))
+        if kind == "evaluate":
+            return event
+        if kind == "solution":
+            self._record(event)
+            return event
+        if event.stage in ("queued", "working"):
+            self._troubled_since.clear()
+        if self._progress is not None:
+            self._progress(event)
+        return None
+
+    def answer(self, question: Evaluate) -> Iterator[bytes]:
+        """Runs the user's function, whose exceptions pass through as they are."""
+        assert self.callback is not None
+        evaluate = self.callback.jacobian if question.jacobian else self.callback.residuals
+        message, parcel = pb.ExchangeRequest(), Parcel()
+        Encoder(parcel).write(message.evaluation, evaluate(question.points))
+        return itertools.chain(serialized_chunks(parcel.arrays), [message.SerializeToString()])
+
+    def recover(self, error: Any) -> float:
+        """The seconds to wait before trying again. Raises where that is of no use."""
+        code, now = error.code(), time.monotonic()
+        if self._session.closed:
+            raise ConnectionError("The solver is closed.") from None
+        if code == grpc.StatusCode.NOT_FOUND and self._uploads < MAX_UPLOADS:
+            self._session.has_answered = self.needs_upload = True
+            self._uploads += 1
+            return 0.0
+        troubled = now - self._troubled_since.setdefault(code, now)
+        hint = dict(tuple(error.trailing_metadata() or ())).get(RETRY_HINT, "")
+        if code == grpc.StatusCode.RESOURCE_EXHAUSTED and hint.isdigit():
+            pause, patience = int(hint) / 1000, BUSY_SECONDS
+        elif _ERRORS.get(code) is ConnectionError:
+            pause, patience = min(0.05 + troubled / 4, 1.0), self._session.endpoint.reconnect
+            if not self._session.has_answered:
+                patience = min(patience, FIRST_CONTACT_SECONDS)
+        else:
+            pause = patience = 0.0
+        if troubled >= patience:
+            raise self._explained(code, error.details()) from None
+        pause *= random.uniform(1, 1.5)  # Clients that failed together should not return together.
+        return pause if self._deadline is None else max(min(pause, self._deadline - now), 0.0)
+
+    def _record(self, solution: Solution) -> None:
+        self._troubled_since.clear()
+        self._uploads = 0
+        if isinstance(self._request, SweepRequest):
+            self._delivered.append([solution.weights[term] for term in self._request.terms])
+            self.finished = len(self._delivered) == self._request.count
+        else:
+            self.finished = True
+
+    def _explained(self, code: grpc.StatusCode, details: str) -> Exception:
+        kind, endpoint = _ERRORS.get(code, ServerError), self._session.endpoint
+        if kind is ConnectionError:
+            details = (
+                f"Cannot reach a server at {endpoint.address}. Start one with `lsqfront serve`, "
+                f"or check the address and the TLS settings. ({details})"
+            )
+        elif kind is TimeoutError:
+            details = f"No answer within the timeout of {endpoint.timeout} s."
+        return kind(details)

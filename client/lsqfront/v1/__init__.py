@@ -1,0 +1,1 @@
+"""Generated from proto/lsqfront/v1 by proto/generate.sh."""

@@ -1,0 +1,1 @@
+"""gRPC, uploads, limits and workers. Nothing here knows any numerics."""

@@ -1,0 +1,119 @@
+"""The calls of SolverService. They take and give bytes, so that bulk is never parsed twice."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import grpc
+import structlog
+from google.protobuf.message import DecodeError
+
+from lsqfront.errors import ProblemError
+from lsqfront.remote.endpoint import SERVICE
+from lsqfront.v1 import service_pb2 as pb
+from lsqfront_server.service import metrics
+from lsqfront_server.service.access import Gate
+from lsqfront_server.service.dispatch import Dispatcher
+from lsqfront_server.service.errors import CallError
+from lsqfront_server.service.limits import MAX_PARTS, Limits
+from lsqfront_server.service.order import Order
+from lsqfront_server.service.uploads import Uploads
+
+Handler: TypeAlias = Callable[[Any, Any, str], Awaitable[bytes | None]]
+"""Takes the request or stream of requests, the gRPC context and the tenant."""
+
+_DETAIL_BYTES = 2000  # A status travels in a header, and clients refuse long ones.
+
+log = structlog.get_logger()
+
+
+class SolverService:
+    def __init__(
+        self, dispatcher: Dispatcher, uploads: Uploads, gate: Gate, limits: Limits
+    ) -> None:
+        self._dispatcher, self._uploads = dispatcher, uploads
+        self._gate, self._limits = gate, limits
+
+    def handler(self) -> Any:
+        streaming = grpc.unary_stream_rpc_method_handler
+        calls: dict[str, tuple[Any, Handler]] = {
+            "Solve": (streaming, partial(self._compute, pb.SolveRequest)),
+            "Sweep": (streaming, partial(self._compute, pb.SweepRequest)),
+            "Choose": (streaming, partial(self._compute, pb.ChooseRequest)),
+            "Exchange": (grpc.stream_stream_rpc_method_handler, self._exchange),
+            "Upload": (grpc.stream_unary_rpc_method_handler, self._upload),
+            "FindMissing": (grpc.unary_unary_rpc_method_handler, self._find_missing),
+        }
+        handlers = {name: kind(self._guarded(name, call)) for name, (kind, call) in calls.items()}
+        return grpc.method_handlers_generic_handler(SERVICE, handlers)
+
+    def _guarded(self, method: str, handler: Handler) -> Callable[..., Awaitable[bytes | None]]:
+        """Adds what every call needs: the token check, statuses, metrics and a log line."""
+        timer = metrics.CALL_SECONDS.labels(method)
+
+        async def call(request: Any, context: Any) -> bytes | None:
+            start, code, tenant = time.monotonic(), grpc.StatusCode.CANCELLED, None
+            try:
+                tenant = self._gate.tenant(context)
+                response = await handler(request, context, tenant)
+                code = grpc.StatusCode.OK
+                return response
+            except (ProblemError, CallError) as error:
+                code = getattr(error, "code", grpc.StatusCode.INVALID_ARGUMENT)
+                details = str(error).encode()[:_DETAIL_BYTES].decode(errors="ignore")
+                context.set_code(code)
+                context.set_details(details)
+                context.set_trailing_metadata(getattr(error, "metadata", ()))
+                return None if method not in ("Upload", "FindMissing") else b""
+            finally:
+                seconds = time.monotonic() - start
+                timer.observe(seconds)
+                metrics.CALLS.labels(method, code.name).inc()
+                log.info("call", method=method, code=code.name, tenant=tenant, seconds=seconds)
+
+        return call
+
+    async def _compute(self, kind: Any, serialized: bytes, context: Any, tenant: str) -> None:
+        order = Order.of(
+            _parsed(kind, serialized), serialized, tenant, context.peer(), self._limits
+        )
+        if order.has_callback:
+            raise ProblemError("A residual that is a function needs the Exchange call.")
+        await self._serve(order, context)
+
+    async def _exchange(self, stream: AsyncIterator[bytes], context: Any, tenant: str) -> None:
+        replies = aiter(stream)
+        first = _parsed(pb.ExchangeRequest, await anext(replies, b""))
+        kind = first.WhichOneof("content")
+        if kind not in ("solve", "sweep", "choose"):
+            raise ProblemError("An exchange begins with a solve, a sweep or a choose.")
+        request = getattr(first, kind)
+        order = Order.of(request, request.SerializeToString(), tenant, context.peer(), self._limits)
+        order.replies = replies
+        await self._serve(order, context)
+
+    async def _serve(self, order: Order, context: Any) -> None:
+        with self._uploads.using(order.lane.tenant, order.handles) as order.arrays:
+            await self._dispatcher.serve(order, context.write)
+
+    async def _upload(self, stream: AsyncIterator[bytes], context: Any, tenant: str) -> bytes:
+        chunks = (_parsed(pb.UploadRequest, message).chunk async for message in stream)
+        await self._uploads.receive(tenant, chunks)
+        return b""
+
+    async def _find_missing(self, serialized: bytes, context: Any, tenant: str) -> bytes:
+        handles = _parsed(pb.FindMissingRequest, serialized).handles
+        if len(handles) > MAX_PARTS:
+            raise ProblemError(f"FindMissing takes at most {MAX_PARTS} handles.")
+        missing = self._uploads.missing(tenant, handles)
+        return pb.FindMissingResponse(handles=missing).SerializeToString()
+
+
+def _parsed(kind: Any, serialized: bytes) -> Any:
+    try:
+        return kind.FromString(serialized)
+    except DecodeError:
+        raise ProblemError(f"The message is no {kind.__name__}, or is nested too deep.") from None

@@ -1,0 +1,106 @@
+"""`lsqfront serve`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import grpc
+import psutil
+import structlog
+import uvloop
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from lsqfront.remote.endpoint import DEFAULT_ADDRESS, Endpoint
+from lsqfront_server.service.server import StartError, serve
+from lsqfront_server.service.settings import Settings
+
+_CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+_MEMORY_MB = psutil.virtual_memory().total >> 20
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_COUNT, _SIZE, _SECONDS = click.IntRange(1), click.IntRange(0), click.FloatRange(0, 86400)
+_ANY_HOST = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+
+
+def _flag(name: str, kind: Any, default: Any, text: str) -> Callable[[Any], Any]:
+    """An option that the environment can set too."""
+    variable = "LSQFRONT_" + name.upper().replace("-", "_")
+    how = {"is_flag": True} if kind is bool else {"type": kind, "show_default": True}
+    return click.option(
+        f"--{name}", default=default, help=text, envvar=variable, show_envvar=True, **how
+    )
+
+
+@click.command("serve")
+@_flag("listen", str, DEFAULT_ADDRESS, "HOST:PORT. Port 0 takes a free one.")
+@_flag("workers", _COUNT, min(_CORES, 8), "Worker processes, beside one for small jobs.")
+@_flag("threads", _COUNT, _CORES, "BLAS threads, shared among the jobs that are running.")
+@_flag("queue", _SIZE, 256, "Jobs that may wait, for each token.")
+@_flag("max-unknowns", _COUNT, 200_000_000, "The most unknowns in one problem.")
+@_flag("max-upload-mb", _COUNT, _MEMORY_MB // 4, "The most MiB of uploads held at once.")
+@_flag("upload-cache-mb", _SIZE, 512, "MiB of uploads kept for later requests.")
+@_flag("memory-mb", _COUNT, None, "MiB for one job. Default: 70% of memory over the workers.")
+@_flag("cache-mb", _SIZE, 1024, "MiB of factors and bases that each worker keeps.")
+@_flag("warm-up", _SECONDS, 8.0, "The most seconds to wait for kernels; 0 loads them on use.")
+@_flag("drain", _SECONDS, 30.0, "Seconds for which calls may go on after SIGTERM.")
+@_flag("token-file", _FILE, None, "Tokens to accept, one a line. LSQFRONT_TOKEN adds one.")
+@_flag("allow-anonymous", bool, False, "Listen beyond loopback without a token.")
+@_flag("tls-cert", _FILE, None, "The server's certificate chain, as PEM.")
+@_flag("tls-key", _FILE, None, "The key of that certificate, as PEM.")
+@_flag("tls-client-ca", _FILE, None, "Demand a client certificate signed by one of these.")
+@_flag("metrics", str, None, "HOST:PORT on which to serve Prometheus metrics.")
+@_flag("log-level", click.Choice(["info", "warning", "error"]), "info", "The least to log.")
+@click.option("--stop-with-stdin", is_flag=True, help="Stop when standard input closes.")
+@click.option("--check", is_flag=True, help="Exit 0 if the server at --listen is healthy.")
+def main(check: bool, log_level: str, token_file: Path | None, **flags: Any) -> None:
+    """Run a solver server."""
+    if check:
+        _check_health(flags["listen"], flags["tls_cert"])
+        return
+    tokens = token_file.read_text().split() if token_file else []
+    if token_file and not tokens:
+        raise click.UsageError(f"{token_file} holds no token.")
+    tokens += filter(None, [os.environ.get("LSQFRONT_TOKEN")])
+    flags["memory_mb"] = flags["memory_mb"] or int(0.7 * _MEMORY_MB / flags["workers"])
+    try:
+        settings = Settings(tokens=tuple(tokens), **flags)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    _configure_logs(log_level)
+    try:
+        uvloop.run(serve(settings))
+    except StartError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _configure_logs(level: str) -> None:
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("iso"),
+            structlog.processors.JSONRenderer(),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+
+
+def _check_health(listen: str, certificate: Path | None) -> None:
+    host, _, port = listen.rpartition(":")
+    address = f"{_ANY_HOST.get(host, host)}:{port}"
+    endpoint = Endpoint(address, tls=certificate is not None, allow_plaintext_token=True)
+    try:
+        # The call carries no token: health is open to all.
+        with endpoint.open(grpc) as channel:
+            answer = health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(), timeout=5
+            )
+    except grpc.RpcError as error:
+        raise click.ClickException(f"No answer from {address}: {error.details()}") from None
+    if answer.status != health_pb2.HealthCheckResponse.SERVING:
+        raise click.ClickException(f"The server at {address} is stopping.")

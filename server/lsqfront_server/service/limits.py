@@ -1,0 +1,113 @@
+"""What a server refuses, checked before anything of the declared size is made."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from lsqfront.errors import ProblemError
+from lsqfront.nonlinear import NonlinearProblem
+from lsqfront.ops import Operator
+from lsqfront.problem import Equality, Problem, Term
+
+MAX_MESSAGE_BYTES = 8 << 20
+MAX_NESTING = 32
+"""Operators within operators."""
+MAX_PARTS = 50_000
+"""Messages within one request: a term with a sparse matrix has about eight."""
+MAX_AXES = 32
+MAX_STARTS = 1_000_000
+ROWS_PER_UNKNOWN = 16
+VECTORS_PER_SOLVE = 3
+"""No method holds fewer vectors of the size of x."""
+
+_SIZES = frozenset({"size", "steps", "columns"})
+_SHAPES = frozenset({"grid", "shape"})
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The limits that a worker needs to know."""
+
+    unknowns: int
+    memory_bytes: int
+    """For one job."""
+    cache_bytes: int
+    """For the factors and bases that one worker keeps."""
+
+    def require_unknowns(self, count: int) -> None:
+        if count > self.unknowns:
+            raise ProblemError(
+                f"The request declares a size of {count}; this server's limit is "
+                f"{self.unknowns} unknowns (--max-unknowns)."
+            )
+
+    def inspect(self, part: Any) -> None:
+        """Checks the sizes that only decoding reveals, before the next part builds on them."""
+        if isinstance(part, Operator):
+            rows, columns = part.shape
+            self.require_unknowns(max(columns, rows // ROWS_PER_UNKNOWN))
+            self._require_memory(max(rows, columns))
+        elif isinstance(part, Term | Equality):
+            target = part.b if isinstance(part, Term) else part.d
+            if target is not None and target.ndim == 0:
+                raise ProblemError("The right-hand side needs an entry for each row, not a scalar.")
+        elif isinstance(part, Problem | NonlinearProblem):
+            self.require_unknowns(math.prod(part.x_shape))
+            self._require_memory(math.prod(part.x_shape) * VECTORS_PER_SOLVE)
+
+    def _require_memory(self, numbers: int) -> None:
+        if 8 * numbers > self.memory_bytes:
+            raise ProblemError(
+                f"The problem needs at least {8 * numbers >> 20} MiB; this server's limit for "
+                f"one job is {self.memory_bytes >> 20} MiB (--memory-mb)."
+            )
+
+
+@dataclass
+class Survey:
+    """What the front end learns from a request without decoding it."""
+
+    handles: set[str] = field(default_factory=set)
+    largest_size: int = 0
+    parts: int = 0
+
+    @classmethod
+    def of(cls, request: Any, limits: Limits) -> Survey:
+        survey = cls()
+        survey._visit(request, 0)
+        limits.require_unknowns(survey.largest_size)
+        if request.options.starts > MAX_STARTS:
+            raise ProblemError(f"A multistart has at most {MAX_STARTS} starts.")
+        return survey
+
+    def _visit(self, message: Any, nesting: int) -> None:
+        self.parts += 1
+        if self.parts > MAX_PARTS:
+            raise ProblemError(
+                f"The request has more than {MAX_PARTS} parts; join small terms into one matrix."
+            )
+        name = type(message).__name__
+        if name == "Array":
+            if message.handle:
+                self.handles.add(message.handle)
+            return
+        if name == "Operator" and (nesting := nesting + 1) > MAX_NESTING:
+            raise ProblemError(f"Operators are nested more than {MAX_NESTING} deep; use one Stack.")
+        for descriptor, value in message.ListFields():
+            if descriptor.message_type is None:
+                self._note_size(descriptor.name, value)
+            elif not descriptor.is_repeated:
+                self._visit(value, nesting)
+            elif not descriptor.message_type.GetOptions().map_entry:
+                for part in value:
+                    self._visit(part, nesting)
+
+    def _note_size(self, name: str, value: Any) -> None:
+        if name in _SIZES:
+            self.largest_size = max(self.largest_size, value)
+        elif name in _SHAPES:
+            if len(value) > MAX_AXES:
+                raise ProblemError(f"A {name} has {len(value)} axes; the limit is {MAX_AXES}.")
+            self.largest_size = max(self.largest_size, math.prod(value))

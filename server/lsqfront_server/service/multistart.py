@@ -1,0 +1,44 @@
+"""Spreads the starts of a nonlinear solve over several workers, and merges what they find."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+from lsqfront.nonlinear import merge_starts
+from lsqfront.v1 import service_pb2 as pb
+from lsqfront.wire import Encoder, decode
+from lsqfront.wire.chunks import Assembler, Parcel, loader, serialized_chunks
+from lsqfront_server.service.executor import Frame, Job, Kind
+from lsqfront_server.service.order import Order
+
+LEAST_SHARE = 4
+
+
+def shares(order: Order, slots: int) -> list[Job]:
+    """A job for each share of the starts; the order's own job if there is nothing to split."""
+    options = order.request.options
+    count = min(slots, options.starts // LEAST_SHARE)
+    is_formula = order.request.nonlinear_problem.HasField("formula")
+    if count < 2 or not is_formula or order.job.method != "Solve":
+        return [order.job]
+    edges = [options.first_start + options.starts * i // count for i in range(count + 1)]
+    return [replace(order.job, starts=(a, b - a)) for a, b in itertools.pairwise(edges)]
+
+
+def merged(order: Order, answers: list[list[Frame]]) -> list[Frame]:
+    """The frames of one solution, from the frames of each share's."""
+    solutions = []
+    for frames in answers:
+        assembler = Assembler()
+        for frame in frames:
+            response = pb.SolveResponse.FromString(frame.body)
+            if frame.kind is Kind.CHUNK:
+                assembler.add(response.chunk)
+            else:
+                solutions.append(decode(response.solution, loader(assembler.take())))
+    best = merge_starts(solutions, decode(order.request.nonlinear_problem, loader(order.arrays)))
+    response, parcel = pb.SolveResponse(), Parcel()
+    Encoder(parcel, not order.request.delivery.raw_bytes).write(response.solution, best)
+    chunks = [Frame(Kind.CHUNK, chunk) for chunk in serialized_chunks(parcel.arrays)]
+    return [*chunks, Frame(Kind.SOLUTION, response.SerializeToString())]

@@ -1,0 +1,81 @@
+"""The messages of one call, on their way from a worker to the client."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+
+from lsqfront.v1 import service_pb2 as pb
+from lsqfront_server.service.executor import Frame, Kind
+
+ROOM_BYTES = 2 << 20
+HEARTBEAT_SECONDS = 5.0
+_OVERHEAD_BYTES = 256
+
+
+class Outbox:
+    """A queue bounded in bytes. The bound is lifted while a job hands back its worker."""
+
+    def __init__(self) -> None:
+        self.stage = "queued"
+        self._frames: deque[Frame] = deque()
+        self._bytes = 0
+        self._closed = False
+        self._last_kind = Kind.PROGRESS
+        self._last_taken = time.monotonic()
+        self._filled = asyncio.Event()
+        self._emptied = asyncio.Event()
+        self._lifted = False
+
+    @property
+    def full(self) -> bool:
+        return self._bytes > ROOM_BYTES
+
+    def stalled_for(self) -> float:
+        """For how many seconds the reader has held up the writer."""
+        return time.monotonic() - self._last_taken if self.full else 0.0
+
+    async def put(self, frame: Frame) -> None:
+        if frame.kind is Kind.PROGRESS and self.full:
+            return
+        self._frames.append(frame)
+        self._bytes += len(frame.body) + _OVERHEAD_BYTES
+        self._filled.set()
+        await self._room()
+
+    def lift_bound(self) -> None:
+        self._lifted = True
+        self._emptied.set()
+
+    async def restore_bound(self) -> None:
+        """Returns when the reader has caught up."""
+        self._lifted = False
+        await self._room()
+
+    def close(self) -> None:
+        self._closed = True
+        self._filled.set()
+
+    async def take(self) -> bytes | None:
+        """The next message, a heartbeat after a long silence, or None at the end."""
+        while not self._frames:
+            if self._closed:
+                return None
+            self._filled.clear()
+            alarm = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._filled.set)
+            await self._filled.wait()
+            alarm.cancel()
+            # Nothing may come between chunks and the message that names them.
+            if not self._frames and not self._closed and self._last_kind is not Kind.CHUNK:
+                return pb.SolveResponse(progress={"stage": self.stage}).SerializeToString()
+        self._last_kind, body = self._frames.popleft()
+        self._last_taken = time.monotonic()
+        self._bytes -= len(body) + _OVERHEAD_BYTES
+        self._emptied.set()
+        return body
+
+    async def _room(self) -> None:
+        while self.full and not self._lifted:
+            self._emptied.clear()
+            await self._emptied.wait()

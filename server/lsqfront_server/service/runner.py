@@ -1,0 +1,197 @@
+"""The worker's side of a job: decode the request, run the engine, encode what it finds."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from cachetools import LRUCache
+from google.protobuf.message import DecodeError
+
+from lsqfront.arrays import Array, frozen
+from lsqfront.errors import ProblemError
+from lsqfront.nonlinear import Callback
+from lsqfront.requests import AnyProblem, Request, SweepRequest
+from lsqfront.solution import Progress
+from lsqfront.v1 import service_pb2 as pb
+from lsqfront.wire import Decoder, Encoder, decode
+from lsqfront.wire.chunks import LARGEST_INLINE, Assembler, Parcel, loader, split
+from lsqfront.wire.schema import MESSAGES, Evaluate
+from lsqfront_server.engine import Engine
+from lsqfront_server.service.executor import PROBLEMS_KEPT, Frame, Job, Kind
+from lsqfront_server.service.limits import Limits
+
+Outgoing: TypeAlias = tuple[Kind, Sequence[bytes | memoryview]]
+"""A frame whose body is still in pieces."""
+
+_EVENTS = {Kind.SOLUTION: "solution", Kind.PROGRESS: "progress", Kind.QUESTION: "evaluate"}
+
+
+class Link(Protocol):
+    """A runner's connection to the front end, for one job."""
+
+    def send(self, frames: Sequence[Outgoing]) -> None:
+        """Sends in order. It may return early, but blocks while an earlier batch is unsent."""
+
+    def receive(self, wait: bool) -> Frame | None:
+        """The next REPLY, PAUSE or CANCEL; None if there is none and `wait` is false."""
+
+    def fetch(self, handle: str) -> Array:
+        """The bytes of one of the job's uploads."""
+
+
+class Cancelled(BaseException):
+    """Unwinds the engine. It is no `Exception`, so that no fallback in there catches it."""
+
+
+class Runner:
+    """Runs one job at a time. It keeps recent problems, as the engine knows them by identity."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.engine = Engine(memory_bytes=limits.memory_bytes, cache_bytes=limits.cache_bytes)
+        self._limits = limits
+        self._problems: LRUCache[str, tuple[AnyProblem, int]]
+        self._problems = LRUCache(max(limits.cache_bytes // 2, 1), lambda entry: entry[1])
+
+    def run(self, job: Job, link: Link) -> None:
+        """Sends the job's frames, ending with a final one whatever happens."""
+        try:
+            outcome = Frame(self._solve(job, link))
+        except Cancelled:
+            outcome = Frame(Kind.STOPPED)
+        except ProblemError as error:
+            outcome = Frame(Kind.REFUSED, str(error).encode(errors="replace"))
+        except Exception:
+            outcome = Frame(Kind.FAILED, traceback.format_exc().encode(errors="replace"))
+        link.send([(outcome.kind, [outcome.body])])
+
+    def _solve(self, job: Job, link: Link) -> Kind:
+        message = MESSAGES[f"{job.method}Request"].FromString(job.request)
+        client = _Client(link, message.delivery, self._limits)
+        request = _share(self._decoded(job, message, client), job)
+        with closing(self.engine.run(request, client.report)) as solutions:
+            for solution in solutions:
+                client.send(Kind.SOLUTION, solution)
+                if isinstance(request, SweepRequest) and client.wants_pause():
+                    return Kind.STOPPED
+        return Kind.DONE
+
+    def _decoded(self, job: Job, message: Any, client: _Client) -> Request:
+        fetched: dict[str, Array] = {}
+
+        def load(handle: str) -> Array:
+            if handle not in fetched:
+                fetched[handle] = frozen(client.link.fetch(handle))
+            return fetched[handle]
+
+        decoder = Decoder(load, lambda exact: _Function(client, exact), self._limits.inspect)
+        request: Request
+        if kept := self._problems.get(job.problem_key):
+            request = decoder.read(message, problem=kept[0])
+            return request
+        request = decoder.read(message)
+        room = self._problems.maxsize
+        size = max(len(job.request) + sum(a.nbytes for a in fetched.values()), room / PROBLEMS_KEPT)
+        if getattr(request.problem, "callback", None) is None:
+            # A problem too large for the cache stays on alone: its next request is the likeliest.
+            self._problems[job.problem_key] = request.problem, int(min(size, room))
+        return request
+
+
+class _Client:
+    """The client, as one job sees it."""
+
+    def __init__(self, link: Link, delivery: Any, limits: Limits) -> None:
+        self.link = link
+        self._delivery, self._limits = delivery, limits
+        self._pause = False
+
+    def send(self, kind: Kind, event: Any) -> None:
+        response, parcel = pb.ExchangeResponse(), Parcel()
+        Encoder(parcel, not self._delivery.raw_bytes).write(getattr(response, _EVENTS[kind]), event)
+        chunks: list[Outgoing] = [(Kind.CHUNK, pieces) for pieces in split(parcel.arrays)]
+        self.link.send([*chunks, (kind, [response.SerializeToString()])])
+
+    def report(self, progress: Progress) -> None:
+        self.wants_pause()
+        if self._delivery.progress:
+            # The front end drops reports for a slow reader, so each must be one message.
+            is_large = progress.x is not None and progress.x.nbytes > LARGEST_INLINE
+            self.send(Kind.PROGRESS, replace(progress, x=None) if is_large else progress)
+
+    def wants_pause(self) -> bool:
+        while self._listen(wait=False):
+            pass
+        return self._pause
+
+    def ask(self, question: Evaluate) -> Any:
+        self.send(Kind.QUESTION, question)
+        room = self._limits.memory_bytes
+
+        def admit(size: int) -> None:
+            nonlocal room
+            if (room := room - max(size, 1024)) < 0:
+                raise ProblemError("The evaluation is larger than the memory for one job.")
+
+        assembler = Assembler(admit)
+        while True:
+            frame = self._listen(wait=True)
+            if frame is None or frame.kind is not Kind.REPLY:
+                continue
+            try:
+                reply = pb.ExchangeRequest.FromString(frame.body)
+            except DecodeError:
+                raise ProblemError("The answer to an Evaluate is no ExchangeRequest.") from None
+            if not reply.HasField("chunk"):
+                return decode(reply.evaluation, loader(assembler.take()))
+            assembler.add(reply.chunk)
+
+    def _listen(self, wait: bool) -> Frame | None:
+        frame = self.link.receive(wait)
+        if frame is not None and frame.kind is Kind.CANCEL:
+            raise Cancelled
+        self._pause |= frame is not None and frame.kind is Kind.PAUSE
+        return frame
+
+
+class _Function(Callback):
+    """Stands in for a function that stays with the client."""
+
+    def __init__(self, client: _Client, has_jacobian: bool) -> None:
+        self._client, self._has_jacobian = client, has_jacobian
+
+    @property
+    def has_jacobian(self) -> bool:
+        return self._has_jacobian
+
+    def residuals(self, points: Array) -> Array:
+        values = self._client.ask(Evaluate(points))
+        if not isinstance(values, np.ndarray) or values.ndim != 2 or len(values) != len(points):
+            raise ProblemError(f"The residuals must be a dense array of {len(points)} rows.")
+        return _real(values)
+
+    def jacobian(self, x: Array) -> Any:
+        values = self._client.ask(Evaluate(x, jacobian=True))
+        if values.ndim != 2 or values.shape[1] != x.size:
+            raise ProblemError(f"The Jacobian has shape {values.shape}, not {x.size} columns.")
+        return _real(values)
+
+
+def _real(values: Any) -> Any:
+    if values.dtype.kind != "f":
+        raise ProblemError(f"An evaluation must hold real numbers, not {values.dtype}.")
+    return values
+
+
+def _share(request: Request, job: Job) -> Request:
+    if job.delivered and isinstance(request, SweepRequest):
+        before = request.delivered_points().elements()
+        return replace(request, delivered=[*before, *job.delivered])
+    if job.starts is not None:
+        first, count = job.starts
+        return replace(request, options=replace(request.options, first_start=first, starts=count))
+    return request

@@ -1,0 +1,134 @@
+"""A server's life: bind, start the workers, serve, drain."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+import threading
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+import grpc
+import prometheus_client
+import structlog
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from lsqfront.launch import READY
+from lsqfront.remote.endpoint import SERVICE, is_loopback
+from lsqfront_server.service.access import Gate
+from lsqfront_server.service.calls import SolverService
+from lsqfront_server.service.dispatch import Dispatcher
+from lsqfront_server.service.executor import Executor, WorkerLostError
+from lsqfront_server.service.limits import MAX_MESSAGE_BYTES
+from lsqfront_server.service.pool import ProcessPool
+from lsqfront_server.service.settings import Settings
+from lsqfront_server.service.uploads import Uploads
+
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # Otherwise two servers share a port without a word.
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # The server's own pings find a client whose machine has gone silent.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+log = structlog.get_logger()
+
+
+class StartError(Exception):
+    """The server cannot start. The message says what to change."""
+
+
+async def serve(settings: Settings) -> None:
+    executor = _executor(settings)
+    server = grpc.aio.server(options=_OPTIONS)
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME], server)
+    address = _bind(server, settings)
+    asked, hurried = _stop_requests(settings)
+    try:
+        await _unless(asked, executor.start())
+        if asked.is_set():
+            return
+        dispatcher = Dispatcher(executor, settings.queue)
+        uploads = Uploads(settings.max_upload_mb << 20, settings.upload_cache_mb << 20)
+        service = SolverService(dispatcher, uploads, Gate(settings.tokens), settings.limits)
+        server.add_generic_rpc_handlers([service.handler()])
+        await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        await server.start()
+        gc.freeze()  # Collections need not walk the imported modules while calls wait.
+        print(f"{READY}{address}", flush=True)
+        await asked.wait()
+        log.info("draining", seconds=settings.drain)
+        await checks.enter_graceful_shutdown()
+        await _unless(hurried, server.stop(settings.drain))
+    except WorkerLostError:
+        raise StartError("A worker could not start; its messages are above.") from None
+    finally:
+        await server.stop(0)
+        await executor.close()
+
+
+def _executor(settings: Settings) -> Executor:
+    return ProcessPool(settings.workers, settings.threads, settings.limits, settings.warm_up)
+
+
+def _bind(server: grpc.aio.Server, settings: Settings) -> str:
+    credentials = settings.credentials()
+    try:
+        if credentials is None:
+            port = server.add_insecure_port(settings.listen)
+        else:
+            port = server.add_secure_port(settings.listen, credentials)
+    except RuntimeError:
+        causes = "the port is free" + (" and the TLS files are a PEM pair" if credentials else "")
+        raise StartError(f"Cannot listen on {settings.listen}; check that {causes}.") from None
+    if credentials is None and not is_loopback(settings.listen):
+        log.warning("traffic is not encrypted; see --tls-cert")
+    if settings.metrics:
+        host, _, number = settings.metrics.rpartition(":")
+        try:
+            endpoint, _ = prometheus_client.start_http_server(int(number), host.strip("[]"))
+        except OSError as error:
+            raise StartError(f"Cannot serve metrics on {settings.metrics}: {error}.") from None
+        log.info("metrics ready", address=f"{host}:{endpoint.server_port}")
+    return f"{settings.listen.rpartition(':')[0]}:{port}"
+
+
+def _stop_requests(settings: Settings) -> tuple[asyncio.Event, asyncio.Event]:
+    """The first event asks for a drain, and the second cuts it short."""
+    loop, asked, hurried = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+
+    def ask() -> None:
+        (hurried if asked.is_set() else asked).set()
+
+    def watch_stdin() -> None:
+        while os.read(sys.stdin.fileno(), 1024):
+            pass
+        with suppress(RuntimeError):  # The loop may have closed already.
+            loop.call_soon_threadsafe(hurried.set)
+            loop.call_soon_threadsafe(asked.set)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, ask)
+    if settings.stop_with_stdin:
+        threading.Thread(target=watch_stdin, daemon=True).start()
+    return asked, hurried
+
+
+async def _unless(event: asyncio.Event, work: Coroutine[Any, Any, None]) -> None:
+    """Waits for the work to finish or the event to be set."""
+    task, interruption = asyncio.create_task(work), asyncio.create_task(event.wait())
+    await asyncio.wait([task, interruption], return_when=asyncio.FIRST_COMPLETED)
+    interruption.cancel()
+    if task.done():
+        task.result()
