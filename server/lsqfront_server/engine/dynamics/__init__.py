@@ -1,0 +1,1 @@
+"""The parts of the Riccati method, which solves problems with linear dynamics."""

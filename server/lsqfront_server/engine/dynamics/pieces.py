@@ -1,0 +1,75 @@
+"""A trajectory cut at knots into pieces, each with its inputs and inner states eliminated.
+
+With the costate p (the multiplier of the dynamics), a piece from knot a to knot b obeys
+
+    s_b = Φ s_a + G p_b,    p_a = Φᵀ p_b − H s_a,
+
+so all of it follows from its pair (s_a, p_b). Its block is the symmetric [[H, −Φᵀ], [−Φ, −G]].
+A path is an array with the row (p, s) for each knot.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+
+from lsqfront.arrays import Array
+
+RUN_ENTRIES = 1 << 16
+"""Work proceeds in runs of about this many numbers, which stay in the processor's cache."""
+
+
+class Pieces(ABC):
+    times: Array
+    """The time of each knot, from 0 to the last."""
+    scales: Array
+    """For each knot, about how far a unit of cost moves each state."""
+    final_cost: Array
+    """The matrix of the cost on the last state."""
+
+    @abstractmethod
+    def blocks(self, run: slice) -> Array:
+        """The blocks of a run of pieces, in double precision."""
+
+    @abstractmethod
+    def act(self, pairs: Array, coarsely: bool) -> Array:
+        """Each block times its pair, in wide precision or the coarser copy of it."""
+
+    @abstractmethod
+    def forcing(self) -> Array:
+        """The right-hand side that drift and references give, in the shape of a path."""
+
+    @abstractmethod
+    def change(self, path: Array) -> Array:
+        """For each block of x, the norm of what adding this path would change."""
+
+    @abstractmethod
+    def measure(self, path: Array) -> tuple[Array, Array, Array]:
+        """Each block's norm, the rounding error that `fill` leaves in it, and each running cost."""
+
+    @abstractmethod
+    def fill(self, path: Array) -> Array:
+        """The whole of x."""
+
+    @abstractmethod
+    def costates(self, path: Array) -> Array:
+        """The multipliers of the dynamics."""
+
+
+def pairs_of(path: Array) -> Array:
+    """A view of a path with the row (s_a, p_b) for each piece."""
+    states = path.shape[1] // 2
+    return path.reshape(-1)[states:-states].reshape(-1, 2 * states)
+
+
+def runs(count: int, entries_each: int) -> Iterator[slice]:
+    length = max(1, RUN_ENTRIES // entries_each)
+    return (slice(start, min(start + length, count)) for start in range(0, count, length))
+
+
+def block_of(transition: Array, reach: Array, cost: Array) -> Array:
+    """The block, or stack of blocks, for Φ, G and H."""
+    transition, reach, cost = np.broadcast_arrays(transition, reach, cost)
+    return np.block([[cost, -transition.mT], [-transition, -reach]])

@@ -1,0 +1,113 @@
+"""A piece for every step, for problems that vary in time, drift, or track a reference."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.ops.dynamics import each
+from lsqfront_server.engine.dynamics.pieces import Pieces, block_of, pairs_of
+from lsqfront_server.engine.dynamics.precision import Wide, coarse, definite_inverse
+from lsqfront_server.engine.dynamics.reach import state_units
+from lsqfront_server.engine.dynamics.structure import Running, Structure
+from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.model import EPS, Targets, norm
+
+
+class Stepwise(Pieces):
+    """Here Φ = A, G = B R⁻¹Bᵀ and H = Q, which are applied factor by factor and never stored."""
+
+    def __init__(self, structure: Structure, weights: Array, targets: Targets) -> None:
+        self._layout = layout = structure.layout
+        steps, n, m = layout.steps, layout.states, layout.inputs
+        if 8.0 * steps * (12 * n * n + 4 * m * m + 40 * n) > structure.model.memory_bytes:
+            raise Unsuited("the pieces would not fit in memory")
+        self._A, self._B = structure.dynamics.A, structure.dynamics.B
+        self._drift = structure.side(targets, structure.dynamics_part).reshape(steps, n)
+        self._running = structure.running
+        self._references = [_reference(structure, cost, targets) for cost in self._running]
+
+        costs = {"state": np.zeros((n, n), Wide), "input": np.zeros((m, m), Wide)}
+        self._pulls = {"state": np.zeros((steps + 1, n), Wide), "input": np.zeros((steps, m), Wide)}
+        for cost, reference in zip(self._running, self._references, strict=True):
+            if weights[cost.term]:
+                weighted = weights[cost.term] * cost.C.mT
+                if cost.row_weights is not None:
+                    weighted = weighted * cost.row_weights[:, None]
+                costs[cost.source] = costs[cost.source] + weighted @ cost.C
+                if reference is not None:
+                    self._pulls[cost.source] += each(weighted, reference)
+        self._Q, self.final_cost = _at(costs["state"], slice(-1)), _at(costs["state"], -1)
+        self._compliance = definite_inverse(costs["input"], "some input has no cost")
+
+        self.times = np.arange(steps + 1)
+        efforts = np.sqrt(np.diagonal(self._compliance, axis1=-2, axis2=-1)).astype(float)
+        units = state_units(self._A, self._B * efforts[..., None, :])
+        self.scales = np.broadcast_to(np.where(units > 0, units, 1.0), (steps + 1, n))
+
+    def blocks(self, run: slice) -> Array:
+        matrices = self._A, self._B, self._Q, self._compliance
+        A, B, Q, compliance = (np.asarray(_at(matrix, run), float) for matrix in matrices)
+        return block_of(A, B @ compliance @ B.mT, Q)
+
+    def act(self, pairs: Array, coarsely: bool) -> Array:
+        states, costates = np.hsplit(pairs, 2)
+        inputs, stiffness = self._inputs(costates), each(self._Q, states)
+        if coarsely:
+            inputs, stiffness = coarse(inputs), coarse(stiffness)
+        pulled = stiffness - each(self._A.mT, costates)
+        return np.hstack([pulled, -each(self._A, states) - each(self._B, inputs)])
+
+    def forcing(self) -> Array:
+        pushed = self._drift + each(self._B, each(self._compliance, self._pulls["input"]))
+        return np.hstack([np.pad(pushed, ((1, 0), (0, 0))), self._pulls["state"]])
+
+    def change(self, path: Array) -> Array:
+        costates, states = np.hsplit(path.astype(float), 2)
+        inputs = each(self._compliance.astype(float), each(self._B.mT, costates[1:]))
+        return self._block_norms(states, inputs)
+
+    def measure(self, path: Array) -> tuple[Array, Array, Array]:
+        sources = self._trajectory(path)
+        costs = np.zeros(len(self._running))
+        for index, (cost, reference) in enumerate(
+            zip(self._running, self._references, strict=True)
+        ):
+            misfit = each(cost.C, sources[cost.source]) - (0 if reference is None else reference)
+            weighted = misfit if cost.row_weights is None else cost.row_weights * misfit
+            costs[index] = np.vdot(misfit, weighted)
+        sizes = self._block_norms(sources["state"], sources["input"])
+        return sizes, 2 * EPS * sizes, costs
+
+    def fill(self, path: Array) -> Array:
+        sources = self._trajectory(path)
+        return self._layout.joined(sources["state"], sources["input"])
+
+    def costates(self, path: Array) -> Array:
+        return path[1:, : self._layout.states].astype(float).ravel()
+
+    def _inputs(self, costates: Array, pull: Array | float = 0.0) -> Array:
+        return each(self._compliance, each(self._B.mT, costates) + pull)
+
+    def _trajectory(self, path: Array) -> dict[str, Array]:
+        n = self._layout.states
+        inputs = self._inputs(pairs_of(path)[:, n:], self._pulls["input"])
+        return {"state": path[:, n:].astype(float), "input": inputs.astype(float)}
+
+    def _block_norms(self, states: Array, inputs: Array) -> Array:
+        groups = np.hsplit(states, np.cumsum(self._layout.groups)[:-1])
+        return np.array([norm(block.ravel()) for block in (*groups, inputs)])
+
+
+def _at(matrices: Array, times: slice | int) -> Array:
+    return matrices if matrices.ndim == 2 else matrices[times]
+
+
+def _reference(structure: Structure, cost: Running, targets: Targets) -> Array | None:
+    """What a running cost aims at, with a row for each time."""
+    side = (*targets.terms, None)[cost.term]
+    if side is None:
+        return None
+    if cost.is_identity:
+        return structure.layout.read(side, cost.source)
+    return side.reshape(-1, cost.C.shape[-2])

@@ -1,0 +1,154 @@
+"""Reads a model as dynamics, a start, costs at every step, and rows at single times."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.ops import Identity
+from lsqfront.ops.dynamics import Dynamics, Outputs
+from lsqfront_server.engine.dynamics.precision import Wide, wide
+from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.model import Model, Part, Targets
+
+
+@dataclass(frozen=True, eq=False)
+class Running:
+    """A cost on the state or the input at every step. Its row weights have a row for each."""
+
+    term: int
+    source: str
+    C: Array
+    row_weights: Array | None = None
+    is_identity: bool = False
+    """Whether it is one half of a term on all of x."""
+
+    @property
+    def varies(self) -> bool:
+        return self.C.ndim == 3 or self.row_weights is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Rows c·sₜ, each at one time, as an array for each attribute."""
+
+    times: Array
+    C: Array
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __getitem__(self, chosen: Array) -> Rows:
+        return Rows(self.times[chosen], self.C[chosen])
+
+
+class Structure:
+    """Parts are numbered as in `Model.parts`: terms, then constraints.
+
+    Equal rows of one term are merged into one, which aims at their weighted mean.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        if model.bounds is not None:
+            raise Unsuited("it cannot keep bounds")
+        numbered = list(enumerate(model.parts))
+        constraints = numbered[len(model.terms) :]
+        found = [(i, p.operator) for i, p in constraints if isinstance(p.operator, Dynamics)]
+        if len(found) != 1:
+            raise Unsuited("it needs exactly one Dynamics constraint")
+        self.dynamics_part, self.dynamics = found[0]
+        self.layout = self.dynamics.layout
+        if any(block not in self.layout.spans for block in model.blocks):
+            raise Unsuited("the blocks are not the states and the inputs")
+        self.start_part = next((i for i, part in constraints if self._is_start(part)), -1)
+        if self.start_part < 0:
+            raise Unsuited("no constraint fixes the whole start state")
+
+        self.running = self._whole_norm(len(model.terms))
+        """The first two make up ‖x‖², as a term after the model's last."""
+        self.places: dict[int, Array] = {}
+        """For each part with rows at single times, where they lie among `rows`."""
+        self.rows = Rows(np.zeros(0, np.int64), np.zeros((0, self.layout.states)))
+        for index, part in numbered:
+            if index not in (self.dynamics_part, self.start_part):
+                self._read(index, part)
+        self.owners = np.zeros(len(self.rows), np.int64)
+        self.row_weights = np.zeros(len(self.rows), Wide)
+        for index, places in self.places.items():
+            self.owners[places] = index
+            np.add.at(self.row_weights, places, model.parts[index].weigh(np.ones(len(places))))
+        self.is_constraint = self.owners >= len(model.terms)
+
+    def side(self, targets: Targets, part: int) -> Array:
+        """The right-hand side of a part."""
+        side = (targets.terms + targets.constraints)[part]
+        return np.zeros(self.model.parts[part].rows) if side is None else side
+
+    def values(self, targets: Targets) -> Array:
+        """What each of `rows` aims at."""
+        values = np.zeros(len(self.rows), Wide)
+        for index, places in self.places.items():
+            side = wide(self.side(targets, index))
+            values[places] = side
+            # Averaging the differences leaves a value that was merely repeated as it is.
+            offsets = self.model.parts[index].weigh(side - values[places])
+            totals = self.row_weights[places]
+            np.add.at(values, places, offsets / np.where(totals > 0, totals, 1))
+        return values
+
+    def is_uniform(self, targets: Targets) -> bool:
+        """Whether every step is like every other, with no drift and no reference to track."""
+        sides = (*targets.terms, None)
+        pulls = [sides[cost.term] for cost in self.running]
+        pulls.append(targets.constraints[self.dynamics_part - len(targets.terms)])
+        return (
+            self.dynamics.A.ndim == self.dynamics.B.ndim == 2
+            and not any(cost.varies for cost in self.running)
+            and not any(pull is not None and pull.any() for pull in pulls)
+        )
+
+    def _is_start(self, part: Part) -> bool:
+        outputs = part.operator
+        return (
+            isinstance(outputs, Outputs)
+            and (outputs.layout, outputs.source) == (self.layout, "state")
+            and outputs.times is not None
+            and np.array_equal(outputs.times, [0])
+            and np.array_equal(outputs.C, np.eye(self.layout.states))
+        )
+
+    def _whole_norm(self, term: int) -> list[Running]:
+        return [
+            Running(term, "state", np.eye(self.layout.states), is_identity=True),
+            Running(term, "input", np.eye(self.layout.inputs), is_identity=True),
+        ]
+
+    def _read(self, index: int, part: Part) -> None:
+        outputs, weights = part.operator, part.row_weights
+        is_term = index < len(self.model.terms)
+        if is_term and isinstance(outputs, Identity) and weights is None:
+            self.running += self._whole_norm(index)
+        elif not isinstance(outputs, Outputs) or outputs.layout != self.layout:
+            raise Unsuited(f"{part.name!r} is not an Outputs of the trajectory")
+        elif is_term and outputs.times is None:
+            weights = None if weights is None else weights.reshape(outputs.count, -1)
+            self.running.append(Running(index, outputs.source, outputs.C, weights))
+        elif outputs.times is not None and outputs.source == "state":
+            height, width = outputs.C.shape[-2:]
+            C = np.broadcast_to(outputs.C, (outputs.count, height, width)).reshape(-1, width)
+            self._add_rows(index, Rows(np.repeat(outputs.times, height), C), merge=is_term)
+        else:
+            raise Unsuited(f"{part.name!r} is neither a running cost nor a target on the state")
+
+    def _add_rows(self, index: int, rows: Rows, merge: bool) -> None:
+        places = np.arange(len(rows))
+        if merge:
+            keys = np.column_stack([rows.times, rows.C])
+            whole_rows = np.ascontiguousarray(keys).view(f"V{keys[0].nbytes}").ravel()
+            _, first, places = np.unique(whole_rows, return_index=True, return_inverse=True)
+            rows = rows[first]
+        self.places[index] = len(self.rows) + places
+        self.rows = Rows(np.append(self.rows.times, rows.times), np.vstack([self.rows.C, rows.C]))
