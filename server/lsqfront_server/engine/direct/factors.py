@@ -1,0 +1,197 @@
+"""Sparse approximate solvers for an augmented system, from the quickest to the sturdiest.
+
+Each factors a regularised system, in which no row is infinitely heavy and no direction is flat.
+Refinement against the exact system takes the regularisation back out.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import splu
+
+from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.linalg import cholesky
+from lsqfront_server.engine.linalg.border import Border, long_row_length
+from lsqfront_server.engine.linalg.saddle import Saddle
+from lsqfront_server.engine.method import Unsuited
+
+MAX_LU_FLOPS = 4e10
+"""Of a symmetric factor of the same matrix; pivoting multiplies that many times."""
+MAX_QR_FLOPS = 1e12
+THIN = 400
+"""Up to this many flops a column a factor is nearly banded, and pivoting costs little."""
+
+Solve = Callable[[Array], Array]
+
+
+class Regularised:
+    """A solver that treats weights above `cap` as equal to it."""
+
+    cap: float
+    nbytes: int
+    bears_null_space = True
+    """Whether its shift outweighs rounding, so that x does not run off along a null vector."""
+
+    def solve(self, gap: Array, gradient: Array) -> tuple[Array, Array]:
+        raise NotImplementedError
+
+
+class Eliminated(Regularised):
+    """Eliminates y, leaving (AᵀWA + E + shift) x with the long rows in a border."""
+
+    def __init__(
+        self, owner: Factors, cap: float, shift: float, factor: Callable[..., tuple[Solve, int]]
+    ) -> None:
+        self.cap, self._short, self._long = cap, owner.short, owner.long
+        weights = np.minimum(owner.saddle.all_weights, cap)
+        self._weights = np.where(self._long, 0.0, weights)
+        diagonal = self._short.power(2).T @ self._weights
+        if self._long.any():
+            shift *= 256  # The border loses the digits by which the rest is singular.
+        added = shift * np.where(diagonal > 0, diagonal, min(owner.light, 1.0))
+        if owner.saddle.curvature is not None:
+            added = owner.saddle.curvature
+        solve, nbytes = factor(sp.diags_array(np.sqrt(self._weights)) @ self._short, added)
+        self._border = Border(solve, owner.saddle.matrix[self._long].toarray(), weights[self._long])
+        self.nbytes = nbytes + self._border.nbytes
+
+    def solve(self, gap: Array, gradient: Array) -> tuple[Array, Array]:
+        pull = gradient + self._short.T @ (self._weights * gap)
+        x, long_y = self._border.solve(pull, gap[self._long])
+        y = self._weights * (self._short @ x - gap)
+        y[self._long] = long_y
+        return x, y
+
+
+class Augmented(Regularised):
+    """Factors [[−unit / W, A], [Aᵀ, (E + shift) / unit]]; `unit` steers the choice of pivots."""
+
+    def __init__(self, owner: Factors, unit: float, cap: float, shift: float, pivot: bool) -> None:
+        self.cap, self._unit = cap, unit
+        self.bears_null_space = shift > 1e-15 * unit
+        saddle = owner.saddle
+        curvature = saddle.curvature
+        if curvature is None:
+            curvature = np.full(saddle.matrix.shape[1], shift)
+        diagonal = np.concatenate([-unit / np.minimum(saddle.all_weights, cap), curvature / unit])
+        matrix = owner.off_diagonal() + sp.diags_array(diagonal)
+        self._demotion = np.ones(diagonal.size)
+        if pivot:
+            # A long row that became a pivot early would fill in all the rest.
+            lengths = np.diff(matrix.indptr)
+            self._demotion[lengths >= long_row_length(lengths, diagonal.size)] = 2.0**-30
+            factor = _pivoted(sp.diags_array(self._demotion) @ matrix)
+            self._solve, self.nbytes = factor.solve, 14 * factor.nnz
+        else:
+            symmetric = cholesky.factorize(matrix, True, owner.memory_bytes)
+            self._solve, self.nbytes = symmetric.solve, symmetric.nbytes
+
+    def solve(self, gap: Array, gradient: Array) -> tuple[Array, Array]:
+        both = self._solve(np.concatenate([gap, gradient / self._unit]) * self._demotion)
+        return both[gap.size :], both[: gap.size] * self._unit
+
+
+class Factors:
+    """The solvers worth trying on one system. `light` is a typical light weight; the heaviest is 1."""
+
+    def __init__(self, saddle: Saddle, light: float, memory_bytes: int) -> None:
+        self.saddle, self.light, self.memory_bytes = saddle, light, memory_bytes
+        matrix: Sparse = saddle.matrix
+        size = matrix.shape[1]
+        lengths = np.diff(matrix.indptr)
+        self.long = lengths >= long_row_length(lengths, size)
+        self.short = sp.diags_array(1.0 * ~self.long) @ matrix if self.long.any() else matrix
+        lengths = np.diff(self.short.indptr).astype(float)
+        products = min(lengths @ lengths, float(size) ** 2)
+        self._analysis = None
+        fills_in = products > 30 * matrix.nnz + size and matrix.shape[0] < size
+        if not fills_in and 40 * products < memory_bytes:
+            pattern = self.short.astype(bool)
+            self._analysis = cholesky.Analysis(pattern.T.tocsr() @ pattern)
+
+    def off_diagonal(self) -> Sparse:
+        matrix = self.saddle.matrix
+        return sp.block_array([[None, matrix], [matrix.T.tocsr(), None]], format="csr")
+
+    def candidates(self, use_qr: bool) -> Iterator[Callable[[], Regularised]]:
+        """Constructors, each of which may raise `Unsuited`."""
+        light, analysis = self.light, self._analysis
+        least_norm = self.saddle.curvature is not None
+        if analysis is None:
+            yield partial(Augmented, self, 1.0, 1e8 if least_norm else 1e6, 1e-8, pivot=False)
+            analysis = cholesky.Analysis(self.off_diagonal(), quasi_definite=True)
+            yield from self._pivoted_candidates(analysis)
+            return
+        analysis.require_fit(self.memory_bytes)
+        size = self.saddle.matrix.shape[1]
+        is_thin = self.saddle.fixed > size / 4 and analysis.flops < THIN * size
+        if is_thin:
+            yield from self._pivoted_candidates(analysis)
+        yield partial(Eliminated, self, 1e11 if least_norm else 1e7, 2.0**-44, self._cholesky)
+        if light < 1e-6 and not least_norm:
+            yield partial(Eliminated, self, 1e9 * light, 2.0**-46, self._cholesky)
+        if use_qr and analysis.flops < MAX_QR_FLOPS and 6 * analysis.nbytes < self.memory_bytes:
+            yield partial(Eliminated, self, 1e22 if least_norm else 1e10, 1e-24, _orthogonal)
+            if light < 1e-6 and not least_norm:
+                yield partial(Eliminated, self, 1e18 * light, 1e-26, _orthogonal)
+        if not is_thin:
+            yield from self._pivoted_candidates(analysis)
+
+    def _pivoted_candidates(self, cost: cholesky.Analysis) -> Iterator[Callable[[], Regularised]]:
+        if cost.flops > MAX_LU_FLOPS or 200 * cost.entries > 2 * self.memory_bytes:
+            return
+        pivoted = partial(Augmented, self, pivot=True)
+        balanced = self.light**0.5
+        yield partial(pivoted, balanced, 1e30 * balanced, 1e-40 * balanced)
+        if self.saddle.curvature is not None:
+            yield partial(pivoted, 1e11, 1e23, 0.0)
+            return
+        yield partial(pivoted, 1e-10, 1e3, 1e-23)
+        yield partial(pivoted, 1e6 * self.light, 1e19 * self.light, 1e-7 * self.light)
+        yield partial(pivoted, balanced, 1e13 * balanced, 1e-13 * balanced)
+
+    def _cholesky(self, weighted: Sparse, added: Array) -> tuple[Solve, int]:
+        assert self._analysis is not None
+        factor = self._analysis.factor(weighted.T.tocsr() @ weighted + sp.diags_array(added))
+        return factor.solve, factor.nbytes
+
+
+def _pivoted(matrix: Sparse) -> Sparse:
+    try:
+        return splu(matrix.tocsc(), panel_size=4)
+    except (RuntimeError, MemoryError) as error:
+        raise Unsuited(f"its LU factorisation failed: {error}") from None
+
+
+def orthogonal_triangle(matrix: Sparse, tol: float | None) -> tuple[Sparse, Array]:
+    """SuiteSparseQR's R and column order; columns within `tol` of earlier ones add no row."""
+    from sksparse import spqr
+
+    try:
+        with warnings.catch_warnings(action="ignore", category=spqr.SPQRWarning):
+            triangle, order = spqr.spqr(matrix.tocsc(copy=True), mode="r", order="amd", tol=tol)
+    except spqr.SPQRError as error:
+        raise Unsuited(f"its QR factorisation failed: {error}") from None
+    return triangle, order
+
+
+def _orthogonal(weighted: Sparse, added: Array) -> tuple[Solve, int]:
+    """Solves with RᵀR, which unlike a Cholesky factor errs only as much as A does."""
+    triangle, order = orthogonal_triangle(sp.vstack([weighted, sp.diags_array(added**0.5)]), 0.0)
+    try:
+        # The LU factor of a triangular matrix is that matrix, with SuperLU's quick solves.
+        upper = splu(triangle[: added.size].tocsc(), "NATURAL", 0.0, relax=1, panel_size=1)
+    except RuntimeError:
+        raise cholesky.NotDefinite from None
+
+    def solve(rhs: Array) -> Array:
+        x = np.empty(rhs.shape)
+        x[order] = upper.solve(upper.solve(rhs[order], "T"))
+        return x
+
+    return solve, 14 * upper.nnz

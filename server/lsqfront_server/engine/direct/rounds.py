@@ -1,0 +1,183 @@
+"""Solves a problem as rounds of minimisation, each keeping what the earlier ones achieved.
+
+Constraints, an infinite weight, the finite weights, a vanishing weight and ‖x‖ each make a round.
+A round minimises its own rows subject to A x = A x_previous on the earlier rows. All rounds are
+refined together in extended precision, so the steps of the last x show the errors of them all.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.direct.rows import Rows, Tier, normalised
+from lsqfront_server.engine.linalg.extended import Pair, product
+from lsqfront_server.engine.linalg.saddle import Saddle, SaddleSolver
+from lsqfront_server.engine.method import Answer, Goal, System, Unsuited
+from lsqfront_server.engine.model import EPS, Targets, norm
+
+MAX_PASSES = 60
+State = list[tuple[Pair, Pair]]
+"""x and y of each round."""
+
+
+@dataclass(frozen=True)
+class Round:
+    saddle: Saddle
+    solver: SaddleSolver
+    fixed: Array
+    """Which of the stacked rows are its constraints."""
+    tier: Tier | None
+    """What it minimises; None is ‖x‖."""
+
+
+def saddle_for(rows: Rows, fixed: Array, tier: Tier | None) -> Saddle:
+    """The augmented system that minimises a tier, or ‖x‖, while holding the `fixed` rows."""
+    chosen = fixed if tier is None else np.concatenate([fixed, np.arange(tier.start, tier.stop)])
+    matrix = rows.matrix if chosen.size == rows.matrix.shape[0] else rows.matrix[chosen]
+    if tier is None:
+        return Saddle(matrix, fixed.size, Pair.of(np.zeros(0)), rows.curvature)
+    return Saddle(matrix, fixed.size, tier.weights)
+
+
+def is_polished(error: Array, x: Array) -> bool:
+    """Whether each component, in balanced units, is right to rounding or is itself negligible."""
+    sizes = np.abs(x)
+    negligible = (EPS if x.size <= 10_000 else 1e-6) * sizes.max()
+    return bool((error <= EPS * np.maximum(sizes, negligible)).all())
+
+
+class Rounds(System):
+    """`condition` is given for a lone well-conditioned round, whose progress it predicts."""
+
+    def __init__(
+        self, rows: Rows, rounds: list[Round], rank: int | None, condition: float | None = None
+    ) -> None:
+        self.rows, self.rounds, self.rank, self.condition = rows, rounds, rank, condition
+        self._units = np.ldexp(1.0, rows.column_exponents - rows.column_exponents.max())
+        self._main = next((k for k, r in enumerate(rounds) if r.tier and r.tier.is_main), None)
+
+    @property
+    def nbytes(self) -> int:
+        held = sum(round.solver.nbytes for round in self.rounds)
+        return held + self.rows.nbytes * len(self.rounds)
+
+    def solve(self, targets: Targets, goal: Goal) -> Answer:
+        rows = self.rows
+        target, exponent = rows.target(targets)
+        with np.errstate(all="ignore"):
+            state, error, passes = self._refine(target, None, goal)
+            x, multipliers = self._unscaled(state, exponent)
+            if not np.isfinite(x).all():
+                raise Unsuited("its answer overflowed")
+            answer = Answer(x, error, None, multipliers, rank=self.rank, iterations=passes)
+            if self.condition is None:
+                answer.costs = rows.costs(targets, target, exponent, state[-1][0])
+                self._judge(answer, target, state)
+        return answer
+
+    def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
+        answer = self.respond(gradient, Goal(1e-9))
+        assert answer.x is not None
+        return answer.x, answer.multipliers
+
+    def respond(self, gradient: Array, goal: Goal) -> Answer:
+        """The least-norm solution of H x + Cᵀ z = gradient and C x = 0, which must have one."""
+        tier = None if self._main is None else self.rounds[self._main].tier
+        if tier is None:
+            return Answer(np.zeros(gradient.size), EPS)
+        scaled, exponent = normalised(gradient, self.rows.column_exponents - tier.exponent)
+        with np.errstate(all="ignore"):
+            state, error, _ = self._refine(np.zeros(self.rows.matrix.shape[0]), scaled, goal)
+            x, multipliers = self._unscaled(state, exponent)
+        return Answer(x, error, None, multipliers)
+
+    def _judge(self, answer: Answer, target: Array, state: State) -> None:
+        """Adds what refinement does not show: here, constraints that cannot all hold."""
+        first = self.rounds[0].tier
+        if first is not None and first.start < self.rows.constraint_rows:
+            violated = self.rows.violated(target, state[0][0])
+            if violated.any():
+                answer.conflicts = tuple(map(np.flatnonzero, self.rows.by_constraint(violated)))
+
+    def _refine(
+        self, target: Array, gradient: Array | None, goal: Goal
+    ) -> tuple[State, float, int]:
+        state = [round.saddle.zeros() for round in self.rounds]
+        previous = np.abs(self._advance(state, target, gradient)[0])
+        floor = self._expected_size(target, gradient)
+        sizes = [np.inf] * 4
+        while len(sizes) < MAX_PASSES:
+            step, y_step = self._advance(state, target, gradient)
+            x, latest = state[-1][0].high, np.abs(step)
+            if self.condition is None:
+                # One small step can be luck: an error in y shows in x only a pass later.
+                remaining, previous = 2 * np.maximum(latest, previous), latest
+            else:
+                pull = norm(y_step / np.sqrt(self.rounds[0].saddle.weights.high))
+                bound = 8 * EPS * self.condition * (norm(step) + self.condition * pull)
+                remaining = latest = np.full(x.size, bound)
+            error = self._relative(remaining, x, floor)
+            sizes.append(norm(step))
+            if error <= goal.tol / 10 and (not goal.polish or is_polished(latest, x)):
+                break
+            if not 0 < sizes[-1] < sizes[-4] / 4 and not sizes[-1] == 0 < sizes[-2]:
+                break
+        return state, max(error, EPS), len(sizes) - 3
+
+    def _advance(
+        self,
+        state: State,
+        target: Array,
+        gradient: Array | None,
+        noise: list[tuple[Array, Array]] | None = None,
+    ) -> tuple[Array, Array]:
+        """Takes one refinement step in each round, and returns those of the last."""
+        for index, round in enumerate(self.rounds):
+            gap, force = self._residual(index, state, target, gradient)
+            if noise is not None:
+                gap, force = gap + noise[index][0], force + noise[index][1]
+            step, y_step = round.solver.solve(gap, force)
+            x, y = state[index]
+            state[index] = x + step, y + y_step
+        return step, y_step
+
+    def _residual(
+        self, index: int, state: State, target: Array, gradient: Array | None
+    ) -> tuple[Array, Array]:
+        round = self.rounds[index]
+        saddle, tier = round.saddle, round.tier
+        wanted = Pair.of(target[tier.start : tier.stop] if tier else np.zeros(0))
+        if index:
+            wanted = Pair.joined(
+                product(saddle.matrix, state[index - 1][0])[: saddle.fixed], wanted
+            )
+        elif saddle.fixed:
+            wanted = Pair.joined(Pair.of(target[round.fixed]), wanted)
+        if gradient is None or index != self._main:
+            gradient = np.zeros(self._units.size)
+        return saddle.residual(*state[index], wanted, gradient)
+
+    def _relative(self, change: Array, x: Array, floor: float) -> float:
+        return self.rows.model.relative_error(change * self._units, x * self._units, floor)
+
+    def _expected_size(self, target: Array, gradient: Array | None) -> float:
+        """The least size of x that the data suggest, by which an x of zero is judged."""
+        pulls = [target[: self.rows.constraint_rows], np.zeros(0) if gradient is None else gradient]
+        pulls += [target[tier.start : tier.stop] * tier.weights.high for tier in self.rows.tiers]
+        sizes = [size for pull in pulls if (size := np.abs(pull).max(initial=0.0))]
+        return float(min(sizes, default=0.0) * self._units.min())
+
+    def _unscaled(self, state: State, exponent: int) -> tuple[Array, tuple[Array, ...]]:
+        rows = self.rows
+        x = np.ldexp(state[-1][0].high, rows.column_exponents + exponent)
+        if not rows.model.constraints:
+            return x, ()
+        multipliers = np.zeros(rows.matrix.shape[0])
+        if self._main is not None and (tier := self.rounds[self._main].tier):
+            fixed = self.rounds[self._main].fixed
+            shift = rows.row_exponents[fixed] + exponent + tier.exponent
+            multipliers[fixed] = np.ldexp(state[self._main][1].high[: fixed.size], shift)
+        return x, rows.by_constraint(multipliers)

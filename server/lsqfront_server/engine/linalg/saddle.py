@@ -1,0 +1,106 @@
+"""The augmented system of a constrained least-squares problem, and tests of solvers for it.
+
+    A x − W⁻¹ y = b        Aᵀ y + E x = g
+
+The first `fixed` rows are constraints, where W⁻¹ = 0 and y is the multiplier. E is diagonal.
+Refining both x and y against residuals in extended precision (Björck, 1967) reaches rounding level
+with any approximate solver whose errors shrink from one pass to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.linalg.extended import Pair, product
+from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.model import EPS, norm
+
+_GONE = 1e-5
+"""A random vector has a share this small of a given direction once in 10⁵ draws."""
+_NULL = 16 * EPS
+"""A vector that the matrix shrinks this much is null, given the rounding of the entries."""
+
+
+class SaddleSolver(Protocol):
+    nbytes: int
+
+    def solve(self, gap: Array, gradient: Array) -> tuple[Array, Array]:
+        """Approximate x and y for the right-hand sides b = gap and g = gradient."""
+
+
+@dataclass(frozen=True)
+class Saddle:
+    matrix: Array | Sparse
+    """Dense or CSR, and balanced."""
+    fixed: int
+    weights: Pair
+    """W for the rows after the fixed ones; the largest is about 1."""
+    curvature: Array | None = None
+    """E, as powers of two."""
+
+    @property
+    def all_weights(self) -> Array:
+        return np.concatenate([np.full(self.fixed, np.inf), self.weights.high])
+
+    def zeros(self) -> tuple[Pair, Pair]:
+        rows, columns = self.matrix.shape
+        return Pair.of(np.zeros(columns)), Pair.of(np.zeros(rows))
+
+    def residual(self, x: Pair, y: Pair, target: Pair, gradient: Array) -> tuple[Array, Array]:
+        if not (x.high.any() or y.high.any()):
+            return target.high, gradient
+        gap = target - product(self.matrix, x)
+        pull = gap[self.fixed :] * self.weights + y[self.fixed :]
+        gap.high[self.fixed :] = pull.high / self.weights.high
+        force = product(self.matrix, y, transposed=True)
+        if self.curvature is not None:
+            force += Pair(self.curvature * x.high, self.curvature * x.low)
+        return gap.high, (gradient - force.high) - force.low
+
+
+def leaves_x_free(saddle: Saddle, solver: SaddleSolver, columns: Array | None = None) -> bool:
+    """Whether A has a null vector on these columns. Raises `Unsuited` for a poor solver.
+
+    A small step proves nothing about errors that the solver cannot see. So this refines a random
+    error, which must either die out or end as a null vector.
+    """
+    x, y = saddle.zeros()
+    chosen = slice(None) if columns is None else columns
+    x.high[chosen] = np.random.default_rng(0).standard_normal(x.high[chosen].size)
+    return _survives(saddle, solver, x, y, saddle.matrix, lambda x, _: x.high)
+
+
+def has_redundant_rows(saddle: Saddle, solver: SaddleSolver, stiff: Array) -> bool:
+    """The same test for y on the `stiff` rows, which the solver holds more loosely than W does."""
+    x, y = saddle.zeros()
+    y.high[stiff] = np.random.default_rng(1).standard_normal(np.count_nonzero(stiff))
+    return _survives(saddle, solver, x, y, saddle.matrix.T, lambda _, y: y.high * stiff)
+
+
+def _survives(
+    saddle: Saddle,
+    solver: SaddleSolver,
+    x: Pair,
+    y: Pair,
+    matrix: Array | Sparse,
+    watched: Callable[[Pair, Pair], Array],
+) -> bool:
+    no_gradient, no_target = saddle.zeros()
+    images = [np.inf] * 3
+    for _ in range(60):
+        step, y_step = solver.solve(*saddle.residual(x, y, no_target, no_gradient.high))
+        x, y = x + step, y + y_step
+        error = watched(x, y)
+        if norm(error) < _GONE:
+            return False
+        images.append(norm(matrix @ error))
+        if images[-1] <= _NULL * max(norm(abs(matrix) @ np.abs(error)), norm(error)) < np.inf:
+            return True
+        if not images[-1] < images[-3] / 6:
+            break
+    raise Unsuited("the problem is too ill-conditioned for its factor")
