@@ -1,0 +1,1 @@
+"""Least squares within bounds, built on the methods for problems without them."""

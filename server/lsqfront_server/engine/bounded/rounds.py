@@ -1,0 +1,160 @@
+"""Limit weights and least norm within bounds, as one minimisation after another.
+
+Each round keeps what the one before it achieved: its firm variables are fixed, and the images
+of its terms become equality constraints. The last round minimises ‖x‖, and runs only on a tie.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections import deque
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.ops import Identity, Matrix, Operator, Product
+from lsqfront_server.engine.bounded.columns import is_explicit, selection
+from lsqfront_server.engine.bounded.faces import Round
+from lsqfront_server.engine.bounded.pivoting import Optimum
+from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
+from lsqfront_server.engine.model import Model, Part, Targets
+from lsqfront_server.engine.weights import Weights
+
+REMEMBERED = 16
+"""How many answers are kept as starts for other weights."""
+
+
+class Infeasible(Exception):  # noqa: N818 - a finding about the problem, not a failure
+    """No point within the bounds meets these rows of the constraints."""
+
+    def __init__(self, conflicts: tuple[Array, ...]) -> None:
+        super().__init__()
+        self.conflicts = conflicts
+
+
+class BoundedMethod(Method):
+    """A method for bounds, which has only to say how it finds the optimum of one round."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        if model.bounds is None:
+            raise Unsuited("it is for problems with bounds")
+        self.lower, self.upper = model.bounds
+        self._solved: WeakKeyDictionary[Targets, deque[tuple[Array, Array]]] = WeakKeyDictionary()
+
+    @abstractmethod
+    def minimise(self, round_: Round, goal: Goal) -> Optimum:
+        """Raises `Infeasible`, or `Unsuited` if it gives up."""
+
+    def at(self, weights: Weights) -> System:
+        return _Rounds(self, weights)
+
+    def remember(self, weights: Weights, targets: Targets, x: Array) -> None:
+        self._solved.setdefault(targets, deque(maxlen=REMEMBERED)).append((_logs(weights), x))
+
+    def nearest(self, weights: Weights, targets: Targets) -> Array | None:
+        """The answer remembered for the most similar weights."""
+        logs, solved = _logs(weights), list(self._solved.get(targets, ()))
+        return min(solved, key=lambda s: np.ptp(np.r_[s[0] - logs, 0]))[1] if solved else None
+
+    @property
+    def nbytes(self) -> int:
+        return 8 * self.model.size * sum(map(len, list(self._solved.values())))
+
+
+class _Rounds(System):
+    def __init__(self, method: BoundedMethod, weights: Weights) -> None:
+        self.method, self.weights = method, weights
+
+    def solve(self, targets: Targets, goal: Goal) -> Answer:
+        method, model = self.method, self.method.model
+        start = method.nearest(self.weights, targets) if goal.start is None else goal.start
+        tiers = self.weights.tiers()
+        # The multipliers are those of the finite weights, which follow an infinite one.
+        reporting = min(int(math.inf in self.weights.values), max(len(tiers) - 1, 0))
+        constraints = tuple(replace(part, reports_multipliers=True) for part in model.constraints)
+        round_ = Round(
+            replace(model, terms=(), constraints=constraints, bounds=None),
+            Weights(()),
+            Targets((), targets.constraints),
+            method.lower,
+            method.upper,
+        )
+        answer = Answer(None, 0.0)
+        for number, tier in enumerate([*tiers, None]):
+            round_ = _with_objective(round_, model, targets, tier)
+            try:
+                optimum = method.minimise(round_, replace(goal, start=start))
+            except Infeasible as proof:
+                if number:
+                    raise Unsuited("it could not choose among the minimisers") from None
+                message = "The constraints cannot hold within the bounds."
+                return Answer(None, math.inf, conflicts=proof.conflicts, message=message)
+            answer.error += optimum.error
+            answer.iterations += optimum.faces
+            if number == reporting:
+                multipliers = optimum.multipliers[: len(constraints)]
+                scale = 0.0 if tier is None else tier.max()
+                answer.multipliers = tuple(scale * z for z in multipliers)
+            if optimum.is_least_norm and number >= len(tiers) - 1:
+                answer.x = optimum.x
+                method.remember(self.weights, targets, optimum.x)
+                return answer
+            round_ = _keeping(round_, optimum)
+        raise Unsuited("it could not find the minimiser of least norm")
+
+
+def _with_objective(round_: Round, model: Model, targets: Targets, tier: Array | None) -> Round:
+    """The round that minimises the terms with a weight in `tier`, or else ‖x‖."""
+    terms: tuple[Part, ...] = (Part("norm", Identity(model.size)),)
+    values, term_targets = (1.0,), Targets((None,)).terms
+    if tier is not None:
+        used = np.flatnonzero(tier)
+        terms = tuple(model.terms[k] for k in used)
+        values = tuple((tier[used] / tier.max()).tolist())
+        term_targets = tuple(targets.terms[k] for k in used)
+    return replace(
+        round_,
+        model=replace(round_.model, terms=terms),
+        weights=Weights(values),
+        targets=Targets(term_targets, round_.targets.constraints),
+    )
+
+
+def _keeping(round_: Round, optimum: Optimum) -> Round:
+    """The round's bounds and constraints, narrowed to its set of minimisers."""
+    fixed, x = optimum.firm.copy(), optimum.x
+    constraints, images = list(round_.model.constraints), list(round_.targets.constraints)
+    for term in round_.model.terms:
+        rows = np.flatnonzero(term.weigh(np.ones(term.rows)))
+        operator: Operator
+        if is_explicit(term):
+            # A row with one variable left only fixes it, which is cheaper said with bounds.
+            matrix = term.matrix[rows]
+            touches = (matrix != 0).astype(float)
+            counts = touches @ ~optimum.firm
+            fixed |= touches.T @ (counts == 1) > 0
+            if not (counts > 1).any():
+                continue
+            operator = Matrix(matrix[np.flatnonzero(counts > 1)])
+        else:
+            operator = Product(Matrix(selection(rows, term.rows)), term.operator)
+        constraints.append(Part(term.name, operator))
+        images.append(operator.apply(x))
+    held = round_.clipped(x)
+    if round_.model.relative_error((x - held) * fixed, x) > 4 * optimum.error:
+        raise Unsuited("it could not choose among the minimisers")
+    return replace(
+        round_,
+        model=replace(round_.model, constraints=tuple(constraints)),
+        targets=Targets(round_.targets.terms, tuple(images)),
+        lower=np.where(fixed, held, round_.lower),
+        upper=np.where(fixed, held, round_.upper),
+    )
+
+
+def _logs(weights: Weights) -> Array:
+    return np.log(np.clip(weights.array, 1e-100, 1e100))
