@@ -1,0 +1,166 @@
+import math
+from decimal import Decimal, localcontext
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import lsqfront as lf
+from lsqfront_server.engine.methods.banded import Banded
+from lsqfront_server.engine.model import Model, Part
+from lsqfront_server.engine.weights import Weights
+
+
+def exact_smooth(y, weights, stiffness, order, positions=None):
+    """Gaussian elimination of the normal equations with 150 digits, from Lagrange's formula."""
+    size = len(y)
+    with localcontext(prec=150):
+        t = [Decimal(float(v)) for v in (range(size) if positions is None else positions)]
+        stiffness = Decimal(min(max(stiffness, 1e-60), 1e70))
+        upper = [{i: Decimal(float(weight))} for i, weight in enumerate(weights)]
+        x = [row[i] * Decimal(float(y[i])) for i, row in enumerate(upper)]
+        for first in range(size - order):
+            span = range(first, first + order + 1)
+            row = {
+                j: math.factorial(order) / math.prod(t[j] - t[k] for k in span if k != j)
+                for j in span
+            }
+            for i in span:
+                for j in range(i, span.stop):
+                    upper[i][j] = upper[i].get(j, 0) + stiffness * row[i] * row[j]
+        for i, row in enumerate(upper):
+            for j in range(i + 1, i + len(row)):
+                x[j] -= row[j] / row[i] * x[i]
+                for k in range(j, i + len(row)):
+                    upper[j][k] -= row[j] / row[i] * row[k]
+        for i, row in reversed(list(enumerate(upper))):
+            x[i] = (x[i] - sum(entry * x[j] for j, entry in row.items() if j > i)) / row[i]
+    return np.array(x, float)
+
+
+def relative_error(x, expected):
+    return np.linalg.norm(x - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 5])
+@pytest.mark.parametrize("even", [True, False])
+def test_differences_agree_with_their_matrix_and_adjoint(order, even):
+    rng = np.random.default_rng(order)
+    t = np.arange(12.0) if even else np.cumsum(rng.uniform(0.5, 2, 12))
+    operator = lf.ops.Differences(12, order, None if even else t)
+    matrix, x, y = operator.to_sparse(), rng.normal(size=12), rng.normal(size=12 - order)
+    assert_allclose(operator.apply(x), matrix @ x, atol=1e-11)
+    assert_allclose(operator.adjoint(y), matrix.T @ y, atol=1e-11)
+    assert_allclose(operator.apply(t**order + t ** (order - 1)), math.factorial(order), rtol=1e-8)
+
+
+def test_hodrick_prescott_trend(solver, data):
+    table = np.loadtxt(data / "hp_filter" / "employment.csv", delimiter=",")
+    y = 100 * np.log(table[:, 1])
+    trend = solver.solve(lf.models.smooth(y), {"smooth": 1600}).x
+    assert_allclose(trend, y - table[:, 4], rtol=0, atol=1e-8)
+
+
+def test_moving_average_residual(solver, data):
+    u, y = np.loadtxt(data / "moving_average" / "uy_data.csv", delimiter=",").T
+    solution = solver.solve(lf.models.moving_average(u, y, 3))
+    predicted = lf.models.moving_average_output(u, solution.x)
+    assert math.sqrt(solution.costs["fit"]) == pytest.approx(2.488312734522067, rel=1e-13)
+    assert np.linalg.norm(predicted - y) == pytest.approx(2.488312734522067, rel=1e-13)
+
+
+def test_moving_average_skips_gaps_and_zeroes_taps_that_nothing_reaches(local):
+    problem = lf.models.moving_average([1, 2, 0, 1], [3, 5, np.nan, 3], window=2)
+    assert_allclose(local.solve(problem).x, [3, -1])
+    problem = lf.models.moving_average([1, 2], [3, 5], window=4)
+    assert_allclose(local.solve(problem).x, [3, -1, 0, 0], atol=1e-14)
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+@pytest.mark.parametrize("gaps", ["scattered", "middle", "ends"])
+@pytest.mark.parametrize("even", [True, False])
+def test_every_weight_is_right_and_its_error_honest(local, order, gaps, even):
+    rng, size = np.random.default_rng(order), 600
+    y = 50 + 5 * np.sin(np.arange(size) / 70) + rng.normal(size=size)
+    inside = np.abs(np.arange(size) - size / 2) < size / 4
+    known = {"scattered": rng.random(size) < 0.2, "middle": ~inside, "ends": inside}[gaps]
+    positions = None if even else np.cumsum(rng.exponential(size=size))
+    weights = np.ones(size) if even else 10 ** rng.uniform(-3, 3, size)
+    problem = lf.models.smooth(np.where(known, y, np.nan), order, weights, positions)
+    swept = [0, 1e-16, 1e-3, 1e4, 1e10, 1e16, np.inf]
+    front = list(local.sweep(problem, "smooth", swept, method="banded"))
+    assert len(front) == len(swept)
+    for point in front:
+        expected = exact_smooth(y, weights * known, point.weights["smooth"], order, positions)
+        assert point.status is lf.Status.SOLVED
+        assert relative_error(point.x, expected) <= 3 * point.error
+        roughness = np.sum(problem.terms["smooth"].A.apply(expected) ** 2)
+        assert point.costs["smooth"] == pytest.approx(roughness, rel=1e-6, abs=1e-15)
+        misfit = np.sum(weights * known * (expected - y) ** 2)
+        assert point.costs["fit"] == pytest.approx(misfit, rel=1e-6, abs=1e-15)
+
+
+@pytest.mark.parametrize("weight", [1e14, 1e16, np.inf])
+@pytest.mark.parametrize("size", [50, 1_000_000])
+def test_a_line_survives_any_weight_and_gap(local, weight, size):
+    line = 3 + 0.5 * np.arange(size)
+    y = np.ma.masked_inside(line, size / 8, size / 4)
+    x = local.solve(lf.models.smooth(y), {"smooth": weight}).x
+    assert relative_error(x, line) < 1e-10
+
+
+def test_an_infinite_weight_fits_a_polynomial(solver):
+    t = np.linspace(-1, 1, 100_000)
+    y = np.exp(t) + np.random.default_rng(0).normal(size=t.size)
+    x = solver.solve(lf.models.smooth(y, order=3), {"smooth": np.inf}).x
+    assert relative_error(x, np.polyval(np.polyfit(t, y, 2), t)) < 1e-9
+
+
+def test_a_further_identity_term_shrinks_the_curve(local):
+    y = np.random.default_rng(1).normal(size=300)
+    problem = lf.models.smooth(y).extended({"size": lf.Term(lf.ops.Identity(300), weight=3)})
+    solution = local.solve(problem, {"smooth": 20}, method="banded")
+    expected = exact_smooth(y / 4, np.full(300, 4), 20, 2)
+    assert relative_error(solution.x, expected) < 1e-13
+    assert solution.costs["size"] == pytest.approx(expected @ expected)
+
+
+@pytest.mark.parametrize(
+    ("y", "weight", "expected"),
+    [
+        ([np.nan, 6, np.nan], 1, [6, 6, 6]),  # Of all lines through one point, the smallest.
+        ([1, np.nan, 5], 0, [1, 0, 5]),  # A solve drops a term of weight 0.
+        ([4, 7], 1, [4, 7]),  # Too short to have a second difference.
+    ],
+)
+def test_undetermined_samples_take_the_least_norm(local, y, weight, expected):
+    assert_allclose(local.solve(lf.models.smooth(y), {"smooth": weight}).x, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("weight", [1e-30, 1e-15, 1.0, 1e6, np.inf])
+def test_degrees_of_freedom_match_the_spectrum(weight):
+    differences = lf.ops.Differences(40, 2)
+    model = Model(40, (Part("fit", lf.ops.Identity(40)), Part("smooth", differences)))
+    squares = np.linalg.svd(np.diff(np.eye(40), 2, axis=0), compute_uv=False) ** 2
+    expected = np.sum(squares / (squares + 1 / weight))
+    freedom = Banded(model).at(Weights((1.0, weight))).freedom(0)
+    assert freedom == pytest.approx(expected, rel=1e-10, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: lf.models.smooth([np.nan, np.nan]), "every one is a gap"),
+        (lambda: lf.models.smooth([1, np.inf, 2]), "inf at index 1"),
+        (lambda: lf.models.smooth([1, 2, 3], order=0), "at least 1"),
+        (lambda: lf.models.smooth([1, 2, 3], order=10**6), "the limit is 32"),
+        (lambda: lf.models.smooth([1, 2, 3], positions=[0, 1, 1]), "entry 2 does not"),
+        (lambda: lf.models.smooth([1, 2, 3], positions=[0, 1]), "2 entries for 3"),
+        (lambda: lf.models.smooth([1, 2, 3], sample_weights=[1, -1, 1]), "negative"),
+        (lambda: lf.models.moving_average([1, 2], [1, 2, 3], 1), "u has 2 samples"),
+        (lambda: lf.models.moving_average([1, 2], [1, 2], 10**12), "above the limit"),
+    ],
+)
+def test_bad_input_is_named(build, message):
+    with pytest.raises(lf.ProblemError, match=message):
+        build()
