@@ -226,7 +226,8 @@ def _real_array(values: Any, what: str) -> Array:
 
 def _checked_data(value: Any, name: str) -> Array | Operator:
     if not (isinstance(value, Operator) or sp.issparse(value)):
-        return _real_array(value, f"Data {name!r}")
+        array = _real_array(value, f"Data {name!r}")
+        return frozen(array != 0) if np.asarray(value).dtype == bool else array
     with naming(f"Data {name!r}"):
         operator = as_operator(value)
     if operator.is_complex:

@@ -1,0 +1,1 @@
+"""Nonlinear least squares: each step is a damped linear problem."""

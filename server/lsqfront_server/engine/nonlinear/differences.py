@@ -1,0 +1,196 @@
+"""Jacobians by finite differences: forward on the way, and central for the last steps.
+
+Columns that share no row move together (Curtis, Powell and Reid, 1974). Each parameter's
+increment follows its own size, and is searched for where rounding or curvature spoils it.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import scipy.sparse as sp
+
+from lsqfront.arrays import Array, Sparse
+from lsqfront.callback import Callback
+from lsqfront.errors import ProblemError
+from lsqfront_server.engine.model import norm
+from lsqfront_server.engine.nonlinear.residual import Calls, Matrix
+from lsqfront_server.engine.nonlinear.steps.linearised import Domain, column_norms
+
+_BATCH_ENTRIES = 1 << 22
+
+
+class Layout:
+    """A Jacobian's entries as a dense table with a row for each unknown."""
+
+    def __init__(self, size: int) -> None:
+        self.groups = np.arange(size)
+
+    def entries(self, changes: Array) -> Array:
+        """From a row of changes in the residuals for each group."""
+        return changes
+
+    def spread(self, per_column: Array) -> Array:
+        return per_column[:, None]
+
+    def matrix(self, entries: Array) -> Matrix:
+        return entries.T
+
+    def check(self, rows: int, memory_bytes: int) -> None:
+        if 48 * rows * (self.groups.max() + 1.0) > memory_bytes:
+            raise ProblemError(
+                f"Differences for {rows:,} residuals and {self.groups.size:,} unknowns would not "
+                "fit in memory. Give a jacobian or a sparser sparsity, or use a formula."
+            )
+
+
+class SparseLayout(Layout):
+    """The entries in the order of a CSR pattern."""
+
+    def __init__(self, pattern: Sparse) -> None:
+        self._pattern = pattern
+        self._rows = np.repeat(np.arange(pattern.shape[0]), np.diff(pattern.indptr))
+        self.groups = _greedy_groups(pattern.tocsc())
+
+    def entries(self, changes: Array) -> Array:
+        return np.asarray(changes[self.spread(self.groups), self._rows])
+
+    def spread(self, per_column: Array) -> Array:
+        return np.asarray(per_column[self._pattern.indices])
+
+    def matrix(self, entries: Array) -> Matrix:
+        pattern = self._pattern
+        return sp.csr_array((entries, pattern.indices, pattern.indptr), shape=pattern.shape)
+
+    def check(self, rows: int, memory_bytes: int) -> None:
+        if rows != self._pattern.shape[0]:
+            raise ProblemError(
+                f"The sparsity has {self._pattern.shape[0]} rows for {rows} residuals."
+            )
+        super().check(rows, memory_bytes)
+
+
+class Differenced(Calls):
+    def __init__(self, callback: Callback, layout: Layout, box: Domain, memory_bytes: int) -> None:
+        super().__init__(callback)
+        self._layout, self._box, self._memory_bytes = layout, box, memory_bytes
+        self._is_central = False
+        self._increments = np.zeros(layout.groups.size)
+        self._tuned: Array | None = None
+
+    def values(self, x: Array) -> Array:
+        is_first = not self.rows
+        values = super().values(x)
+        if is_first:
+            self._layout.check(values.size, self._memory_bytes)
+        return values
+
+    def sharpen(self) -> bool:
+        was_forward, self._is_central = not self._is_central, True
+        return was_forward
+
+    def jacobian(self, x: Array, values: Array) -> Matrix:
+        differences = self._central if self._is_central else self._forward
+        return self._layout.matrix(differences(x, values))
+
+    def _forward(self, x: Array, values: Array) -> Array:
+        layout, root = self._layout, math.sqrt(self.precision)
+        sizes = np.abs(x)
+        increments = root * sizes
+        if not increments.all():
+            increments[increments == 0] = root
+        for _ in range(12):
+            offsets = self._offsets(x, increments)
+            changes = self._changes(x, values, offsets)
+            effects = column_norms(layout.matrix(changes))
+            # Rounding is relative to the model's terms, which the largest effect stands for.
+            visible = max(1e4 * self.precision * norm(values), 1e-5 * effects.max())
+            if effects.min() > visible:
+                break
+            broken = ~np.isfinite(effects) & (increments > 0)
+            largest = 1e-3 * np.maximum(sizes, 1.0)
+            faint = (effects <= visible) & (abs(increments) < largest) & (offsets != 0)
+            if not (faint.any() or broken.any()):
+                break
+            growth = np.where(
+                effects > 0, 100 * visible / effects, np.maximum(1e4, root / increments)
+            )
+            grown = np.minimum(abs(increments) * growth, largest)
+            increments = np.where(faint, np.copysign(grown, increments), increments)
+            increments[broken] *= -1
+        self._increments = np.abs(increments)
+        return np.asarray(changes / layout.spread(np.where(offsets == 0, 1.0, offsets)))
+
+    def _central(self, x: Array, values: Array) -> Array:
+        if self._tuned is not None:
+            return self._three_point(x, values, self._tuned)[0]
+        layout = self._layout
+        first = np.maximum(self._increments, self.precision ** (1 / 3) * np.abs(x))
+        first = np.where(first > self._increments, first, 20 * first)
+        entries, doubts = self._three_point(x, values, first)
+        self._tuned = first
+        for factor in (1 / 30, 30.0, 1e-3, 1e3, 3e-5):
+            poor = doubts > 20 * self.precision ** (1 / 3)
+            if not poor.any():
+                break
+            others, other_doubts = self._three_point(x, values, factor * first)
+            better = poor & (other_doubts < doubts)
+            entries = np.where(layout.spread(better), others, entries)
+            doubts = np.where(better, other_doubts, doubts)
+            self._tuned = np.where(better, factor * first, self._tuned)
+        return entries
+
+    def _three_point(self, x: Array, values: Array, increments: Array) -> tuple[Array, Array]:
+        """The entries, and for each column how far its two secants disagree."""
+        layout = self._layout
+        near = self._offsets(x, increments)
+        far = self._box.clip(x - near) - x
+        if self._box.bounds is not None:
+            far = np.where(abs(far) < abs(near) / 2, (x + near / 2) - x, far)
+        is_held = (near == 0) | (far == 0) | (near == far)
+        a, b = (
+            layout.spread(np.where(is_held, 1.0, near)),
+            layout.spread(np.where(is_held, 2.0, far)),
+        )
+        one, other = self._changes(x, values, near) / a, self._changes(x, values, far) / b
+        one, other = (
+            np.where(np.isfinite(one), one, other),
+            np.where(np.isfinite(other), other, one),
+        )
+        entries = (b * one - a * other) / (b - a)
+        doubts = column_norms(layout.matrix(one - other)) / column_norms(layout.matrix(entries))
+        return entries, np.where(np.isnan(doubts), np.inf, doubts)
+
+    def _offsets(self, x: Array, increments: Array) -> Array:
+        """Increments that x can represent, turned round where a bound is in the way."""
+        ahead = self._box.clip(x + increments) - x
+        if self._box.bounds is None:
+            return ahead
+        behind = self._box.clip(x - increments) - x
+        return np.where(abs(ahead) >= abs(behind) / 2, ahead, behind)
+
+    def _changes(self, x: Array, values: Array, offsets: Array) -> Array:
+        groups = self._layout.groups
+        numbers = np.arange(groups.max() + 1)[:, None]
+        batch = max(1, _BATCH_ENTRIES // (x.size + values.size))
+        tables = [
+            self.at_each(x + (groups == numbers[first : first + batch]) * offsets)
+            for first in range(0, len(numbers), batch)
+        ]
+        return self._layout.entries((tables[0] if len(tables) == 1 else np.vstack(tables)) - values)
+
+
+def _greedy_groups(pattern: Sparse) -> Array:
+    """For each column of a CSC pattern, the first group that none of its rows has met."""
+    met = [0] * pattern.shape[0]
+    groups, rows, starts = [], pattern.indices.tolist(), pattern.indptr.tolist()
+    for column in range(pattern.shape[1]):
+        own, taken = rows[starts[column] : starts[column + 1]], 0
+        for row in own:
+            taken |= met[row]
+        free = ~taken & (taken + 1)
+        for row in own:
+            met[row] |= free
+        groups.append(free.bit_length() - 1)
+    return np.array(groups)

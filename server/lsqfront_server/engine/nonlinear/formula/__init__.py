@@ -1,0 +1,1 @@
+"""Residuals stated as text: parsed against a fixed grammar and differentiated exactly."""

@@ -1,0 +1,137 @@
+"""A formula as a list of array operations, with constants folded and repeats shared."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lsqfront.arrays import Array, Sparse
+from lsqfront.errors import ProblemError
+from lsqfront_server.engine.nonlinear.formula.functions import Function, Kernel
+
+Shape = tuple[int, ...]
+MAX_OPERATIONS = 200_000
+BYTES_PER_ENTRY = 32
+"""A value at two points, and room for index arrays."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """An array on the tape. At most one of `function`, `positions` and `matrix` is set."""
+
+    slot: int
+    shape: Shape
+    value: Any = None
+    """Set where the array does not depend on x."""
+    arguments: tuple[Node, ...] = ()
+    function: Function | None = None
+    positions: Array | None = None
+    """The entries of the flat argument that this array picks."""
+    matrix: Sparse = None
+    """The linear map from the flat argument to this array."""
+    is_mask: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Tape:
+    """Records operations on x. Each array is charged against the memory before it is made."""
+
+    def __init__(self, size: int, memory_bytes: int) -> None:
+        self.x = Node(0, (size,))
+        self.nodes = [self.x]
+        self.steps: list[tuple[Kernel, int, tuple[int, ...]]] = []
+        self._known: dict[Any, Node] = {}
+        self._entries_left = memory_bytes // BYTES_PER_ENTRY
+
+    def charge(self, entries: int) -> None:
+        self._entries_left -= entries
+        if self._entries_left < 0 or len(self.nodes) > MAX_OPERATIONS:
+            raise ProblemError(
+                f"The formula outgrows the memory limit at an array of {entries:,} entries; "
+                "check that the shapes broadcast as intended."
+            )
+
+    def constant(self, value: Any) -> Node:
+        node = Node(len(self.nodes), value.shape, value if value.shape else np.float64(value))
+        self.nodes.append(node)
+        return node
+
+    def number(self, value: float) -> Node:
+        if value not in self._known:
+            self._known[value] = self.constant(np.float64(value))
+        return self._known[value]
+
+    def record(self, kernel: Kernel, shape: Shape, *arguments: Node) -> Node:
+        """The result of a kernel, worked out now if its arguments are constant."""
+        self.charge(math.prod(shape))
+        for argument in arguments:
+            if argument.value is None:
+                break
+        else:
+            return self.constant(kernel(*[argument.value for argument in arguments]))
+        node = Node(len(self.nodes), shape, None, arguments)
+        self.nodes.append(node)
+        self.steps.append((kernel, node.slot, tuple([argument.slot for argument in arguments])))
+        return node
+
+    def elementwise(self, kernel: Kernel, *arguments: Node) -> Node:
+        key = (kernel, *arguments)
+        if key not in self._known:
+            self._known[key] = self.record(kernel, common_shape(arguments), *arguments)
+        return self._known[key]
+
+    def apply(self, function: Function, *arguments: Node) -> Node:
+        node = self.elementwise(function.kernel, *arguments)
+        node.function = function
+        return node
+
+    def select(self, source: Node, positions: Array) -> Node:
+        if source.value is None and source.positions is not None:
+            source, positions = source.arguments[0], np.asarray(source.positions.take(positions))
+        # `take` gives a scalar for a scalar position, as indexing does, but slowly.
+        is_entry = positions.ndim == 0 and len(source.shape) == 1
+        pick: Kernel = operator.methodcaller("take", positions)
+        node = self.record(
+            operator.itemgetter(int(positions)) if is_entry else pick, positions.shape, source
+        )
+        node.positions, node.is_mask = positions, source.is_mask
+        return node
+
+    def transform(self, matrix: Sparse, source: Node, shape: Shape) -> Node:
+        node = self.record(lambda value: (matrix @ value.ravel()).reshape(shape), shape, source)
+        node.matrix = matrix
+        return node
+
+    def join(self, parts: Sequence[Node]) -> Node:
+        """The flat parts, one after another."""
+        if len(parts) == 1 and len(parts[0].shape) == 1:
+            return parts[0]
+        return self.record(_joined, (sum(part.size for part in parts),), *parts)
+
+
+def common_shape(nodes: Sequence[Node]) -> Shape:
+    shape: Shape = ()
+    for node in nodes:
+        if node.shape and node.shape != shape:
+            try:
+                shape = np.broadcast_shapes(shape, node.shape) if shape else node.shape
+            except ValueError:
+                raise ProblemError(f"Shapes {shape} and {node.shape} do not match.") from None
+    return shape
+
+
+def numbered(shape: Shape) -> Array:
+    """Each entry's position in the flat array."""
+    return np.arange(math.prod(shape)).reshape(shape)
+
+
+def _joined(*parts: Any) -> Array:
+    return np.concatenate(parts, axis=None)

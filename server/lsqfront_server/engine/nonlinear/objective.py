@@ -1,0 +1,85 @@
+"""The weighted, robust nonlinear term and the linear terms, as one vector of residuals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.sparse as sp
+
+from lsqfront.arrays import Array, Sparse
+from lsqfront.nonlinear import NonlinearProblem
+from lsqfront_server.engine.nonlinear.residual import Matrix, Residual
+from lsqfront_server.engine.planner import SMALL
+
+
+class Objective:
+    """The cost is the squared norm of `values`. `linear` holds weighted matrices and targets."""
+
+    def __init__(
+        self,
+        problem: NonlinearProblem,
+        residual: Residual,
+        fit_weight: float,
+        linear: Sequence[tuple[Sparse, Array]],
+    ) -> None:
+        self.problem, self.residual = problem, residual
+        self.root_weight = math.sqrt(fit_weight)
+        self.unit = 1.0
+        """Multiplies every residual, to keep their squares within range."""
+        self._matrix = sp.vstack([part[0] for part in linear], format="csr") if linear else None
+        self._target = np.concatenate([part[1] for part in linear]) if linear else None
+        self._raw = np.zeros(0)
+
+    @property
+    def fit_rows(self) -> int:
+        return self._raw.size
+
+    def values(self, x: Array) -> Array:
+        self._raw = values = self.residual.values(x)
+        if self.problem.loss != "squared":
+            values = robust(values, self.problem)[0]
+        if self.root_weight != 1:
+            values = self.root_weight * values
+        if self._matrix is not None:
+            values = np.concatenate([values, self._matrix @ x - self._target])
+        return values if self.unit == 1 else self.unit * values
+
+    def jacobian(self, x: Array) -> Matrix:
+        """At the point that `values` was last called with."""
+        matrix = self.residual.jacobian(x, self._raw)
+        if self.problem.loss != "squared":
+            matrix = scaled_rows(matrix, robust(self._raw, self.problem)[1])
+        if self.root_weight != 1:
+            matrix = self.root_weight * matrix
+        if self._matrix is not None:
+            if isinstance(matrix, np.ndarray) and (x.size <= SMALL or len(matrix) >= x.size / 4):
+                matrix = np.vstack([matrix, self._matrix.toarray()])
+            else:
+                matrix = sp.vstack([sp.csr_array(matrix), self._matrix], format="csr")
+        return matrix if self.unit == 1 else self.unit * matrix
+
+
+def robust(values: Array, problem: NonlinearProblem) -> tuple[Array, Array]:
+    """Residuals whose squares are the problem's loss, and their slopes by the plain ones."""
+    scale = problem.loss_scale
+    sizes = np.abs(values) / scale
+    if problem.loss == "huber":
+        is_plain = sizes <= 1
+        roots = np.sqrt(2 * sizes - 1)
+        slopes = 1 / roots
+    else:
+        is_plain = (sizes < 1e-9) | (problem.loss == "squared")
+        roots = np.sqrt(np.logaddexp(0, 2 * np.log(sizes)))
+        slopes = 1 / ((sizes + 1 / sizes) * roots)
+    softened = np.where(is_plain, values, np.copysign(scale * roots, values))
+    return softened, np.where(is_plain, 1.0, slopes)
+
+
+def scaled_rows(matrix: Matrix, factors: Array) -> Matrix:
+    """Keeps a sparse matrix's pattern, zeros and all."""
+    if isinstance(matrix, np.ndarray):
+        return factors[:, None] * matrix
+    entries = matrix.data * np.repeat(factors, np.diff(matrix.indptr))
+    return sp.csr_array((entries, matrix.indices, matrix.indptr), shape=matrix.shape)

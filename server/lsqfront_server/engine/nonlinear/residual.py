@@ -1,0 +1,71 @@
+"""What the minimiser asks of a residual, and the residual whose Jacobian is given."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TypeAlias
+
+import numpy as np
+
+from lsqfront.arrays import Array, Sparse
+from lsqfront.callback import Callback
+from lsqfront.errors import ProblemError
+from lsqfront_server.engine.model import EPS
+
+Matrix: TypeAlias = Array | Sparse
+
+
+class Residual(ABC):
+    """r(x) and its linearisation, for one run from one start. Values may be NaN or inf."""
+
+    precision = EPS
+    """The relative rounding error of the values."""
+    roughness = 0.0
+    """The norm of any further error in the values."""
+
+    @abstractmethod
+    def values(self, x: Array) -> Array:
+        """The flat residuals."""
+
+    @abstractmethod
+    def jacobian(self, x: Array, values: Array) -> Matrix:
+        """Dense or CSR, at the very point that `values` was last called with."""
+
+    def sharpen(self) -> bool:
+        """Moves on to a more exact linearisation, if there is one."""
+        return False
+
+
+class Calls(Residual):
+    """A callable with its own Jacobian."""
+
+    def __init__(self, callback: Callback) -> None:
+        self.callback = callback
+        self.rows = 0
+
+    def at_each(self, points: Array) -> Array:
+        """A row of residuals for each point."""
+        table = self.callback.residuals(points)
+        if table.shape != (len(points), self.rows):
+            if table.size == 0:
+                raise ProblemError("The residual is empty.")
+            if self.rows or table.shape[:-1] != (len(points),):
+                raise ProblemError("The residual changes its length from one point to another.")
+            self.rows = table.shape[1]
+        if table.dtype == np.float32:
+            self.precision = float(np.finfo(np.float32).eps)
+        return np.asarray(table, float)
+
+    def values(self, x: Array) -> Array:
+        return np.asarray(self.at_each(x[None])[0])
+
+    def jacobian(self, x: Array, values: Array) -> Matrix:
+        matrix, shape = self.callback.jacobian(x), (values.size, x.size)
+        if matrix.ndim < 2 and 1 in shape and matrix.size == values.size * x.size:
+            return matrix.reshape(shape)
+        if matrix.shape != shape:
+            raise ProblemError(
+                f"The Jacobian has shape {matrix.shape}, not {shape}: it needs a row for each "
+                "residual and a column for each unknown."
+            )
+        return matrix

@@ -1,0 +1,86 @@
+"""A linearisation for noisy or rough residuals: the affine fit to samples around the point.
+
+The fit averages out whatever is finer than the cloud of samples. The cloud shrinks for as long as
+that makes the fit closer, so a smooth residual ends at its true minimum.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.callback import Callback
+from lsqfront.errors import ProblemError
+from lsqfront_server.engine.model import norm
+from lsqfront_server.engine.nonlinear.residual import Calls, Matrix
+from lsqfront_server.engine.nonlinear.steps.linearised import Domain
+
+MAX_UNKNOWNS = 2000
+_FIRST_RADIUS = 0.1
+_LAST_RADIUS = 1e-7
+_SHRINK = 3.0
+
+
+class Sampled(Calls):
+    def __init__(
+        self, callback: Callback, widths: Array, box: Domain, seed: int, memory_bytes: int
+    ) -> None:
+        super().__init__(callback)
+        if widths.size > MAX_UNKNOWNS:
+            raise ProblemError(
+                f"A sampled linearisation takes at most {MAX_UNKNOWNS} unknowns, not {widths.size}."
+            )
+        # Opposite pairs keep curvature out of the slopes, and a fixed cloud keeps the cost smooth.
+        half = np.random.default_rng(seed).uniform(-1, 1, (2 * widths.size + 16, widths.size))
+        self._cloud = np.vstack([half, -half])
+        self._widths, self._box, self._memory_bytes = (
+            np.where(widths > 0, widths, 1),
+            box,
+            memory_bytes,
+        )
+        self._radius, self._is_final = _FIRST_RADIUS, False
+        self._x, self._slopes, self._misfit = widths, widths, math.inf
+
+    def values(self, x: Array) -> Array:
+        if not self.rows:
+            first = super().values(x)
+            if 24 * first.size * len(self._cloud) > self._memory_bytes:
+                raise ProblemError("The samples of this many residuals would not fit in memory.")
+            while np.isfinite(first).all() and self._radius > _LAST_RADIUS:
+                if math.isfinite(self._fit(x, self._radius)[2]):
+                    break
+                self._radius /= _SHRINK
+        self._latest = self._fit(x, self._radius)
+        return self._latest[0]
+
+    def jacobian(self, x: Array, values: Array) -> Matrix:
+        self._x, (_, self._slopes, self._misfit) = x, self._latest
+        self.roughness = self._misfit / math.sqrt(len(self._cloud))
+        return self._slopes
+
+    def sharpen(self) -> bool:
+        smaller = self._radius / _SHRINK
+        if smaller < _LAST_RADIUS:
+            return False
+        # Curvature shrinks ninefold with the cloud, and noise not at all.
+        misfit = self._fit(self._x, smaller)[2]
+        if not misfit < self._misfit / 1.8:
+            return False
+        self._radius = smaller
+        return True
+
+    def _fit(self, x: Array, radius: float) -> tuple[Array, Array, float]:
+        """The value at x, the slopes, and the root mean square distance of the samples."""
+        reach = radius * self._widths
+        points = self._box.clip(x + reach * self._cloud)
+        table = self.at_each(points)
+        if not np.isfinite(table).all():
+            return np.asarray(table.sum(axis=0)), self._slopes, math.inf
+        design = np.column_stack([np.ones(len(points)), (points - x) / reach])
+        centre = table.mean(axis=0)
+        fitted = np.linalg.lstsq(design, table - centre)[0]
+        spare = len(points) - design.shape[1]
+        misfit = norm((design @ fitted + centre - table).ravel()) / math.sqrt(spare)
+        return centre + fitted[0], fitted[1:].T / reach, misfit

@@ -1,0 +1,211 @@
+"""One nonlinear problem's solutions, from one start or many."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.callback import Callback
+from lsqfront.errors import ProblemError
+from lsqfront.nonlinear import FIT, NonlinearProblem, merge_starts
+from lsqfront.ops import Matrix
+from lsqfront.requests import Options
+from lsqfront.solution import Minimum, Progress, Solution, Status
+from lsqfront_server.engine.model import Model, Part
+from lsqfront_server.engine.nonlinear.diagnosis import BadStartError
+from lsqfront_server.engine.nonlinear.differences import Differenced, Layout, SparseLayout
+from lsqfront_server.engine.nonlinear.formula.compiled import Formula
+from lsqfront_server.engine.nonlinear.linear_parts import (
+    FeasibleSet,
+    InfeasibleError,
+    weighted_rows,
+)
+from lsqfront_server.engine.nonlinear.minimise import Run
+from lsqfront_server.engine.nonlinear.objective import Objective, robust
+from lsqfront_server.engine.nonlinear.residual import Calls, Residual
+from lsqfront_server.engine.nonlinear.sampled import Sampled
+from lsqfront_server.engine.nonlinear.steps.choice import Grams
+from lsqfront_server.engine.nonlinear.steps.linearised import Domain
+from lsqfront_server.engine.weights import Weights
+
+METHODS = ("levenberg-marquardt", "gauss-newton")
+MAX_STARTS = 100_000
+
+
+class NonlinearSession:
+    def __init__(self, problem: NonlinearProblem, memory_bytes: int) -> None:
+        self.problem, self._memory_bytes = problem, memory_bytes
+        with np.errstate(all="ignore"):
+            self._callback: Callback = problem.callback or Formula(problem, memory_bytes)
+        self._grams = Grams(memory_bytes)
+        self._feasible_sets: dict[str | None, FeasibleSet] = {}
+
+    def solve(
+        self,
+        weights: Mapping[str, float],
+        options: Options,
+        progress: Callable[[Progress], None],
+        start: Array | None = None,
+    ) -> Solution:
+        """The best minimum from `start`, `x0` or the problem's start, and from seeded others."""
+        _check(weights, options)
+        given = next(x for x in (start, options.x0, self.problem.flat_start) if x is not None)
+        numbers = range(options.first_start, options.first_start + options.starts)
+        solutions = []
+        # Trial steps may overflow or leave the model's domain; each value is checked instead.
+        with np.errstate(all="ignore"):
+            try:
+                feasible = self._feasible_set(weights)
+                for number in numbers:
+                    x = feasible.nearest(
+                        self._drawn(options.seed, number) if number else given.flatten()
+                    )
+                    try:
+                        solutions.append(self._from(x, weights, options, progress))
+                    except BadStartError as error:
+                        if numbers == range(1):
+                            raise ProblemError(str(error)) from None
+                        solutions.append(self._failure(x, weights, options, str(error)))
+            except InfeasibleError as error:
+                cause = error.solution
+                failure = self._failure(given, weights, options, cause.message)
+                return replace(failure, status=cause.status, conflicts=cause.conflicts)
+        return solutions[0] if len(solutions) == 1 else merge_starts(solutions, self.problem)
+
+    def _from(
+        self,
+        x: Array,
+        weights: Mapping[str, float],
+        options: Options,
+        progress: Callable[[Progress], None],
+    ) -> Solution:
+        problem, feasible = self.problem, self._feasible_set(weights)
+        linear = [
+            weighted_rows(term, weights[name])
+            for name, term in problem.terms.items()
+            if 0 < weights[name] < math.inf
+        ]
+        fit_weight = weights[FIT] if weights[FIT] < math.inf else 1.0
+        objective = Objective(problem, self._residual(options, feasible.box), fit_weight, linear)
+        run = Run(objective, feasible.around(x), self._grams, x, options, progress)
+        outcome = run.finish()
+        shaped = outcome.x.reshape(problem.x_shape)
+        solution = Solution(
+            x=shaped,
+            status=outcome.status,
+            weights={name: weights[name] for name in problem.default_weights},
+            costs=self._costs(outcome.x),
+            error=outcome.error,
+            method=options.method or METHODS[0],
+            message=outcome.message,
+            blocks=problem.blocks,
+            minima=(Minimum(shaped, outcome.cost, 1),) if outcome.status.ok else (),
+            iterations=outcome.iterations,
+        )
+        if outcome.status.ok and problem.constraints:
+            gradient = run.values @ run.jacobian / objective.unit / objective.unit
+            solution = replace(solution, multipliers=feasible.multipliers(outcome.x, gradient))
+        wants_more = options.standard_errors or options.null_space or options.covariance is not None
+        if outcome.status.ok and wants_more:
+            return self._with_statistics(solution, run, options)
+        return solution
+
+    def _residual(self, options: Options, box: Domain) -> Residual:
+        if options.linearisation == "sampled":
+            low, high = self.problem.search_box()
+            return Sampled(self._callback, (high - low) / 2, box, options.seed, self._memory_bytes)
+        if self._callback.has_jacobian:
+            return Calls(self._callback)
+        return Differenced(self._callback, self._layout, box, self._memory_bytes)
+
+    @cached_property
+    def _layout(self) -> Layout:
+        sparsity = self.problem.sparsity
+        return Layout(self.problem.size) if sparsity is None else SparseLayout(sparsity)
+
+    def _feasible_set(self, weights: Mapping[str, float]) -> FeasibleSet:
+        first = next((name for name in self.problem.terms if weights[name] == math.inf), None)
+        if first not in self._feasible_sets:
+            self._feasible_sets[first] = FeasibleSet(self.problem, first, self._memory_bytes)
+        return self._feasible_sets[first]
+
+    def _drawn(self, seed: int, number: int) -> Array:
+        """Depends on its number alone, so that workers can share the starts in any way."""
+        return np.random.default_rng([seed, number]).uniform(*self.problem.search_box())
+
+    def _costs(self, x: Array) -> dict[str, float]:
+        values = np.asarray(self._callback.residuals(x[None])[0], float)
+        if self.problem.loss != "squared":
+            values = robust(values, self.problem)[0]
+        costs = {FIT: float(values @ values)}
+        for name, term in self.problem.terms.items():
+            matrix, target = weighted_rows(term, 1.0)
+            costs[name] = float(np.sum((matrix @ x - target) ** 2))
+        return costs
+
+    def _failure(
+        self, x: Array, weights: Mapping[str, float], options: Options, message: str
+    ) -> Solution:
+        problem = self.problem
+        return Solution(
+            x=x.reshape(problem.x_shape),
+            status=Status.INACCURATE,
+            weights=dict(weights),
+            costs=dict.fromkeys(problem.default_weights, math.nan),
+            error=math.inf,
+            method=options.method or METHODS[0],
+            message=message,
+            blocks=problem.blocks,
+        )
+
+    def _with_statistics(self, solution: Solution, run: Run, options: Options) -> Solution:
+        """Those of the linear problem that the Jacobian at the minimum states."""
+        from lsqfront_server.engine import statistics
+
+        problem, feasible = self.problem, self._feasible_set(solution.weights)
+        run.objective.values(run.x)
+        jacobian = Part(FIT, Matrix(run.objective.jacobian(run.x) / run.objective.unit))
+        is_constrained = problem.constraints or math.inf in map(solution.weights.get, problem.terms)
+        constraints = (Part("constraints", Matrix(feasible.rows[0])),) if is_constrained else ()
+        model = Model(problem.size, (jacobian,), constraints, memory_bytes=self._memory_bytes)
+        weights = Weights((1.0,))
+        if options.null_space:
+            basis = statistics.null_space(model, weights).reshape(problem.size, -1)
+            solution = replace(solution, null_space=basis, rank=len(basis) - basis.shape[1])
+        if options.covariance is not None:
+            entries = statistics.covariance(model, weights, options.covariance)
+            solution = replace(solution, covariance=entries)
+        if options.standard_errors:
+            errors = statistics.standard_errors(model, weights, solution.minima[0].cost)
+            solution = replace(solution, standard_errors=errors.reshape(problem.x_shape))
+        return solution
+
+
+def _check(weights: Mapping[str, float], options: Options) -> None:
+    if options.method not in (None, *METHODS):
+        raise ProblemError(
+            f"Unknown method {options.method!r}; a nonlinear problem takes {' or '.join(METHODS)}."
+        )
+    if options.linearisation not in (None, "sampled"):
+        raise ProblemError(
+            f'Unknown linearisation {options.linearisation!r}; use "sampled" or leave it out.'
+        )
+    if options.starts > MAX_STARTS:
+        raise ProblemError(f"starts is {options.starts:,}; the limit is {MAX_STARTS:,}.")
+    if options.x0 is not None and options.x0.dtype.kind == "c":
+        raise ProblemError("x0 must be real, not complex.")
+    if weights[FIT] == 0:
+        raise ProblemError(
+            f"A weight of 0 on {FIT!r} leaves nothing nonlinear; give it a small positive weight, "
+            "or state the other terms as an lf.Problem."
+        )
+    if weights[FIT] == math.inf and sum(weight > 0 for weight in weights.values()) > 1:
+        raise ProblemError(
+            f"The nonlinear term {FIT!r} cannot come first with an infinite weight; "
+            "give it a large finite one."
+        )

@@ -1,0 +1,1 @@
+"""Ways to solve the damped linear problem of one step."""

@@ -1,0 +1,114 @@
+"""Picks the step solver that suits a Jacobian, and keeps what one step leaves for the next."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import scipy.sparse as sp
+
+from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.nonlinear.residual import Matrix
+from lsqfront_server.engine.nonlinear.steps.general import GeneralSteps
+from lsqfront_server.engine.nonlinear.steps.linearised import (
+    Domain,
+    Linearised,
+    Point,
+    column_norms,
+)
+from lsqfront_server.engine.nonlinear.steps.normal import DenseGram, Gram, NormalSteps, SparseGram
+from lsqfront_server.engine.nonlinear.steps.singular import SingularSteps
+from lsqfront_server.engine.planner import SMALL
+
+_LOPSIDED = 1e4
+"""Beyond this ratio of column norms, the normal equations lose the lighter of two terms."""
+_DENSE_SHARE = 0.15
+_AFFORDABLE_SVD = 2e9
+
+
+class Grams:
+    """Symbolic work, shared by the steps, starts and weights of one problem."""
+
+    def __init__(self, memory_bytes: int) -> None:
+        self.memory_bytes = memory_bytes
+        self._known: tuple[Sparse, Sparse, Gram] | None = None
+
+    def fitting(self, jacobian: Matrix, constraints: Sparse) -> Gram:
+        size = jacobian.shape[1]
+        if constraints is None and jacobian.size >= _DENSE_SHARE * math.prod(jacobian.shape):
+            if 24 * size * size > self.memory_bytes:
+                raise Unsuited("its dense factor would not fit in memory")
+            return DenseGram()
+        if not sp.issparse(jacobian):
+            raise Unsuited("a dense Jacobian with constraints needs another factor")
+        known = self._known
+        if not (known and known[1] is constraints and _same_pattern(known[0], jacobian)):
+            gram = SparseGram(jacobian, self.memory_bytes, constraints)
+            self._known = known = jacobian, constraints, gram
+        return known[2]
+
+
+class Stepper:
+    """Linearises the points of one run.
+
+    Small problems take the SVD, and large ones Cholesky factors. The linear engine takes what is
+    left: bounds with constraints, weights far apart, and factors that fail or do not fit.
+    """
+
+    def __init__(self, domain: Domain, grams: Grams, fit_rows: int, jacobian: Matrix) -> None:
+        self.domain, self._grams, self._fit_rows = domain, grams, fit_rows
+        self._rows, self._size = jacobian.shape
+        self._peaks: Array | float = 0.0
+        self.kind: type[Linearised] = NormalSteps
+        if domain.bounds is not None and domain.constraints is not None:
+            self.kind = GeneralSteps
+        elif self._size <= SMALL and self._can_decompose():
+            self.kind = SingularSteps
+        elif fit_rows < self._rows and self._is_lopsided(jacobian):
+            self.kind = GeneralSteps
+
+    def at(self, x: Array, residuals: Array, jacobian: Matrix, norms: Array) -> Linearised:
+        if self.kind is GeneralSteps and self._fit_rows < self._rows:
+            # Linear terms are modelled exactly, so a heavy one calls for no damping.
+            fit_norms = column_norms(jacobian[: self._fit_rows])
+            norms = np.where(fit_norms > 0, fit_norms, np.minimum(norms, fit_norms.max() or np.inf))
+        # The largest norm so far keeps a parameter from running off as its effect fades.
+        self._peaks = scale = np.maximum(self._peaks, norms)
+        if not scale.all():
+            scale = np.where(scale > 0, scale, scale.max() or 1.0)
+        point = Point(x, residuals, jacobian, scale)
+        if self.kind is SingularSteps:
+            return SingularSteps(point, self.domain)
+        if self.kind is NormalSteps:
+            gram = self._grams.fitting(jacobian, self.domain.constraints)
+            return NormalSteps(point, self.domain, gram)
+        return GeneralSteps(point, self.domain, self._fit_rows, self._grams.memory_bytes)
+
+    def forget_scale(self) -> None:
+        self._peaks = 0.0
+
+    def use_singular_values(self) -> bool:
+        """Changes from the normal equations to the SVD, where that is affordable."""
+        is_possible = self.kind is NormalSteps and self._can_decompose()
+        if is_possible:
+            self.kind = SingularSteps
+        return is_possible
+
+    def use_engine(self) -> bool:
+        was_used, self.kind = self.kind is GeneralSteps, GeneralSteps
+        return not was_used
+
+    def _can_decompose(self) -> bool:
+        entries = max(self._rows, self._size) * self._size
+        return entries * self._size <= _AFFORDABLE_SVD and 32 * entries <= self._grams.memory_bytes
+
+    def _is_lopsided(self, jacobian: Matrix) -> bool:
+        fit = column_norms(jacobian[: self._fit_rows])
+        linear = column_norms(jacobian[self._fit_rows :])
+        shared = (fit > 0) & (linear > 0)
+        return bool(shared.any() and np.median(linear[shared] / fit[shared]) > _LOPSIDED)
+
+
+def _same_pattern(one: Sparse, other: Sparse) -> bool:
+    return np.array_equal(one.indptr, other.indptr) and np.array_equal(one.indices, other.indices)
