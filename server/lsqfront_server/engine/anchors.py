@@ -14,7 +14,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront_server.engine.basis import Basis
 from lsqfront_server.engine.method import Answer, Goal, Method, System
-from lsqfront_server.engine.model import EPS, Model, Targets, norm
+from lsqfront_server.engine.model import EPS, Targets, norm
 
 REACH = 40.0
 """A factor serves weights within this ratio of its own."""
@@ -50,7 +50,7 @@ class Anchor:
         errors: list[float] = []
         while len(errors) < MAX_STEPS:
             x = basis.project(weights, self.method)
-            gradient, costs = _descent(model, weights, targets, x)
+            gradient, costs = model.descent(weights, targets, x)
             if (error := amplification * self._probed_error(gradient, x)) <= goal.tol:
                 return Answer(x, max(error, EPS), costs, iterations=len(errors))
             step, multipliers = self.system.correct(gradient)
@@ -94,16 +94,3 @@ class Anchor:
         drift = Targets((None,) * len(model.terms), tuple(part.misfit(x, d) for part, d in pairs))
         step = self.system.solve(drift, Goal(tol=0.1)).x
         return math.inf if step is None else CAUTION * model.relative_error(step, x)
-
-
-def _descent(model: Model, weights: Array, targets: Targets, x: Array) -> tuple[Array, Array]:
-    """Σ λAᵀW(b − Ax), and each term's cost."""
-    gradient = np.zeros(model.size)
-    costs = np.zeros(len(model.terms))
-    for index, (term, target) in enumerate(zip(model.terms, targets.terms, strict=True)):
-        misfit = term.misfit(x, target)
-        weighted = term.weigh(misfit)
-        costs[index] = misfit @ weighted
-        if weights[index]:
-            gradient -= weights[index] * term.operator.adjoint(weighted)
-    return gradient, costs

@@ -101,11 +101,19 @@ class Model:
 
     def costs(self, targets: Targets, x: Array) -> Array:
         """Each term's cost, without its weight."""
+        return self.descent(np.zeros(len(self.terms)), targets, x)[1]
+
+    def descent(self, weights: Array, targets: Targets, x: Array) -> tuple[Array, Array]:
+        """Σ λAᵀW(b − Ax), and each term's cost."""
+        gradient = np.zeros(self.size)
         costs = np.zeros(len(self.terms))
         for index, (term, target) in enumerate(zip(self.terms, targets.terms, strict=True)):
             misfit = term.misfit(x, target)
-            costs[index] = misfit @ term.weigh(misfit)
-        return costs
+            weighted = term.weigh(misfit)
+            costs[index] = misfit @ weighted
+            if weights[index]:
+                gradient -= weights[index] * term.operator.adjoint(weighted)
+        return gradient, costs
 
     def relative_error(self, change: Array, x: Array, scale: float = 0.0) -> float:
         """‖change‖ / ‖x‖, for all of x or for its worst block.

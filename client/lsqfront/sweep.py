@@ -1,0 +1,131 @@
+"""A sweep under way: points stream through, and only what the front needs stays behind."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from typing import Self
+
+from lsqfront.arrays import Array
+from lsqfront.errors import SweepWarning
+from lsqfront.requests import Request, SolveRequest, SweepRequest
+from lsqfront.solution import Solution
+from lsqfront.tradeoff.front import Front
+from lsqfront.tradeoff.preview import preview
+
+KEPT_ENTRIES = 1000
+"""An x with at most this many entries is its own preview, and stays in the front."""
+PREVIEW_BYTES = 128 << 20
+
+
+class SweepRecord:
+    """What has arrived so far. It does no I/O, so the blocking and asyncio sweeps share it."""
+
+    def __init__(self, request: SweepRequest) -> None:
+        self._request = request
+        self._entries: list[tuple[Solution, Array | None]] = []
+        self._preview_bytes = 0
+        self._warned = False
+
+    def add(self, point: Solution) -> None:
+        if not point.status.ok and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The point at weights {dict(point.weights)} is {point.status.name}, and the "
+                f"sweep goes on; check each point's status. {point.message}",
+                SweepWarning,
+                stacklevel=3,
+            )
+        likeness = None
+        # Points come coarse to fine, so those that fit the budget still span the front.
+        has_room = self._preview_bytes < PREVIEW_BYTES
+        if has_room and (likeness := preview(self._request.problem, point)) is not None:
+            self._preview_bytes += likeness.nbytes
+        if has_room and point.x is not None and point.x.size <= KEPT_ENTRIES:
+            kept = replace(point, x=point.x.copy())
+        else:
+            kept = replace(
+                point, x=None, multipliers={}, null_space=None, standard_errors=None, minima=()
+            )
+        self._entries.append((kept, likeness))
+
+    def knee_request(self) -> SolveRequest | None:
+        """The solve that fetches the knee's x, where that was too large to keep."""
+        knee = self.front().knee
+        if knee is None or knee.x is not None or not self._request.solutions:
+            return None
+        return SolveRequest(self._request.problem, knee.weights, self._request.options)
+
+    def front(self, knee: Solution | None = None) -> Front:
+        terms = self._request.terms
+        entries = sorted(self._entries, key=lambda entry: [entry[0].weights[t] for t in terms])
+        points = [point for point, _ in entries]
+        if knee is not None and knee.status.ok:
+            points = [
+                replace(point, x=knee.x, multipliers=knee.multipliers)
+                if point.weights == knee.weights
+                else point
+                for point in points
+            ]
+        previews = tuple(likeness for _, likeness in entries)
+        return Front(self._request.problem, terms, tuple(points), previews)
+
+
+class Sweep:
+    """Iterate for each point as soon as it is ready, in any order; then ask for `front()`."""
+
+    def __init__(
+        self, request: SweepRequest, run: Callable[[Request], Generator[Solution, None, None]]
+    ) -> None:
+        self.count = request.count
+        """How many points will come, or None where the solver picks them."""
+        self._run = run
+        self._record = SweepRecord(request)
+        self._points = run(request)
+        self._cancelled = False
+        self._failure: BaseException | None = None
+        self._front: Front | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Solution:
+        if self._cancelled:
+            self._points.close()
+        try:
+            point = next(self._points)
+        except StopIteration:
+            raise
+        except BaseException as failure:
+            self._failure = failure
+            raise
+        self._record.add(point)
+        return point
+
+    def cancel(self) -> None:
+        """Stops the sweep. `front()` then holds the points that had arrived."""
+        self._cancelled = True
+        # From another thread, a generator in mid-step is closed when it next yields.
+        if not getattr(self._points, "gi_running", False):
+            self._points.close()
+
+    def front(self) -> Front:
+        """Waits for the points still to come, and returns them all, ordered by weight."""
+        if self._failure is not None and not self._cancelled:
+            raise RuntimeError(
+                "The sweep was cut short. Call cancel() to accept the points that had arrived."
+            ) from self._failure
+        if self._front is None:
+            for _ in self:
+                pass
+            request = self._record.knee_request()
+            (knee,) = self._run(request) if request else (None,)
+            self._front = self._record.front(knee)
+        return self._front
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()

@@ -1,0 +1,1 @@
+"""What a sweep leaves behind: the front, its analysis, its pictures and its files."""

@@ -1,0 +1,116 @@
+"""The geometry of a trade-off curve, from its points alone.
+
+The curve plots J₁, the weighted sum of the other terms, against the swept cost J₂. Its slope
+dJ₁/dJ₂ = −λ is known at every point, so tangents are exact and need no differencing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.solution import Solution
+
+Strength: TypeAlias = Literal["strong", "weak", "absent"]
+
+WEAK_BELOW = 0.05
+"""A trade-off is weak if one point brings both costs within this share of their ranges."""
+SAMPLES_PER_SEGMENT = 200
+
+
+def rest_cost(point: Solution, swept: str) -> float:
+    """J₁. A term of infinite weight acts as a constraint, so it does not count."""
+    others = [(name, w) for name, w in point.weights.items() if name != swept and 0 < w < math.inf]
+    return float(sum(weight * point.costs[name] for name, weight in others))
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The solved points of a one-term sweep, by rising weight."""
+
+    weights: Array
+    rest: Array
+    swept: Array
+    errors: Array
+
+    @classmethod
+    def through(cls, points: Iterable[Solution], term: str) -> Curve:
+        rows = {
+            point.weights[term]: (rest_cost(point, term), point.costs[term], point.error)
+            for point in points
+            if point.status.ok
+        }
+        table = np.array([(weight, *rows[weight]) for weight in sorted(rows)]).reshape(-1, 4)
+        return cls(*table.T)
+
+    def curvature(self, span: int = 2) -> Array:
+        """The log-log curvature between each point and the one `span` places on.
+
+        A corner that points at the origin is positive. Where the two points are too close
+        for their accuracy, or one is at a limit, the result is NaN.
+        """
+        with np.errstate(all="ignore"):
+            usable = (self.weights > 0) & np.isfinite(self.weights)
+            usable &= (self.rest > 0) & (self.swept > 0)
+            angles = np.where(usable, np.arctan2(self.weights * self.swept, self.rest), np.nan)
+            places = np.log([self.rest, self.swept])
+            chords = np.hypot(*(places[:, span:] - places[:, :-span]))
+            noise = 100 * np.maximum(self.errors[span:] + self.errors[:-span], 1e-9)
+            return np.where(chords > noise, (angles[span:] - angles[:-span]) / chords, np.nan)
+
+    def knee(self) -> tuple[float | None, str]:
+        """The weight at the sharpest corner, or None and the reason why there is none."""
+        bends = self.curvature()
+        if np.isnan(bends).all():
+            return None, "The sweep has too few distinct points to show a corner."
+        if not (bends > 0).any():
+            return None, "The curve has no corner: on log-log axes it bends the other way throughout."
+        padded = np.pad(bends, 1, constant_values=np.nan)
+        peaks = (bends > 0) & (bends > padded[:-2]) & (bends >= padded[2:])
+        # Rounding makes false peaks where the curvature levels off towards a limit.
+        lowest_before = np.fmin.accumulate(padded)[:-2]
+        lowest_after = np.fmin.accumulate(padded[::-1])[::-1][2:]
+        peaks &= np.maximum(lowest_before, lowest_after) < 0.999 * bends
+        if not peaks.any():
+            side = "smallest" if np.nanargmax(bends) < len(bends) / 2 else "largest"
+            return None, f"The curve has no corner in this range: it bends most at the {side} weight."
+        return float(self.weights[1 + np.argmax(np.where(peaks, bends, -np.inf))]), ""
+
+    def is_single_point(self, rest_scale: float, swept_scale: float) -> bool:
+        """Whether either cost stays put within its accuracy. A scale is the cost at x = 0."""
+        error = 4 * max(self.errors.max(), 1e-14)
+        for costs, scale in ((self.rest, rest_scale), (self.swept, swept_scale)):
+            size = math.sqrt(max(scale, costs.max()))
+            if np.ptp(np.sqrt(costs)) <= error * size:
+                return True
+        return False
+
+    def strength(self, rest_scale: float, swept_scale: float) -> Strength:
+        if self.is_single_point(rest_scale, swept_scale):
+            return "absent"
+        _, rest, swept = self.filled_in()
+        regrets = [(costs - costs.min()) / np.ptp(costs) for costs in (rest, swept)]
+        return "weak" if np.maximum(*regrets).min() < WEAK_BELOW else "strong"
+
+    def filled_in(self) -> tuple[Array, Array, Array]:
+        """Weights, J₁ and J₂ along the parabolas that join the points with their tangents."""
+        if len(self.weights) < 2:
+            return self.weights, self.rest, self.swept
+        low, high = self.weights[:-1], self.weights[1:]
+        rise = np.maximum(np.diff(self.rest), 0)
+        fall = np.maximum(-np.diff(self.swept), 0)
+        with np.errstate(all="ignore"):
+            # The tangents meet this far down from each segment's first point.
+            early = np.clip(np.nan_to_num((fall - rise / high) / (1 - low / high)), 0, fall)
+            lift = np.minimum(low * early, rise)
+            t = np.linspace(0, 1, SAMPLES_PER_SEGMENT)[:, None]
+            rest = self.rest[:-1] + 2 * t * (1 - t) * lift + t**2 * rise
+            swept = self.swept[:-1] - 2 * t * (1 - t) * early - t**2 * fall
+            slopes = ((1 - t) * lift + t * (rise - lift)) / ((1 - t) * early + t * (fall - early))
+            weights = np.clip(np.where(np.isnan(slopes), low, slopes), low, high)
+        return weights.T.ravel(), rest.T.ravel(), swept.T.ravel()

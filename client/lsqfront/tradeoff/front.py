@@ -1,0 +1,205 @@
+"""The result of a sweep."""
+
+from __future__ import annotations
+
+import csv
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.errors import ProblemError
+from lsqfront.output import atomic_path, spreadsheet_text
+from lsqfront.problem import Problem
+from lsqfront.requests import AnyProblem
+from lsqfront.solution import Solution
+from lsqfront.tradeoff.curve import Curve, Strength
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Trade:
+    """What a move along the curve costs and buys, as shares of the costs before the move."""
+
+    given_up: float
+    """Less than was offered, where the curve ends first."""
+    gain: float
+    weight: float
+    """The weight at which the move ends."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Front:
+    """The points of a sweep, ordered by weight. It is plain data and outlives its solver.
+
+    A point keeps its x only if that is small, or if it is the knee; `previews` holds a
+    likeness of each. Any other x is `solver.solve(front.problem, point.weights)`.
+    """
+
+    problem: AnyProblem
+    swept: tuple[str, ...]
+    points: tuple[Solution, ...]
+    previews: tuple[Array | None, ...]
+
+    @cached_property
+    def weights(self) -> dict[str, Array]:
+        names = self.problem.default_weights
+        return {name: np.array([point.weights[name] for point in self.points]) for name in names}
+
+    @cached_property
+    def costs(self) -> dict[str, Array]:
+        names = self.problem.default_weights
+        return {name: np.array([point.costs[name] for point in self.points]) for name in names}
+
+    @cached_property
+    def curve(self) -> Curve:
+        if len(self.swept) > 1:
+            raise ProblemError("This front is a surface; sweep one term to analyse a curve.")
+        return Curve.through(self.points, self.swept[0])
+
+    @property
+    def strength(self) -> Strength:
+        """Over the swept range: "absent" if one x is best for both costs, "weak" if one x is
+        within 5% of the best of each cost's range, and otherwise "strong"."""
+        if not len(self.curve.weights):
+            raise ProblemError("This front has no solved point.")
+        return self.curve.strength(*cost_scales(self.problem, self.points[0], self.swept[0]))
+
+    @property
+    def knee(self) -> Solution | None:
+        """The point of largest positive curvature on log-log axes; see `knee_reason` if None."""
+        weight, _ = self._knee
+        solved = (point for point in self.points if point.status.ok)
+        return next((point for point in solved if point.weights[self.swept[0]] == weight), None)
+
+    @property
+    def knee_reason(self) -> str:
+        """Why there is no knee; empty where there is one."""
+        return self._knee[1]
+
+    @cached_property
+    def _knee(self) -> tuple[float | None, str]:
+        if len(self.swept) > 1:
+            return None, "A surface has no single knee."
+        if len(self.curve.weights) > 1 and self.strength == "absent":
+            return None, "There is no trade-off, so no corner: one x is best for both costs."
+        return self.curve.knee()
+
+    def trade(self, give_up: str, fraction: float = 0.1, at: float | None = None) -> Trade:
+        """What the other side gains if the cost of `give_up` may rise by `fraction`.
+
+        The move starts at weight `at`; by default, where that cost is lowest. With more than
+        two terms, those that are not swept count as one, by their weighted sum.
+        """
+        if give_up not in self.costs:
+            raise ProblemError(f"Unknown term {give_up!r}; this front has {list(self.costs)}.")
+        weights, rest, swept = self.curve.filled_in()
+        if not len(weights) or not fraction >= 0:
+            raise ProblemError("A trade needs a solved point, and a fraction that is not negative.")
+        if at is not None and not weights[0] <= at <= weights[-1]:
+            raise ProblemError(f"at={at} is outside the swept {weights[0]:g} to {weights[-1]:g}.")
+        places = np.arange(len(weights), dtype=float)
+        finite = np.minimum(weights, np.finfo(float).max)
+        start = None if at is None else np.interp(min(at, finite[-1]), finite, places)
+        if give_up == self.swept[0]:
+            weights, paid, bought = weights[::-1], swept[::-1], rest[::-1]
+            start = None if start is None else places[-1] - start
+        else:
+            paid, bought = rest, swept
+        paid_before = np.interp(start or 0, places, paid)
+        end = max(start or 0, np.interp((1 + fraction) * paid_before, paid, places))
+        before, after = np.interp([start or 0, end], places, bought)
+        return Trade(
+            given_up=float(np.interp(end, places, paid) / paid_before - 1) if paid_before else 0.0,
+            gain=float(1 - after / before) if before else 0.0,
+            weight=float(np.interp(end, places, weights)),
+        )
+
+    def table(self) -> dict[str, list[Any]]:
+        """A column for each weight and cost, and for how each point was solved."""
+        columns = {f"{name}_weight": values.tolist() for name, values in self.weights.items()}
+        columns |= {f"{name}_cost": values.tolist() for name, values in self.costs.items()}
+        if len(self.swept) == 1:
+            columns["exchange_rate"] = [point.exchange_rate for point in self.points]
+        columns["status"] = [point.status.name for point in self.points]
+        columns["error"] = [point.error for point in self.points]
+        columns["method"] = [point.method for point in self.points]
+        return columns
+
+    def to_frame(self) -> Any:
+        """`table` as a pandas DataFrame."""
+        import pandas
+
+        return pandas.DataFrame(self.table())
+
+    def to_csv(self, path: FilePath) -> None:
+        table = self.table()
+        with atomic_path(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file)
+            for row in [table, *zip(*table.values(), strict=True)]:
+                writer.writerow(spreadsheet_text(v) if isinstance(v, str) else v for v in row)
+
+    def plot(self, path: FilePath | None = None) -> Figure:
+        """The curve on linear and log axes, with its knee and ends marked; saved if given a path."""
+        from lsqfront.tradeoff.plot import plot_front
+
+        return plot_front(self, path)
+
+    def report(self, path: FilePath) -> None:
+        """Writes one offline page, where moving along the curve shows the solution there."""
+        from lsqfront.tradeoff.report import write_report
+
+        write_report(self, path)
+
+    def save(self, path: FilePath) -> None:
+        """Writes the front and its problem to a file that `lsqfront.load` reads."""
+        from lsqfront.tradeoff.storage import save_front
+
+        save_front(self, path)
+
+    def summary(self) -> str:
+        """A sentence or two on what the sweep found."""
+        text = f"{len(self.points)} points over {', '.join(map(repr, self.swept))}."
+        if unsolved := sum(not point.status.ok for point in self.points):
+            text += f" {unsolved} are not solved."
+        if len(self.swept) > 1 or len(self.curve.weights) < 2:
+            return text
+        knee = self.knee_reason or f"The knee is at weight {self._knee[0]:.4g}."
+        return f"{text} The trade-off is {self.strength}. {knee}"
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __repr__(self) -> str:
+        return f"<Front: {self.summary()}>"
+
+    def _repr_html_(self) -> str:
+        from lsqfront.tradeoff.plot import notebook_html
+
+        return notebook_html(self)
+
+
+def cost_scales(problem: AnyProblem, point: Solution, swept: str) -> tuple[float, float]:
+    """J₁ and J₂ at x = 0, which set the rounding level of those costs."""
+    at_zero = dict.fromkeys(point.weights, 0.0)
+    if isinstance(problem, Problem):
+        for name, term in problem.terms.items():
+            if term.b is not None:
+                rows = 1.0 if term.row_weights is None else term.row_weights
+                at_zero[name] = float(np.sum(rows * np.abs(term.b.T) ** 2))
+    others = {name: w for name, w in point.weights.items() if name != swept and w < np.inf}
+    return sum(w * at_zero[name] for name, w in others.items()), at_zero[swept]
+
+
+def load(path: FilePath) -> Front:
+    """Reads a front that `Front.save` wrote."""
+    from lsqfront.tradeoff.storage import load_front
+
+    return load_front(path)

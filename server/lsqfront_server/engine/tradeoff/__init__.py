@@ -1,0 +1,1 @@
+"""Work along a curve: finding its range, spacing its points and choosing a weight."""

@@ -1,0 +1,128 @@
+"""The residual degrees of freedom, observed rows − trace H, that cross-validation divides by.
+
+H maps the data to their fitted values. Its trace is exact where the method's structure gives it
+or the problem is small, and otherwise Hutchinson's estimate, the mean of pᵀHp over seeded signs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import scipy.linalg
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg.pencil import Pencil, dense_gram
+from lsqfront_server.engine.method import Goal, Sharing, Unsuited
+from lsqfront_server.engine.model import Targets, norm
+from lsqfront_server.engine.session import Job
+from lsqfront_server.engine.weights import Weights
+
+EXACT_UP_TO = 2500
+PROBED_ROWS = 200_000
+"""Probes × rows. The estimate's relative error falls as the root of this."""
+MAX_PROBES = 24
+PROBE_TOL = 1e-4
+"""pᵀHp is a minimum of the probe's own objective, so its error is the square of that in x."""
+
+
+class Freedom:
+    def __init__(self, job: Job, fit: str, seed: int) -> None:
+        assert job.linear is not None
+        self._job, self._linear, self._seed = job, job.linear, seed
+        self._model = job.linear.model
+        self._fit = list(job.linear.problem.terms).index(fit)
+        self._observed = job.linear.problem.terms[fit].observed_rows * job.linear.lowered.width
+        self._copies = (job.linear.problem.columns or 1) / job.linear.lowered.width
+        self.rows = self._observed * self._copies
+        """The observed rows of all right-hand sides."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._job.session.lock:
+            for _, targets in vars(self).get("_probes", ()):
+                self._linear.driver.forget(targets)
+
+    def at(self, weight: float) -> float:
+        weights = self._linear.weights(self._job.named((weight,)))
+        with self._job.session.lock:
+            left = self._from_structure(weights)
+            if left is None and self._from_pencil is not None:
+                left = self._from_pencil(weight)
+            return self._copies * (self._estimate(weights) if left is None else left)
+
+    def _from_structure(self, weights: Weights) -> float | None:
+        driver = self._linear.driver
+        for _, method in driver.methods(True, self._job.options.method):
+            if method.sharing is not Sharing.NONE or self._model.bounds is not None:
+                break
+            try:
+                return driver.system(method, weights).freedom(self._fit)
+            except Unsuited:
+                break
+        return None
+
+    @cached_property
+    def _from_pencil(self) -> Callable[[float], float] | None:
+        model, fixed = self._model, self._job.fixed
+        if model.size > EXACT_UP_TO or model.bounds is not None or math.inf in fixed.values():
+            return None
+        grams = {t.name: dense_gram(t) for t in model.terms if fixed.get(t.name, 1.0)}
+        if model.constraints:
+            rows = np.vstack([part.dense() for part in model.constraints])
+            rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
+            free = scipy.linalg.null_space(rows)
+            grams = {name: free.T @ gram @ free for name, gram in grams.items()}
+        swept = grams.pop(self._job.swept[0])
+        rest = np.sum([fixed[name] * gram for name, gram in grams.items()], axis=0)
+        pencil, name = Pencil(rest, swept), model.terms[self._fit].name
+        if len(grams) == 1:
+            return lambda weight: pencil.freedom(1.0, weight, self._observed)
+        shares = fixed[name] * np.sum(pencil.vectors * (grams[name] @ pencil.vectors), axis=0)
+        return lambda weight: self._observed - float(np.sum(shares / pencil.spectrum(1.0, weight)))
+
+    def _estimate(self, weights: Weights) -> float:
+        part, method = self._model.terms[self._fit], self._job.options.method
+        goal, base = Goal(PROBE_TOL), np.zeros(self._model.size)
+        if self._model.bounds is not None:
+            goal = Goal(min(self._job.options.tol, 1e-8))
+            own = self._linear.driver.solve(weights, self._linear.lowered.targets[0], goal).x
+            base = base if own is None else own
+        total = 0.0
+        for probe, targets in self._probes:
+            answer = self._linear.driver.solve(weights, targets, goal, True, method)
+            if answer.x is None or not answer.error <= goal.tol:
+                return math.nan
+            weighted = part.weigh(probe)
+            total -= weighted @ part.misfit(answer.x - base, probe) / (weighted @ probe)
+        return self._observed * total / len(self._probes)
+
+    @cached_property
+    def _probes(self) -> list[tuple[Array, Targets]]:
+        """Each probe, with the right-hand side that it makes.
+
+        Under bounds x is only piecewise linear in the data, so a probe nudges the real data.
+        """
+        model, part = self._model, self._model.terms[self._fit]
+        size = np.ones(part.rows)
+        if part.row_weights is not None:
+            size = np.where(part.row_weights > 0, part.row_weights, np.inf) ** -0.5
+        base = Targets((None,) * len(model.terms), (None,) * len(model.constraints))
+        count = min(MAX_PROBES, math.ceil(PROBED_ROWS / self._observed))
+        if model.bounds is not None:
+            base, count = self._linear.lowered.targets[0], min(count, 4)
+            data = base.terms[self._fit]
+            size *= 1e-3 * ((0.0 if data is None else norm(data) / norm(size)) or 1.0)
+        random, probes = np.random.default_rng(self._seed), []
+        for _ in range(count):
+            probe = size * random.choice([-1.0, 1.0], part.rows)
+            terms = list(base.terms)
+            data = terms[self._fit]
+            terms[self._fit] = probe if data is None else data + probe
+            probes.append((probe, Targets(tuple(terms), base.constraints)))
+        return probes
