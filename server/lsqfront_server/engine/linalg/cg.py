@@ -108,6 +108,7 @@ class Outcome:
     out_of_iterations: bool
 
 
+@np.errstate(over="ignore", invalid="ignore")  # Either ends as an infinite error.
 def conjugate_gradients(
     iteration: Iteration,
     start: Array,

@@ -1,0 +1,75 @@
+"""What pulls on each cell of a grid by itself: a weight, and a target."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lsqfront.arrays import Array, frozen
+from lsqfront_server.engine.linalg.extended import two_product
+
+IMMOVABLE = 1e40
+"""A mass that holds its cell to rounding, whatever the neighbours do."""
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """The cost Σ weights (x − target)². Both are read-only, and a gap's target is zero."""
+
+    weights: Array
+    target: Array
+
+    @cached_property
+    def total(self) -> float:
+        is_mask = self.weights.dtype == bool
+        return float(np.count_nonzero(self.weights) if is_mask else self.weights.sum())
+
+    @cached_property
+    def peak(self) -> float:
+        return float(max(self.target.max(), -self.target.min()))
+
+    @cached_property
+    def mean(self) -> float:
+        """The best constant, right to rounding also where the data nearly cancel."""
+        shares = self.weights / self.total
+        shares *= self.target
+        mean = float(shares.sum())
+        if abs(mean) >= 0.1 * np.abs(shares, out=shares).sum():
+            return mean
+        # Scaling by powers of two is exact, and keeps the products in range.
+        weight_power, target_power = math.frexp(self.total)[1], math.frexp(self.peak)[1]
+        weights = np.ldexp(self.weights.ravel(), -weight_power, dtype=float)
+        products, lost = two_product(weights, np.ldexp(self.target.ravel(), -target_power))
+        pull = math.fsum(products) + float(lost.sum())
+        return math.ldexp(pull / math.ldexp(self.total, -weight_power), target_power)
+
+    def support(self) -> Field:
+        """The same targets, with a mask for weights."""
+        return self if self.weights.dtype == bool else Field(frozen(self.weights > 0), self.target)
+
+
+def merged(pairs: list[tuple[Field, float]]) -> tuple[Field, float]:
+    """One field and weight whose cost differs by a constant from the weighted sum of these."""
+    if len(pairs) == 1:
+        return pairs[0]
+    scale = max(weight for _, weight in pairs)
+    masses = [(weight / scale) * field.weights for field, weight in pairs]
+    total = sum(masses[1:], masses[0])
+    target = np.zeros(total.shape)
+    divisor = np.maximum(total, np.finfo(float).smallest_subnormal)
+    for mass, (field, _) in zip(masses, pairs, strict=True):
+        if field.peak:
+            mass /= divisor
+            mass *= field.target
+            target += mass
+    return Field(frozen(total), frozen(target)), scale
+
+
+def overlaid(pins: Field, field: Field, scale: float) -> Field:
+    """The masses `scale * field.weights`, but for the cells that the mask `pins` holds fast."""
+    masses = np.where(pins.weights, IMMOVABLE, min(scale, 1e300) * field.weights)
+    target = np.where(pins.weights, pins.target, field.target)
+    return Field(frozen(np.minimum(masses, IMMOVABLE)), frozen(target))

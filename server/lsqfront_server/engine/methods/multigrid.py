@@ -1,0 +1,187 @@
+"""Minimises λ‖Dx‖² + Σₖ λₖ Σᵢ wₖᵢ(xᵢ − bₖᵢ)² for grid differences D, by multigrid inside CG.
+
+The terms on single cells merge into one mass and target for each cell, so the normal equations
+are (diag(mass) + DᵀD) x = mass · target. In a limit, cells that are settled before D has a say
+get an infinite mass, and cells that are settled after it only choose a constant.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.ops import Identity
+from lsqfront.ops.grid import GridDifferences
+from lsqfront_server.engine.linalg.cg import EigenvalueMemory, conjugate_gradients
+from lsqfront_server.engine.linalg.multigrid.field import Field, merged, overlaid
+from lsqfront_server.engine.linalg.multigrid.iteration import GridIteration, Layout
+from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
+from lsqfront_server.engine.model import EPS, Model, Targets
+from lsqfront_server.engine.weights import Weights
+
+BYTES_PER_CELL = 100
+MAX_ITERATIONS = 200
+OVERSHOOT = 0.5
+SINGLE_PRECISION_SIDE = 16_384
+"""The condition number grows as the square of the longest side; beyond this it needs double."""
+SMALLEST_EIGENVALUE = 0.4
+"""Of the preconditioned operator, until CG measures less. Diagonals divide it by three."""
+
+
+class Multigrid(Method):
+    sharing = Sharing.STARTS
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.smooth, differences = _find_differences(model)
+        self.layout = Layout(differences.grid, differences.diagonals)
+        self.eigenvalues = EigenvalueMemory()
+        self.idle: dict[type, list[GridIteration]] = defaultdict(list)
+        self._fields: WeakKeyDictionary[Targets, dict[int, Field]] = WeakKeyDictionary()
+
+    def at(self, weights: Weights) -> System:
+        return _GridSystem(self, weights)
+
+    def gram_product(self, term: int, x: Array) -> Array:
+        if term == self.smooth:
+            return self.layout.laplacian(x)
+        return self.model.terms[term].weigh(x)
+
+    @property
+    def nbytes(self) -> int:
+        held = sum(iteration.nbytes for idle in self.idle.values() for iteration in idle)
+        return held + 8 * self.model.size * sum(map(len, self._fields.values()))
+
+    def field(self, term: int, targets: Targets) -> Field:
+        fields = self._fields.setdefault(targets, {})
+        if term not in fields:
+            size, spread = self.model.size, self.layout.spread
+            weights, target = self.model.terms[term].row_weights, targets.terms[term]
+            if target is None:
+                target = np.zeros(size)
+            elif weights is not None:
+                target = target * (weights > 0)
+            weights = np.ones(size, bool) if weights is None else weights
+            fields[term] = Field(spread(weights), spread(target))
+        return fields[term]
+
+
+class _GridSystem(System):
+    def __init__(self, method: Multigrid, weights: Weights) -> None:
+        self._method, self._weights = method, weights
+
+    def solve(self, targets: Targets, goal: Goal) -> Answer:
+        method, smooth = self._method, self._method.smooth
+        if targets.terms[smooth] is not None:
+            raise Unsuited("the differences have a right-hand side")
+        tiers = iter(self._weights.tiers())
+        pins: Field | None = None
+        for tier in tiers:
+            field, scale = self._merged(tier, targets)
+            if tier[smooth]:
+                scale = scale / float(tier[smooth])
+                break
+            if field is not None:
+                pins = field.support() if pins is None else overlaid(pins, field, 1.0).support()
+        else:
+            return self._settled(0.0 if pins is None else pins.target)
+        if pins is not None and pins.weights.all():
+            return self._settled(pins.target)
+        if pins is not None:
+            field, scale = (pins, math.inf) if field is None else (overlaid(pins, field, scale), 1)
+        if field is None:
+            later = (self._merged(tier, targets)[0] for tier in tiers)
+            return self._settled(next((f.mean for f in later if f is not None), 0.0))
+        if field.peak == 0:
+            return self._settled(0.0)
+        return self._iterated(field, min(scale, 1e300), targets, goal)
+
+    def _merged(self, tier: Array, targets: Targets) -> tuple[Field | None, float]:
+        """The tier's terms on single cells as one field, and the weight of that field."""
+        terms = [int(term) for term in np.flatnonzero(tier) if term != self._method.smooth]
+        pairs = [(self._method.field(term, targets), float(tier[term])) for term in terms]
+        pairs = [(field, weight) for field, weight in pairs if field.total > 0]
+        return merged(pairs) if pairs else (None, 0.0)
+
+    def _settled(self, cells: Array | float) -> Answer:
+        """An x that is a weighted mean of the data, and so needs no iteration."""
+        layout = self._method.layout
+        return Answer(layout.flatten(np.full(layout.shape, cells)), 4 * EPS)
+
+    def _iterated(self, field: Field, scale: float, targets: Targets, goal: Goal) -> Answer:
+        """Tries single precision and the given start, and falls back on double and its own."""
+        precision = np.float32 if max(field.target.shape) <= SINGLE_PRECISION_SIDE else np.float64
+        answer = self._descend(field, scale, targets, goal, precision)
+        if answer.error <= goal.tol or (precision is np.float64 and goal.start is None):
+            return answer
+        again = self._descend(field, scale, targets, Goal(goal.tol), np.float64)
+        again.iterations += answer.iterations
+        return again if again.error < answer.error else answer
+
+    def _descend(
+        self, field: Field, scale: float, targets: Targets, goal: Goal, precision: type
+    ) -> Answer:
+        method, layout = self._method, self._method.layout
+        idle = method.idle[precision]
+        try:
+            iteration = idle.pop()
+        except IndexError:
+            iteration = GridIteration(layout, precision)
+        iteration.pose(field, scale)
+        start = goal.start
+        if start is None:
+            is_light = scale * field.total < 1e-3 * field.target.size
+            start = layout.flatten(np.full(layout.shape, field.mean) if is_light else field.target)
+        usual = SMALLEST_EIGENVALUE / (3 if layout.diagonals else 1)
+        smallest = method.eigenvalues.recall(self._weights.values) or usual
+        outcome = conjugate_gradients(
+            iteration, start, goal.tol, smallest, MAX_ITERATIONS, OVERSHOOT
+        )
+        if outcome.iterations and outcome.error <= goal.tol:
+            method.eigenvalues.record(self._weights.values, outcome.smallest)
+        costs = self._costs(iteration, field, targets, outcome.x)
+        idle.append(iteration)
+        return Answer(
+            outcome.x,
+            outcome.error,
+            costs,
+            iterations=outcome.iterations,
+            out_of_iterations=outcome.out_of_iterations,
+        )
+
+    def _costs(self, iteration: GridIteration, field: Field, targets: Targets, x: Array) -> Array:
+        """Takes what it can from the sums of the last residual."""
+        method = self._method
+        costs = np.zeros(len(targets.terms))
+        for index, (term, target) in enumerate(zip(method.model.terms, targets.terms, strict=True)):
+            if index == method.smooth:
+                costs[index] = iteration.roughness
+            elif target is None and term.row_weights is None:
+                costs[index] = iteration.size
+            elif method.field(index, targets) is field:
+                costs[index] = iteration.fit
+            else:
+                misfit = term.misfit(x, target)
+                costs[index] = misfit @ term.weigh(misfit)
+        return costs
+
+
+def _find_differences(model: Model) -> tuple[int, GridDifferences]:
+    """The one term that is no identity, if the model has the form that this method solves."""
+    if model.constraints or model.blocks:
+        raise Unsuited("it takes no constraints and no named blocks")
+    others = [k for k, term in enumerate(model.terms) if not isinstance(term.operator, Identity)]
+    term = model.terms[others[0]] if len(others) == 1 else None
+    if term is None or not isinstance(term.operator, GridDifferences):
+        raise Unsuited("it needs one term of grid differences, and identities for the rest")
+    if term.row_weights is not None:
+        raise Unsuited("the differences have row weights")
+    if not 1 <= sum(side > 1 for side in term.operator.grid) <= 3:
+        raise Unsuited("it needs a grid of one to three dimensions")
+    if BYTES_PER_CELL * model.size > model.memory_bytes:
+        raise Unsuited("its work arrays would not fit in memory")
+    return others[0], term.operator
