@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from lsqfront import in_process
+from lsqfront import __version__, in_process
 from lsqfront.cli.demo import demo
 from lsqfront.cli.fit_command import fit
 from lsqfront.cli.hovercraft_command import hovercraft
@@ -48,6 +48,7 @@ def serve(arguments: tuple[str, ...]) -> None:
     commands=[solve, sweep, image, hovercraft, smooth, fit, demo, serve],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+@click.version_option(__version__, prog_name="lsqfront")
 def app() -> None:
     """Sparse least squares, and the whole trade-off between its objectives."""
 

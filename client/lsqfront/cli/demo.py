@@ -41,7 +41,7 @@ WAYPOINTS = 20
 @click.option("--server", metavar="HOST:PORT", help="Use this server in place of a new one.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 def demo(output: Path, size: int, steps: int, server: str | None, as_json: bool) -> None:
-    """Restore a photograph and fly a hovercraft, on a server started for the purpose."""
+    """Restore a photograph and fly a hovercraft on a real server."""
     output.mkdir(parents=True, exist_ok=True)
     photograph = _photograph(size)
     if server is None:

@@ -32,10 +32,11 @@ def hovercraft(
     job: Job,
     form: TableFormat,
 ) -> None:
-    """Fly through waypoints on the least fuel, from rest at the origin.
+    """Fly through waypoints on the least fuel.
 
-    WAYPOINTS is a table with a time step and a position in each row. They are met exactly,
-    unless a weight, a rule or a sweep trades the term 'fuel' against the term 'miss'.
+    WAYPOINTS is a table with a time step and a position in each row. The flight starts from rest
+    at the origin. It meets them exactly, unless a weight, a rule or a sweep trades the term 'fuel'
+    against the term 'miss'.
 
     \b
       lsqfront hovercraft waypoints.csv --plot path.png -o flight.csv

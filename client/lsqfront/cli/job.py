@@ -51,6 +51,7 @@ class Job:
     tol: float
     method: str | None
     server: str | None
+    tls: bool
     as_json: bool
 
     @property
@@ -81,7 +82,7 @@ class Job:
         fixed = {name: value for name, value in given.items() if name != term}
         accuracy: dict[str, Any] = {"tol": self.tol, "method": self.method}
         front = None
-        with lf.connect(self.server) if self.server else lf.local() as solver:
+        with lf.connect(self.server, tls=self.tls) if self.server else lf.local() as solver:
             if sweep or self.sweeps:
                 previews = bool(self.report or self.save)
                 with _stopping_at_once():
@@ -180,6 +181,7 @@ job_options = bundle(
         click.option("--tol", default=1e-8, show_default=True, help="Relative error allowed in x."),
         click.option("--method", help="Force a method, such as cholesky or lsqr."),
         click.option("--server", metavar="HOST:PORT", help="Solve on this server."),
+        click.option("--tls", is_flag=True, help="Encrypt the connection to the server."),
         click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON."),
     ],
 )

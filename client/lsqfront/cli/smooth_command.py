@@ -18,7 +18,7 @@ from lsqfront.files.rows import TableFormat
 @click.command()
 @click.argument("source", metavar="TABLE", type=Input())
 @click.option("--column", metavar="COLUMN", help="The series, by name or position.")
-@click.option("--time", metavar="COLUMN", help="Times or ISO dates, if unevenly spaced.")
+@click.option("--time", metavar="COLUMN", help="Times or dates, if unevenly spaced.")
 @click.option("--sample-weights", metavar="COLUMN", help="The weight of each sample.")
 @click.option("--order", default=2, show_default=True, help="The order of the differences.")
 @click.option("-o", "--output", type=Output(*tables.WRITABLE), help="Write the smoothed series.")

@@ -9,6 +9,12 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 GAPS = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none"})
+_DAYS = ("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y")
+DATE_STYLES = (
+    "ISO",
+    "%Y-%m",
+    *(day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")),
+)
 
 
 def _spelling(decimal: str, grouping: str) -> re.Pattern[str]:
@@ -63,10 +69,16 @@ def proven_decimal(cells: Iterable[str]) -> str | None:
     return None
 
 
-def moment(text: str) -> datetime | None:
-    """An ISO 8601 date or time, taken as UTC where it names no offset."""
+def has_unit(text: str) -> bool:
+    """Whether the text is an amount such as "$12.50", "7%" or "3 kg"."""
+    return bool(re.fullmatch(r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+(%| ?€| [^\d\s]+)", tidy(text)))
+
+
+def moment(text: str, style: str) -> datetime | None:
+    """A date or time in one of the `DATE_STYLES`, taken as UTC where it names no offset."""
+    text = tidy(text)
     try:
-        parsed = datetime.fromisoformat(tidy(text))
+        parsed = datetime.fromisoformat(text) if style == "ISO" else datetime.strptime(text, style)
     except ValueError:
         return None
     return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)

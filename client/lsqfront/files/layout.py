@@ -27,7 +27,7 @@ def header_and_data(rows: list[Row], header_line: int | None) -> tuple[list[Row]
     if not data:
         raise ProblemError("it holds no rows of numbers.")
     if all(len(row.cells) == 1 for row in data):
-        return header, _single_column(body)
+        return header, _single_column(body, bool(header))
     if header:
         _require_names_for_all(header, data)
     return header, data
@@ -36,6 +36,8 @@ def header_and_data(rows: list[Row], header_line: int | None) -> tuple[list[Row]
 def _divide(rows: list[Row]) -> tuple[list[Row], list[Row]]:
     sample = rows[:SAMPLE_ROWS]
     numeric = _numeric_columns(sample)
+    if all(map(_is_blank, rows)):
+        raise ProblemError("it is empty.")
     if not numeric:
         raise ProblemError(
             "no column holds plain numbers. Keep units and symbols out of the cells, "
@@ -50,13 +52,18 @@ def _divide(rows: list[Row]) -> tuple[list[Row], list[Row]]:
             below = (j for j in range(i, len(sample)) if _holds_data(sample[j], numeric))
             start = next(below, start)
             break
-        if not is_label(next(cell for cell in row.cells if cell.strip())):
+        if not _starts_with_label(row):
             break
     end = next((i + 1 for i in reversed(range(start)) if _has_label(rows[i], numeric)), 0)
     first = end
     while first and not _is_blank(rows[first - 1]):
         first -= 1
     header = [_uncommented(row) for row in rows[first:end] if _names(row, numeric)]
+    if not header and start and _is_title(rows[start - 1]) and _split_at_decimals(sample[start:]):
+        header = [rows[start - 1]]
+    if len(header) > 1:
+        lines = f"{header[0].line} to {header[-1].line}"
+        warnings.warn(f"Lines {lines} are read as headings; see --header-line.", stacklevel=1)
     # With no header, whatever precedes the first number is a title.
     titles = (i + 1 for i in reversed(range(start)) if _is_title(rows[i]))
     return header, rows[end if header else max(end, next(titles, 0)) :]
@@ -74,6 +81,11 @@ def _numeric_columns(sample: Sequence[Row]) -> list[int]:
     return sorted(column for column, count in votes.items() if count > 0)
 
 
+def _split_at_decimals(data: Sequence[Row]) -> bool:
+    """Whether the rows may be one column with decimal commas, under a name that is no title."""
+    return all(re.fullmatch(r"(-?\d+(,\d+)?)?", ",".join(row.cells)) for row in data)
+
+
 def _picked(row: Row, columns: Sequence[int]) -> list[str]:
     return [row.cells[column] if column < len(row.cells) else "" for column in columns]
 
@@ -83,13 +95,20 @@ def _holds_data(row: Row, numeric: Sequence[int]) -> bool:
 
 
 def _has_label(row: Row, numeric: Sequence[int]) -> bool:
-    return any(map(is_label, _picked(row, numeric)))
+    """Whether words stand where numbers belong, in a row that starts with no date or number."""
+    return any(map(is_label, _picked(row, numeric))) and _starts_with_label(row)
+
+
+def _starts_with_label(row: Row) -> bool:
+    return is_label(next(cell for cell in row.cells if cell.strip()))
 
 
 def _names(row: Row, numeric: Sequence[int]) -> bool:
-    """Whether the row can name the columns. Only a leading index column may go unnamed."""
-    cells = _picked(_uncommented(row), numeric[1:] or numeric)
-    return _has_label(row, numeric) and all(c.strip() and not is_number(c) for c in cells)
+    """Whether the row can name the columns: it names two, or all but a leading index."""
+    cells = _picked(_uncommented(row), numeric)
+    named = [bool(cell.strip()) for cell in cells]
+    is_enough = sum(named) >= 2 or all(named[1:])
+    return is_enough and _has_label(row, numeric) and not any(map(is_number, cells))
 
 
 def _is_blank(row: Row) -> bool:
@@ -118,9 +137,10 @@ def _uncommented(row: Row) -> Row:
 
 
 def _without_footer(body: list[Row]) -> list[Row]:
-    end = len(body)
+    """Without a closing total, or notes that a blank row or their lone cell sets apart."""
+    end, is_wide = len(body), any(len(row.cells) > 1 for row in body)
     for i in reversed(range(len(body))):
-        if _is_blank(body[i]):
+        if _is_blank(body[i]) or (is_wide and len(body[i].cells) == 1 and _is_title(body[i])):
             end = i
         elif not _is_title(body[i]):
             break
@@ -130,8 +150,8 @@ def _without_footer(body: list[Row]) -> list[Row]:
     return body[:end]
 
 
-def _single_column(body: list[Row]) -> list[Row]:
-    first = next(i for i, row in enumerate(body) if not _is_blank(row))
+def _single_column(body: list[Row], has_header: bool) -> list[Row]:
+    first = 0 if has_header else next(i for i, row in enumerate(body) if not _is_blank(row))
     for row in body[first:]:
         if not row.cells:
             raise ProblemError(

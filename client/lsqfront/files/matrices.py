@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -46,7 +45,7 @@ def read_array(
             return np.load(path, allow_pickle=False)
         from scipy.io import mmread
 
-        return mmread(path)
+        return mmread(path, spmatrix=False)
 
 
 def write_array(path: Path, x: Array) -> None:
@@ -76,10 +75,6 @@ def _from_table(table: tables.Table, part: str | None) -> Array:
     if part is not None:
         return table.matrix(table.picked(part))
     columns = table.numeric_columns()
-    for column in table.columns:
-        first = column.cells[0]
-        if column not in columns and re.fullmatch(r"\W*[\d.,]+[^\d]*", first.strip()):
-            table.refuse(f"{column.name!r} holds {first!r}; keep units out of the cells.")
     if not columns[0].headings and columns[-1].headings:
         table.refuse(
             "the first column has no name, so it may only number the rows. "
@@ -100,7 +95,7 @@ def _matlab_arrays(path: Path) -> dict[str, Any]:
     from scipy.io import loadmat
 
     try:
-        variables = loadmat(path)
+        variables = loadmat(path, spmatrix=False)
     except NotImplementedError:
         raise ProblemError("MATLAB's v7.3 format is not read; save it with -v7.") from None
     fields = {

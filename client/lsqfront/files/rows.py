@@ -88,6 +88,8 @@ def _separator(sample: Sequence[str]) -> str:
 def _split(lines: Sequence[str], separator: str, strict: bool = False) -> list[Row]:
     if separator == SPACES:
         lines = [line.strip().replace("\t", " ") for line in lines]
+    else:
+        lines = [line if line.strip() else "\n" for line in lines]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     try:
         return [Row(reader.line_num, cells) for cells in reader]

@@ -7,6 +7,8 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import filterfalse, islice, takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -36,10 +38,11 @@ class Column:
     def name(self) -> str:
         return self.headings[0] if self.headings else f"column {self.position}"
 
-    @property
+    @cached_property
     def is_numeric(self) -> bool:
         """True even if some cells are spoilt, so that they are reported and not passed over."""
-        return any(map(cells.is_number, self.cells))
+        sample = islice(filterfalse(cells.is_gap, self.cells), SAMPLE_ROWS)
+        return any(cells.is_number(text) or cells.has_unit(text) for text in sample)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +86,8 @@ class Table:
     def numbers(self, column: Column, gaps: bool = False) -> Array:
         """The column's values. With `gaps`, an empty cell or NaN is NaN; without, an error."""
         decimal = self.decimal or self._decimal(column)
+        if decimal == "." and (plain := _plain_numbers(column.cells)) is not None:
+            return plain
         values = np.empty(len(self.lines))
         for row, text in enumerate(column.cells):
             value = cells.number(text, decimal)
@@ -97,16 +102,22 @@ class Table:
         return np.column_stack([self.numbers(column, gaps) for column in columns])
 
     def times(self, column: Column) -> Array:
-        """Numbers as they are, or ISO dates as days since the first row."""
+        """Numbers as they are, or dates as days since the first row."""
         if column.is_numeric:
             return self.numbers(column)
-        moments = []
-        for row, text in enumerate(column.cells):
-            moment = cells.moment(text)
-            if moment is None:
-                self._refuse_cell(column, row, "is neither a number nor a date like 2024-01-31.")
-            moments.append(moment)
-        return np.array([(moment - moments[0]).total_seconds() for moment in moments]) / 86400
+        readings, unread = set(), 0
+        for style in cells.DATE_STYLES:
+            moments = list(takewhile(bool, (cells.moment(text, style) for text in column.cells)))
+            if len(moments) == len(self.lines):
+                readings.add(tuple(filter(None, moments)))
+            else:
+                unread = max(unread, len(moments))
+        if not readings:
+            self._refuse_cell(column, unread, "is neither a number nor a date like 2024-01-31.")
+        if len(readings) > 1:
+            self._refuse_cell(column, 0, "may have the day or the month first. Write 2024-01-31.")
+        dates = readings.pop()
+        return np.array([(date - dates[0]).total_seconds() for date in dates]) / 86400
 
     def refuse(self, reason: str) -> NoReturn:
         raise ProblemError(f"{self.path}: {reason}")
@@ -172,6 +183,15 @@ def write_table(path: Path, names: Sequence[str] | None, columns: Sequence[Any])
 
 def listed(columns: Sequence[Column]) -> str:
     return ", ".join(repr(c.name) if c.headings else str(c.position) for c in columns[:30])
+
+
+def _plain_numbers(texts: Sequence[str]) -> Array | None:
+    """The quick way through a column that holds nothing but finite numbers."""
+    try:
+        values = np.array(texts, dtype=np.float64)
+    except ValueError:
+        return None
+    return values if np.isfinite(values).all() else None
 
 
 def _without_unit(name: str) -> str:
