@@ -30,6 +30,17 @@ def fft_workers(size: int) -> int:
     return -1 if size >= 200_000 else 1
 
 
+def filtered(values: Array, gains: Array) -> Array:
+    """Multiplies each wave of a periodic array by its gain, in the layout of `rfftn`."""
+    workers = fft_workers(values.size)
+    waves = scipy.fft.rfftn(values, workers=workers)
+    waves *= gains
+    # Axis by axis the inverse works in place, which irfftn does not.
+    for axis in range(values.ndim - 1):
+        waves = scipy.fft.ifft(waves, axis=axis, overwrite_x=True, workers=workers)
+    return np.asarray(scipy.fft.irfft(waves, values.shape[-1], workers=workers))
+
+
 @dataclass(frozen=True, eq=False)
 class Convolution(Operator):
     """`scipy.ndimage.convolve(x.reshape(grid), kernel, mode=boundary)`, flattened.
@@ -74,14 +85,14 @@ class Convolution(Operator):
         for axis, margin in enumerate(self._margins):
             layers = np.moveaxis(padded, axis, 0)
             layers[margin[0]] = layers[margin[1]]
-        return self._filter(padded, self._spectra[0])[self._inside].ravel()
+        return filtered(padded, self._spectra[0])[self._inside].ravel()
 
     def adjoint(self, y: Array) -> Array:
         if np.iscomplexobj(y):
             return self.adjoint(y.real) + 1j * self.adjoint(y.imag)
         padded = np.zeros(self._padded_shape)
         padded[self._inside] = y.reshape(self.grid)
-        padded = self._filter(padded, self._spectra[1])
+        padded = filtered(padded, self._spectra[1])
         for axis, margin in enumerate(self._margins):
             layers = np.moveaxis(padded, axis, 0)
             for outside, source in zip(*margin, strict=True):
@@ -104,7 +115,7 @@ class Convolution(Operator):
         matrix.eliminate_zeros()
         return matrix
 
-    def transfer(self, shape: tuple[int, ...]) -> Array:
+    def _transfer(self, shape: tuple[int, ...]) -> Array:
         """The `rfftn` of the kernel, wrapped round a periodic grid with its centre at 0."""
         wrapped = np.zeros(shape)
         places = [
@@ -131,7 +142,7 @@ class Convolution(Operator):
 
     @cached_property
     def _spectra(self) -> tuple[Array, Array]:
-        spectrum = self.transfer(self._padded_shape)
+        spectrum = self._transfer(self._padded_shape)
         return spectrum, spectrum.conj()
 
     @cached_property
@@ -147,12 +158,3 @@ class Convolution(Operator):
 
     def _extended(self, numbers: Array, reach: list[tuple[int, int]]) -> Array:
         return np.asarray(np.pad(numbers, reach, mode=PAD_MODES[self.boundary]))
-
-    def _filter(self, padded: Array, spectrum: Array) -> Array:
-        workers = fft_workers(padded.size)
-        waves = scipy.fft.rfftn(padded, workers=workers)
-        waves *= spectrum
-        # Axis by axis the inverse works in place, which irfftn does not.
-        for axis in range(padded.ndim - 1):
-            waves = scipy.fft.ifft(waves, axis=axis, overwrite_x=True, workers=workers)
-        return np.asarray(scipy.fft.irfft(waves, padded.shape[-1], workers=workers))

@@ -1,0 +1,219 @@
+"""Minimises Σ λₖ‖Aₖx − bₖ‖² subject to Cx = d by LSQR or LSMR on the stacked rows √λₖAₖ.
+
+Paige and Saunders, ACM Transactions on Mathematical Software, 1982; Fong and Saunders, SIAM
+Journal on Scientific Computing, 2011. Both reach the least-norm minimiser from zero, so a start
+is ignored. Their own stopping rules say nothing of the error in x, so every run goes on to
+rounding level, and the error is bounded from a measured smallest singular value.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator, lsmr, lsqr
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg.feasible import Conflict, FeasibleSet
+from lsqfront_server.engine.linalg.products import (
+    Products,
+    iteration_limit,
+    require_room,
+    traced_bytes,
+)
+from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
+from lsqfront_server.engine.model import EPS, Model, Targets, norm
+from lsqfront_server.engine.weights import Weights
+
+BACKWARD_ERROR = 4 * EPS
+"""Going lower would let rounding errors feed the null space of a singular matrix."""
+
+
+class LSQR(Method):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        require_room(model)
+        self.terms = [Products(part) for part in model.terms]
+        self.feasible = FeasibleSet(model)
+
+    def at(self, weights: Weights) -> System:
+        if math.inf in weights.values and self.feasible.rows:
+            raise Unsuited("it cannot find the multipliers at an infinite weight")
+        return _Bidiagonalised(self, weights)
+
+    def run(self, matrix: LinearOperator, b: Array, limit: int) -> tuple[Array, int, float]:
+        """The solution, the iterations used, and the ‖A‖ that the stopping rule went by."""
+        result = lsqr(matrix, b, 0, BACKWARD_ERROR, BACKWARD_ERROR, conlim=0, iter_lim=limit)
+        return result[0], result[2], result[5]
+
+    @property
+    def nbytes(self) -> int:
+        return traced_bytes(self.model) + self.feasible.nbytes
+
+
+class LSMR(LSQR):
+    def run(self, matrix: LinearOperator, b: Array, limit: int) -> tuple[Array, int, float]:
+        result = lsmr(matrix, b, 0, BACKWARD_ERROR, BACKWARD_ERROR, conlim=0, maxiter=limit)
+        return result[0], result[2], result[5]
+
+
+class _Stacked:
+    """The weighted rows as one matrix of norm about 1, acting on y where x = scales × y."""
+
+    def __init__(self, method: LSQR, weights: Array, scales: Array, limit: int) -> None:
+        self._method, self.scales, self._limit = method, scales, limit
+        self._used = [int(index) for index in np.flatnonzero(weights)]
+        self._parts = [method.model.terms[index] for index in self._used]
+        self._roots = [
+            math.sqrt(weights[index]) * np.sqrt(part.weigh(np.ones(part.rows)))
+            for index, part in zip(self._used, self._parts, strict=True)
+        ]
+        self._cuts = np.cumsum([part.rows for part in self._parts])
+        self._noise = np.random.default_rng(0).standard_normal(scales.size)
+        power = self._noise
+        for _ in range(3):
+            image = self._forward(power / (norm(power) or 1.0))
+            power = self._backward(image / (norm(image) or 1.0))
+        self._roots = [root / (norm(power) or 1.0) for root in self._roots]
+        project = method.feasible.project
+        self.matrix = LinearOperator(
+            (self._cuts[-1], scales.size),
+            matvec=lambda y: self._forward(project(y)),
+            rmatvec=lambda rows: project(self._backward(rows)),
+            dtype=float,
+        )
+        self.iterations, self.ran_out, self.backward_error = 0, False, BACKWARD_ERROR
+
+    def misses(self, x: Array, targets: Targets) -> Array:
+        """b − Ax, weighted."""
+        triples = zip(self._used, self._parts, self._roots, strict=True)
+        return np.concatenate([-root * p.misfit(x, targets.terms[k]) for k, p, root in triples])
+
+    def solve(self, b: Array, transposed: bool = False) -> Array:
+        matrix, size = self.matrix.T if transposed else self.matrix, norm(b) or 1.0
+        with np.errstate(all="ignore"):
+            y, iterations, matrix_norm = self._method.run(matrix, b / size, self._limit)
+        self.iterations += iterations
+        self.ran_out |= iterations >= self._limit
+        self.backward_error = max(self.backward_error, BACKWARD_ERROR * matrix_norm)
+        return np.asarray(size * y)
+
+    @cached_property
+    def unseen(self) -> Array:
+        """The part of a random y that cannot be recovered from its image: a null vector."""
+        planted = self._method.feasible.project(self._noise)
+        return np.asarray(planted - self.solve(self.matrix @ planted))
+
+    @property
+    def is_singular(self) -> bool:
+        return norm(self.unseen) > 1e-4
+
+    @cached_property
+    def condition(self) -> float:
+        """One over the smallest singular value that is not zero, by inverse iteration."""
+        seen = self._method.feasible.project(self._noise) - self.unseen
+        if norm(self.matrix @ seen) == 0:
+            return 1.0
+        rows = self.solve(seen, transposed=True)
+        return 2 * norm(self.solve(rows)) / (norm(rows) or 1.0)
+
+    def _forward(self, y: Array) -> Array:
+        pairs = zip(self._roots, self._parts, strict=True)
+        return np.concatenate([root * part.operator.apply(self.scales * y) for root, part in pairs])
+
+    def _backward(self, rows: Array) -> Array:
+        triples = zip(self._parts, self._roots, np.split(rows, self._cuts[:-1]), strict=True)
+        total = sum(part.operator.adjoint(root * piece) for part, root, piece in triples)
+        return np.asarray(self.scales * total)
+
+
+class _Bidiagonalised(System):
+    def __init__(self, method: LSQR, weights: Weights) -> None:
+        self._model, self._feasible = method.model, method.feasible
+        tiers = weights.tiers()
+        self._weights = tiers[0] if tiers else np.zeros(len(method.terms))
+        self._rows: _Stacked | None = None
+        if not tiers or self._feasible.is_point:
+            return
+        limit = iteration_limit(self._model, weights.is_limit)
+        pairs = zip(self._weights / self._weights.max(), method.terms, strict=True)
+        with np.errstate(over="ignore"):
+            lengths = np.sqrt(sum(weight * term.diagonal for weight, term in pairs if weight))
+        if not np.isfinite(lengths).all():
+            raise Unsuited("the squares of its entries overflow")
+        ones = np.ones(lengths.size)
+        scales = 1 / np.where(lengths > 0, lengths, lengths.max() or 1.0)
+        is_scaled = not self._feasible.rows and scales.max() > 4 * scales.min()
+        self._rows = _Stacked(method, self._weights, scales if is_scaled else ones, limit)
+        if not self._rows.is_singular:
+            return
+        if len(tiers) > 1:
+            raise Unsuited("it cannot find this limit, where the leading terms leave x open")
+        if self._rows.ran_out:
+            return
+        if is_scaled:  # Scaling would change which minimiser has the least norm.
+            self._rows = _Stacked(method, self._weights, ones, limit)
+        spread = scales.max() / scales.min()
+        if spread > 1e8 or not all(
+            self._is_blind(method.terms[k]) for k in np.flatnonzero(tiers[0])
+        ):
+            raise Unsuited("its rows or columns differ too much in size to decide the rank")
+
+    def solve(self, targets: Targets, goal: Goal) -> Answer:
+        try:
+            x = self._feasible.nearest(np.zeros(self._model.size), targets)
+        except Conflict as conflict:
+            return Answer(np.zeros(self._model.size), math.inf, conflicts=conflict.rows)
+        answer = Answer(x, 0.0) if self._rows is None else self._minimised(self._rows, x, targets)
+        answer.error += self._feasible.error
+        if self._model.constraints:
+            assert answer.x is not None
+            answer.multipliers = self._feasible.multipliers(self._descent(answer.x, targets))
+        return answer
+
+    def _minimised(self, rows: _Stacked, x: Array, targets: Targets) -> Answer:
+        before = rows.iterations
+        b = rows.misses(x, targets)
+        if not x.any() and not (rows.matrix.T @ b).any():
+            return Answer(x, 0.0)
+        x = x + rows.scales * self._feasible.project(rows.solve(b))
+        if not rows.ran_out:
+            step = rows.scales * self._feasible.project(rows.solve(rows.misses(x, targets)))
+            x = x + step
+            condition = rows.condition
+        if rows.ran_out:
+            message = "the iterations ran out"
+            return Answer(
+                x, math.inf, iterations=rows.iterations, out_of_iterations=True, message=message
+            )
+        # The perturbation bound of least squares (Wedin, BIT, 1973), in the scaled variables.
+        lost = rows.backward_error + self._feasible.error
+        size = norm(x / rows.scales)
+        bound = condition * ((lost if rows.is_singular else EPS) * size + EPS * norm(b))
+        bound += condition**2 * lost * norm(rows.misses(x, targets))
+        worst = np.zeros(x.size)
+        for block in (slice(0, x.size), *self._model.blocks):
+            if rows.scales[block].size:
+                place = (block.start or 0) + int(rows.scales[block].argmax())
+                worst[place] = bound * rows.scales[place]
+        # The refinement step measured the error before it, and itself errs in proportion.
+        error = self._model.relative_error(step, x) * min(1.0, 10 * condition**2 * lost)
+        error += self._model.relative_error(worst, x)
+        return Answer(x, error, iterations=rows.iterations - before)
+
+    def _is_blind(self, term: Products) -> bool:
+        """Whether the supposed null vector is one for this term, whatever its weights."""
+        assert self._rows is not None
+        part, null = term.part, self._rows.unseen
+        observed = part.weigh(np.ones(part.rows)) > 0
+        noise = np.random.default_rng(2).standard_normal(null.size)
+        usual = norm(observed * part.operator.apply(noise))
+        return norm(observed * part.operator.apply(null)) <= 1e-8 * usual
+
+    def _descent(self, x: Array, targets: Targets) -> Array:
+        total = np.zeros(x.size)
+        for weight, part, b in zip(self._weights, self._model.terms, targets.terms, strict=True):
+            if weight:
+                total -= weight * part.pull_back(part.misfit(x, b))
+        return total
