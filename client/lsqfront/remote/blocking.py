@@ -21,6 +21,7 @@ class RemoteSolver(Solver):
     """A solver behind a server. Threads may share it."""
 
     def __init__(self, endpoint: Endpoint) -> None:
+        self.address = endpoint.address
         self._session = Session(endpoint)
         # Reading replies in the caller's thread spares each call a thread of its own.
         self._channel = endpoint.open(grpc, ("SingleThreadedUnaryStream", 1))

@@ -131,7 +131,9 @@ class Decoder:
                 if value is not None:
                     known[slot.attribute] = value
                 elif slot.required:
-                    known[slot.attribute] = _absent(name, slot)
+                    if name != "Solution":  # It holds no x in a sweep of costs only.
+                        raise ProblemError(f"The {name} message needs {' or '.join(slot.fields)}.")
+                    known[slot.attribute] = None
         if name not in CLASSES:
             return known.popitem()[1]
         result = CLASSES[name](**known)
@@ -183,11 +185,6 @@ def _member_for(slot: Slot, value: Any) -> Field:
         f"A {kind} is code, which is never sent to a server or saved. Give a dense or sparse "
         "matrix or an lf.ops operator in its place, or solve with lf.local()."
     )
-
-
-def _absent(name: str, slot: Slot) -> None:
-    if (name, slot.attribute) != ("Solution", "x"):
-        raise ProblemError(f"The {name} message needs {' or '.join(slot.fields)}.")
 
 
 def _named(error: ProblemError, field: Field, name: str) -> ProblemError:

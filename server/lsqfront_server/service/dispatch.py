@@ -108,6 +108,8 @@ class Dispatcher:
             run.outbox.stage = "working"
             due, pausing = loop.time() + TURN_SECONDS[express], []
 
+            alarm: asyncio.TimerHandle
+
             # A timer costs a small solve less than a task would.
             def watch() -> None:
                 nonlocal alarm

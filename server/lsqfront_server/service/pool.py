@@ -44,8 +44,8 @@ class _Worker:
         self._arrays, self._running = arrays, True
         self.problems[job.problem_key] = True
         fields = vars(job) | {"threads": threads}
-        request = fields.pop("request")
-        self.link.send(Kind.JOB, json.dumps(fields).encode() + b"\n", request)
+        del fields["request"]
+        self.link.send(Kind.JOB, json.dumps(fields).encode() + b"\n", job.request)
 
     async def receive(self) -> Frame:
         while (frame := await self.link.receive()).kind is Kind.FETCH:
