@@ -1,10 +1,12 @@
 """Independent solutions of trajectory problems, in exact or many-digit arithmetic."""
 
+from decimal import Decimal, localcontext
 from fractions import Fraction
 from itertools import pairwise
 
-import mpmath
 import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 
 def exact_flight(times, waypoints, miss_weight=None):
@@ -36,8 +38,8 @@ def exact_flight(times, waypoints, miss_weight=None):
 def precise_solution(problem, weights=None, digits=80):
     """x and the stacked multipliers of a small problem with independent constraints."""
     weights = problem.default_weights | (weights or {})
-    with mpmath.workdps(digits):
-        lift = np.vectorize(mpmath.mpf, otypes=[object])
+    with localcontext(prec=digits):
+        lift = np.vectorize(Decimal, otypes=[object])
         C = np.vstack([c.C.to_sparse().toarray() for c in problem.constraints.values()])
         size = problem.size
         kkt = lift(np.block([[np.zeros((size, size)), C.T], [C, np.zeros((len(C), len(C)))]]))
@@ -48,12 +50,14 @@ def precise_solution(problem, weights=None, digits=80):
         for name, term in problem.terms.items():
             for i, row in enumerate(term.A.to_sparse().toarray()):
                 used = np.flatnonzero(row)
-                weight = mpmath.mpf(weights[name])
-                weight *= 1 if term.row_weights is None else float(term.row_weights[i])
+                weight = Decimal(weights[name])
+                weight *= 1 if term.row_weights is None else Decimal(float(term.row_weights[i]))
                 entries = lift(row[used])
                 kkt[np.ix_(used, used)] += np.outer(entries * weight, entries)
-                side[used] += entries * (weight * (0 if term.b is None else term.b[i]))
-        solved = _eliminate(kkt, side[:, None])[:, 0].astype(float)
+                side[used] += entries * (weight * (0 if term.b is None else Decimal(term.b[i])))
+        order = reverse_cuthill_mckee(csr_array(kkt != 0), symmetric_mode=True)
+        solved = np.empty(len(side))
+        solved[order] = _eliminate(kkt[np.ix_(order, order)], side[order, None])[:, 0]
     return solved[:size], solved[size:]
 
 

@@ -6,6 +6,7 @@ for the steady-state Riccati equation", 1978). Without a cost on the states, G i
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.dynamics.pieces import Pieces, block_of, pairs_of, runs
-from lsqfront_server.engine.dynamics.precision import Wide, coarse, definite_inverse, inverse, wide
+from lsqfront_server.engine.dynamics.precision import Wide, coarse, definite_inverse, solve, wide
 from lsqfront_server.engine.dynamics.structure import Structure
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS
@@ -47,7 +48,8 @@ class Doubling(Pieces):
             costs[cost.source] += weights[cost.term] * (wide(cost.C).T @ cost.C)
         self.final_cost = costs["state"]
         A, B = wide(structure.dynamics.A), structure.dynamics.B
-        gain = definite_inverse(costs["input"], "some input has no cost") @ B.T
+        compliance, self.blur = definite_inverse(costs["input"], "some input has no cost")
+        gain = compliance @ B.T
 
         state, self._costate = np.eye(n, 2 * n), np.eye(n, 2 * n, n)
         sources = {"state": state, "input": gain.astype(float) @ self._costate}
@@ -84,7 +86,7 @@ class Doubling(Pieces):
     def measure(self, path: Array) -> tuple[Array, Array, Array]:
         count = len(self._readouts)
         sizes, rounding, costs = np.split(self._norms(path, slice(None)), [count, 2 * count])
-        return sizes, 4 * EPS * (rounding + sizes), costs**2
+        return sizes, 8 * EPS * (rounding + sizes), costs**2
 
     def fill(self, path: Array) -> Array:
         x = np.empty(self._layout.size)
@@ -102,25 +104,19 @@ class Doubling(Pieces):
     def _doubled(self) -> Level | None:
         """The next level, or None where it would be inaccurate."""
         n, last = self._layout.states, self._levels[-1]
-        H, Phi, G = last.block[:, :n, :n], -last.block[:, n:, :n], -last.block[:, n:, n:]
         try:
-            damping = inverse(np.eye(n) + G @ H)
-        except Unsuited:
+            block, middle = _joined(last.block[0], rounds=3, rounded=wide)
+            # Fewer rounds make the coarser copy reveal a refinement that has not converged.
+            block = np.stack([block, _joined(last.block[1], rounds=1, rounded=coarse)[0]])
+        except np.linalg.LinAlgError:
             return None
-        damped, pulled = damping @ Phi, damping.mT @ Phi.mT
-        middle_state = np.concatenate([damped, G @ pulled], axis=2)
-        middle_costate = np.concatenate([-H @ damped, pulled], axis=2)
-        block = block_of(
-            Phi @ damped, G + Phi @ middle_state[..., n:], H - Phi.mT @ middle_costate[..., :n]
-        )
-        block[1] = coarse(block[1])
         rounded = block[0].astype(float)
         if not np.isfinite(rounded).all():
             return None
         if np.abs(np.linalg.eigvals(rounded[n:, :n])).max() > MAX_GROWTH:
             return None
         halves = np.stack([np.eye(2 * n), np.eye(2 * n)])
-        halves[0, n:], halves[1, :n] = middle_costate[0], middle_state[0]
+        halves[0, n:], halves[1, :n] = middle[n:], middle[:n]
 
         # Splitting a pair rounds each product, and each error reaches x as that entry would.
         count = len(self._readouts)
@@ -174,6 +170,20 @@ class Doubling(Pieces):
                 for table, output in zip(tables[j], outputs, strict=True):
                     _scatter(pairs, table.reshape(-1, width).T.copy(), starts, output)
                 pairs, starts = pairs[:0], starts[:0]
+
+
+def _joined(block: Array, rounds: int, rounded: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """The block of two such pieces in a row, and the map from its pair to the middle (s, p)."""
+    n = len(block) // 2
+    H, Phi, G = block[:n, :n], -block[n:, :n], -block[n:, n:]
+    coupling, sides = np.eye(2 * n, dtype=Wide), np.zeros_like(block)
+    coupling[:n, n:], coupling[n:, :n] = -G, H
+    sides[:n, :n], sides[n:, n:] = Phi, Phi.T
+    middle = rounded(solve(coupling, sides, rounds))
+    joined = -np.vstack([Phi.T @ middle[n:], Phi @ middle[:n]])
+    joined[:n, :n] += H
+    joined[n:, n:] -= G
+    return rounded(joined), middle
 
 
 def _scatter(pairs: Array, table: Array, starts: Array, output: Array) -> None:

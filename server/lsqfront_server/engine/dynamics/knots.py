@@ -96,11 +96,10 @@ class KnotSystem:
         n, path, z = self._states, self.path(vector), self.multipliers(vector)
         product = np.zeros_like(path)
         pairs_of(product)[:] = self.pieces.act(pairs_of(path), coarsely)
-        product[-1, n:] = self.pieces.final_cost @ path[-1, n:]
+        rounded = coarse if coarsely else wide
+        product[-1, n:] = rounded(self.pieces.final_cost) @ path[-1, n:]
         np.add.at(product[:, n:], self._knots, self._rows.C * z[:, None])
-        if coarsely:
-            product = coarse(product)
-        product += np.roll(path, n, axis=1)
+        product = rounded(product) + np.roll(path, n, axis=1)
         reached = each(self._rows.C[:, None], path[self._knots, n:])[:, 0]
         return side - np.append(product, reached - self._slack * z)
 

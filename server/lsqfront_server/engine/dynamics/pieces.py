@@ -28,6 +28,8 @@ class Pieces(ABC):
     """For each knot, about how far a unit of cost moves each state."""
     final_cost: Array
     """The matrix of the cost on the last state."""
+    blur: float
+    """The relative error that comes from inverting the cost on the inputs."""
 
     @abstractmethod
     def blocks(self, run: slice) -> Array:

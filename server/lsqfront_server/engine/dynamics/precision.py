@@ -10,6 +10,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.method import Unsuited
 
 Wide = np.longdouble
+WIDE_EPS = float(np.finfo(Wide).eps)
 COARSE_BITS = 11
 
 
@@ -23,26 +24,29 @@ def coarse(values: Array) -> Array:
     return lifted - (lifted - values)
 
 
-def inverse(matrices: Array) -> Array:
-    """Inverts a stack in double precision, which LAPACK has, and refines by Newton's method."""
-    try:
-        result = wide(np.linalg.inv(matrices.astype(float)))
-    except np.linalg.LinAlgError:
-        raise Unsuited("a Riccati step is singular") from None
-    for _ in range(2):
-        defect = np.eye(matrices.shape[-1]) - matrices @ result
-        result += result @ defect
-    # These products do not change with the units of the states.
-    if not np.abs(defect * defect.mT).max() < 1e-16:
-        raise Unsuited("a Riccati step is too ill-conditioned")
+def solve(matrix: Array, sides: Array, rounds: int) -> Array:
+    """Solves in double precision, which LAPACK has, and then refines this many times."""
+    rounded = matrix.astype(float)
+    result = wide(np.linalg.solve(rounded, sides.astype(float)))
+    for _ in range(rounds):
+        result += np.linalg.solve(rounded, (sides - matrix @ result).astype(float))
     return result
 
 
-def definite_inverse(matrices: Array, otherwise: str) -> Array:
-    """Inverts positive definite matrices in any units, or declines with the reason given."""
+def definite_inverse(matrices: Array, otherwise: str) -> tuple[Array, float]:
+    """The inverses of definite matrices in any units, and a bound on their relative error.
+
+    Declines, with the reason given, where a matrix is nearly singular.
+    """
+    size = matrices.shape[-1]
     units = np.sqrt(np.diagonal(matrices, axis1=-2, axis2=-1))[..., None]
-    if units.all():
-        scaled = matrices / units / units.mT
-        if np.linalg.eigvalsh(scaled.astype(float)).min() > 1e-12:
-            return np.asarray(inverse(scaled) / units / units.mT)
-    raise Unsuited(otherwise)
+    if not units.all():
+        raise Unsuited(otherwise)
+    if np.count_nonzero(matrices) == units.size:
+        return np.eye(size) / units**2, WIDE_EPS
+    scaled = matrices / units / units.mT
+    smallest = float(np.linalg.eigvalsh(scaled.astype(float)).min())
+    if not smallest > 1e-12:
+        raise Unsuited(otherwise)
+    inverse = solve(scaled, np.eye(size), rounds=1 if smallest > 1e-3 else 3)
+    return inverse / units / units.mT, 16 * size * WIDE_EPS / smallest

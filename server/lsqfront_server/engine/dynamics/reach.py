@@ -1,7 +1,7 @@
 """Finds the exact rows that the inputs cannot move, once the rows before them hold.
 
-It follows the subspace in which the state is still free. Orthonormal bases decide each rank, where
-Gramians would square the condition number and grow with the time between targets.
+It follows the subspace in which the state is still free, by Gaussian elimination. An entry counts
+as zero only where its terms cancel, a test that neither units nor the time between targets affect.
 """
 
 from __future__ import annotations
@@ -14,32 +14,19 @@ from lsqfront.arrays import Array
 from lsqfront.ops.dynamics import Dynamics
 from lsqfront_server.engine.dynamics.structure import Rows
 
-NEGLIGIBLE = 1e-13
-
-
-def state_units(A: Array, B: Array) -> Array:
-    """About how far unit inputs move each state in a few steps; 0 where they never do."""
-    A, B = (np.abs(matrix).reshape(-1, *matrix.shape[-2:]).max(axis=0) for matrix in (A, B))
-    A = A / max(np.abs(np.linalg.eigvals(A)).max(), 1.0)
-    units = B.max(axis=1)
-    for _ in range(len(A) - 1):
-        units = np.maximum(units, (A * units).max(axis=1))
-    return np.asarray(units)
+CANCELLED = 1e-13
 
 
 class Reach:
     def __init__(self, dynamics: Dynamics) -> None:
         self._A, self._B = dynamics.A, dynamics.B
         self._is_constant = self._A.ndim == self._B.ndim == 2
-        units = state_units(self._A, self._B)
-        self._moved = units > 0
-        self._units = units[self._moved]
-        self._everything = np.eye(len(self._units))
+        self._everything = np.eye(dynamics.layout.states)
 
     def independent(self, rows: Rows) -> Array:
         """Marks the rows that do not follow from the start, earlier times and earlier rows."""
         order = np.argsort(rows.times, kind="stable")
-        times, C = rows.times[order], _unit_rows(rows.C[order][:, self._moved] * self._units)
+        times, C = rows.times[order], rows.C[order]
         edges = np.flatnonzero(np.diff(times, prepend=-1, append=-1)).tolist()
         free, now = self._everything[:, :0], 0
         marks = np.zeros(len(rows), bool)
@@ -50,7 +37,7 @@ class Reach:
             time = int(times[first])
             if self._is_constant:
                 # By Cayley and Hamilton, more steps than states reach nothing new.
-                case = free.tobytes(), min(time - now, len(self._units))
+                case = free.tobytes(), min(time - now, len(free))
                 if case not in carried:
                     carried[case] = self._carried(free, 0, case[1])
                 free = carried[case]
@@ -75,24 +62,42 @@ class Reach:
         """The free subspace at `stop`, from that at `start`."""
         for time in range(start, stop):
             A, B = (m if m.ndim == 2 else m[time] for m in (self._A, self._B))
-            A = A[self._moved][:, self._moved] * self._units / self._units[:, None]
-            pushes = _unit_rows((B[self._moved] / self._units[:, None]).T).T
-            spanning = np.hstack([A @ free / (np.abs(A).max(initial=0) or 1), pushes])
-            vectors, sizes, _ = np.linalg.svd(spanning, full_matrices=False)
-            free = vectors[:, sizes > NEGLIGIBLE]
+            free = _basis(np.hstack([B, _product(A, free)]))
         return self._everything if free.shape == self._everything.shape else free
 
 
 def _pinned(free: Array, C: Array) -> tuple[Array, Array]:
     """Which rows each take away a free direction, and the directions left."""
     marks = np.zeros(len(C), bool)
-    while (moving := np.linalg.norm(C @ free, axis=1) > NEGLIGIBLE).any():
+    work = np.vstack([_product(C, free), free])
+    while (moving := work[: len(C)].any(axis=1)).any():
         row = int(moving.argmax())
         marks[row] = True
-        free = free @ np.linalg.svd((C[row] @ free)[None])[2][1:].T
-    return marks, free
+        _, work = _eliminated(work, row)
+    return marks, work[len(C) :]
 
 
-def _unit_rows(matrix: Array) -> Array:
-    peaks = np.abs(matrix).max(axis=1, keepdims=True, initial=0)
-    return np.asarray(matrix / np.where(peaks > 0, peaks, 1))
+def _basis(columns: Array) -> Array:
+    """Independent columns with the same span, each with 1 as its largest entry."""
+    basis = [columns[:, :0]]
+    while columns.any():
+        pivot, columns = _eliminated(columns, int(np.abs(columns).max(axis=1).argmax()))
+        basis.append(pivot)
+    return np.hstack(basis)
+
+
+def _eliminated(columns: Array, row: int) -> tuple[Array, Array]:
+    """The column that leads in a row, and the others once it has cleared that row."""
+    lead = int(np.abs(columns[row]).argmax())
+    pivot = columns[:, [lead]] / columns[row, lead]
+    others = np.delete(columns, lead, axis=1)
+    update = pivot * others[row]
+    return pivot, _flushed(others - update, np.abs(update))
+
+
+def _product(left: Array, right: Array) -> Array:
+    return _flushed(left @ right, np.abs(left) @ np.abs(right))
+
+
+def _flushed(sums: Array, terms: Array) -> Array:
+    return np.where(np.abs(sums) > CANCELLED * terms, sums, 0.0)

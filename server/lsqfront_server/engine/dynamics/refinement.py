@@ -50,7 +50,7 @@ def refine(system: KnotSystem, side: Array) -> Refined:
     coarse_step = system.coarse_error(side, vector)
     noise = pieces.change(system.path(coarse_step))
     share = NOISE_MARGIN / 2**COARSE_BITS
-    error = summary.relative_error(2 * moved + share * noise + rounding, sizes)
+    error = summary.relative_error(2 * moved + share * noise + rounding, sizes) + pieces.blur
     if not shrinks and changes[-1] > max(summary.relative_error(noise, sizes), 64 * EPS):
         # Steps that neither shrink nor are noise creep towards an answer at an unknown distance.
         error = max(error, 1.0)

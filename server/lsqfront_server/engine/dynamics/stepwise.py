@@ -6,9 +6,8 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops.dynamics import each
-from lsqfront_server.engine.dynamics.pieces import Pieces, block_of, pairs_of
-from lsqfront_server.engine.dynamics.precision import Wide, coarse, definite_inverse
-from lsqfront_server.engine.dynamics.reach import state_units
+from lsqfront_server.engine.dynamics.pieces import Pieces, block_of
+from lsqfront_server.engine.dynamics.precision import Wide, coarse, definite_inverse, wide
 from lsqfront_server.engine.dynamics.structure import Running, Structure
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Targets, norm
@@ -38,11 +37,11 @@ class Stepwise(Pieces):
                 if reference is not None:
                     self._pulls[cost.source] += each(weighted, reference)
         self._Q, self.final_cost = _at(costs["state"], slice(-1)), _at(costs["state"], -1)
-        self._compliance = definite_inverse(costs["input"], "some input has no cost")
+        self._compliance, self.blur = definite_inverse(costs["input"], "some input has no cost")
 
         self.times = np.arange(steps + 1)
         efforts = np.sqrt(np.diagonal(self._compliance, axis1=-2, axis2=-1)).astype(float)
-        units = state_units(self._A, self._B * efforts[..., None, :])
+        units = _state_units(self._A, self._B * efforts[..., None, :])
         self.scales = np.broadcast_to(np.where(units > 0, units, 1.0), (steps + 1, n))
 
     def blocks(self, run: slice) -> Array:
@@ -52,10 +51,9 @@ class Stepwise(Pieces):
 
     def act(self, pairs: Array, coarsely: bool) -> Array:
         states, costates = np.hsplit(pairs, 2)
-        inputs, stiffness = self._inputs(costates), each(self._Q, states)
-        if coarsely:
-            inputs, stiffness = coarse(inputs), coarse(stiffness)
-        pulled = stiffness - each(self._A.mT, costates)
+        rounded = coarse if coarsely else wide
+        inputs = each(self._compliance, rounded(each(self._B.mT, costates)))
+        pulled = each(rounded(self._Q), states) - each(self._A.mT, costates)
         return np.hstack([pulled, -each(self._A, states) - each(self._B, inputs)])
 
     def forcing(self) -> Array:
@@ -86,17 +84,24 @@ class Stepwise(Pieces):
     def costates(self, path: Array) -> Array:
         return path[1:, : self._layout.states].astype(float).ravel()
 
-    def _inputs(self, costates: Array, pull: Array | float = 0.0) -> Array:
-        return each(self._compliance, each(self._B.mT, costates) + pull)
-
     def _trajectory(self, path: Array) -> dict[str, Array]:
         n = self._layout.states
-        inputs = self._inputs(pairs_of(path)[:, n:], self._pulls["input"])
+        inputs = each(self._compliance, each(self._B.mT, path[1:, :n]) + self._pulls["input"])
         return {"state": path[:, n:].astype(float), "input": inputs.astype(float)}
 
     def _block_norms(self, states: Array, inputs: Array) -> Array:
         groups = np.hsplit(states, np.cumsum(self._layout.groups)[:-1])
         return np.array([norm(block.ravel()) for block in (*groups, inputs)])
+
+
+def _state_units(A: Array, B: Array) -> Array:
+    """About how far unit inputs move each state in a few steps; 0 where they never do."""
+    A, B = (np.abs(matrix).reshape(-1, *matrix.shape[-2:]).max(axis=0) for matrix in (A, B))
+    A = A / max(np.abs(np.linalg.eigvals(A)).max(), 1.0)
+    units = B.max(axis=1)
+    for _ in range(len(A) - 1):
+        units = np.maximum(units, (A * units).max(axis=1))
+    return np.asarray(units)
 
 
 def _at(matrices: Array, times: slice | int) -> Array:

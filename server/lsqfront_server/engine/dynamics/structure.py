@@ -120,17 +120,19 @@ class Structure:
             and np.array_equal(outputs.C, np.eye(self.layout.states))
         )
 
-    def _whole_norm(self, term: int) -> list[Running]:
-        return [
-            Running(term, "state", np.eye(self.layout.states), is_identity=True),
-            Running(term, "input", np.eye(self.layout.inputs), is_identity=True),
-        ]
+    def _whole_norm(self, term: int, weights: Array | None = None) -> list[Running]:
+        costs = []
+        for source, width in ("state", self.layout.states), ("input", self.layout.inputs):
+            rows = None if weights is None else self.layout.read(weights, source)
+            if rows is None or rows.any():
+                costs.append(Running(term, source, np.eye(width), rows, is_identity=True))
+        return costs
 
     def _read(self, index: int, part: Part) -> None:
         outputs, weights = part.operator, part.row_weights
         is_term = index < len(self.model.terms)
-        if is_term and isinstance(outputs, Identity) and weights is None:
-            self.running += self._whole_norm(index)
+        if is_term and isinstance(outputs, Identity):
+            self.running += self._whole_norm(index, weights)
         elif not isinstance(outputs, Outputs) or outputs.layout != self.layout:
             raise Unsuited(f"{part.name!r} is not an Outputs of the trajectory")
         elif is_term and outputs.times is None:

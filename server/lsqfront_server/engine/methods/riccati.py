@@ -114,11 +114,11 @@ class Steering(System):
         structure, active = self._structure, self._active
         system = self._system(targets)
         start, values = structure.side(targets, structure.start_part), structure.values(targets)
-        shifts = np.zeros_like(values)
+        shifts, blur = np.zeros_like(values), 0.0
         refined = refine(system, system.side(start, values[active]))
         gaps = self._gaps(system, refined, values)
         if gaps.any() and self._priority.any():
-            shifts = self._compromise(system, gaps)
+            shifts, blur = self._compromise(system, gaps)
             refined = refine(system, system.side(start, (values + shifts)[active]))
             if self._gaps(system, refined, values + shifts).any():
                 raise Unsuited("it found no compromise between the targets")
@@ -132,7 +132,7 @@ class Steering(System):
         misses = np.where(active, shifts + self._slack * z, reached - values)
         misses[self._dependent] = shifts[self._dependent]
         costs = self._costs(targets, refined, values, misses)
-        answer = Answer(None, refined.error, costs, iterations=refined.rounds)
+        answer = Answer(None, refined.error + blur, costs, iterations=refined.rounds)
         if goal.needs_x and math.isfinite(refined.error):
             answer.x = system.pieces.fill(system.path(refined.vector))
             answer.multipliers = self._multipliers(system, refined, z)
@@ -175,8 +175,8 @@ class Steering(System):
         gaps = aims - parts.sum(axis=1)
         return np.where(np.abs(gaps) > allowed, gaps, 0)
 
-    def _compromise(self, system: KnotSystem, gaps: Array) -> Array:
-        """The shifts of least weighted norm that make the first tier's values reachable."""
+    def _compromise(self, system: KnotSystem, gaps: Array) -> tuple[Array, float]:
+        """The least shifts that make the first tier's values reachable, and their error."""
         structure, dependent = self._structure, self._dependent
         if len(self._method.dependent(structure.is_constraint)):
             raise Unsuited("both the constraints and the first tier have dependent rows")
@@ -192,8 +192,8 @@ class Steering(System):
         ):
             raise Unsuited("the first tier's targets conflict with constraints")
         give = np.divide(relations, self._priority, out=0 * relations, where=self._priority > 0)
-        stiffness = definite_inverse(relations @ give.T, "the first tier is ill-conditioned")
-        return np.asarray(give.T @ (stiffness @ gaps))
+        stiffness, blur = definite_inverse(relations @ give.T, "the first tier is ill-conditioned")
+        return give.T @ (stiffness @ gaps), blur
 
     def _infeasible(self, system: KnotSystem, refined: Refined, gaps: Array) -> Answer:
         """Names the rows that miss, with those that they depend on."""
