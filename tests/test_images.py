@@ -192,6 +192,18 @@ def test_a_start_never_changes_the_answer(local, start, weight):
     assert_vouched_for(solution, factored(image, known, weight))
 
 
+@pytest.mark.parametrize("weight", [1e-3, 1e3, INF])
+def test_an_image_from_its_gradients_and_a_few_pixels(local, weight):
+    image, known = picture((31, 40)), scattered((31, 40), 0.02)
+    differences = lf.ops.GridDifferences(image.shape, diagonals=True)
+    slopes = {"smooth": lf.Term(differences, differences @ image.ravel())}
+    problem = restore_image(image, known).extended(slopes)
+    solution = local.solve(problem, {"smooth": weight})
+    assert solution.method == "multigrid"
+    assert_vouched_for(solution, image)
+    assert_vouched_for(local.solve(problem, {"fit": 0, "smooth": weight}), image - image.mean())
+
+
 def test_no_known_pixel_gives_the_least_norm_answer(local):
     assert not local.solve(restore_image(np.full((30, 30), np.nan))).x.any()
 

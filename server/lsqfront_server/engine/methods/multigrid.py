@@ -1,14 +1,16 @@
-"""Minimises λ‖Dx‖² + Σₖ λₖ Σᵢ wₖᵢ(xᵢ − bₖᵢ)² for grid differences D, by multigrid inside CG.
+"""Minimises λ‖Dx − c‖² + Σₖ λₖ Σᵢ wₖᵢ(xᵢ − bₖᵢ)² for grid differences D, by multigrid inside CG.
 
 The terms on single cells merge into one mass and target for each cell, so the normal equations
-are (diag(mass) + DᵀD) x = mass · target. In a limit, cells that are settled before D has a say
-get an infinite mass, and cells that are settled after it only choose a constant.
+are (diag(mass) + DᵀD) x = mass · target + Dᵀc. In a limit, cells that are settled before D has
+a say get an infinite mass, and terms that come after it only choose the constant in x.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,7 +19,7 @@ from lsqfront.arrays import Array
 from lsqfront.ops import Identity
 from lsqfront.ops.grid import GridDifferences
 from lsqfront_server.engine.linalg.cg import EigenvalueMemory, conjugate_gradients
-from lsqfront_server.engine.linalg.multigrid.field import Field, merged, overlaid
+from lsqfront_server.engine.linalg.multigrid.field import Equation, Field, merged, overlaid
 from lsqfront_server.engine.linalg.multigrid.iteration import GridIteration, Layout
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets
@@ -25,7 +27,6 @@ from lsqfront_server.engine.weights import Weights
 
 BYTES_PER_CELL = 100
 MAX_ITERATIONS = 200
-OVERSHOOT = 0.5
 SINGLE_PRECISION_SIDE = 16_384
 """The condition number grows as the square of the longest side; beyond this it needs double."""
 SMALLEST_EIGENVALUE = 0.4
@@ -40,7 +41,7 @@ class Multigrid(Method):
         self.smooth, differences = _find_differences(model)
         self.layout = Layout(differences.grid, differences.diagonals)
         self.eigenvalues = EigenvalueMemory()
-        self.idle: dict[type, list[GridIteration]] = defaultdict(list)
+        self._idle: dict[type, list[GridIteration]] = defaultdict(list)
         self._fields: WeakKeyDictionary[Targets, dict[int, Field]] = WeakKeyDictionary()
 
     def at(self, weights: Weights) -> System:
@@ -53,7 +54,7 @@ class Multigrid(Method):
 
     @property
     def nbytes(self) -> int:
-        held = sum(iteration.nbytes for idle in self.idle.values() for iteration in idle)
+        held = sum(iteration.nbytes for idle in self._idle.values() for iteration in idle)
         return held + 8 * self.model.size * sum(map(len, self._fields.values()))
 
     def field(self, term: int, targets: Targets) -> Field:
@@ -69,36 +70,54 @@ class Multigrid(Method):
             fields[term] = Field(spread(weights), spread(target))
         return fields[term]
 
+    def towards_zero(self) -> Field:
+        """The field of ‖x‖²."""
+        size, spread = self.model.size, self.layout.spread
+        return Field(spread(np.ones(size, bool)), spread(np.zeros(size)))
+
+    @contextmanager
+    def borrowed(self, precision: type) -> Iterator[GridIteration]:
+        """Work arrays that no other thread is using. Fresh memory costs as much as a solve."""
+        try:
+            iteration = self._idle[precision].pop()
+        except IndexError:
+            iteration = GridIteration(self.layout, precision)
+        yield iteration
+        self._idle[precision].append(iteration)
+
 
 class _GridSystem(System):
     def __init__(self, method: Multigrid, weights: Weights) -> None:
         self._method, self._weights = method, weights
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
-        method, smooth = self._method, self._method.smooth
-        if targets.terms[smooth] is not None:
-            raise Unsuited("the differences have a right-hand side")
+        smooth = self._method.smooth
         tiers = iter(self._weights.tiers())
         pins: Field | None = None
         for tier in tiers:
-            field, scale = self._merged(tier, targets)
+            field, weight = self._merged(tier, targets)
             if tier[smooth]:
-                scale = scale / float(tier[smooth])
+                scale = weight / float(tier[smooth])
                 break
             if field is not None:
-                pins = field.support() if pins is None else overlaid(pins, field, 1.0).support()
+                pins = (field if pins is None else overlaid(pins, field, 1.0)).support()
         else:
             return self._settled(0.0 if pins is None else pins.target)
-        if pins is not None and pins.weights.all():
-            return self._settled(pins.target)
-        if pins is not None:
-            field, scale = (pins, math.inf) if field is None else (overlaid(pins, field, scale), 1)
-        if field is None:
+
+        if pins is None and field is None:
             later = (self._merged(tier, targets)[0] for tier in tiers)
-            return self._settled(next((f.mean for f in later if f is not None), 0.0))
-        if field.peak == 0:
-            return self._settled(0.0)
-        return self._iterated(field, min(scale, 1e300), targets, goal)
+            field = next(filter(None, later), None) or self._method.towards_zero()
+        elif pins is not None and pins.weights.all():
+            return self._settled(pins.target)
+        elif pins is not None and field is not None:
+            field, scale = overlaid(pins, field, scale), 1.0
+        elif pins is not None:
+            field, scale = pins, math.inf
+        assert field is not None
+        source = self._source(targets)
+        if source is None and (scale == 0 or field.peak == 0):
+            return self._settled(field.mean)
+        return self._iterated(Equation(field, min(scale, 1e300), source), targets, goal)
 
     def _merged(self, tier: Array, targets: Targets) -> tuple[Field | None, float]:
         """The tier's terms on single cells as one field, and the weight of that field."""
@@ -107,44 +126,39 @@ class _GridSystem(System):
         pairs = [(field, weight) for field, weight in pairs if field.total > 0]
         return merged(pairs) if pairs else (None, 0.0)
 
+    def _source(self, targets: Targets) -> Array | None:
+        """Dᵀc, unless that is zero."""
+        method = self._method
+        slopes = targets.terms[method.smooth]
+        source = None if slopes is None else method.model.terms[method.smooth].pull_back(slopes)
+        return method.layout.spread(source) if source is not None and source.any() else None
+
     def _settled(self, cells: Array | float) -> Answer:
         """An x that is a weighted mean of the data, and so needs no iteration."""
         layout = self._method.layout
-        return Answer(layout.flatten(np.full(layout.shape, cells)), 4 * EPS)
+        return Answer(layout.flatten(np.full(layout.shape, cells)), 64 * EPS)
 
-    def _iterated(self, field: Field, scale: float, targets: Targets, goal: Goal) -> Answer:
+    def _iterated(self, equation: Equation, targets: Targets, goal: Goal) -> Answer:
         """Tries single precision and the given start, and falls back on double and its own."""
-        precision = np.float32 if max(field.target.shape) <= SINGLE_PRECISION_SIDE else np.float64
-        answer = self._descend(field, scale, targets, goal, precision)
-        if answer.error <= goal.tol or (precision is np.float64 and goal.start is None):
+        is_long = max(self._method.layout.shape) > SINGLE_PRECISION_SIDE
+        answer = self._descend(equation, targets, goal, np.float64 if is_long else np.float32)
+        if answer.error <= goal.tol or (is_long and goal.start is None):
             return answer
-        again = self._descend(field, scale, targets, Goal(goal.tol), np.float64)
+        again = self._descend(equation, targets, Goal(goal.tol), np.float64)
         again.iterations += answer.iterations
         return again if again.error < answer.error else answer
 
-    def _descend(
-        self, field: Field, scale: float, targets: Targets, goal: Goal, precision: type
-    ) -> Answer:
+    def _descend(self, equation: Equation, targets: Targets, goal: Goal, precision: type) -> Answer:
         method, layout = self._method, self._method.layout
-        idle = method.idle[precision]
-        try:
-            iteration = idle.pop()
-        except IndexError:
-            iteration = GridIteration(layout, precision)
-        iteration.pose(field, scale)
-        start = goal.start
-        if start is None:
-            is_light = scale * field.total < 1e-3 * field.target.size
-            start = layout.flatten(np.full(layout.shape, field.mean) if is_light else field.target)
+        start = layout.flatten(equation.guess()) if goal.start is None else goal.start
         usual = SMALLEST_EIGENVALUE / (3 if layout.diagonals else 1)
         smallest = method.eigenvalues.recall(self._weights.values) or usual
-        outcome = conjugate_gradients(
-            iteration, start, goal.tol, smallest, MAX_ITERATIONS, OVERSHOOT
-        )
+        with method.borrowed(precision) as iteration:
+            iteration.pose(equation)
+            outcome = conjugate_gradients(iteration, start, goal.tol, smallest, MAX_ITERATIONS)
+            costs = self._costs(iteration, equation.field, targets, outcome.x)
         if outcome.iterations and outcome.error <= goal.tol:
             method.eigenvalues.record(self._weights.values, outcome.smallest)
-        costs = self._costs(iteration, field, targets, outcome.x)
-        idle.append(iteration)
         return Answer(
             outcome.x,
             outcome.error,
@@ -158,11 +172,9 @@ class _GridSystem(System):
         method = self._method
         costs = np.zeros(len(targets.terms))
         for index, (term, target) in enumerate(zip(method.model.terms, targets.terms, strict=True)):
-            if index == method.smooth:
-                costs[index] = iteration.roughness
-            elif target is None and term.row_weights is None:
-                costs[index] = iteration.size
-            elif method.field(index, targets) is field:
+            if target is None and term.row_weights is None:
+                costs[index] = iteration.roughness if index == method.smooth else iteration.size
+            elif index != method.smooth and method.field(index, targets) is field:
                 costs[index] = iteration.fit
             else:
                 misfit = term.misfit(x, target)

@@ -51,6 +51,24 @@ class Field:
         return self if self.weights.dtype == bool else Field(frozen(self.weights > 0), self.target)
 
 
+@dataclass(frozen=True)
+class Equation:
+    """(diag(mass) + L) x = mass · target + source, with mass = scale · weights.
+
+    A source sums to zero. A scale of 0 is the limit, where the field only fixes the constant.
+    """
+
+    field: Field
+    scale: float
+    source: Array | None = None
+
+    def guess(self) -> Array:
+        """The data where they have weight enough to hold x, and otherwise their mean."""
+        field = self.field
+        is_light = self.scale * field.total < 1e-3 * field.target.size
+        return np.full(field.target.shape, field.mean) if is_light else field.target
+
+
 def merged(pairs: list[tuple[Field, float]]) -> tuple[Field, float]:
     """One field and weight whose cost differs by a constant from the weighted sum of these."""
     if len(pairs) == 1:

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from lsqfront.arrays import Array
+from lsqfront.arrays import Array, frozen
 from lsqfront_server.engine.linalg.cg import Iteration
 from lsqfront_server.engine.linalg.multigrid import passes
 from lsqfront_server.engine.linalg.multigrid.cycle import Cycle
-from lsqfront_server.engine.linalg.multigrid.field import Field
+from lsqfront_server.engine.linalg.multigrid.field import Equation
 from lsqfront_server.engine.linalg.multigrid.slabs import over_slabs
 from lsqfront_server.engine.model import EPS
 
@@ -72,8 +72,10 @@ class GridIteration(Iteration):
     def nbytes(self) -> int:
         return self._cycle.nbytes + 3 * self._p.nbytes
 
-    def pose(self, field: Field, scale: float) -> None:
-        """Takes up the equation with mass = scale · weights."""
+    def pose(self, equation: Equation) -> None:
+        field, scale, source = equation.field, equation.scale, equation.source
+        self._source = frozen(np.empty((0, 0, 0))) if source is None else source
+        self._peak = max(field.peak, float(np.abs(self._source).max(initial=0.0)))
         self._field, self._scale, self._is_coarsened = field, scale, False
         # With next to no mass, rounding in the residual would swamp the mean of x. The mean then
         # comes from Σw(target − x) = 0, and CG is deflated so as to leave that sum alone.
@@ -84,7 +86,7 @@ class GridIteration(Iteration):
 
     def restart(self, x: Array) -> None:
         self._x, self._change_norm, self._steps = self._layout.spread(x), 0.0, 0
-        self._unit = self._field.peak
+        self._unit = self._peak
         balance, fit, roughness, size, squares = self._measure()
         self.fit, self.roughness, self.size = (
             cost * self._unit * self._unit for cost in (fit, max(roughness, 0.0), size)
@@ -130,8 +132,9 @@ class GridIteration(Iteration):
 
     def _measure(self) -> list[float]:
         field = self._field
-        given = self._x, self._layout.diagonals, field.target, field.weights, self._scale
-        sums = over_slabs(passes.measure, self._shape, *given, 1 / self._unit, self._mass, self._r)
+        given = self._x, self._layout.diagonals, self._source, field.target, field.weights
+        factors = self._scale, 1 / self._unit
+        sums = over_slabs(passes.measure, self._shape, *given, *factors, self._mass, self._r)
         return list(np.sum(sums, axis=0).tolist())
 
     def _unpadded(self, cells: Array) -> Array:

@@ -27,6 +27,7 @@ def measure(
     stop: int,
     x: Array,
     diagonals: bool,
+    source: Array,
     target: Array,
     weights: Array,
     scale: float,
@@ -36,7 +37,8 @@ def measure(
 ) -> tuple[float, float, float, float, float]:
     """Sets the mass, scale · weights, and the residual of x in units of 1 / per_unit.
 
-    Returns, in those units, Σw(target − x), Σw(target − x)², xᵀLx, xᵀx and Σresidual².
+    Returns, in those units, Σw(target − x), Σw(target − x)², xᵀLx, xᵀx and Σresidual². The
+    source is empty where there is none, and only then is the third sum of any use.
     """
     bends = np.empty(x.shape[2])
     level = x[0, 0, 0]  # L ignores a constant, and taking one off spares xᵀLx its cancellation.
@@ -44,6 +46,9 @@ def measure(
     for i in range(first, stop):
         for j in range(x.shape[1]):
             _laplacian_row(x, i, j, diagonals, bends)
+            if source.size:
+                for k in range(bends.size):
+                    bends[k] -= source[i, j, k]
             for k in range(bends.size):
                 here, weight = x[i, j, k], np.float64(weights[i, j, k])
                 heavy = scale * weight
@@ -101,7 +106,8 @@ def advance(
     for i in range(first, stop):
         for j in range(p.shape[1]):
             if is_first:
-                change[i, j] = 0
+                for k in range(p.shape[2]):
+                    change[i, j, k] = 0
             for k in range(p.shape[2]):
                 change[i, j, k] += length * p[i, j, k]
                 r[i, j, k] -= length * q[i, j, k]
