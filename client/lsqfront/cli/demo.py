@@ -21,7 +21,7 @@ from lsqfront.launch import running_server
 
 CREDIT = "Photograph of a retina by Mikael Häggström (CC0), as shipped with scikit-image."
 KNOWN_SHARE = 0.3
-NOISE = 12.0
+NOISE = 6.0
 WAYPOINTS = 20
 
 
@@ -65,7 +65,7 @@ def _photograph(size: int) -> Array:
 
     middle = transform.resize(data.retina()[205:1205, 205:1205, 1], (size, size))
     darkest, brightest = np.percentile(middle, [0.2, 99.5])
-    return np.asarray(exposure.rescale_intensity(middle, (darkest, brightest), (0.0, 255.0)))
+    return np.asarray(255 * exposure.rescale_intensity(middle, (darkest, brightest)) ** 0.7)
 
 
 def _restore(solver: lf.Solver, photograph: Array, folder: Path) -> dict[str, Any]:

@@ -85,7 +85,7 @@ def fit(
         raise click.UsageError("Give either --degree or --window.")
     table = tables.read_table(source, form)
     if formula:
-        model = _formula_model(table, formula, y, start, loss or "squared", loss_scale)
+        model = _formula_model(table, formula, y, start, loss or "squared", loss_scale, job)
     else:
         response = _response(table, y)
         inputs = table.picked(",".join(x)) if x else table.numeric_columns([response])
@@ -165,7 +165,13 @@ def _filter_model(table: Table, response: Column, driver: Column, window: int) -
 
 
 def _formula_model(
-    table: Table, formula: str, y: str | None, starts: Sequence[str], loss: str, scale: float
+    table: Table,
+    formula: str,
+    y: str | None,
+    starts: Sequence[str],
+    loss: str,
+    scale: float,
+    job: Job,
 ) -> Model:
     start = _parameters(starts)
     *left, right = re.split(r"(?<![<>=!])=(?!=)", formula, maxsplit=1)
@@ -181,15 +187,27 @@ def _formula_model(
     if not columns:
         table.refuse(f"the formula names none of its columns, {tables.listed(table.columns)}.")
     values = _complete_rows(table, list(columns.values()))
+    data = dict(zip(columns, values.T, strict=True))
     problem = lf.NonlinearProblem(
         f"({right}) - ({left[0]})" if left else right.strip(),
         start,
-        data=dict(zip(columns, values.T, strict=True)),
+        data=data,
         terms={"size": lf.Term(lf.ops.Identity(len(start)), weight=0.0)},
         loss=loss,
         loss_scale=scale,
     )
-    return Model(problem, list(start), len(values))
+    explained = left[0].strip() if left else ""
+
+    def draw(path: Path, x: Array) -> None:
+        # Only the solver evaluates formulas, so the model's values are posed as the unknowns.
+        known, unknown = data | dict(zip(start, x, strict=True)), {"fitted_y": data[explained]}
+        with job.solver() as solver:
+            found = solver.solve(lf.NonlinearProblem(f"({right}) - fitted_y", unknown, data=known))
+        fitted, inputs = found["fitted_y"], [name for name in data if name != explained]
+        across, label = (data[inputs[0]], inputs[0]) if len(inputs) == 1 else (fitted, "fit")
+        pictures.draw_fit(path, across, data[explained], fitted, label, columns[explained].name)
+
+    return Model(problem, list(start), len(values), draw if explained in data else None)
 
 
 def _parameters(starts: Sequence[str]) -> dict[str, float]:

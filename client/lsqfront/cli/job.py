@@ -67,6 +67,9 @@ class Job:
         """This job, also drawing its curve to `plot`."""
         return replace(self, curve=(*self.curve, plot)) if plot else self
 
+    def solver(self) -> lf.Solver:
+        return lf.connect(self.server, tls=self.tls) if self.server else lf.local()
+
     def run(
         self,
         problem: AnyProblem,
@@ -82,7 +85,7 @@ class Job:
         fixed = {name: value for name, value in given.items() if name != term}
         accuracy: dict[str, Any] = {"tol": self.tol, "method": self.method}
         front = None
-        with lf.connect(self.server, tls=self.tls) if self.server else lf.local() as solver:
+        with self.solver() as solver:
             if sweep or self.sweeps:
                 previews = bool(self.report or self.save)
                 with _stopping_at_once():
@@ -90,11 +93,10 @@ class Job:
                     front = followed(points, term)
                 self._write(front)
             chosen = None if term in given else self.choose or usual_rule
-            if front is not None and term not in given and self.choose is None:
-                if front.knee is not None:
-                    given, chosen = dict(front.knee.weights), None
-                elif chosen is None:
+            if front is not None and term not in given and chosen is None:
+                if front.knee is None:
                     return Outcome(None, front)
+                given = dict(front.knee.weights)
             with _stopping_at_once(), showing("Solving") as update:
                 options |= accuracy | {"progress": lambda report: update(report.stage, 0)}
                 try:
@@ -162,7 +164,7 @@ job_options = bundle(
             "--weights",
             type=weight_list,
             metavar="LIST",
-            help="Sweep these weights: 0,0.1,inf or FIRST:LAST:COUNT. The answer is the knee.",
+            help="Sweep these weights: 0,0.1,inf or FIRST:LAST:COUNT.",
         ),
         click.option(
             "--choose",

@@ -59,13 +59,13 @@ def draw_flight(
 
 
 def draw_images(path: Path, panels: Mapping[str, Array], credit: str) -> None:
-    """Images of values from 0 to 255 side by side, each above a close-up of its middle."""
+    """Images of values from 0 to 255 side by side, each above a close-up."""
     figure = _figure(4.4 * len(panels), 9)
     for (whole, close), (title, pixels) in zip(
         figure.subplots(2, len(panels)).T, panels.items(), strict=True
     ):
-        middle = tuple(slice(size * 7 // 16, size * 9 // 16) for size in pixels.shape[:2])
-        for axes, shown in ((whole, pixels), (close, pixels[middle])):
+        detail = tuple(slice(size // 16, size // 4) for size in pixels.shape[:2])
+        for axes, shown in ((whole, pixels), (close, pixels[detail])):
             axes.imshow(np.rint(shown).clip(0, 255).astype(np.uint8), "gray", vmin=0, vmax=255)
             axes.set_axis_off()
         whole.set_title(title)

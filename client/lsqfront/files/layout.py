@@ -122,7 +122,7 @@ def _is_title(row: Row) -> bool:
 
 def _is_comment(row: Row) -> bool:
     """A line that starts with #, unless the rest of it shows that "#7" is a row's label."""
-    if not row.cells or not _COMMENT.match(row.cells[0]):
+    if not row.cells or row.cells[0][:1] != "#" or not _COMMENT.match(row.cells[0]):
         return False
     return row.cells[0][1:2] in ("", " ", "#") or not any(map(is_number, row.cells[1:]))
 

@@ -24,6 +24,7 @@ from lsqfront.output import atomic_path, spreadsheet_text
 
 READABLE = (".csv", ".tsv", ".tab", ".txt", ".dat", ".xlsx")
 WRITABLE = (".csv", ".tsv", ".xlsx")
+ROWS_AT_ONCE = 10_000
 XLSX_ROWS, XLSX_COLUMNS = 1_048_576, 16_384
 
 
@@ -168,17 +169,19 @@ def read_table(path: Path, form: TableFormat | None = None) -> Table:
     return Table(path, columns, [row.line for row in data], form.decimal, separator == ";")
 
 
-def write_table(path: Path, names: Sequence[str] | None, columns: Sequence[Any]) -> None:
+def write_table(path: Path, names: Sequence[str], columns: Sequence[Any]) -> None:
     """Writes CSV, TSV or xlsx. Numbers keep every digit, and text stays text in a spreadsheet."""
-    rows = [list(names)] if names else []
-    rows += map(list, zip(*(np.asarray(column).tolist() for column in columns), strict=True))
+    arrays = [np.asarray(column) for column in columns]
     with atomic_path(path) as draft:
         if suffix(path) == ".xlsx":
-            _write_workbook(draft, rows)
+            _write_workbook(draft, names, arrays)
             return
         with open(draft, "w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file, delimiter="\t" if suffix(path) == ".tsv" else ",")
-            writer.writerows(map(_written, row) for row in rows)
+            writer.writerow(map(spreadsheet_text, names))
+            for start in range(0, len(arrays[0]), ROWS_AT_ONCE):
+                block = (_written(array[start : start + ROWS_AT_ONCE]) for array in arrays)
+                writer.writerows(zip(*block, strict=True))
 
 
 def listed(columns: Sequence[Column]) -> str:
@@ -198,17 +201,18 @@ def _without_unit(name: str) -> str:
     return re.sub(r"(?<=.)[(\[][^()\[\]]*[)\]]$", "", cells.name_key(name))
 
 
-def _written(value: Any) -> Any:
-    if isinstance(value, str):
-        return spreadsheet_text(value)
-    return "" if math.isnan(value) else value
+def _written(values: Array) -> Iterable[Any]:
+    if values.dtype.kind == "U":
+        return map(spreadsheet_text, values.tolist())
+    return np.where(np.isnan(values), "", values.astype(object)).tolist()
 
 
-def _write_workbook(path: Path, rows: Sequence[Sequence[Any]]) -> None:
+def _write_workbook(path: Path, names: Sequence[str], columns: Sequence[Array]) -> None:
     import openpyxl
 
-    if len(rows) > XLSX_ROWS or len(rows[0]) > XLSX_COLUMNS:
+    if len(columns[0]) >= XLSX_ROWS or len(columns) > XLSX_COLUMNS:
         raise ProblemError("The result does not fit in a worksheet; write .csv instead.")
+    rows = [names, *zip(*(column.tolist() for column in columns), strict=True)]
     book = openpyxl.Workbook()
     for line, row in enumerate(rows, start=1):
         for position, value in enumerate(row, start=1):
