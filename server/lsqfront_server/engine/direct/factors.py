@@ -6,7 +6,6 @@ Refinement against the exact system takes the regularisation back out.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -15,9 +14,9 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import splu
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg import cholesky
+from lsqfront_server.engine.linalg import cholesky, scaling
 from lsqfront_server.engine.linalg.border import Border, long_row_length
-from lsqfront_server.engine.linalg.saddle import Saddle
+from lsqfront_server.engine.linalg.saddle import Saddle, leaves_x_free
 from lsqfront_server.engine.method import Unsuited
 
 MAX_LU_FLOPS = 4e10
@@ -96,6 +95,35 @@ class Augmented(Regularised):
         return both[gap.size :], both[: gap.size] * self._unit
 
 
+class Rescaled(Regularised):
+    """A solver for the system whose rows and columns are multiplied by these numbers."""
+
+    def __init__(self, build: Callable[[], Regularised], rows: Array, columns: Array) -> None:
+        self._inner, self._rows, self._columns = build(), rows, columns
+        self.cap, self.nbytes = self._inner.cap, self._inner.nbytes
+
+    def solve(self, gap: Array, gradient: Array) -> tuple[Array, Array]:
+        x, y = self._inner.solve(gap * self._rows, gradient * self._columns)
+        return x * self._columns, y * self._rows
+
+
+def least_norm_candidates(
+    saddle: Saddle, memory_bytes: int, use_qr: bool, cautious: bool
+) -> Iterator[Callable[[], Regularised]]:
+    """Solvers in the user's variables, where the curvature is even; then in the balanced ones."""
+    assert saddle.curvature is not None
+    light = float(saddle.curvature.min())
+    columns = -(np.frexp(saddle.curvature)[1] // 2)
+    matrix = scaling.scaled(saddle.matrix, np.zeros(saddle.fixed, dtype=np.int32), columns)
+    rows = 1 - np.frexp(abs(matrix).max(axis=1).toarray())[1]
+    matrix = scaling.scaled(saddle.matrix, rows, columns)
+    even = Saddle(matrix, saddle.fixed, saddle.weights, np.ones(columns.size))
+    for build in Factors(even, 1.0, memory_bytes).candidates(use_qr, cautious):
+        yield partial(Rescaled, build, np.ldexp(1.0, rows), np.ldexp(1.0, columns))
+    if light < 1e-2:
+        yield from Factors(saddle, light, memory_bytes).candidates(use_qr, cautious)
+
+
 class Factors:
     """The solvers worth trying on one system. `light` is a typical light weight; the heaviest is 1."""
 
@@ -118,42 +146,69 @@ class Factors:
         matrix = self.saddle.matrix
         return sp.block_array([[None, matrix], [matrix.T.tocsr(), None]], format="csr")
 
-    def candidates(self, use_qr: bool) -> Iterator[Callable[[], Regularised]]:
-        """Constructors, each of which may raise `Unsuited`."""
+    def candidates(self, use_qr: bool, cautious: bool) -> Iterator[Callable[[], Regularised]]:
+        """Constructors, which may raise `Unsuited`. A cautious one bears dependent rows."""
         light, analysis = self.light, self._analysis
         least_norm = self.saddle.curvature is not None
         if analysis is None:
-            yield partial(Augmented, self, 1.0, 1e8 if least_norm else 1e6, 1e-8, pivot=False)
+            yield partial(Augmented, self, 1.0, 1e10, 1e-11, pivot=False)
             analysis = cholesky.Analysis(self.off_diagonal(), quasi_definite=True)
-            yield from self._pivoted_candidates(analysis)
+            yield from self._pivoted_candidates(analysis, cautious)
             return
         analysis.require_fit(self.memory_bytes)
         size = self.saddle.matrix.shape[1]
-        is_thin = self.saddle.fixed > size / 4 and analysis.flops < THIN * size
+        is_thin = self.saddle.fixed > size / 4 and analysis.flops < THIN * size and not least_norm
         if is_thin:
-            yield from self._pivoted_candidates(analysis)
-        yield partial(Eliminated, self, 1e11 if least_norm else 1e7, 2.0**-44, self._cholesky)
+            yield from self._pivoted_candidates(analysis, cautious)
+        cap = 1e11 * light if least_norm else 1e7
+        yield partial(Eliminated, self, cap, 2.0**-44, self._cholesky)
         if light < 1e-6 and not least_norm:
             yield partial(Eliminated, self, 1e9 * light, 2.0**-46, self._cholesky)
         if use_qr and analysis.flops < MAX_QR_FLOPS and 6 * analysis.nbytes < self.memory_bytes:
-            yield partial(Eliminated, self, 1e22 if least_norm else 1e10, 1e-24, _orthogonal)
+            yield partial(
+                Eliminated, self, 1e22 * light if least_norm else 1e10, 1e-24, _orthogonal
+            )
             if light < 1e-6 and not least_norm:
                 yield partial(Eliminated, self, 1e18 * light, 1e-26, _orthogonal)
         if not is_thin:
-            yield from self._pivoted_candidates(analysis)
+            yield from self._pivoted_candidates(analysis, cautious)
 
-    def _pivoted_candidates(self, cost: cholesky.Analysis) -> Iterator[Callable[[], Regularised]]:
-        if cost.flops > MAX_LU_FLOPS or 200 * cost.entries > 2 * self.memory_bytes:
+    def _pivoted_candidates(
+        self, cost: cholesky.Analysis, cautious: bool
+    ) -> Iterator[Callable[[], Regularised]]:
+        if cost.flops > MAX_LU_FLOPS or 100 * cost.entries > self.memory_bytes:
             return
         pivoted = partial(Augmented, self, pivot=True)
-        balanced = self.light**0.5
-        yield partial(pivoted, balanced, 1e30 * balanced, 1e-40 * balanced)
+        light, balanced = self.light, self.light**0.5
+        if not cautious:
+            yield partial(pivoted, balanced, 1e30 * balanced, 1e-40 * balanced)
         if self.saddle.curvature is not None:
-            yield partial(pivoted, 1e11, 1e23, 0.0)
+            yield partial(pivoted, 1e11 * light, 1e23 * light, 0.0)
             return
-        yield partial(pivoted, 1e-10, 1e3, 1e-23)
-        yield partial(pivoted, 1e6 * self.light, 1e19 * self.light, 1e-7 * self.light)
         yield partial(pivoted, balanced, 1e13 * balanced, 1e-13 * balanced)
+        yield partial(pivoted, 1e-10, 1e3, 1e-23)
+        yield partial(pivoted, 1e6 * light, 1e19 * light, 1e-7 * light)
+
+    def nullity(self) -> int | None:
+        """Counts the pivots of AᵀA + shift that grow with the shift; None without a clear gap."""
+        if self._analysis is None or self.long.any():
+            return None
+        gram = self.short.T.tocsr() @ self.short
+        unit = sp.diags_array(np.maximum(gram.diagonal(), 1.0) ** -0.5)
+        gram, identity = unit @ gram @ unit, sp.eye_array(gram.shape[0])
+        try:
+            self._analysis.require_fit(self.memory_bytes / 2)
+            leaves_x_free(self.saddle, Eliminated(self, 1.0, 2.0**-38, self._cholesky))
+            low, high = (
+                self._analysis.factor(gram + shift * identity).pivots()
+                for shift in (2.0**-44, 2.0**-40)
+            )
+        except Unsuited:
+            return None
+        shares = np.log2(high / low) / 4
+        # Two pivots may share one null vector. The rest are rounded singly, lest noise add up.
+        count = np.where(np.abs(shares - shares.round()) < 0.02, shares.round(), shares).sum()
+        return round(count) if abs(count - round(count)) < 0.25 else None
 
     def _cholesky(self, weighted: Sparse, added: Array) -> tuple[Solve, int]:
         assert self._analysis is not None
@@ -168,21 +223,15 @@ def _pivoted(matrix: Sparse) -> Sparse:
         raise Unsuited(f"its LU factorisation failed: {error}") from None
 
 
-def orthogonal_triangle(matrix: Sparse, tol: float | None) -> tuple[Sparse, Array]:
-    """SuiteSparseQR's R and column order; columns within `tol` of earlier ones add no row."""
+def _orthogonal(weighted: Sparse, added: Array) -> tuple[Solve, int]:
+    """Solves with RᵀR from SuiteSparseQR, which unlike a Cholesky factor errs only as A does."""
     from sksparse import spqr
 
+    stacked = sp.vstack([weighted, sp.diags_array(added**0.5)], format="csc")
     try:
-        with warnings.catch_warnings(action="ignore", category=spqr.SPQRWarning):
-            triangle, order = spqr.spqr(matrix.tocsc(copy=True), mode="r", order="amd", tol=tol)
+        triangle, order = spqr.spqr(stacked, mode="r", order="amd", tol=0.0)
     except spqr.SPQRError as error:
         raise Unsuited(f"its QR factorisation failed: {error}") from None
-    return triangle, order
-
-
-def _orthogonal(weighted: Sparse, added: Array) -> tuple[Solve, int]:
-    """Solves with RᵀR, which unlike a Cholesky factor errs only as much as A does."""
-    triangle, order = orthogonal_triangle(sp.vstack([weighted, sp.diags_array(added**0.5)]), 0.0)
     try:
         # The LU factor of a triangular matrix is that matrix, with SuperLU's quick solves.
         upper = splu(triangle[: added.size].tocsc(), "NATURAL", 0.0, relax=1, panel_size=1)

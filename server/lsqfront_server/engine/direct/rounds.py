@@ -7,6 +7,7 @@ refined together in extended precision, so the steps of the last x show the erro
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,7 +50,7 @@ def is_polished(error: Array, x: Array) -> bool:
     return bool((error <= EPS * np.maximum(sizes, negligible)).all())
 
 
-class Rounds(System):
+class Rounds:
     """`condition` is given for a lone well-conditioned round, whose progress it predicts."""
 
     def __init__(
@@ -57,7 +58,7 @@ class Rounds(System):
     ) -> None:
         self.rows, self.rounds, self.rank, self.condition = rows, rounds, rank, condition
         self._units = np.ldexp(1.0, rows.column_exponents - rows.column_exponents.max())
-        self._main = next((k for k, r in enumerate(rounds) if r.tier and r.tier.is_main), None)
+        self._main = {k: r.tier for k, r in enumerate(rounds) if r.tier and r.tier.is_main}
 
     @property
     def nbytes(self) -> int:
@@ -71,36 +72,61 @@ class Rounds(System):
             state, error, passes = self._refine(target, None, goal)
             x, multipliers = self._unscaled(state, exponent)
             if not np.isfinite(x).all():
-                raise Unsuited("its answer overflowed")
+                return Answer(None, np.inf, message="the answer overflowed")
             answer = Answer(x, error, None, multipliers, rank=self.rank, iterations=passes)
             if self.condition is None:
                 answer.costs = rows.costs(targets, target, exponent, state[-1][0])
                 self._judge(answer, target, state)
         return answer
 
-    def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
-        answer = self.respond(gradient, Goal(1e-9))
-        assert answer.x is not None
-        return answer.x, answer.multipliers
-
     def respond(self, gradient: Array, goal: Goal) -> Answer:
         """The least-norm solution of H x + Cᵀ z = gradient and C x = 0, which must have one."""
-        tier = None if self._main is None else self.rounds[self._main].tier
-        if tier is None:
-            return Answer(np.zeros(gradient.size), EPS)
+        if len(self._main) != 1:
+            raise Unsuited("it has no single round for the finite weights")
+        (tier,) = self._main.values()
         scaled, exponent = normalised(gradient, self.rows.column_exponents - tier.exponent)
         with np.errstate(all="ignore"):
             state, error, _ = self._refine(np.zeros(self.rows.matrix.shape[0]), scaled, goal)
             x, multipliers = self._unscaled(state, exponent)
         return Answer(x, error, None, multipliers)
 
+    def project(self, vector: Array, goal: Goal) -> Array:
+        """The part of a vector that lies in the null space, where the last round is for ‖x‖."""
+        last = Rounds(self.rows, self.rounds[-1:], self.rank)
+        image = self.rows.matrix @ (vector / self._units)
+        with np.errstate(all="ignore"):
+            state = last._refine(image, None, goal)[0]
+        return np.asarray(vector - state[0][0].high * self._units)
+
     def _judge(self, answer: Answer, target: Array, state: State) -> None:
-        """Adds what refinement does not show: here, constraints that cannot all hold."""
+        """Adds what refinement does not show: errors in its residuals, and conflicts."""
+        step = np.zeros(self._units.size)
+        for index, round in enumerate(self.rounds):
+            gap, force = self._doubts(index, state, target)
+            gap[: round.fixed.size] += (round.saddle.matrix @ step)[: round.fixed.size]
+            step = round.solver.solve(gap, force)[0]
+        doubt = self._relative(step, state[-1][0].high, self._expected_size(target, None))
+        answer.error = max(answer.error, doubt)
         first = self.rounds[0].tier
         if first is not None and first.start < self.rows.constraint_rows:
             violated = self.rows.violated(target, state[0][0])
             if violated.any():
                 answer.conflicts = tuple(map(np.flatnonzero, self.rows.by_constraint(violated)))
+
+    def _doubts(self, index: int, state: State, target: Array) -> tuple[Array, Array]:
+        """Right-hand sides as large as what a round's residuals may miss."""
+        round, (x, y) = self.rounds[index], state[index]
+        sizes = abs(round.saddle.matrix)
+        random = np.random.default_rng(index).standard_normal
+        gap = 4 * EPS**2 * (sizes @ np.abs(x.high)) * random(y.high.size)
+        force = 4 * EPS**2 * (np.abs(y.high) @ sizes) * random(x.high.size)
+        if index in self._main and index - 1 in self._main:
+            # Heavy terms are held as constraints here, but would give way by y over their weight.
+            heavy, light = self._main[index - 1], self._main[index]
+            held = np.flatnonzero(round.fixed >= heavy.start)
+            give = y.high[held] / heavy.weights.high[round.fixed[held] - heavy.start]
+            gap[held] += 4 * np.ldexp(give, light.exponent - heavy.exponent)
+        return gap, force
 
     def _refine(
         self, target: Array, gradient: Array | None, goal: Goal
@@ -132,13 +158,10 @@ class Rounds(System):
         state: State,
         target: Array,
         gradient: Array | None,
-        noise: list[tuple[Array, Array]] | None = None,
     ) -> tuple[Array, Array]:
         """Takes one refinement step in each round, and returns those of the last."""
         for index, round in enumerate(self.rounds):
             gap, force = self._residual(index, state, target, gradient)
-            if noise is not None:
-                gap, force = gap + noise[index][0], force + noise[index][1]
             step, y_step = round.solver.solve(gap, force)
             x, y = state[index]
             state[index] = x + step, y + y_step
@@ -156,7 +179,7 @@ class Rounds(System):
             )
         elif saddle.fixed:
             wanted = Pair.joined(Pair.of(target[round.fixed]), wanted)
-        if gradient is None or index != self._main:
+        if gradient is None or index not in self._main:
             gradient = np.zeros(self._units.size)
         return saddle.residual(*state[index], wanted, gradient)
 
@@ -176,8 +199,50 @@ class Rounds(System):
         if not rows.model.constraints:
             return x, ()
         multipliers = np.zeros(rows.matrix.shape[0])
-        if self._main is not None and (tier := self.rounds[self._main].tier):
-            fixed = self.rounds[self._main].fixed
+        for index, tier in self._main.items():
+            fixed = self.rounds[index].fixed
             shift = rows.row_exponents[fixed] + exponent + tier.exponent
-            multipliers[fixed] = np.ldexp(state[self._main][1].high[: fixed.size], shift)
+            multipliers[fixed] += np.ldexp(state[index][1].high[: fixed.size], shift)
         return x, rows.by_constraint(multipliers)
+
+
+class Attempts(System):
+    """Ways to set up the rounds at one set of weights, each built when those before it fail."""
+
+    def __init__(self, builders: Iterable[Callable[[], Rounds]]) -> None:
+        self._builders = iter(builders)
+        self._built: list[Rounds] = []
+        self._refusal = ""
+        if not self._build_next():
+            raise Unsuited(self._refusal)
+
+    @property
+    def first(self) -> Rounds:
+        return self._built[0]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(rounds.nbytes for rounds in self._built)
+
+    def solve(self, targets: Targets, goal: Goal) -> Answer:
+        answers: list[Answer] = []
+        while len(answers) < len(self._built) or self._build_next():
+            answers.append(answer := self._built[len(answers)].solve(targets, goal))
+            if answer.error <= goal.tol or answer.conflicts is not None:
+                return answer
+        return min(answers, key=lambda answer: answer.error)
+
+    def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
+        answer = self.first.respond(gradient, Goal(1e-7))
+        assert answer.x is not None
+        return answer.x, answer.multipliers
+
+    def _build_next(self) -> bool:
+        for build in self._builders:
+            try:
+                with np.errstate(all="ignore"):
+                    self._built.append(build())
+                return True
+            except Unsuited as refusal:
+                self._refusal = str(refusal)
+        return False

@@ -16,6 +16,8 @@ from lsqfront_server.engine.weights import Weights
 
 _LEAST_EXPONENT = -800
 """A weight further below the largest than this would underflow in products."""
+_VAST = 33
+"""Weights further apart than 2 to this power may be near enough to their limit."""
 _CONFLICT = 1e-10
 """Redundant constraints may disagree this much, relative to their right-hand sides."""
 
@@ -31,19 +33,32 @@ class Tier:
     light: float
     """A weight that is typical of the lightest term."""
     is_main: bool
-    """Whether the multipliers belong to these terms."""
+    """Whether these terms have the finite weights, to which the multipliers belong."""
 
 
 class Rows:
-    """Constraints first, then the terms tier by tier. The user's x is 2^column_exponents × ours."""
+    """Constraints first, then the terms tier by tier. The user's x is 2^column_exponents × ours.
 
-    def __init__(self, model: Model, weights: Weights, dense: bool, balance: bool = True) -> None:
+    The `heavy` terms get a tier of their own, as if their finite weights were infinite.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        weights: Weights,
+        dense: bool,
+        balance: bool = True,
+        heavy: tuple[int, ...] = (),
+    ) -> None:
         self.model = model
         self.constraint_rows = sum(part.rows for part in model.constraints)
-        groups = [
-            [(int(index), tier[index]) for index in np.flatnonzero(tier)]
-            for tier in weights.tiers()
-        ]
+        tiers = weights.tiers()
+        has_finite = any(0 < value < np.inf for value in weights.values)
+        main = int(has_finite and np.inf in weights.values)
+        if heavy:
+            is_heavy = np.isin(np.arange(len(model.terms)), heavy)
+            tiers[main : main + 1] = tiers[main] * is_heavy, tiers[main] * ~is_heavy
+        groups = [[(int(index), tier[index]) for index in np.flatnonzero(tier)] for tier in tiers]
         self._terms = [index for group in groups for index, _ in group]
         parts = [*model.constraints, *(model.terms[index] for index in self._terms)]
         self._counted = [_counted_rows(part) for part in parts]
@@ -61,12 +76,11 @@ class Rows:
         self.matrix = scaling.scaled(stack, self.row_exponents, self.column_exponents)
 
         self.tiers: list[Tier] = []
+        self._levels: dict[int, float] = {}
         first = len(model.constraints)
-        has_finite = any(0 < value < np.inf for value in weights.values)
-        main = int(has_finite and np.inf in weights.values)
         for number, group in enumerate(groups):
             if self._ends[first + len(group)] > self._ends[first]:
-                self.tiers.append(self._tier(first, group, number == main))
+                self.tiers.append(self._tier(first, group, main <= number <= main + bool(heavy)))
             first += len(group)
 
     @property
@@ -79,6 +93,12 @@ class Rows:
         """The diagonal that makes the user's ‖x‖² from our variables, up to a factor."""
         exponents = 2 * (self.column_exponents - self.column_exponents.max())
         return np.ldexp(1.0, np.maximum(exponents, _LEAST_EXPONENT))
+
+    def heavy_terms(self) -> tuple[int, ...]:
+        """The terms above the widest gap between finite weights, if that gap is vast."""
+        terms = sorted(self._levels, key=self._levels.__getitem__)
+        gaps = np.diff([self._levels[term] for term in terms])
+        return tuple(terms[gaps.argmax() + 1 :]) if gaps.size and gaps.max() > _VAST else ()
 
     def constraint_tier(self) -> Tier:
         """The constraints as a term, whose minimum says whether they can all hold."""
@@ -146,6 +166,8 @@ class Rows:
                 pieces.append(Pair(*two_product(fractions, fraction)))
                 shift = shift + more
             exponents.append(shift)
+            if is_main and shift.size:
+                self._levels[index] = shift.sum() / shift.size
         largest = int(max(shift.max() for shift in exponents if shift.size)) - 1
         pieces = [
             piece.shifted(np.maximum(shift - largest, _LEAST_EXPONENT))

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import spilu, splu
+from scipy.sparse.linalg import SuperLU, spilu, splu
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.method import Unsuited
@@ -91,6 +91,16 @@ class Factor:
             scaled[self.order] = self.backend.solve(scaled[self.order])
         scaled *= scale
         return np.asarray(scaled)
+
+    def pivots(self) -> Array:
+        """The pivots of a definite matrix, in the order of elimination."""
+        if isinstance(self.backend, SuperLU):
+            order, pivots = np.argsort(self.backend.perm_c), self.backend.U.diagonal()
+        else:
+            order, pivots = self.backend.get_perm(), self.backend.L.diagonal() ** 2
+        return np.asarray(
+            pivots / self.scale[order if self.order is None else self.order[order]] ** 2
+        )
 
 
 class Analysis:

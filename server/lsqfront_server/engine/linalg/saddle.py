@@ -22,7 +22,7 @@ from lsqfront_server.engine.model import EPS, norm
 
 _GONE = 1e-5
 """A random vector has a share this small of a given direction once in 10⁵ draws."""
-_NULL = 16 * EPS
+_NULL = 6 * EPS
 """A vector that the matrix shrinks this much is null, given the rounding of the entries."""
 
 
@@ -91,15 +91,20 @@ def _survives(
     watched: Callable[[Pair, Pair], Array],
 ) -> bool:
     no_gradient, no_target = saddle.zeros()
-    images = [np.inf] * 3
+    images, size = [np.inf] * 3, 0.0
     for _ in range(60):
         step, y_step = solver.solve(*saddle.residual(x, y, no_target, no_gradient.high))
         x, y = x + step, y + y_step
         error = watched(x, y)
-        if norm(error) < _GONE:
+        size, earlier = norm(error), size
+        # The first pass may leave little, and yet no later pass reduce it.
+        if size < _GONE and size <= earlier / 2:
             return False
         images.append(norm(matrix @ error))
-        if images[-1] <= _NULL * max(norm(abs(matrix) @ np.abs(error)), norm(error)) < np.inf:
+        if (
+            size >= _GONE
+            and images[-1] <= _NULL * max(norm(abs(matrix) @ np.abs(error)), size) < np.inf
+        ):
             return True
         if not images[-1] < images[-3] / 6:
             break

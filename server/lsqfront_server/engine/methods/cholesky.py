@@ -123,6 +123,19 @@ class Normal(System):
     def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
         return self.border.solve(gradient)[0], ()
 
+    def inverse(self, columns: Array) -> Array:
+        """The inverse of the matrix times these columns, to about eight digits."""
+        result = self.border.solve(columns)[0]
+        terms = [
+            (w, term, None)
+            for w, term in zip(self.weights, self.method.model.terms, strict=True)
+            if w
+        ]
+        for _ in range(int(np.log(1e-7) / np.log(self.contraction))):
+            pulls = [_descent(terms, Pair.of(column)) for column in result.T]
+            result += self.border.solve(columns + np.column_stack(pulls))[0]
+        return result
+
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         model = self.method.model
         terms = [

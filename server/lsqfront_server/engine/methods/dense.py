@@ -7,10 +7,13 @@ nor weights sway the rank, and the rounds are refined against the rows as given.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from functools import partial
+
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.direct.rounds import Round, Rounds, State, saddle_for
+from lsqfront_server.engine.direct.rounds import Attempts, Round, Rounds, State, saddle_for
 from lsqfront_server.engine.direct.rows import Rows, Tier
 from lsqfront_server.engine.linalg.extended import product
 from lsqfront_server.engine.linalg.householder import (
@@ -20,7 +23,7 @@ from lsqfront_server.engine.linalg.householder import (
     ranked_columns,
 )
 from lsqfront_server.engine.linalg.saddle import has_redundant_rows, leaves_x_free
-from lsqfront_server.engine.method import Answer, Method, Unsuited
+from lsqfront_server.engine.method import Method, Unsuited
 from lsqfront_server.engine.model import EPS, Model
 from lsqfront_server.engine.weights import Weights
 
@@ -42,62 +45,54 @@ class Dense(Method):
         if entries * min(rows, model.size) > MAX_WORK or 32 * entries > model.memory_bytes:
             raise Unsuited(f"{rows} × {model.size} is too large for dense QR")
 
-    def at(self, weights: Weights) -> Rounds:
-        with np.errstate(all="ignore"):
-            return self._plain(weights) or self._pivoted(weights)
+    def at(self, weights: Weights) -> Attempts:
+        return Attempts(self._builders(weights))
 
-    def _plain(self, weights: Weights) -> Rounds | None:
-        if self.model.constraints or weights.is_limit:
-            return None
-        rows = Rows(self.model, weights, dense=True, balance=False)
-        if len(rows.matrix) < self.model.size:
-            return None
-        (tier,) = rows.tiers
-        fixed = np.arange(0)
-        try:
-            factor = Householder(rows.matrix, tier.weights.high, pivot=False)
-        except Unsuited:
-            return None
-        if not (condition := factor.condition()) < PLAIN_CONDITION:
-            return None
-        only = Round(saddle_for(rows, fixed, tier), factor, fixed, tier)
-        return Rounds(rows, [only], self.model.size, condition)
-
-    def _pivoted(self, weights: Weights) -> Rounds:
+    def _builders(self, weights: Weights) -> Iterator[Callable[[], Rounds]]:
+        if not self.model.constraints and not weights.is_limit:
+            yield partial(_plain, Rows(self.model, weights, dense=True, balance=False))
         rows = Rows(self.model, weights, dense=True)
-        noise = EPS * max(16, 4 * max(rows.matrix.shape) ** 0.5)
-        try:
-            return _truncated(rows, noise)
-        except Unsuited:
-            # A pivot just above the threshold proved to be rounding error after all.
-            return _truncated(rows, 64 * noise)
+        yield partial(_pivoted, rows)
+        if heavy := rows.heavy_terms():
+            yield partial(_pivoted, Rows(self.model, weights, dense=True, heavy=heavy))
 
 
 class TruncatedRounds(Rounds):
     """Rounds on independent rows and columns, which also weigh what leaving the rest out did."""
 
-    def _judge(self, answer: Answer, target: Array, state: State) -> None:
+    def _doubts(self, index: int, state: State, target: Array) -> tuple[Array, Array]:
         """Rows and columns that are only nearly dependent leave x open by as much as they miss."""
-        super()._judge(answer, target, state)
-        if len(self.rounds) == 1:
-            return
-        random = np.random.default_rng(0).standard_normal
-        noise = []
-        for index, round in enumerate(self.rounds):
-            gap, force = self._residual(index, state, target, None)
-            moved = np.zeros(gap.size)
-            if index and (earlier := self.rounds[index - 1].tier):
-                change = product(
-                    self.rows.matrix[: earlier.stop], state[index][0] - state[index - 1][0]
-                )
-                moved[: round.fixed.size] = np.abs(change.high).max() * random(round.fixed.size)
-            missed = np.abs(force).max() if round.tier else 0.0
-            noise.append((moved, missed * random(force.size)))
-        step, _ = self._advance(list(state), target, None, noise)
-        doubt = self._relative(step, state[-1][0].high, self._expected_size(target, None))
-        if doubt > answer.error:
-            answer.error = doubt
-            answer.message = "" if doubt < 1e-8 else "the rank is unclear; add a small ridge term"
+        gap, force = super()._doubts(index, state, target)
+        round, random = self.rounds[index], np.random.default_rng(0).standard_normal
+        if index and (earlier := self.rounds[index - 1].tier):
+            change = state[index][0] - state[index - 1][0]
+            moved = np.abs(product(self.rows.matrix[: earlier.stop], change).high).max()
+            gap[: round.fixed.size] += moved * random(round.fixed.size)
+        if isinstance(round.solver, Householder) and round.solver.columns.size < force.size:
+            missed = np.abs(self._residual(index, state, target, None)[1]).max()
+            force += missed * random(force.size)
+        return gap, force
+
+
+def _plain(rows: Rows) -> Rounds:
+    if len(rows.matrix) < rows.model.size:
+        raise Unsuited("there are fewer rows than unknowns")
+    (tier,) = rows.tiers
+    factor = Householder(rows.matrix, tier.weights.high, pivot=False)
+    if not (condition := factor.condition()) < PLAIN_CONDITION:
+        raise Unsuited("the matrix needs pivoting")
+    fixed = np.arange(0)
+    only = Round(saddle_for(rows, fixed, tier), factor, fixed, tier)
+    return Rounds(rows, [only], rows.model.size, condition)
+
+
+def _pivoted(rows: Rows) -> Rounds:
+    noise = EPS * max(16, 4 * max(rows.matrix.shape) ** 0.5)
+    try:
+        return _truncated(rows, noise)
+    except Unsuited:
+        # A pivot just above the threshold may have been rounding error after all.
+        return _truncated(rows, 64 * noise)
 
 
 def _truncated(rows: Rows, noise: float) -> TruncatedRounds:

@@ -1,0 +1,141 @@
+"""The null space of a problem, and the covariance of its answer.
+
+The covariance is the inverse of Σ λAᵀWA on the directions that constraints and infinite weights
+leave free, and its pseudoinverse where the minimiser is not unique.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import scipy.linalg
+
+from lsqfront.arrays import Array
+from lsqfront.errors import ProblemError
+from lsqfront_server.engine.direct.rounds import Rounds
+from lsqfront_server.engine.direct.rows import Rows
+from lsqfront_server.engine.linalg.householder import LeastNorm
+from lsqfront_server.engine.method import Goal, Unsuited
+from lsqfront_server.engine.methods.cholesky import Cholesky
+from lsqfront_server.engine.methods.dense import Dense
+from lsqfront_server.engine.methods.kkt import Planning
+from lsqfront_server.engine.methods.qr import SparseQR
+from lsqfront_server.engine.model import Model
+from lsqfront_server.engine.weights import Weights
+
+DENSE_UP_TO = 1000
+MAX_ENTRIES = 2e9
+"""Unknowns × columns of the covariance. Each column costs a solve, so this is a few minutes."""
+_GOAL = Goal(1e-9)
+
+
+def null_space(model: Model, weights: Weights) -> Array:
+    """Orthonormal columns that span the changes of x which no term or constraint notices."""
+    return _null_space(_rounds(model, weights))
+
+
+def covariance(model: Model, weights: Weights, pairs: Array) -> Array:
+    """The entries at these (row, column) pairs, for noise of unit variance in each weighted row."""
+    return _covariance(model, weights, pairs)[0]
+
+
+def standard_errors(model: Model, weights: Weights, weighted_cost: float) -> Array:
+    """With the noise estimated from the cost; NaN where the fit leaves no residual to do that."""
+    variances, rank = _covariance(model, weights, np.tile(np.arange(model.size)[:, None], 2))
+    if rank is None:
+        rank = model.size - null_space(model, weights).shape[1]
+    if model.constraints or np.inf in weights.values:
+        held = Weights(tuple(float(value == np.inf) for value in weights.values))
+        rounds = _rounds(model, held)
+        rank -= model.size - _null_space(rounds).shape[1] if rounds.rank is None else rounds.rank
+    observed = sum(
+        term.rows if term.row_weights is None else np.count_nonzero(term.row_weights)
+        for term, weight in zip(model.terms, weights.values, strict=True)
+        if 0 < weight < np.inf
+    )
+    noise = weighted_cost / (observed - rank) if observed > rank else np.nan
+    return np.asarray(np.sqrt(noise * np.maximum(variances, 0.0)))
+
+
+def _covariance(model: Model, weights: Weights, pairs: Array) -> tuple[Array, int | None]:
+    pairs = np.reshape(pairs, (-1, 2))
+    columns, places = np.unique(pairs[:, 1], return_inverse=True)
+    if float(columns.size) * model.size > MAX_ENTRIES:
+        raise ProblemError(
+            f"{columns.size} columns of the covariance of {model.size} unknowns would take too "
+            "long; ask for chosen entries with covariance=[(i, j), ...]."
+        )
+    inverse, rank = _inverse(model, replace(weights, vanishing=frozenset()))
+    entries = np.zeros(len(pairs))
+    width = int(np.clip(4e6 // model.size, 1, 256))
+    for start in range(0, columns.size, width):
+        chosen = columns[start : start + width]
+        units = np.zeros((model.size, chosen.size))
+        units[chosen, np.arange(chosen.size)] = 1.0
+        here = (start <= places) & (places < start + width)
+        entries[here] = inverse(units)[pairs[here, 0], places[here] - start]
+    return entries, rank
+
+
+def _inverse(model: Model, weights: Weights) -> tuple[Callable[[Array], Array], int | None]:
+    """What multiplies columns by the covariance, and the rank."""
+    if not any(0 < value < np.inf for value in weights.values):
+        return np.zeros_like, None
+    with suppress(Unsuited):
+        normal = Cholesky(model).at(weights)
+        if normal.contraction < 1e-9 or model.size > 100:
+            return normal.inverse, model.size
+    rounds = _rounds(model, weights)
+    null = _null_space(rounds)
+
+    def inverse(columns: Array) -> Array:
+        answers = [
+            rounds.respond(column, _GOAL) for column in (columns - null @ (null.T @ columns)).T
+        ]
+        return np.column_stack([np.asarray(answer.x) for answer in answers])
+
+    return inverse, model.size - null.shape[1]
+
+
+def _rounds(model: Model, weights: Weights) -> Rounds:
+    def sparse() -> Rounds:
+        with np.errstate(all="ignore"):
+            return Planning(SparseQR(model), Rows(model, weights, dense=False), False).rounds()
+
+    def dense() -> Rounds:
+        return Dense(model).at(weights).first
+
+    is_small = model.size <= DENSE_UP_TO or any(part.is_dense for part in model.parts)
+    for build in (dense, sparse) if is_small else (sparse, dense):
+        try:
+            return build()
+        except Unsuited as refusal:
+            reason = str(refusal)
+    raise ProblemError(f"The statistics cannot be computed: {reason}. Add a small ridge term.")
+
+
+def _null_space(rounds: Rounds) -> Array:
+    """Projects random vectors on the null space until they span it."""
+    model, last = rounds.rows.model, rounds.rounds[-1]
+    basis = np.zeros((model.size, 0))
+    nullity = model.size if rounds.rank is None else model.size - rounds.rank
+    random = np.random.default_rng(0).standard_normal
+    width = 4 if rounds.rank is None else nullity + 4
+    while basis.shape[1] < nullity:
+        if 40 * model.size * (basis.shape[1] + width) > model.memory_bytes:
+            raise ProblemError("A basis of the null space would not fit in memory.")
+        if isinstance(last.solver, LeastNorm):
+            return last.solver.null_space()
+        block = np.column_stack([rounds.project(random(model.size), _GOAL) for _ in range(width)])
+        for _ in range(2):
+            block -= basis @ (basis.T @ block)
+        directions, lengths, _ = scipy.linalg.svd(block, full_matrices=False)
+        found = directions[:, lengths > 1e-5]
+        basis = np.hstack([basis, found])
+        if found.shape[1] < width:
+            break
+        width *= 2
+    return basis
