@@ -39,7 +39,7 @@ def timed_sweep(solver, problem, term, weights, keep=(), **options):
         first = first or time.perf_counter() - start
         if not point.status.ok:
             raise RuntimeError(f"unsolved point: {point}")
-        if point.weights[term] in keep:
+        if keep and point.weights[term] in keep:
             kept[point.weights[term]] = point.x
     return time.perf_counter() - start, first, kept
 

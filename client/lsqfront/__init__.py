@@ -1,5 +1,7 @@
 """Sparse least squares, and the whole trade-off between its objectives."""
 
+from typing import TYPE_CHECKING, Any
+
 from lsqfront import models, ops
 from lsqfront.errors import ProblemError, SolveError, SweepWarning
 from lsqfront.in_process import local
@@ -12,9 +14,46 @@ from lsqfront.solver import Solver
 from lsqfront.sweep import Sweep
 from lsqfront.tradeoff.front import Front, Trade, load
 
+if TYPE_CHECKING:
+    from lsqfront.remote import ServerError, connect
+
 __version__ = "0.1.0"
 
+__all__ = [
+    "GCV",
+    "Block",
+    "Budget",
+    "Discrepancy",
+    "Equality",
+    "Front",
+    "Knee",
+    "Minimum",
+    "NonlinearProblem",
+    "Options",
+    "Problem",
+    "ProblemError",
+    "Progress",
+    "ServerError",
+    "Solution",
+    "SolveError",
+    "Solver",
+    "Status",
+    "Sweep",
+    "SweepWarning",
+    "Term",
+    "Trade",
+    "connect",
+    "load",
+    "local",
+    "models",
+    "ops",
+]
 
-def connect(*a, **k):  # SCAFFOLD
-    from lsqfront.remote import connect
-    return connect(*a, **k)
+
+def __getattr__(name: str) -> Any:
+    # gRPC is slow to import, and work in this process does not need it.
+    if name in ("connect", "ServerError"):
+        from lsqfront import remote
+
+        return getattr(remote, name)
+    raise AttributeError(f"module 'lsqfront' has no attribute {name!r}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
@@ -237,7 +237,7 @@ def checked_bounds(
     """Two flat arrays, each of one entry or of `size`; None where nothing is bounded."""
     if bounds is None:
         return None
-    if not np.iterable(bounds) or len(bounds) != 2:
+    if not isinstance(bounds, Collection) or len(bounds) != 2:
         raise ProblemError("Bounds are a pair (lower, upper); use None for a side with no bound.")
     sides = []
     for given, name, default in zip(bounds, ("lower", "upper"), (-np.inf, np.inf), strict=True):

@@ -15,7 +15,7 @@ from lsqfront.arrays import Array, as_count, as_finite, as_real, assign, frozen
 from lsqfront.errors import ProblemError
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.problem import Problem, as_weight
-from lsqfront.rules import Budget, Discrepancy, GCV, Knee, Rule
+from lsqfront.rules import GCV, Budget, Discrepancy, Knee, Rule
 
 AnyProblem: TypeAlias = Problem | NonlinearProblem
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Self
 
@@ -119,8 +120,11 @@ class Sweep:
         if self._front is None:
             for _ in self:
                 pass
-            request = self._record.knee_request()
-            (knee,) = self._run(request) if request else (None,)
+            knee = None
+            # With the solver closed the front is still whole; only its knee has no x.
+            with suppress(ConnectionError):
+                if request := self._record.knee_request():
+                    (knee,) = self._run(request)
             self._front = self._record.front(knee)
         return self._front
 

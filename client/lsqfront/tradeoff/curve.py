@@ -69,7 +69,10 @@ class Curve:
         if np.isnan(bends).all():
             return None, "The sweep has too few distinct points to show a corner."
         if not (bends > 0).any():
-            return None, "The curve has no corner: on log-log axes it bends the other way throughout."
+            return (
+                None,
+                "The curve has no corner: on log-log axes it bends the other way throughout.",
+            )
         padded = np.pad(bends, 1, constant_values=np.nan)
         peaks = (bends > 0) & (bends > padded[:-2]) & (bends >= padded[2:])
         # Rounding makes false peaks where the curvature levels off towards a limit.
@@ -78,7 +81,10 @@ class Curve:
         peaks &= np.maximum(lowest_before, lowest_after) < 0.999 * bends
         if not peaks.any():
             side = "smallest" if np.nanargmax(bends) < len(bends) / 2 else "largest"
-            return None, f"The curve has no corner in this range: it bends most at the {side} weight."
+            return (
+                None,
+                f"The curve has no corner in this range: it bends most at the {side} weight.",
+            )
         return float(self.weights[1 + np.argmax(np.where(peaks, bends, -np.inf))]), ""
 
     def is_single_point(self, rest_scale: float, swept_scale: float) -> bool:

@@ -147,7 +147,7 @@ class Front:
                 writer.writerow(spreadsheet_text(v) if isinstance(v, str) else v for v in row)
 
     def plot(self, path: FilePath | None = None) -> Figure:
-        """The curve on linear and log axes, with its knee and ends marked; saved if given a path."""
+        """The curve on linear and log axes, knee and ends marked; saved if given a path."""
         from lsqfront.tradeoff.plot import plot_front
 
         return plot_front(self, path)

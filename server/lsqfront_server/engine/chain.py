@@ -73,7 +73,7 @@ class Chain:
     @property
     def nbytes(self) -> int:
         methods = [method for method in self._methods.values() if isinstance(method, Method)]
-        return sum(held.nbytes for held in [*methods, *self._systems()])
+        return sum(m.nbytes for m in methods) + sum(system.nbytes for system in self._systems())
 
     def _systems(self) -> set[System]:
         return {system for _, system in self._latest.values()}

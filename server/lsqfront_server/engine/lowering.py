@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator
@@ -48,7 +50,7 @@ class Lowered:
             for column in range(self._count)
         ]
 
-    def split(self, values: Array | None) -> list[Array | None]:
+    def split(self, values: Array | None) -> Sequence[Array | None]:
         """A vector, or a column for each right-hand side, as one real vector for each target."""
         if values is None:
             return [None] * self._count

@@ -1,11 +1,25 @@
-"""Small requests that between them run every compiled kernel."""
+"""Small requests that between them run the compiled kernels, the most used first."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lsqfront.requests import Request
+import numpy as np
+
+from lsqfront import models
+from lsqfront.problem import Problem
+from lsqfront.requests import Axis, Options, Request, SweepRequest
 
 
 def samples() -> Iterator[Request]:
-    yield from ()
+    image = np.arange(289.0).reshape(17, 17)
+    inpainting = models.restore_image(image, image % 3 == 0)
+    yield _sweep(inpainting, "multigrid")
+    yield _sweep(inpainting, "cholesky")
+    yield _sweep(models.restore_image(image), "dct")
+    yield _sweep(models.smooth(np.sqrt(image.ravel())), "banded")
+    yield _sweep(models.tomography(image[:9], np.arange(9) * 20, image.shape), "cg")
+
+
+def _sweep(problem: Problem, method: str) -> Request:
+    return SweepRequest(problem, (Axis("smooth", [1, 2, 3]),), options=Options(method=method))

@@ -43,7 +43,11 @@ class Pencil:
         """Rows − trace H for the first term, as a sum of terms that are never negative."""
         reached = np.argsort(-self.first)[:rows]
         second = second_weight * self.second[reached]
-        return rows - len(reached) + float(np.sum(second / (first_weight * self.first[reached] + second)))
+        return (
+            rows
+            - len(reached)
+            + float(np.sum(second / (first_weight * self.first[reached] + second)))
+        )
 
 
 def _is_positive_diagonal(matrix: Array) -> bool:

@@ -66,8 +66,8 @@ def _meet_cost(scan: Scan, name: str, level: float, exactly: bool) -> Solution:
     for point in scan.walk(direction, stop=lambda: False):
         far = point.weights[scan.term]
         if (excess(far) > 0) != is_over:
-            root = brentq(lambda t: excess(math.exp(t)), *np.log([near, far]), xtol=1e-7)
-            weight, nudge = math.exp(root), 2e-7
+            decades = np.log10([near, far]).round()
+            weight, nudge = 10.0 ** brentq(lambda t: excess(10.0**t), *decades, xtol=5e-8), 2e-7
             # End on the permitted side of the level.
             while (solution := scan.visit(weight, needs_x=True)).costs[name] > level and nudge < 1:
                 weight, nudge = weight * math.exp(-rising * nudge), 4 * nudge
@@ -170,7 +170,9 @@ def _cover(scan: Scan, is_low_enough: Callable[[], bool]) -> list[float]:
             scan.visit(limit)
     for _ in scan.walk(+1):
         pass
-    for _ in scan.walk(-1, stop=lambda: scan.has_saturated(-1) or (scan.is_costly and is_low_enough())):
+    for _ in scan.walk(
+        -1, stop=lambda: scan.has_saturated(-1) or (scan.is_costly and is_low_enough())
+    ):
         pass
     decades = [w for w in scan.curve.weights.tolist() if 0 < w < math.inf]
     if not decades:

@@ -13,7 +13,8 @@ from lsqfront.tradeoff.front import cost_scales
 from lsqfront_server.engine.session import Job
 from lsqfront_server.engine.tradeoff.scan import Scan
 
-POINTS = 40
+POINTS = 50
+KNEE_POINTS = 6
 FINEST_RATIO = 1.05
 
 
@@ -31,12 +32,22 @@ def automatic_points(job: Job, needs_x: bool) -> Iterator[Solution]:
         return
     yield from scan.walk(+1, needs_x)
     yield from scan.walk(-1, needs_x)
-    # A very wide range keeps some points for its corners.
-    for _ in range(max(POINTS - len(scan.points), POINTS // 3)):
-        weight = _widest_gap(scan.curve, set(scan.points))
-        if weight is None:
-            return
-        yield scan.visit(weight, needs_x)
+    # Even a very wide range keeps some points for its corners.
+    by_shape = max(POINTS - KNEE_POINTS - len(scan.points), POINTS // 3)
+    for pick in [_widest_gap] * by_shape + [_beside_knee] * KNEE_POINTS:
+        if (weight := pick(scan.curve, set(scan.points))) is not None:
+            yield scan.visit(weight, needs_x)
+
+
+def _beside_knee(curve: Curve, visited: set[float]) -> float | None:
+    """The middle of the wider segment beside the knee, which is only as exact as its spacing."""
+    knee, _ = curve.knee()
+    if knee is None:
+        return None
+    place = int(np.searchsorted(curve.weights, knee))
+    below, above = curve.weights[[place - 1, place + 1]]
+    middle = math.sqrt(knee) * math.sqrt(below if knee / below > 1.001 * above / knee else above)
+    return None if middle in visited else middle
 
 
 def _widest_gap(curve: Curve, visited: set[float]) -> float | None:
