@@ -56,7 +56,7 @@ class Anchor:
             step, multipliers = self.system.correct(gradient)
             error = amplification * model.relative_error(step, x)
             # A step near rounding level is noise, and would only clutter the basis.
-            grew = error > 1e-13 and basis.add([step])
+            grew = error > 1e-13 and basis.add(step)
             if error <= goal.tol:
                 self._checks_passed += 1
                 error += self._drift_from_constraints(targets, x)

@@ -8,8 +8,6 @@ in the energy norm at its own weights, so no passes are spent on orthogonalising
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 from scipy.linalg import lapack
 
@@ -45,20 +43,23 @@ class Basis:
         if self._model.constraints:
             self._origin = x.copy()
         else:
-            self.add([x])
+            self.add(x)
 
-    def add(self, vectors: Iterable[Array]) -> bool:
+    def add(self, vector: Array, minus: Array | float = 0.0) -> bool:
         """Says whether the basis grew. The Gram matrices follow when they are next needed."""
+        if self.count == self._capacity:
+            return False
         if not len(self._vectors):
             # Rows that are never written take no memory.
             self._vectors = np.empty((self._capacity, self._model.size))
-        before = self.count
-        for vector in vectors:
-            size = norm(vector)
-            if self.count < self._capacity and 1e-300 < size < np.inf:
-                np.multiply(vector, 1 / size, out=self._vectors[self.count])
-                self.count += 1
-        return self.count > before
+        row = np.subtract(vector, minus, out=self._vectors[self.count])
+        size = norm(row)
+        if not 1e-300 < size < np.inf:
+            return False
+        if not 1e-30 < size < 1e30:
+            row /= size
+        self.count += 1
+        return True
 
     def project(self, weights: Array, method: Method) -> Array:
         """The x that minimises the weighted cost within the basis."""

@@ -46,9 +46,9 @@ class Driver(Chain):
             answer = self._from_anchor(method, basis, weights, targets, goal)
         if basis.is_empty and answer.x is not None and _passed(answer, goal):
             basis.seed(answer.x)
-        if answer.directions:
-            basis.add(answer.directions)
-            answer.directions = None
+        for direction in answer.directions or ():
+            basis.add(direction)
+        answer.directions = None
         return answer
 
     def _from_projection(
@@ -60,7 +60,7 @@ class Driver(Chain):
         start = basis.project(weights.array, method)
         answer = system.solve(targets, replace(goal, start=start))
         if answer.x is not None and answer.x is not start and answer.conflicts is None:
-            basis.add([answer.x - start])
+            basis.add(answer.x, minus=start)
         return answer
 
     def _from_anchor(

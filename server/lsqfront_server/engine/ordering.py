@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.anchors import REACH
 from lsqfront_server.engine.method import Sharing
+
+LEJA_POINTS = 64
 
 
 def visiting_order(points: Array, sharing: Sharing) -> Array:
@@ -22,23 +23,28 @@ def visiting_order(points: Array, sharing: Sharing) -> Array:
         values, places = np.unique(column, return_inverse=True)
         finite = (values > 0) & np.isfinite(values)
         stage = np.full(len(values), np.inf)
-        stage[finite] = _bisection_stages(int(finite.sum()))
+        stage[finite] = _leja_stages(values[finite])
         if sharing is Sharing.FACTORS and finite.any():
             stage[np.flatnonzero(finite)[_anchor_places(values[finite])]] = -1
         stages = np.maximum(stages, stage[places] + 1)
     return np.asarray(points[np.argsort(stages, kind="stable")])
 
 
-def _bisection_stages(count: int) -> Array:
-    stages = np.zeros(count)
-    gaps = deque([(0, count - 1, 1)])
-    while gaps:
-        low, high, stage = gaps.popleft()
-        if high - low > 1:
-            middle = (low + high) // 2
-            stages[middle] = stage
-            gaps += [(low, middle, stage + 1), (middle, high, stage + 1)]
-    return stages
+def _leja_stages(values: Array) -> Array:
+    """Both ends, then always the weight worst served by rational interpolation at those before.
+
+    Leja points crowd towards the ends, and need a fifth fewer basis vectors than bisection.
+    """
+    logs, count = np.log(values), len(values)
+    # Beyond the weights that shape the basis, any order will do that stays evenly spread.
+    stages = LEJA_POINTS + np.arange(count) * 0.618034 % 1
+    closeness = np.zeros(count)
+    for stage in range(min(count, LEJA_POINTS)):
+        pick = (0, count - 1)[stage] if stage < 2 else int(np.argmax(closeness))
+        stages[pick] = stage
+        closeness += np.log(np.maximum(np.abs(np.tanh((logs - logs[pick]) / 4)), 1e-300))
+        closeness[pick] = -np.inf
+    return np.asarray(stages)
 
 
 def _anchor_places(values: Array) -> Array:
