@@ -85,7 +85,7 @@ class AsyncSolver:
     ) -> AsyncGenerator[Solution, None]:
         """Yields a request's solutions as they are ready. Closing the generator cancels it."""
         conversation = Conversation(self._session, request, progress)
-        if not self._session.has_packed(request.problem):
+        if not (conversation.is_small or self._session.has_packed(request.problem)):
             await asyncio.to_thread(self._session.packed, request.problem)  # It hashes the arrays.
         while not conversation.finished:
             async with aclosing(self._attempt(conversation)) as events:
@@ -115,6 +115,9 @@ class AsyncSolver:
         except grpc.RpcError as error:
             yield error
             return
+        if isinstance(call, bytes):
+            yield conversation.hear(call)
+            return
         try:
             while isinstance(reply := await _read(call), bytes):
                 event = conversation.hear(reply)
@@ -128,10 +131,13 @@ class AsyncSolver:
             call.cancel()
 
     async def _call(self, conversation: Conversation) -> Any:
+        """A stream of replies, or the only one."""
         opening, stubs, options = conversation.opening(), self._stubs, conversation.call_options
         if conversation.needs_upload:
             missing = await stubs.find_missing(conversation.inventory(), **options())
             await stubs.upload(conversation.uploads(missing), **options())
+        if conversation.in_one_response:
+            return await stubs.solve_once(opening, **options())
         if conversation.callback is None:
             return stubs.streams[conversation.method](opening, **options())
         call = stubs.exchange(**options())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import time
 from collections.abc import Generator
-from typing import Any
+from typing import Any, cast
 
 import grpc
 
@@ -45,7 +45,11 @@ class RemoteSolver(Solver):
             call = self._call(conversation, outbox)
         except grpc.RpcError as error:
             return error
+        if isinstance(call, bytes):
+            yield cast(Solution, conversation.hear(call))
+            return None
         try:
+            conversation.prepare()
             while True:
                 # Only the read is guarded: the user's own functions may raise RpcError too.
                 try:
@@ -65,10 +69,13 @@ class RemoteSolver(Solver):
             outbox.put(None)
 
     def _call(self, conversation: Conversation, outbox: queue.SimpleQueue[bytes | None]) -> Any:
+        """A stream of replies, or the only one."""
         opening, stubs, options = conversation.opening(), self._stubs, conversation.call_options
         if conversation.needs_upload:
             missing = stubs.find_missing(conversation.inventory(), **options())
             stubs.upload(conversation.uploads(missing), **options())
+        if conversation.in_one_response:
+            return stubs.solve_once(opening, **options())
         if conversation.callback is None:
             return stubs.streams[conversation.method](opening, **options())
         outbox.put(opening)

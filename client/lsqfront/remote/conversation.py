@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import random
 import time
 import weakref
@@ -20,12 +21,24 @@ from lsqfront.solution import Solution
 from lsqfront.solver import OnProgress
 from lsqfront.v1 import service_pb2 as pb
 from lsqfront.wire import Encoder, decode
-from lsqfront.wire.chunks import Assembler, Parcel, content_hash, loader, serialized_chunks
+from lsqfront.wire.chunks import (
+    Assembler,
+    Parcel,
+    as_first_field,
+    content_hash,
+    is_chunk,
+    loader,
+    parse_chunk,
+    serialized_chunks,
+)
 from lsqfront.wire.schema import MESSAGES, Evaluate
 
 FIRST_CONTACT_SECONDS = 2.0
 """A server that has never answered is more likely a wrong address than a restart."""
 BUSY_SECONDS = 600.0
+SMALL_UNKNOWNS = 1000
+LARGE_UNKNOWNS = range(1 << 20, 1 << 26)
+"""Sizes of x for which fresh memory is a good part of the time of delivery."""
 MAX_UPLOADS = 10
 """How often to upload again, with no answer in between, before giving up."""
 
@@ -83,6 +96,10 @@ class Conversation:
             raise ConnectionError("The solver is closed.")
         self.method = type(request).__name__.removesuffix("Request")
         self.callback = getattr(request.problem, "callback", None)
+        self._unknowns = math.prod(request.problem.x_shape)
+        is_plain_solve = self.method == "Solve" and self.callback is None and progress is None
+        self.is_small = self._unknowns <= SMALL_UNKNOWNS
+        self.in_one_response = is_plain_solve and self.is_small
         self.needs_upload = False
         self.finished = False
         """Every solution has come, so an error in the rest of the call does not matter."""
@@ -112,9 +129,15 @@ class Conversation:
         message.delivery.progress = self._progress is not None
         self._arrays = problem.arrays | parcel.arrays
         if self.callback is None:
-            return bytes(problem.serialized + message.SerializeToString())
+            parts = problem.serialized, message.SerializeToString()
+            return as_first_field(*parts) if self.in_one_response else b"".join(parts)
         message.MergeFromString(problem.serialized)
         return pb.ExchangeRequest(**{self.method.lower(): message}).SerializeToString()
+
+    def prepare(self) -> None:
+        """Uses the wait for the first reply."""
+        if self._unknowns in LARGE_UNKNOWNS and getattr(self._request, "solutions", True):
+            self._assembler.expect(8 * self._unknowns)
 
     def inventory(self) -> bytes:
         """The FindMissing request for the last opening."""
@@ -129,12 +152,18 @@ class Conversation:
         """Takes in one reply. An `Evaluate` needs an `answer`."""
         self._session.has_answered = True
         self.needs_upload = False
-        response = pb.ExchangeResponse.FromString(reply)
-        kind = response.WhichOneof("event")
-        if kind == "chunk":
-            self._assembler.add(response.chunk)
-        if kind in ("chunk", None):
+        response: Any
+        if self.in_one_response:
+            response, kind = pb.SolveOnceResponse.FromString(reply), "solution"
+            for chunk in response.chunks:
+                self._assembler.add(chunk)
+        elif is_chunk(reply):
+            self._assembler.add(*parse_chunk(reply))
             return None
+        else:
+            response = pb.ExchangeResponse.FromString(reply)
+            if (kind := response.WhichOneof("event")) is None:
+                return None
         event = decode(getattr(response, kind), loader(self._assembler.take()))
         if kind == "evaluate":
             return event

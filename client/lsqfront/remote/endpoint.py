@@ -109,6 +109,7 @@ class Stubs:
             name: channel.unary_stream(f"/{SERVICE}/{name}")
             for name in ("Solve", "Sweep", "Choose")
         }
+        self.solve_once = channel.unary_unary(f"/{SERVICE}/SolveOnce")
         self.exchange = channel.stream_stream(f"/{SERVICE}/Exchange")
         self.upload = channel.stream_unary(f"/{SERVICE}/Upload")
         self.find_missing = channel.unary_unary(f"/{SERVICE}/FindMissing")

@@ -198,6 +198,20 @@ class SolveResponse(_message.Message):
     chunk: _array_pb2.Chunk
     def __init__(self, solution: _Optional[_Union[_solution_pb2.Solution, _Mapping]] = ..., progress: _Optional[_Union[_solution_pb2.Progress, _Mapping]] = ..., chunk: _Optional[_Union[_array_pb2.Chunk, _Mapping]] = ...) -> None: ...
 
+class SolveOnceRequest(_message.Message):
+    __slots__ = ("solve",)
+    SOLVE_FIELD_NUMBER: _ClassVar[int]
+    solve: SolveRequest
+    def __init__(self, solve: _Optional[_Union[SolveRequest, _Mapping]] = ...) -> None: ...
+
+class SolveOnceResponse(_message.Message):
+    __slots__ = ("solution", "chunks")
+    SOLUTION_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    solution: _solution_pb2.Solution
+    chunks: _containers.RepeatedCompositeFieldContainer[_array_pb2.Chunk]
+    def __init__(self, solution: _Optional[_Union[_solution_pb2.Solution, _Mapping]] = ..., chunks: _Optional[_Iterable[_Union[_array_pb2.Chunk, _Mapping]]] = ...) -> None: ...
+
 class SweepResponse(_message.Message):
     __slots__ = ("solution", "progress", "chunk")
     SOLUTION_FIELD_NUMBER: _ClassVar[int]

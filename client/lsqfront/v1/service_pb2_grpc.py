@@ -48,6 +48,11 @@ class SolverServiceStub(object):
                 request_serializer=lsqfront_dot_v1_dot_service__pb2.SolveRequest.SerializeToString,
                 response_deserializer=lsqfront_dot_v1_dot_service__pb2.SolveResponse.FromString,
                 _registered_method=True)
+        self.SolveOnce = channel.unary_unary(
+                '/lsqfront.v1.SolverService/SolveOnce',
+                request_serializer=lsqfront_dot_v1_dot_service__pb2.SolveOnceRequest.SerializeToString,
+                response_deserializer=lsqfront_dot_v1_dot_service__pb2.SolveOnceResponse.FromString,
+                _registered_method=True)
         self.Sweep = channel.unary_stream(
                 '/lsqfront.v1.SolverService/Sweep',
                 request_serializer=lsqfront_dot_v1_dot_service__pb2.SweepRequest.SerializeToString,
@@ -89,6 +94,13 @@ class SolverServiceServicer(object):
 
     def Solve(self, request, context):
         """Streams exactly one solution: the minimiser at the given weights.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SolveOnce(self, request, context):
+        """Solve in one response, which is quicker for a small problem. The answer is limited to 64 MiB.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -136,6 +148,11 @@ def add_SolverServiceServicer_to_server(servicer, server):
                     servicer.Solve,
                     request_deserializer=lsqfront_dot_v1_dot_service__pb2.SolveRequest.FromString,
                     response_serializer=lsqfront_dot_v1_dot_service__pb2.SolveResponse.SerializeToString,
+            ),
+            'SolveOnce': grpc.unary_unary_rpc_method_handler(
+                    servicer.SolveOnce,
+                    request_deserializer=lsqfront_dot_v1_dot_service__pb2.SolveOnceRequest.FromString,
+                    response_serializer=lsqfront_dot_v1_dot_service__pb2.SolveOnceResponse.SerializeToString,
             ),
             'Sweep': grpc.unary_stream_rpc_method_handler(
                     servicer.Sweep,
@@ -199,6 +216,33 @@ class SolverService(object):
             '/lsqfront.v1.SolverService/Solve',
             lsqfront_dot_v1_dot_service__pb2.SolveRequest.SerializeToString,
             lsqfront_dot_v1_dot_service__pb2.SolveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SolveOnce(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lsqfront.v1.SolverService/SolveOnce',
+            lsqfront_dot_v1_dot_service__pb2.SolveOnceRequest.SerializeToString,
+            lsqfront_dot_v1_dot_service__pb2.SolveOnceResponse.FromString,
             options,
             channel_credentials,
             insecure,

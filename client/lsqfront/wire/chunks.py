@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.v1.array_pb2 import Chunk
+from lsqfront.v1.service_pb2 import UploadRequest
 from lsqfront.wire.arrays import raw_bytes
 
 CHUNK_BYTES = 1 << 20
@@ -20,6 +22,9 @@ LARGEST_INLINE = 1 << 18
 
 _CHUNK_TAG = b"\x1a"  # Field 3, which is the chunk in every stream's message.
 _DATA_TAG = b"\x22"  # Field 4 of a Chunk.
+_HEAD_TAGS = b"\x0a\x10\x18"  # Its handle, size and offset.
+_HEAD_BYTES = 1024
+_PAGE_BYTES = 4096
 
 Pieces: TypeAlias = tuple[bytes, memoryview]
 """A serialized message in two parts, so that its bulk need not be copied to put it together."""
@@ -62,9 +67,29 @@ def serialized_chunks(arrays: Mapping[str, Array]) -> Iterator[bytes]:
     return (head + piece for head, piece in split(arrays))
 
 
+def as_first_field(*parts: bytes) -> bytes:
+    """A message whose field 1 is the message that these serialized parts make together."""
+    return b"".join([b"\x0a", _varint(sum(map(len, parts))), *parts])
+
+
 def is_chunk(message: bytes) -> bool:
     """Whether a serialized message of any of the streams is a chunk."""
     return message.startswith(_CHUNK_TAG)
+
+
+def parse_chunk(message: bytes) -> tuple[Chunk, bytes | memoryview]:
+    """A chunk from a server, and its data: without a copy, where `split` laid it out."""
+    if len(message) > _HEAD_BYTES:
+        _, start = _read_varint(message, 1)
+        end = start
+        while message[end] in _HEAD_TAGS:
+            number, after = _read_varint(message, end + 1)
+            end = after + (number if message[end] == _HEAD_TAGS[0] else 0)
+        length, after = _read_varint(message, end + 1)
+        if message[end] == _DATA_TAG[0] and after + length == len(message):
+            return Chunk.FromString(message[start:end]), memoryview(message)[after:]
+    chunk = UploadRequest.FromString(message).chunk
+    return chunk, chunk.data
 
 
 class Assembler:
@@ -73,6 +98,7 @@ class Assembler:
     def __init__(self, admit: Callable[[int], None] | None = None) -> None:
         self._admit = admit
         self._complete: dict[str, Array] = {}
+        self._spare: dict[int, Array] = {}
         self._handle = ""
         self._array: Array = np.empty(0, np.uint8)
         self._filled = 0
@@ -81,13 +107,21 @@ class Assembler:
     def midway(self) -> bool:
         return self._filled < self._array.size
 
-    def add(self, chunk: Any) -> Array:
+    def expect(self, size: int) -> None:
+        """Faults in the memory for an array now, while there is nothing else to do."""
+        if size not in self._spare:
+            self._spare[size] = np.empty(size, np.uint8)
+            self._spare[size][::_PAGE_BYTES] = 0
+
+    def add(self, chunk: Any, data: bytes | memoryview | None = None) -> Array:
         """Copies a chunk into place, and returns that part of its array."""
-        handle, size, offset, data = chunk.handle, chunk.size, chunk.offset, chunk.data
+        handle, size, offset = chunk.handle, chunk.size, chunk.offset
+        data = chunk.data if data is None else data
         if offset == 0:
             if self._admit is not None:
                 self._admit(size)
-            self._handle, self._array, self._filled = handle, np.empty(size, np.uint8), 0
+            array = self._spare.pop(size) if size in self._spare else np.empty(size, np.uint8)
+            self._handle, self._array, self._filled = handle, array, 0
         end = offset + len(data)
         if (handle, size, offset) != (self._handle, self._array.size, self._filled) or end > size:
             raise ProblemError(
@@ -117,6 +151,12 @@ def loader(arrays: Mapping[str, Array]) -> Callable[[str], Array]:
         return arrays[handle]
 
     return load
+
+
+def _read_varint(message: bytes, start: int) -> tuple[int, int]:
+    """The number at `start`, and where it ends."""
+    end = next(i for i in itertools.count(start) if message[i] < 0x80) + 1
+    return sum((byte & 0x7F) << 7 * i for i, byte in enumerate(message[start:end])), end
 
 
 def _varint(number: int) -> bytes:

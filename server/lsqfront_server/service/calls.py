@@ -18,7 +18,7 @@ from lsqfront_server.service import metrics
 from lsqfront_server.service.access import Gate
 from lsqfront_server.service.dispatch import Dispatcher
 from lsqfront_server.service.errors import CallError
-from lsqfront_server.service.limits import MAX_PARTS, Limits
+from lsqfront_server.service.limits import MAX_PARTS, MAX_RESPONSE_BYTES, Limits
 from lsqfront_server.service.order import Order
 from lsqfront_server.service.uploads import Uploads
 
@@ -41,6 +41,7 @@ class SolverService:
         streaming = grpc.unary_stream_rpc_method_handler
         calls: dict[str, tuple[Any, Handler]] = {
             "Solve": (streaming, partial(self._compute, pb.SolveRequest)),
+            "SolveOnce": (grpc.unary_unary_rpc_method_handler, self._solve_once),
             "Sweep": (streaming, partial(self._compute, pb.SweepRequest)),
             "Choose": (streaming, partial(self._compute, pb.ChooseRequest)),
             "Exchange": (grpc.stream_stream_rpc_method_handler, self._exchange),
@@ -67,7 +68,7 @@ class SolverService:
                 context.set_code(code)
                 context.set_details(details)
                 context.set_trailing_metadata(getattr(error, "metadata", ()))
-                return None if method not in ("Upload", "FindMissing") else b""
+                return b"" if method in ("SolveOnce", "Upload", "FindMissing") else None
             finally:
                 seconds = time.monotonic() - start
                 timer.observe(seconds)
@@ -77,12 +78,18 @@ class SolverService:
         return call
 
     async def _compute(self, kind: Any, serialized: bytes, context: Any, tenant: str) -> None:
-        order = Order.of(
-            _parsed(kind, serialized), serialized, tenant, context.peer(), self._limits
-        )
-        if order.has_callback:
-            raise ProblemError("A residual that is a function needs the Exchange call.")
-        await self._serve(order, context)
+        await self._serve(_parsed(kind, serialized), context, tenant, context.write)
+
+    async def _solve_once(self, serialized: bytes, context: Any, tenant: str) -> bytes:
+        response = bytearray()
+
+        async def gather(message: bytes) -> None:
+            response.extend(message)  # Serialized messages merge when they are joined.
+            if len(response) > MAX_RESPONSE_BYTES:
+                raise ProblemError("The answer is too large for SolveOnce; call Solve.")
+
+        await self._serve(_parsed(pb.SolveOnceRequest, serialized).solve, context, tenant, gather)
+        return bytes(response)
 
     async def _exchange(self, stream: AsyncIterator[bytes], context: Any, tenant: str) -> None:
         replies = aiter(stream)
@@ -90,14 +97,19 @@ class SolverService:
         kind = first.WhichOneof("content")
         if kind not in ("solve", "sweep", "choose"):
             raise ProblemError("An exchange begins with a solve, a sweep or a choose.")
-        request = getattr(first, kind)
-        order = Order.of(request, request.SerializeToString(), tenant, context.peer(), self._limits)
-        order.replies = replies
-        await self._serve(order, context)
+        await self._serve(getattr(first, kind), context, tenant, context.write, replies)
 
-    async def _serve(self, order: Order, context: Any) -> None:
-        with self._uploads.using(order.lane.tenant, order.handles) as order.arrays:
-            await self._dispatcher.serve(order, context.write)
+    async def _serve(
+        self,
+        request: Any,
+        context: Any,
+        tenant: str,
+        write: Callable[[bytes], Awaitable[None]],
+        replies: AsyncIterator[bytes] | None = None,
+    ) -> None:
+        order = Order.of(request, tenant, context.peer(), self._limits, replies)
+        with self._uploads.using(tenant, order.handles) as order.arrays:
+            await self._dispatcher.serve(order, write)
 
     async def _upload(self, stream: AsyncIterator[bytes], context: Any, tenant: str) -> bytes:
         chunks = (_parsed(pb.UploadRequest, message).chunk async for message in stream)

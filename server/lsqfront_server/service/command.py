@@ -16,6 +16,7 @@ import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from lsqfront.remote.endpoint import DEFAULT_ADDRESS, Endpoint
+from lsqfront_server.service.process import reuse_freed_memory
 from lsqfront_server.service.server import StartError, serve
 from lsqfront_server.service.settings import Settings
 
@@ -71,6 +72,7 @@ def main(check: bool, log_level: str, token_file: Path | None, **flags: Any) -> 
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     _configure_logs(log_level)
+    reuse_freed_memory()
     try:
         uvloop.run(serve(settings))
     except StartError as error:

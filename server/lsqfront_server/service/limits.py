@@ -12,6 +12,8 @@ from lsqfront.ops import Operator
 from lsqfront.problem import Equality, Problem, Term
 
 MAX_MESSAGE_BYTES = 8 << 20
+MAX_RESPONSE_BYTES = 64 << 20
+"""For an answer that is not streamed."""
 MAX_NESTING = 32
 """Operators within operators."""
 MAX_PARTS = 50_000

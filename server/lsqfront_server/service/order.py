@@ -25,19 +25,27 @@ class Order:
     """The parsed message."""
     lane: Lane
     handles: set[str]
+    replies: AsyncIterator[bytes] | None
+    """The rest of an Exchange stream."""
     arrays: Mapping[str, Array] = field(default_factory=dict)
     """The uploads behind the handles."""
-    replies: AsyncIterator[bytes] | None = None
-    """The rest of an Exchange stream."""
 
     @classmethod
     def of(
-        cls, request: Any, serialized: bytes, tenant: str, connection: str, limits: Limits
+        cls,
+        request: Any,
+        tenant: str,
+        connection: str,
+        limits: Limits,
+        replies: AsyncIterator[bytes] | None,
     ) -> Order:
         kind = request.WhichOneof("problem_kind")
         if kind is None:
             raise ProblemError("The request needs a problem or a nonlinear_problem.")
-        survey = Survey.of(request, limits)
+        has_callback = request.nonlinear_problem.HasField("callback")
+        if has_callback and replies is None:
+            raise ProblemError("A residual that is a function needs the Exchange call.")
+        survey, serialized = Survey.of(request, limits), request.SerializeToString()
         key = hashlib.sha256(f"{tenant} {kind} ".encode())
         key.update(getattr(request, kind).SerializeToString())
         small = (
@@ -46,14 +54,10 @@ class Order:
             and survey.parts <= SMALL_PARTS
             and len(serialized) <= SMALL_BYTES
             and request.options.starts <= 1
-            and not request.nonlinear_problem.HasField("callback")
+            and not has_callback
         )
         job = Job(type(request).__name__.removesuffix("Request"), key.hexdigest(), serialized)
-        return cls(job, request, Lane(tenant, connection, small), survey.handles)
-
-    @property
-    def has_callback(self) -> bool:
-        return bool(self.request.nonlinear_problem.HasField("callback"))
+        return cls(job, request, Lane(tenant, connection, small), survey.handles, replies)
 
     def point(self, solution: Any) -> tuple[float, ...]:
         """The swept weights of a Solution message."""

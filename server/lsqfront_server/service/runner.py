@@ -60,25 +60,29 @@ class Runner:
     def run(self, job: Job, link: Link) -> None:
         """Sends the job's frames, ending with a final one whatever happens."""
         try:
-            outcome = Frame(self._solve(job, link))
+            last = self._solve(job, link)
         except Cancelled:
-            outcome = Frame(Kind.STOPPED)
+            last = [(Kind.STOPPED, [])]
         except ProblemError as error:
-            outcome = Frame(Kind.REFUSED, str(error).encode(errors="replace"))
+            last = [(Kind.REFUSED, [str(error).encode(errors="replace")])]
         except Exception:
-            outcome = Frame(Kind.FAILED, traceback.format_exc().encode(errors="replace"))
-        link.send([(outcome.kind, [outcome.body])])
+            last = [(Kind.FAILED, [traceback.format_exc().encode(errors="replace")])]
+        link.send(last)
 
-    def _solve(self, job: Job, link: Link) -> Kind:
+    def _solve(self, job: Job, link: Link) -> list[Outgoing]:
+        """Returns the last frames, so that a single answer and its end go in one write."""
         message = MESSAGES[f"{job.method}Request"].FromString(job.request)
         client = _Client(link, message.delivery, self._limits)
         request = _share(self._decoded(job, message, client), job)
         with closing(self.engine.run(request, client.report)) as solutions:
+            if not isinstance(request, SweepRequest):
+                (solution,) = solutions
+                return [*client.frames(Kind.SOLUTION, solution), (Kind.DONE, [])]
             for solution in solutions:
                 client.send(Kind.SOLUTION, solution)
-                if isinstance(request, SweepRequest) and client.wants_pause():
-                    return Kind.STOPPED
-        return Kind.DONE
+                if client.wants_pause():
+                    return [(Kind.STOPPED, [])]
+        return [(Kind.DONE, [])]
 
     def _decoded(self, job: Job, message: Any, client: _Client) -> Request:
         fetched: dict[str, Array] = {}
@@ -111,10 +115,13 @@ class _Client:
         self._pause = False
 
     def send(self, kind: Kind, event: Any) -> None:
+        self.link.send(self.frames(kind, event))
+
+    def frames(self, kind: Kind, event: Any) -> list[Outgoing]:
         response, parcel = pb.ExchangeResponse(), Parcel()
         Encoder(parcel, not self._delivery.raw_bytes).write(getattr(response, _EVENTS[kind]), event)
         chunks: list[Outgoing] = [(Kind.CHUNK, pieces) for pieces in split(parcel.arrays)]
-        self.link.send([*chunks, (kind, [response.SerializeToString()])])
+        return [*chunks, (kind, [response.SerializeToString()])]
 
     def report(self, progress: Progress) -> None:
         self.wants_pause()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
+import gc
 import json
 import os
 import select
@@ -23,9 +23,9 @@ from lsqfront_server import engine
 from lsqfront_server.service.executor import Frame, Job, Kind
 from lsqfront_server.service.frames import HEADER
 from lsqfront_server.service.limits import Limits
+from lsqfront_server.service.process import die_with_parent, reuse_freed_memory
 from lsqfront_server.service.runner import Cancelled, Outgoing, Runner
 
-_PR_SET_PDEATHSIG = 1
 _MAX_BUFFERS = 1000  # The kernel takes 1024 in one call.
 
 
@@ -47,10 +47,10 @@ class SocketLink:
         if self._sending is not None:
             self._sending.result()
             self._sending = None
-        if len(frames) == 1:
+        if frames[-1][0] is not Kind.SOLUTION or len(frames) == 1:
             self._write(buffers)
             return
-        # Bulk goes out while the next point is computed. It must be under way before this
+        # A large point goes out while the next is computed. It must be under way before this
         # returns, since a factorisation may then keep the GIL for a long time.
         started = threading.Event()
         self._sending = self._sender.submit(self._write, buffers, started)
@@ -112,9 +112,8 @@ class SocketLink:
 
 def main(descriptor: int, limits: dict[str, int], warm_up: bool, wait: float) -> None:
     """`wait` is the most seconds for which the warm-up may delay the first job."""
-    if sys.platform == "linux":
-        # Even in the middle of a factorisation, a worker must not outlive a killed server.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
+    reuse_freed_memory()
     # A supervisor may signal the whole group; the server drains, then stops its workers itself.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     link, runner = SocketLink(socket.socket(fileno=descriptor)), Runner(Limits(**limits))
@@ -124,6 +123,7 @@ def main(descriptor: int, limits: dict[str, int], warm_up: bool, wait: float) ->
         warming.start()
         warming.join(wait)
     libraries, modules, threads = ThreadpoolController(), len(sys.modules), 0
+    gc.freeze()  # Collections need not walk the imported modules.
     with suppress(ConnectionError):
         link.send([(Kind.READY, [description.encode()])])
         while True:
