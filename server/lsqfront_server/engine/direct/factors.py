@@ -15,7 +15,7 @@ from scipy.sparse.linalg import splu
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg import cholesky, scaling
-from lsqfront_server.engine.linalg.border import Border, long_row_length
+from lsqfront_server.engine.linalg.border import Border, fills_in, long_row_length
 from lsqfront_server.engine.linalg.saddle import Saddle, leaves_x_free
 from lsqfront_server.engine.method import Unsuited
 
@@ -125,7 +125,7 @@ def least_norm_candidates(
 
 
 class Factors:
-    """The solvers worth trying on one system. `light` is a typical light weight; the heaviest is 1."""
+    """The solvers worth trying on one system. `light` is a typical light weight."""
 
     def __init__(self, saddle: Saddle, light: float, memory_bytes: int) -> None:
         self.saddle, self.light, self.memory_bytes = saddle, light, memory_bytes
@@ -137,8 +137,7 @@ class Factors:
         lengths = np.diff(self.short.indptr).astype(float)
         products = min(lengths @ lengths, float(size) ** 2)
         self._analysis = None
-        fills_in = products > 30 * matrix.nnz + size and matrix.shape[0] < size
-        if not fills_in and 40 * products < memory_bytes:
+        if not fills_in(lengths, size) and 40 * products < memory_bytes:
             pattern = self.short.astype(bool)
             self._analysis = cholesky.Analysis(pattern.T.tocsr() @ pattern)
 

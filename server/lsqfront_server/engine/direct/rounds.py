@@ -32,6 +32,8 @@ class Round:
     """Which of the stacked rows are its constraints."""
     tier: Tier | None
     """What it minimises; None is ‖x‖."""
+    loose: Array | None = None
+    """A mask of dependent rows that the solver weighs too lightly, if there are any."""
 
 
 def saddle_for(rows: Rows, fixed: Array, tier: Tier | None) -> Saddle:
@@ -120,6 +122,10 @@ class Rounds:
         random = np.random.default_rng(index).standard_normal
         gap = 4 * EPS**2 * (sizes @ np.abs(x.high)) * random(y.high.size)
         force = 4 * EPS**2 * (np.abs(y.high) @ sizes) * random(x.high.size)
+        if round.loose is not None:
+            # The solver shares out any misfit among these rows by the wrong weights.
+            missed = self._residual(index, state, target, None)[0]
+            gap += 4 * round.loose * missed * random(gap.size)
         if index in self._main and index - 1 in self._main:
             # Heavy terms are held as constraints here, but would give way by y over their weight.
             heavy, light = self._main[index - 1], self._main[index]

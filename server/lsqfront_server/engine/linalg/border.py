@@ -19,6 +19,12 @@ def long_row_length(lengths: Array, size: int) -> float:
     return float(limit) if long.size and is_few else np.inf
 
 
+def fills_in(lengths: Array, size: int) -> bool:
+    """Whether rows of these lengths are few and long, so that AᵀA is far fuller than AAᵀ."""
+    coupling = lengths[lengths > 1].astype(float)
+    return size > 2000 and coupling.size < size / 2 and coupling @ coupling > 30 * lengths.sum()
+
+
 class Border:
     """Solves S x + Uᵀ y = g and U x − y / w = f through the Schur complement of a factored S."""
 

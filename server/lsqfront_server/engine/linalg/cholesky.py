@@ -121,6 +121,12 @@ class Analysis:
         self.flops = float(counts @ counts)
         self.nbytes = (14 if self._symbolic is not None else 28) * self.entries
 
+    def ordering(self) -> Array:
+        """The permutation p for which A[p][:, p] fills in little."""
+        if self._symbolic is not None:
+            return np.array(self._symbolic.get_perm())
+        return self._minimum_degree() if self._order is None else self._order
+
     def require_fit(self, memory_bytes: float) -> None:
         """Raises `Unsuited` if a factor would not fit."""
         if self.nbytes > memory_bytes:
@@ -145,7 +151,10 @@ class Analysis:
     def _analyse_cholmod(self) -> Array:
         mode = "simplicial" if self.quasi_definite else "auto"
         ones = self._csc(np.ones(self.pattern.structure.nnz))
-        self._symbolic = _cholmod().CholeskyFactor(ones, supernodal_mode=mode, order="amd")
+        try:
+            self._symbolic = _cholmod().CholeskyFactor(ones, supernodal_mode=mode, order="amd")
+        except _cholmod().CholmodError:
+            raise Unsuited("its factor would be too large") from None
         return np.array(self._symbolic.colcount)
 
     def _factor_cholmod(self, matrix: Sparse) -> Any:
@@ -164,12 +173,16 @@ class Analysis:
             return np.arange(size, 0, -1)
         from lsqfront_server.engine.linalg.fill import column_counts
 
-        # SciPy offers the minimum-degree ordering only as part of a factor: make an empty one.
-        dominant = self._csc(np.full(structure.nnz, 1e-12)) + sp.eye_array(size, format="csc")
-        empty = spilu(dominant, 1.0, 1.0, permc_spec="MMD_AT_PLUS_A", **_SYMMETRIC)
-        self._order = np.argsort(empty.perm_c)
+        self._order = self._minimum_degree()
         ordered = structure[self._order][:, self._order]
         return column_counts(ordered.indptr.astype(np.int64), ordered.indices.astype(np.int64))
+
+    def _minimum_degree(self) -> Array:
+        # SciPy offers this ordering only as part of a factor, so make an empty one.
+        structure = self.pattern.structure
+        dominant = self._csc(np.full(structure.nnz, 1e-12)) + sp.eye_array(structure.shape[0])
+        empty = spilu(dominant.tocsc(), 1.0, 1.0, permc_spec="MMD_AT_PLUS_A", **_SYMMETRIC)
+        return np.argsort(empty.perm_c)
 
     def _factor_superlu(self, matrix: Sparse) -> Any:
         ordering = "MMD_AT_PLUS_A"

@@ -9,7 +9,6 @@ with any approximate solver whose errors shrink from one pass to the next.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -72,40 +71,38 @@ def leaves_x_free(saddle: Saddle, solver: SaddleSolver, columns: Array | None = 
     x, y = saddle.zeros()
     chosen = slice(None) if columns is None else columns
     x.high[chosen] = np.random.default_rng(0).standard_normal(x.high[chosen].size)
-    return _survives(saddle, solver, x, y, saddle.matrix, lambda x, _: x.high)
+    return _survives(saddle, solver, x, y, None)
 
 
 def has_redundant_rows(saddle: Saddle, solver: SaddleSolver, stiff: Array) -> bool:
     """The same test for y on the `stiff` rows, which the solver holds more loosely than W does."""
     x, y = saddle.zeros()
     y.high[stiff] = np.random.default_rng(1).standard_normal(np.count_nonzero(stiff))
-    return _survives(saddle, solver, x, y, saddle.matrix.T, lambda _, y: y.high * stiff)
+    return _survives(saddle, solver, x, y, stiff)
 
 
-def _survives(
-    saddle: Saddle,
-    solver: SaddleSolver,
-    x: Pair,
-    y: Pair,
-    matrix: Array | Sparse,
-    watched: Callable[[Pair, Pair], Array],
-) -> bool:
+def _survives(saddle: Saddle, solver: SaddleSolver, x: Pair, y: Pair, stiff: Array | None) -> bool:
+    """Watches x, or else y on the stiff rows."""
     no_gradient, no_target = saddle.zeros()
+    start = norm(x.high) + norm(y.high) + 1
     images, size = [np.inf] * 3, 0.0
     for _ in range(60):
         step, y_step = solver.solve(*saddle.residual(x, y, no_target, no_gradient.high))
         x, y = x + step, y + y_step
-        error = watched(x, y)
-        size, earlier = norm(error), size
+        error = x if stiff is None else Pair(y.high * stiff, y.low * stiff)
+        size, earlier = norm(error.high), size
         # The first pass may leave little, and yet no later pass reduce it.
         if size < _GONE and size <= earlier / 2:
             return False
-        images.append(norm(matrix @ error))
-        if (
-            size >= _GONE
-            and images[-1] <= _NULL * max(norm(abs(matrix) @ np.abs(error)), size) < np.inf
-        ):
-            return True
+        if size < _GONE and not earlier:
+            continue
+        images.append(norm(product(saddle.matrix, error, transposed=stiff is not None).high))
+        if size >= _GONE and images[-1] < 1e-10 * size:
+            sizes = abs(saddle.matrix if stiff is None else saddle.matrix.T)
+            # Rounding can swell a null vector, which must not hide a slow direction beside it.
+            allowed = _NULL * max(norm(sizes @ np.abs(error.high)), size) * min(3 * start / size, 1)
+            if images[-1] <= allowed:
+                return True
         if not images[-1] < images[-3] / 6:
             break
     raise Unsuited("the problem is too ill-conditioned for its factor")

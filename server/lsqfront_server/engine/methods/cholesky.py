@@ -16,7 +16,7 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.direct.rounds import is_polished
-from lsqfront_server.engine.linalg.border import Border, long_row_length
+from lsqfront_server.engine.linalg.border import Border, fills_in, long_row_length
 from lsqfront_server.engine.linalg.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
@@ -41,11 +41,14 @@ class Cholesky(Method):
         if 24 * sum(term.operator.entries for term in model.terms) > model.memory_bytes:
             raise Unsuited("the matrices are too large to store")
         lengths = [_row_lengths(term) for term in model.terms]
-        limit = long_row_length(np.concatenate(lengths), size)
+        every = np.concatenate(lengths)
+        limit = long_row_length(every, size)
         self._long = [np.flatnonzero(length >= limit) for length in lengths]
-        products = sum(float(short @ short) for short in (n[n < limit] * 1.0 for n in lengths))
-        if 40 * min(products, float(size) ** 2) > 2 * model.memory_bytes:
+        short = every[every < limit].astype(float)
+        if 20 * min(short @ short, float(size) ** 2) > model.memory_bytes:
             raise Unsuited("the normal equations would not fit in memory")
+        if fills_in(short, size) and not any(term.is_dense for term in model.terms):
+            raise Unsuited("the normal equations would fill in; use 'kkt'")
         pairs = list(zip(model.terms, self._long, strict=True))
         self._border = [_rows(term, long) for term, long in pairs]
         with np.errstate(all="ignore"):

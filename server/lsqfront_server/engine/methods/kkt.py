@@ -38,10 +38,13 @@ class KKT(Method):
         first = Planning(self, rows, cautious=False)
         yield from self.shortcuts(first)
         yield first.rounds
-        if first.met_dependent_rows:
-            yield Planning(self, rows, cautious=True).rounds
+        plans = [first]
         if heavy := rows.heavy_terms():
-            yield Planning(self, Rows(self.model, weights, False, heavy=heavy), True).rounds
+            plans.append(Planning(self, Rows(self.model, weights, False, heavy=heavy), False))
+            yield plans[-1].rounds
+        for plan in plans:
+            if plan.met_dependent_rows:
+                yield Planning(self, plan.rows, cautious=True).rounds
 
     def shortcuts(self, planning: Planning) -> Iterator[Callable[[], Rounds]]:
         if planning.rows.matrix.shape[0] < self.model.size:
@@ -65,7 +68,7 @@ class Planning:
         starts_nearest = self.cautious and rows.constraint_rows > 0
         for tier in [rows.constraint_tier()] * starts_nearest + rows.tiers:
             if is_free or tier.is_main:
-                round, is_free, _ = self.round(tier)
+                round, is_free = self.round(tier)
                 rounds.append(round)
         rank: int | None = rows.model.size
         if is_free:
@@ -74,8 +77,8 @@ class Planning:
         may_conflict = self.met_dependent_rows and rows.constraint_rows and not starts_nearest
         return (_UnlessViolated if may_conflict else Rounds)(rows, rounds, rank)
 
-    def round(self, tier: Tier | None) -> tuple[Round, bool, bool]:
-        """A round with a tested solver; whether it leaves x free; whether its rows depend."""
+    def round(self, tier: Tier | None) -> tuple[Round, bool]:
+        """A round with a tested solver, and whether it leaves x free."""
         method, memory = self.method, self.rows.model.memory_bytes
         fixed = np.arange(self.rows.matrix.shape[0] if tier is None else tier.start)
         saddle = saddle_for(self.rows, fixed, tier)
@@ -88,22 +91,22 @@ class Planning:
         refusal = ""
         for build in candidates:
             try:
-                solver, is_free, is_dependent = _tested(saddle, build())
+                solver, is_free, loose = _tested(saddle, build())
             except Unsuited as reason:
                 refusal = str(reason)
             else:
-                self.met_dependent_rows |= is_dependent
-                return Round(saddle, solver, fixed, tier), is_free, is_dependent
+                self.met_dependent_rows |= loose is not None
+                return Round(saddle, solver, fixed, tier, loose), is_free
         raise Unsuited(refusal or "its factor would take too long")
 
 
-def _tested(saddle: Saddle, solver: Regularised) -> tuple[Regularised, bool, bool]:
+def _tested(saddle: Saddle, solver: Regularised) -> tuple[Regularised, bool, Array | None]:
     stiff = saddle.all_weights > solver.cap
     is_dependent = bool(stiff.any()) and has_redundant_rows(saddle, solver, stiff)
     is_free = leaves_x_free(saddle, solver)
     if is_free and (saddle.curvature is not None or not solver.bears_null_space):
         raise Unsuited("its factor is singular")
-    return solver, is_free, is_dependent
+    return solver, is_free, stiff if is_dependent else None
 
 
 class _UnlessViolated(Rounds):

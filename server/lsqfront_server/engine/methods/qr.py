@@ -36,8 +36,8 @@ class SparseQR(KKT):
             yield partial(_meeting_every_row, planning)
 
     def least_norm(self, planning: Planning) -> tuple[Round, int | None]:
-        round, _, is_dependent = planning.round(None)
-        if not is_dependent:
+        round = planning.round(None)[0]
+        if round.loose is None:
             return round, round.fixed.size
         return round, _rank(planning.rows)
 
@@ -50,8 +50,8 @@ def _meeting_every_row(planning: Planning) -> Rounds:
         return Rounds(
             rows, [Round(saddle_for(rows, np.arange(0), None), nothing, np.arange(0), None)], 0
         )
-    round, _, is_dependent = planning.round(None)
-    if is_dependent:
+    round = planning.round(None)[0]
+    if round.loose is not None:
         raise Unsuited("the rows are dependent")
     return Rounds(rows, [round], round.fixed.size)
 
