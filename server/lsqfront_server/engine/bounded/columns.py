@@ -11,11 +11,16 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse, frozen
-from lsqfront.ops import Matrix, Operator, Product
+from lsqfront.ops import Identity, Matrix, Operator, Product
+from lsqfront_server.engine.chain import Chain
+from lsqfront_server.engine.method import Answer, Goal
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
+from lsqfront_server.engine.weights import Weights
 
 ROUNDING = 1e-13
 """A sum this far below the size of its parts counts as zero."""
+SPRING = 1e20
+"""How much stiffer than the terms a spring is."""
 
 
 def is_explicit(part: Part) -> bool:
@@ -51,6 +56,11 @@ class Magnitudes:
         return self.apply(np.ones(self._operator.shape[1]))
 
     @cached_property
+    def per_row(self) -> Array:
+        """The factors that give the rows a 1-norm of one; 0 for an empty row."""
+        return np.asarray(1 / np.where(self.rows > 0, self.rows, np.inf))
+
+    @cached_property
     def _gain(self) -> float:
         x = np.random.default_rng(0).random(self._operator.shape[1])
         for _ in range(3):
@@ -76,12 +86,24 @@ class Restriction:
     def __init__(self, model: Model, targets: Targets, pinned: Array, values: Array) -> None:
         self.free = np.flatnonzero(~pinned)
         self.base = np.where(pinned, values, 0.0)
-        self._whole = model
+        self._whole = self.model = model
+        self.targets = targets
         self._rows: list[Array | slice] = [slice(None)] * len(model.constraints)
         self.conflicts: tuple[Array, ...] | None = None
-        if self.free.size == model.size:
-            self.model, self.targets = replace(model, bounds=None), targets
-            return
+        if self.free.size < model.size:
+            self._pin(model, targets, pinned)
+        self._chain = Chain(self.model)
+
+    def solve(
+        self, weights: Weights, goal: Goal, step: Targets | None = None, forced: str | None = None
+    ) -> Answer:
+        """The free variables, or with the targets of a `step`, their change. A start is whole."""
+        if self.free.size == 0:
+            return Answer(np.zeros(0), 0.0)
+        goal = replace(goal, start=None if goal.start is None else goal.start[self.free])
+        return self._chain.solve(weights, step or self.targets, goal, forced=forced)
+
+    def _pin(self, model: Model, targets: Targets, pinned: Array) -> None:
         terms = tuple(self._narrowed(term) for term in model.terms)
         term_targets = map(self._moved, model.terms, targets.terms)
         constraints, constraint_targets, failed = [], [], []
@@ -141,6 +163,33 @@ class Restriction:
         else:
             operator = Product(part.operator, Matrix(selection(self.free, self._whole.size).T))
         return Part(part.name, operator, part.row_weights)
+
+
+class Springs(Restriction):
+    """Holds the pinned variables by a very stiff term, which leaves the operators their structure."""
+
+    def solve(
+        self, weights: Weights, goal: Goal, step: Targets | None = None, forced: str | None = None
+    ) -> Answer:
+        if self.free.size in (0, self.model.size):
+            return super().solve(weights, goal, step)
+        stiffest = sum(
+            weight * (magnitudes(term).rows ** 2 * term.weigh(np.ones(term.rows))).max(initial=0.0)
+            for weight, term in zip(weights.values, self._whole.terms, strict=True)
+        )
+        targets = self.targets if step is None else replace(step, terms=(*step.terms, None))
+        answer = self._chain.solve(Weights((*weights.values, SPRING * stiffest)), targets, goal)
+        if answer.x is not None:
+            x = answer.x[self.free]
+            held = self.widened(x, self.base if step is None else 0 * self.base)
+            error = answer.error + 4 * self.model.relative_error(answer.x - held, held)
+            answer.x, answer.error = x, error * norm(held) / (norm(x) or 1e-300)
+        return answer
+
+    def _pin(self, model: Model, targets: Targets, pinned: Array) -> None:
+        springs = Part("springs", Identity(model.size), pinned)
+        self.model = replace(model, terms=(*model.terms, springs))
+        self.targets = replace(targets, terms=(*targets.terms, self.base))
 
 
 def selection(indices: Array, size: int) -> Sparse:

@@ -12,8 +12,10 @@ from collections.abc import Callable
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront.ops import Matrix
 from lsqfront_server.engine.bounded.columns import is_explicit
-from lsqfront_server.engine.bounded.faces import Guess, Round
+from lsqfront_server.engine.bounded.faces import Guess, Round, Route
+from lsqfront_server.engine.linalg.products import Products
 from lsqfront_server.engine.model import Part, norm
 
 REVIEW = 40
@@ -36,7 +38,7 @@ def descend(round_: Round, start: Array, tol: float, max_steps: int) -> Guess:
         scaled = scaling * residual
         sizes.append(norm(scaled) / (norm(x) or 1e-300))
         if sizes[-1] <= tol:
-            return Guess(round_.sides(x), x, iterative=True)
+            return Guess(round_.sides(x), x, route=Route.ITERATION)
         if step and step % REVIEW == 0 and step + _forecast(sizes, tol) > 2 * max_steps:
             break
         energy = float(residual @ scaled)
@@ -77,12 +79,12 @@ def _hessian(round_: Round) -> tuple[Callable[[Array], Array], Array]:
     pairs = list(zip(round_.weights.values, round_.model.terms, strict=True))
     grams = [weight * term.gram for weight, term in pairs if _has_small_gram(term)]
     merged = sum(grams[1:], grams[0]) if grams else None
-    others = [(weight, term) for weight, term in pairs if not _has_small_gram(term)]
+    others = [(weight, Products(term)) for weight, term in pairs if not _has_small_gram(term)]
 
     def product(x: Array) -> Array:
         total = np.zeros(x.size) if merged is None else np.asarray(merged @ x)
         for weight, term in others:
-            total += weight * term.pull_back(term.operator.apply(x))
+            total += weight * term.gradient(x)[0]
         return total
 
     diagonal = np.zeros(round_.model.size) if merged is None else merged.diagonal()
@@ -96,10 +98,8 @@ def _has_small_gram(term: Part) -> bool:
     return bool(lengths @ lengths <= 4 * lengths.sum())
 
 
-def _diagonal(term: Part) -> Array | float:
-    """The diagonal of AᵀWA; only its mean where the entries are not at hand."""
-    if is_explicit(term):
-        squares = (term.dense() if term.is_dense else term.matrix) ** 2
-        return np.asarray(squares.T @ term.weigh(np.ones(term.rows)))
-    image = term.operator.apply(np.random.default_rng(0).standard_normal(term.operator.shape[1]))
-    return float(image @ term.weigh(image)) / term.operator.shape[1]
+def _diagonal(term: Products) -> Array | float:
+    """The diagonal of AᵀWA; only its mean where an estimate of each entry would add noise."""
+    if isinstance(term.core, Matrix):
+        return term.diagonal
+    return float(np.mean(next(term.samples()) ** 2))

@@ -2,23 +2,47 @@
 
 from __future__ import annotations
 
+import enum
 import math
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array
+from lsqfront.errors import ProblemError
 from lsqfront.ops import Matrix
-from lsqfront_server.engine.bounded.columns import ROUNDING, Restriction, is_explicit, magnitudes
+from lsqfront_server.engine.bounded.columns import (
+    ROUNDING,
+    Restriction,
+    Springs,
+    is_explicit,
+    magnitudes,
+)
 from lsqfront_server.engine.chain import Chain
 from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.method import Answer, Goal, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
+from lsqfront_server.engine.planner import SMALL
 from lsqfront_server.engine.weights import Weights
 
+STRUCTURED = {"Differences", "GridDifferences", "Dynamics", "Outputs"}
+"""Operators whose own methods take a further weighted identity term."""
 STEP_TOL = 1e-4
 """How accurately a correction is needed, relative to itself."""
+
+
+class Route(enum.Enum):
+    """How to solve on a face."""
+
+    COLUMNS = enum.auto()
+    """Leave out the pinned columns, and let the planner choose."""
+    ITERATION = enum.auto()
+    """Likewise, but try conjugate gradients first: they have been seen to converge quickly."""
+    SPRINGS = enum.auto()
+    """Keep the operators whole, for the methods that know their structure."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +58,12 @@ class Round:
     @property
     def fixed(self) -> Array:
         return np.asarray(self.lower == self.upper)
+
+    def route(self) -> Route:
+        kinds = {type(part.operator).__name__ for part in self.model.parts} - {"Identity"}
+        if kinds and kinds <= STRUCTURED and self.model.size > SMALL:
+            return Route.SPRINGS
+        return Route.COLUMNS
 
     def clipped(self, x: Array) -> Array:
         return np.minimum(np.maximum(x, self.lower), self.upper)
@@ -53,6 +83,28 @@ class Round:
     def misfits(self, x: Array) -> list[Array]:
         pairs = zip(self.model.terms, self.targets.terms, strict=True)
         return [term.misfit(x, target) for term, target in pairs]
+
+    def without_dust(self, x: Array) -> Array:
+        """Refinement leaves a true zero at 1e-30 or so, of either sign. This makes it zero."""
+        columns, data = self._scales
+        size = np.abs(x)
+        is_dust = size < 1e-20 * max(size.max(), data / (columns.max() or math.inf))
+        if x[is_dust].any():
+            is_dust &= columns * size <= 1e-26 * max(data, norm(columns * x))
+            return np.where(is_dust, 0.0, x)
+        return x
+
+    @cached_property
+    def _scales(self) -> tuple[Array, float]:
+        """The size of each weighted column, and of the weighted targets."""
+        columns, data = np.zeros(self.model.size), 0.0
+        for weight, term, target in zip(
+            self.weights.values, self.model.terms, self.targets.terms, strict=True
+        ):
+            roots = math.sqrt(weight) * np.sqrt(term.weigh(np.ones(term.rows)))
+            columns += magnitudes(term).adjoint(roots)
+            data += 0.0 if target is None else norm(roots * target)
+        return columns, data
 
     def is_flat(self, one: Array, other: Array) -> bool:
         """Whether two points differ only in directions that no term or constraint sees."""
@@ -74,8 +126,7 @@ class Guess:
     """A point within the bounds that is nearly optimal."""
     multipliers: list[Array] | None = None
     """Nearly right, for the constraints. They matter where the face leaves them undetermined."""
-    iterative: bool = False
-    """Iteration found x quickly, so it can check it sooner than a factor would."""
+    route: Route = Route.COLUMNS
 
 
 class Face:
@@ -85,18 +136,18 @@ class Face:
     Where the constraints cannot hold on this face, only `conflicts` is set.
     """
 
-    def __init__(self, round_: Round, sides: Array, goal: Goal, iterative: bool = False) -> None:
-        self.round, self.sides, self._iterative = round_, sides, iterative
+    def __init__(
+        self, round_: Round, sides: Array, goal: Goal, route: Route = Route.COLUMNS
+    ) -> None:
+        self.round, self.sides, self.route = round_, sides, route
         self.pinned = (sides != 0) | round_.fixed
-        self.is_sharp = False
         values = np.where(sides > 0, round_.upper, round_.lower)
-        self._within = within = Restriction(round_.model, round_.targets, self.pinned, values)
-        self._chain = Chain(within.model)
+        kind = Springs if route is Route.SPRINGS else Restriction
+        self._within = within = kind(round_.model, round_.targets, self.pinned, values)
         self.conflicts = within.conflicts
         if self.conflicts is not None:
             return
-        start = None if goal.start is None else goal.start[within.free]
-        answer = self._solve(within.targets, Goal(goal.tol / 2, start, polish=goal.polish))
+        answer = self._solve(Goal(goal.tol / 2, goal.start, polish=goal.polish))
         if answer.conflicts is not None:
             pairs = zip(within.model.constraints, answer.conflicts, strict=True)
             marks = tuple(np.isin(np.arange(part.rows), rows) for part, rows in pairs)
@@ -104,7 +155,8 @@ class Face:
             return
         if answer.x is None:
             raise Unsuited(answer.message)
-        self.x, self.iterations = within.widened(answer.x), answer.iterations
+        self.x = within.widened(round_.without_dust(within.widened(answer.x))[within.free])
+        self._precision = 8 * min(max(answer.error, EPS), 1.0)
         self.error = self._relative(answer.x, answer.error)
         self.multipliers = within.all_rows(answer.multipliers)
         misfits = round_.misfits(self.x)
@@ -142,64 +194,73 @@ class Face:
         The gradient at a rounded x is mostly noise when a weight is large. The step also measures
         the rounding of the targets that came with moving the pinned variables over to them.
         """
-        self.is_sharp = True
         within, model, targets = self._within, self.round.model, self.round.targets
-        residuals = [self._residual(*pair) for pair in zip(model.terms, targets.terms, strict=True)]
-        pairs = zip(model.constraints, targets.constraints, strict=True)
-        unmet = within.kept_rows([self._residual(*pair) for pair in pairs])
-        answer = self._solve(Targets(tuple(residuals), unmet), Goal(STEP_TOL))
-        if answer.conflicts is not None:  # Redundant rows round differently.
-            answer = self._solve(Targets(tuple(residuals), (None,) * len(unmet)), Goal(STEP_TOL))
+        pairs = zip(model.parts, targets.terms + targets.constraints, strict=True)
+        residuals = [self._residual(*pair) for pair in pairs]
+        leading = [residual.high for residual in residuals]
+        answer = self._step(leading)
         if answer.x is None or not answer.error < 0.1:
             return
-        step = within.widened(answer.x, np.zeros(model.size))
-        self.x = self.x + step
-        self.error = max(self.error, self._relative(answer.x, answer.error))
+        change = answer.x
+        self.error = max(self.error, self._relative(change, answer.error))
+        if self._relative(change, 1.0) > 1e-12 and self.route is Route.COLUMNS:
+            # So sensitive an x feels the rounding of the residuals as well.
+            rest = self._step([residual.low for residual in residuals])
+            change = change if rest.x is None else change + rest.x
+        step = within.widened(change, np.zeros(model.size))
+        self.x = within.widened(self.round.without_dust(self.x + step)[within.free])
         self.multipliers = within.all_rows(answer.multipliers)
-        misfits = [term.misfit(step, r) for term, r in zip(model.terms, residuals, strict=True)]
-        self._weigh_forces(misfits, residuals, step, answer.error)
+        misfits = [term.misfit(step, r) for term, r in zip(model.terms, leading, strict=False)]
+        self._weigh_forces(misfits, leading[: len(misfits)], step, answer.error)
 
     def prefer(self, multipliers: list[Array]) -> None:
         """Of all the multipliers that balance the free variables, takes the nearest to these."""
-        within = self._within
-        if within.model.constraints and all(map(is_explicit, within.model.constraints)):
-            stacked = sp.vstack([part.matrix for part in within.model.constraints])
+        within, constraints = self._within, self.round.model.constraints
+        if within.free.size and constraints and all(map(is_explicit, constraints)):
+            stacked = sp.vstack([part.matrix for part in constraints]).tocsr()[:, within.free]
             model = Model(stacked.shape[0], (Part("balance", Matrix(stacked.T)),))
             excess = (self._gradient + self._reaction(multipliers))[within.free]
             change = Chain(model).solve(Weights((1.0,)), Targets((-excess,)), Goal(STEP_TOL)).x
             if change is None:
                 return
-            ends = np.cumsum([part.rows for part in within.model.constraints])
-            changes = within.all_rows(tuple(np.split(change, ends[:-1])))
+            changes = np.split(change, np.cumsum([part.rows for part in constraints])[:-1])
             multipliers = [a + b for a, b in zip(multipliers, changes, strict=True)]
         balance = self._gradient + self._reaction(multipliers)
         noise = self._noise_with(multipliers)
         if (np.abs(balance[within.free]) <= 10 * noise[within.free].max(initial=0.0)).all():
             self.multipliers, self.force, self.noise = multipliers, -self.sides * balance, noise
 
-    def _solve(self, targets: Targets, goal: Goal) -> Answer:
-        if self._within.free.size == 0:
-            return Answer(np.zeros(0), 0.0)
-        if self._iterative and self.pinned.any():
-            answer = self._chain.solve(self.round.weights, targets, goal, forced="cg")
-            if answer.error <= goal.tol:
-                return answer
-            self._iterative = False
-            goal = replace(goal, start=None)
-        return self._chain.solve(self.round.weights, targets, goal)
+    def _solve(self, goal: Goal, step: Targets | None = None) -> Answer:
+        if self.route is Route.ITERATION and self.pinned.any():
+            with suppress(ProblemError):  # It says that the forced method declined.
+                answer = self._within.solve(self.round.weights, goal, step, forced="cg")
+                if answer.error <= goal.tol:
+                    return answer
+            self.route = Route.COLUMNS
+        return self._within.solve(self.round.weights, goal, step)
 
     def _relative(self, free: Array, error: float) -> float:
         """An error relative to the free variables, made relative to all of x."""
         if not math.isfinite(error):
             return math.inf
         whole = self._within.widened(free, np.zeros(self.x.size))
-        return max(EPS, error * self.round.model.relative_error(whole, self.x))
+        with np.errstate(over="ignore"):
+            return max(EPS, error * min(1.0, self.round.model.relative_error(whole, self.x)))
 
-    def _residual(self, part: Part, target: Array | None) -> Array:
+    def _residual(self, part: Part, target: Array | None) -> Pair:
         if not is_explicit(part):
-            return -part.misfit(self.x, target)
-        image = product(part.dense() if part.is_dense else part.matrix, Pair.of(self.x))
-        return -(image if target is None else image + -target).high
+            return Pair.of(-part.misfit(self.x, target))
+        image = product(part.dense() if part.is_dense else part.matrix, Pair.of(-self.x))
+        return image if target is None else image + target
+
+    def _step(self, residuals: list[Array]) -> Answer:
+        """The change of the free variables that takes up these residuals of all the parts."""
+        count, goal = len(self.round.model.terms), Goal(STEP_TOL, polish=True)
+        terms, unmet = tuple(residuals[:count]), self._within.kept_rows(residuals[count:])
+        answer = self._solve(goal, Targets(terms, unmet))
+        if answer.conflicts is not None:  # Redundant rows round differently.
+            answer = self._solve(goal, Targets(terms, (None,) * len(unmet)))
+        return answer
 
     def _weigh_forces(
         self, misfits: list[Array], sizes: list[Array], solved: Array, error: float
@@ -207,9 +268,10 @@ class Face:
         """`solved` is what the last solve found, and `sizes` bound its targets."""
         round_, free = self.round, self._within.free
         self._gradient = round_.gradient(misfits)
-        self._precision = 8 * min(max(error, EPS), 1.0)
+        precision = 8 * min(max(error, EPS), 1.0)
+        self._precision = min(self._precision, precision)
         spread = 8 * EPS * np.abs(solved)
-        spread[free] = self._precision * _blurred(solved[free])
+        spread[free] = precision * _blurred(solved[free])
         self._noise = np.zeros(solved.size)
         for weight, term, size in zip(
             round_.weights.values, round_.model.terms, sizes, strict=True
@@ -225,13 +287,17 @@ class Face:
 
     def _noise_with(self, multipliers: list[Array]) -> Array:
         """The constraints pass on the free variables' noise, and add their own."""
-        noise = self._noise.copy()
-        passed = self._noise[self._within.free].max(initial=0.0)
-        for part, z in zip(self.round.model.constraints, multipliers, strict=True):
-            scale = magnitudes(part)
-            rows = np.where(scale.rows > 0, scale.rows, 1.0)
-            noise += scale.adjoint((self._precision * _blurred(z * rows) + passed) / rows)
-        return noise
+        scales = [magnitudes(part) for part in self.round.model.constraints]
+        if not scales:
+            return self._noise
+        columns = sum(scale.adjoint(scale.per_row) for scale in scales)
+        coupled = ~self.pinned & (columns > 0)
+        passed = (self._noise[coupled] / columns[coupled]).max(initial=0.0)
+        own = sum(
+            scale.adjoint(_blurred(z * scale.rows) * scale.per_row)
+            for scale, z in zip(scales, multipliers, strict=True)
+        )
+        return np.asarray(self._noise + passed * columns + self._precision * own)
 
 
 def _blurred(values: Array) -> Array:

@@ -14,8 +14,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.bounded.columns import is_explicit
-from lsqfront_server.engine.bounded.faces import Face, Guess, Round
+from lsqfront_server.engine.bounded.faces import Face, Guess, Round, Route
 from lsqfront_server.engine.method import Goal
 
 
@@ -36,19 +35,19 @@ class Optimum:
 
 def settle(round_: Round, guess: Guess, goal: Goal, patience: int) -> Optimum | None:
     """The optimum, or None after more than `patience` steps that make little progress."""
-    sides, goal = guess.sides, replace(goal, start=guess.x)
+    sides, goal = guess.sides, goal if guess.x is None else replace(goal, start=guess.x)
     fewest, seen = math.inf, set()
     while True:
-        face = Face(round_, sides, goal, guess.iterative)
+        face = Face(round_, sides, goal, guess.route)
         if face.conflicts is not None:
             return None
         seen.add(sides.tobytes())
-        if guess.multipliers is not None and not face.is_firm:
+        if guess.multipliers and not face.is_firm:
             face.prefer(guess.multipliers)
         is_tied = _is_tied(face, guess.x)
         if not face.wrong.any() and (is_tied or not face.outside().any()) and _is_blunt(face):
             face.sharpen()
-            if guess.multipliers is not None and not face.is_firm:
+            if guess.multipliers and not face.is_firm:
                 face.prefer(guess.multipliers)
         wrong, outside = face.wrong, face.outside()
         if not wrong.any() and not outside.any():
@@ -77,8 +76,12 @@ def _is_tied(face: Face, near: Array | None) -> bool:
 
 
 def _is_blunt(face: Face) -> bool:
-    moved_targets = face.x[face.pinned].any() and all(map(is_explicit, face.round.model.parts))
-    return bool(moved_targets) or not face.is_firm
+    return _has_moved_targets(face) or not face.is_firm
+
+
+def _has_moved_targets(face: Face) -> bool:
+    """Whether rounding, as the pinned values joined the targets, may have been magnified."""
+    return face.route is Route.COLUMNS and bool(face.x[face.pinned].any())
 
 
 def _confirmed(face: Face, goal: Goal, guess: Guess, faces: int) -> Optimum:
@@ -89,10 +92,10 @@ def _confirmed(face: Face, goal: Goal, guess: Guess, faces: int) -> Optimum:
     found = Optimum(x, error, face.firm, face.multipliers, True, faces)
     if face.is_firm:
         return found
-    relaxed = Face(round_, face.sides * face.firm, replace(goal, start=x), guess.iterative)
+    relaxed = Face(round_, face.sides * face.firm, replace(goal, start=x), guess.route)
     if relaxed.conflicts is not None:
         return replace(found, error=math.inf)
-    if face.is_sharp and relaxed.x[relaxed.pinned].any():
+    if _has_moved_targets(relaxed):
         relaxed.sharpen()
     error = max(error, relaxed.error)
     distance = 2 * model.relative_error(relaxed.x - x, x)

@@ -16,7 +16,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Identity, Matrix, Operator, Product
-from lsqfront_server.engine.bounded.columns import is_explicit, selection
+from lsqfront_server.engine.bounded.columns import is_explicit, magnitudes, selection
 from lsqfront_server.engine.bounded.faces import Round
 from lsqfront_server.engine.bounded.pivoting import Optimum
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
@@ -87,7 +87,7 @@ class _Rounds(System):
         for number, tier in enumerate([*tiers, None]):
             round_ = _with_objective(round_, model, targets, tier)
             try:
-                optimum = method.minimise(round_, replace(goal, start=start))
+                optimum = self._minimise(round_, replace(goal, start=start))
             except Infeasible as proof:
                 if number:
                     raise Unsuited("it could not choose among the minimisers") from None
@@ -105,6 +105,15 @@ class _Rounds(System):
                 return answer
             round_ = _keeping(round_, optimum)
         raise Unsuited("it could not find the minimiser of least norm")
+
+    def _minimise(self, round_: Round, goal: Goal) -> Optimum:
+        """Sets aside the variables that nothing sees, which would make every face singular."""
+        parts = round_.model.parts
+        seen = sum(magnitudes(part).adjoint(part.weigh(np.ones(part.rows))) for part in parts)
+        idle, smallest = (seen == 0) & ~round_.fixed, round_.clipped(np.zeros(round_.model.size))
+        lower, upper = (np.where(idle, smallest, side) for side in (round_.lower, round_.upper))
+        optimum = self.method.minimise(replace(round_, lower=lower, upper=upper), goal)
+        return replace(optimum, firm=optimum.firm & ~idle)
 
 
 def _with_objective(round_: Round, model: Model, targets: Targets, tier: Array | None) -> Round:

@@ -1,7 +1,7 @@
 """LDLᵀ of W + λDᵀD, with W diagonal and D banded, and its refinement.
 
 `band` is a tuple of `order` zeros: its length is part of its type, so the inner loops unroll.
-Every array but `weights` and `samples` has `order` rows of zeros at each end, which spares the
+Every array but the data has `order` rows of zeros at each end, which spares the
 loops their edge cases. Row i of `factor` holds L[i, i − order : i], and then 1 / pivot.
 """
 
@@ -90,16 +90,18 @@ def refine(
     x: Array,
     step: Array,
     rows: Array,
+    bends: Array,
 ) -> tuple[float, float]:
     """Adds a Newton `step` to x, and returns the weighted misfit and the roughness after it.
 
+    `bends` is the target of Dx, or empty for zero.
     The gradient goes through D and then Dᵀ: through DᵀD it would be no better than the factor.
     Both costs take in the step before x is rounded, so they hold where they are tiny.
     """
     order, size = len(band), len(samples)
     for start in range(size):
         i = start + order
-        difference = pull = 0.0
+        difference, pull = -bends[start] if start < len(bends) else 0.0, 0.0
         for k in range(order + 1):
             difference += stencils[i, k] * x[i + k]
         rows[i] = difference

@@ -6,7 +6,8 @@ right-hand side and a variance, and updated by rotations without square roots (G
 Variances are only ever added and multiplied, so none is lost to cancellation.
 
 `band` is a tuple of `order` zeros, which unrolls the inner loops. `spacings` has a row for each
-sample, or one for all; its column k divides the differences of level k + 1.
+sample, or one for all; its column k divides the differences of level k + 1. `bends` is the
+target of the inputs, or empty for zero.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ def filter_backwards(
     noise: complex,
     weights: Array,
     samples: Array,
+    bends: Array,
     gains: Array,
     rows: Array,
 ) -> float:
@@ -42,8 +44,9 @@ def filter_backwards(
     for i in range(size - 1, -1, -1):
         spacing = spacings[min(i, len(spacings) - 1)]
         variance = input_variance + 0.0 * noise
-        for k in range(order + 1):
+        for k in range(order):
             incoming[k] = 0.0
+        incoming[order] = bends[i] if i < len(bends) else 0.0
         # Step each row back in time, and eliminate the input from it.
         for j in range(order - 1, -1, -1):
             if j < filled:
@@ -84,7 +87,9 @@ def filter_backwards(
 
 
 @_kernel
-def roll_forwards(band: Band, spacings: Array, gains: Array, rows: Array, x: Array) -> float:
+def roll_forwards(
+    band: Band, spacings: Array, bends: Array, gains: Array, rows: Array, x: Array
+) -> float:
     """Fills in x from the result of `filter_backwards`, and returns its roughness."""
     order = len(band)
     state = np.zeros(order + 1)
@@ -99,7 +104,7 @@ def roll_forwards(band: Band, spacings: Array, gains: Array, rows: Array, x: Arr
         for k in range(order):
             difference -= gains[i, k] * state[k]
         state[order] = difference
-        roughness += difference * difference
+        roughness += (difference - (bends[i] if i < len(bends) else 0.0)) ** 2
         for k in range(order):
             state[k] += spacing[k] * state[k + 1]
     return roughness

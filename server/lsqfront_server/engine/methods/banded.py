@@ -1,4 +1,4 @@
-"""Minimises Σ wᵢ(xᵢ − yᵢ)² + λ‖Dx‖², for differences D along one axis, in linear time.
+"""Minimises Σ wᵢ(xᵢ − yᵢ)² + λ‖Dx − c‖², for differences D along one axis, in linear time.
 
 A banded LDLᵀ factor with refinement serves while the normal equations are well enough
 conditioned. A large weight or a long gap goes to a state-space smoother, whose answer is checked
@@ -130,13 +130,12 @@ class _Smoother(System):
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         rough = targets.terms[self.method.rough]
-        if rough is not None and rough.any():
-            raise Unsuited("it needs differences with a target of zero")
+        bends = np.zeros(0) if rough is None else rough.copy()
         values = self._values(targets)
         with np.errstate(all="ignore"):
-            found = self._by_factor(values, goal)
+            found = self._by_factor(values, bends, goal)
             if found is None or not found[1] <= goal.tol:
-                other = self._by_states(values)
+                other = self._by_states(values, bends)
                 found = other if found is None or not found[1] <= other[1] else found
         x, error, misfit, roughness = found
         if len(self.model.terms) == 2:
@@ -152,7 +151,7 @@ class _Smoother(System):
         stiffness = max(self.stiffness, self.least_stiffness)
         zeros = np.zeros(self.model.size)
         noise = 1 + COMPLEX_STEP * 1j
-        *_, change = self._filter(0, stiffness, noise, self.samples.weights, zeros)
+        *_, change = self._filter(0, stiffness, noise, self.samples.weights, zeros, zeros)
         # Below the least stiffness, the freedom is in proportion to the weight.
         return change / COMPLEX_STEP * min(1.0, self.stiffness / self.least_stiffness)
 
@@ -170,7 +169,9 @@ class _Smoother(System):
             samples.values[targets] = values
         return values
 
-    def _by_factor(self, values: Array, goal: Goal) -> tuple[Array, float, float, float] | None:
+    def _by_factor(
+        self, values: Array, bends: Array, goal: Goal
+    ) -> tuple[Array, float, float, float] | None:
         """x, its error, misfit and roughness; None where the factor cannot be trusted."""
         method, order = self.method, self.method.order
         stiffness = max(self.stiffness, NEGLIGIBLE * self.least_stiffness)
@@ -186,7 +187,9 @@ class _Smoother(System):
         wanted = floor if goal.polish else max(floor, goal.tol / 2)
         inside = slice(order, -order)
         for _ in range(10):
-            misfit, roughness = band_kernels.refine(method.band, method.stencils, *shared, rows)
+            misfit, roughness = band_kernels.refine(
+                method.band, method.stencils, *shared, rows, bends
+            )
             left = contraction * self.model.relative_error(step[inside], x[inside])
             if left <= wanted:
                 break
@@ -195,30 +198,43 @@ class _Smoother(System):
         rounding = floor * max(1.0, self.model.relative_error(rows[inside], x[inside]))
         return x[inside], left + rounding, misfit, roughness
 
-    def _by_states(self, values: Array) -> tuple[Array, float, float, float]:
+    def _by_states(self, values: Array, bends: Array) -> tuple[Array, float, float, float]:
         weights = self.samples.weights
-        x, roughness = self._run(0, max(self.stiffness, self.least_stiffness), weights, values)
+        x, roughness = self._run(
+            0, max(self.stiffness, self.least_stiffness), weights, values, bends
+        )
         # Other units make the second run round differently even on a symmetric series, and
         # another floor shows whether the floor matters.
         unit = 0.7
         stiffness = unit * max(self.stiffness, 2 * self.least_stiffness)
-        mirrored, _ = self._run(1, stiffness, unit * weights[::-1], unit * values[::-1])
+        bends = unit * (-1) ** self.method.order * bends[::-1]
+        mirrored, _ = self._run(1, stiffness, unit * weights[::-1], unit * values[::-1], bends)
         error = 4 * self.model.relative_error(mirrored[::-1] / unit - x, x) + 4 * EPS
         return x, error, float(weights @ (x - values) ** 2), roughness
 
     def _run(
-        self, way: int, stiffness: float, weights: Array, values: Array
+        self, way: int, stiffness: float, weights: Array, values: Array, bends: Array
     ) -> tuple[Array, float]:
-        gains, rows, _ = self._filter(way, stiffness, 1.0, weights, values)
+        gains, rows, _ = self._filter(way, stiffness, 1.0, weights, values, bends)
         x, method = np.empty(values.size), self.method
-        return x, smoother_kernels.roll_forwards(method.band, method.spacings[way], gains, rows, x)
+        return x, smoother_kernels.roll_forwards(
+            method.band, method.spacings[way], bends, gains, rows, x
+        )
 
     def _filter(
-        self, way: int, stiffness: float, noise: Any, weights: Array, values: Array
+        self, way: int, stiffness: float, noise: Any, weights: Array, values: Array, bends: Array
     ) -> tuple[Array, Array, float]:
         method, order = self.method, self.method.order
         gains, rows = np.empty((values.size, order + 1)), np.zeros((order, order + 1), type(noise))
         change = smoother_kernels.filter_backwards(
-            method.band, method.spacings[way], 1 / stiffness, noise, weights, values, gains, rows
+            method.band,
+            method.spacings[way],
+            1 / stiffness,
+            noise,
+            weights,
+            values,
+            bends,
+            gains,
+            rows,
         )
         return gains, rows, change

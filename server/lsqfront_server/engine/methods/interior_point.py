@@ -15,13 +15,14 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Identity
-from lsqfront_server.engine.bounded.columns import Restriction, magnitudes
+from lsqfront_server.engine.bounded.columns import Restriction
 from lsqfront_server.engine.bounded.faces import STEP_TOL, Face, Guess, Round
+from lsqfront_server.engine.bounded.farkas import conflicting_rows
 from lsqfront_server.engine.bounded.pivoting import Optimum, settle
 from lsqfront_server.engine.bounded.rounds import BoundedMethod, Infeasible
 from lsqfront_server.engine.chain import Chain
 from lsqfront_server.engine.method import Goal, Unsuited
-from lsqfront_server.engine.model import Part, Targets, norm
+from lsqfront_server.engine.model import Part, Targets
 from lsqfront_server.engine.weights import Weights
 
 MAX_STEPS = 120
@@ -64,7 +65,7 @@ class _Path:
         self.index = np.r_[below, above]
         self.sign = np.r_[np.ones(below.size), -np.ones(above.size)]
         room = self.sign * (start[self.within.free][self.index] - np.r_[lower[below], upper[above]])
-        reach = -room.min()
+        reach = max(-room.min(), 1e-6 * np.abs(start[self.within.free][self.index]).max())
         self.slack = np.maximum(room, 0.0) + reach
         self.offset = room - self.slack
         self.force = self._typical_cost(reach) / self.slack
@@ -73,10 +74,11 @@ class _Path:
     def guesses(self) -> Iterator[Guess]:
         """The face that the path points to, whenever that has steadied at a new level."""
         sides = np.zeros(self.x.size, np.int8)
-        next_gap, remaining = math.inf, 1.0
+        next_gap, remaining, steady, waited = math.inf, 1.0, 0, 0
         for _ in range(MAX_STEPS):
             gap = float(self.slack @ self.force) / self.slack.size
-            stiffness = self._gathered(self.force / self.slack)
+            with np.errstate(over="ignore"):
+                stiffness = self._gathered(self.force / self.slack)
             if not (0 < gap < math.inf and np.isfinite(stiffness).all()):
                 return
             model = self.within.model
@@ -85,12 +87,19 @@ class _Path:
             residuals = tuple(-misfit for misfit in self.round.misfits(self.x))
 
             _, slack, force = self._newton(chain, residuals, stiffness, 0.0)
-            self._require_feasible()
+            if (rows := conflicting_rows(self.round, self.multipliers, self.x)) is not None:
+                raise Infeasible(rows)
             length = min(1.0, self._longest(slack, force))
-            previous, sides = sides, self._sides(slack / self.slack < force / self.force)
-            is_steady = np.count_nonzero(sides != previous) <= 1e-3 * np.count_nonzero(sides)
-            if is_steady and remaining < 1e-4 and gap < next_gap:
-                yield Guess(sides, self.round.clipped(self.x), self.multipliers)
+            # Near the end, this step takes all of an active bound's slack and none of another's.
+            taken = -slack / self.slack
+            previous, sides = sides, self._sides(taken > 0.5)
+            few = 1e-4 * np.count_nonzero(sides)
+            steady = steady + 1 if np.count_nonzero(sides != previous) <= few else 0
+            is_clear = np.count_nonzero(np.abs(np.abs(taken - 0.5) - 0.5) > 0.2) <= few
+            waited = waited + 1 if remaining < 1e-6 and length > 0.5 else waited
+            if gap < next_gap and (is_clear or (waited and steady > 2) or waited > 12):
+                x = self.round.clipped(self.x)
+                yield Guess(sides, x, self.multipliers, self.round.route())
                 next_gap = 1e-3 * gap
 
             reached = (self.slack + length * slack) @ (self.force + length * force) / slack.size
@@ -134,24 +143,3 @@ class _Path:
         moved = self.x + reach * np.random.default_rng(0).standard_normal(size)
         cost = round_.weights.array @ round_.model.costs(round_.targets, moved)
         return float(cost) / self.slack.size or reach**2
-
-    def _require_feasible(self) -> None:
-        """Raises `Infeasible` if the multipliers prove it, as Farkas's lemma allows.
-
-        With c = Cᵀz, every point that meets the constraints has the same cᵀx, which may be lower
-        than any within the bounds. The proof holds for a C within 1e-12 of the given one.
-        """
-        round_, constraints = self.round, self.round.model.constraints
-        norms = [magnitudes(part).rows for part in constraints]
-        sizes = [np.abs(z) * rows for z, rows in zip(self.multipliers, norms, strict=True)]
-        if not (largest := max((size.max(initial=0.0) for size in sizes), default=0.0)):
-            return
-        combined, noise = np.zeros(self.x.size), np.zeros(self.x.size)
-        for part, z, rows in zip(constraints, self.multipliers, norms, strict=True):
-            combined += part.operator.adjoint(z / largest)
-            noise += 1e-12 * magnitudes(part).adjoint(1 / np.where(rows > 0, rows, np.inf))
-        counted = np.abs(combined) > noise
-        cheapest = np.where(combined > 0, round_.lower, round_.upper)[counted]
-        margin = combined[counted] @ (cheapest - self.x[counted])
-        if margin > 10 * norm(noise * self.x) + noise[counted] @ np.abs(cheapest):
-            raise Infeasible(tuple(np.flatnonzero(size > 1e-9 * largest) for size in sizes))
