@@ -30,15 +30,18 @@ def fft_workers(size: int) -> int:
     return -1 if size >= 200_000 else 1
 
 
-def filtered(values: Array, gains: Array) -> Array:
-    """Multiplies each wave of a periodic array by its gain, in the layout of `rfftn`."""
-    workers = fft_workers(values.size)
-    waves = scipy.fft.rfftn(values, workers=workers)
+def filtered(values: Array, gains: Array, periods: tuple[int, ...] | None = None) -> Array:
+    """Multiplies each wave of a periodic array by its gain, in the layout of `rfftn`.
+
+    The array is first padded with zeros to `periods`.
+    """
+    workers, periods = fft_workers(values.size), periods or values.shape
+    waves = scipy.fft.rfftn(values, periods, workers=workers)
     waves *= gains
     # Axis by axis the inverse works in place, which irfftn does not.
     for axis in range(values.ndim - 1):
         waves = scipy.fft.ifft(waves, axis=axis, overwrite_x=True, workers=workers)
-    return np.asarray(scipy.fft.irfft(waves, values.shape[-1], workers=workers))
+    return np.asarray(scipy.fft.irfft(waves, periods[-1], workers=workers))
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +118,7 @@ class Convolution(Operator):
         matrix.eliminate_zeros()
         return matrix
 
-    def _transfer(self, shape: tuple[int, ...]) -> Array:
+    def transfer(self, shape: tuple[int, ...]) -> Array:
         """The `rfftn` of the kernel, wrapped round a periodic grid with its centre at 0."""
         wrapped = np.zeros(shape)
         places = [
@@ -142,7 +145,7 @@ class Convolution(Operator):
 
     @cached_property
     def _spectra(self) -> tuple[Array, Array]:
-        spectrum = self._transfer(self._padded_shape)
+        spectrum = self.transfer(self._padded_shape)
         return spectrum, spectrum.conj()
 
     @cached_property

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Diagonal, Identity, Matrix, Operator, Scaled
+from lsqfront.ops.convolution import Convolution
+from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
+from lsqfront_server.engine.linalg.quick_products import BlurGram, Multiplier, quickest
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import Model, Part
 
-COMPILE_FROM = 500_000
-"""A matrix with fewer entries is multiplied quickly enough without loading numba."""
+BIG = 500_000
+"""A matrix with fewer entries is multiplied quickly enough without threads or numba."""
 SAMPLES = 16
 WORK = 1e11
 """About a minute of products, counted in matrix entries."""
@@ -27,6 +32,7 @@ class Products:
         self.part = part
         self.core: Operator = part.operator
         self.factor = 1.0
+        self._pulled: tuple[Array, Array, float] | None = None
         while isinstance(self.core, Scaled):
             self.core, self.factor = self.core.operator, self.factor * self.core.factor
 
@@ -46,20 +52,52 @@ class Products:
         weights = self.part.row_weights
         return self.factor**2 * (1.0 if weights is None else float(weights.mean()))
 
-    def gradient(self, x: Array, target: Array | None = None) -> tuple[Array, float]:
-        """AᵀW(Ax − b) as a new array, and the cost."""
-        if self._row_pass is not None:
-            return self._row_pass(x, target)
-        misfit = self.part.misfit(x, target)
+    def add_gradient(
+        self, total: Array | None, weight: float, x: Array, target: Array | None, is_rough: bool
+    ) -> tuple[Array, float]:
+        """`total`, which may be overwritten, plus `weight` times the gradient; and the cost."""
+        grid = self.part.operator
+        is_plain = target is None and self.part.row_weights is None and x.size >= BIG / 10
+        if isinstance(grid, GridDifferences) and is_plain and not grid.diagonals:
+            from lsqfront_server.engine.linalg.product_kernels import add_differences
+
+            total = np.zeros(x.size) if total is None else total
+            spans = [math.prod(grid.grid[axis:]) for axis in range(len(grid.grid) + 1)]
+            x = np.ascontiguousarray(x)
+            return total, sum(add_differences(x, *axis, weight, total) for axis in pairwise(spans))
+        gradient, cost = self.gradient(x, target, is_rough)
+        if weight != 1:
+            gradient *= weight
+        return gradient if total is None else np.add(total, gradient, out=total), cost
+
+    def gradient(
+        self, x: Array, target: Array | None = None, is_rough: bool = False
+    ) -> tuple[Array, float]:
+        """AᵀW(Ax − b) as a new array, and the cost.
+
+        `is_rough` allows a quicker way, which rounds in proportion to b and not to the misfit.
+        """
+        if self._blur_gram is not None and (target is None or is_rough):
+            gradient = self._blur_gram(x)
+            if target is None:
+                return gradient, float(x @ gradient)
+            if self._pulled is None or self._pulled[0] is not target:
+                self._pulled = target, self.part.pull_back(target), float(target @ target)
+            _, pulled, energy = self._pulled
+            gradient -= pulled
+            cost = float(x @ gradient - x @ pulled) + energy
+            if cost > 1e-5 * energy:
+                return gradient, cost
+        misfit = self.quick.apply(x) if target is None else self.quick.apply(x) - target
         pull = self.part.weigh(misfit)
-        return self.part.operator.adjoint(pull), float(pull @ misfit)
+        return self.quick.adjoint(pull), float(pull @ misfit)
 
     def samples(self) -> Iterator[Array]:
         """Random vectors whose covariance is AᵀWA."""
         random, weights = np.random.default_rng(0), self.part.row_weights
         roots = 1.0 if weights is None else np.sqrt(weights, dtype=float)
         for _ in range(SAMPLES):
-            yield self.part.operator.adjoint(roots * random.standard_normal(self.part.rows))
+            yield self.quick.adjoint(roots * random.standard_normal(self.part.rows))
 
     @cached_property
     def diagonal(self) -> Array:
@@ -71,13 +109,21 @@ class Products:
         return np.asarray(sum(sample**2 for sample in self.samples())) / SAMPLES
 
     @cached_property
-    def _row_pass(self) -> Callable[[Array, Array | None], tuple[Array, float]] | None:
-        is_sparse = self.is_stored and not (isinstance(self.core, Matrix) and self.core.is_dense)
-        if not (is_sparse and COMPILE_FROM <= self.core.entries < 2**31):
-            return None
-        from lsqfront_server.engine.linalg.row_kernels import RowPass
+    def quick(self) -> Multiplier:
+        """The products of A, without W."""
+        is_dense = isinstance(self.core, Matrix) and self.core.is_dense
+        is_big = self.is_stored and not is_dense and self.core.entries >= BIG
+        return quickest(self.part.operator) if is_big else self.part.operator
 
-        return RowPass(self.part.matrix, self.part.row_weights)
+    @cached_property
+    def _blur_gram(self) -> BlurGram | None:
+        blur = self.part.operator
+        if not isinstance(blur, Convolution) or self.part.row_weights is not None:
+            return None
+        is_large = all(
+            side >= 12 * taps for side, taps in zip(blur.grid, blur.kernel.shape, strict=True)
+        )
+        return BlurGram(blur) if is_large else None
 
 
 def stored_entries(model: Model) -> float:
@@ -100,3 +146,15 @@ def iteration_limit(model: Model, is_limit: bool) -> int:
     """When to give up. A limit of the weights gets less, being often singular or nearly so."""
     affordable = max(WORK / (stored_entries(model) + 50 * model.size + 1e6), 2000)
     return int(min(affordable / (20 if is_limit else 1), 50 * model.size + 200))
+
+
+def error_within(model: Model, bound: float, x: Array, scales: Array | None = None) -> float:
+    """The worst relative error of x, given a bound on the norm of its error over `scales`."""
+    scales = np.ones(x.size) if scales is None else scales
+    worst = 0.0
+    for block in (slice(0, x.size), *model.blocks):
+        if scales[block].size:
+            change = np.zeros(x.size)
+            change[block][0] = bound * scales[block].max()
+            worst = max(worst, model.relative_error(change, x))
+    return worst

@@ -25,6 +25,7 @@ from lsqfront_server.engine.linalg.fourier import Fourier, grid_of
 from lsqfront_server.engine.linalg.preconditioning import Algebraic
 from lsqfront_server.engine.linalg.products import (
     Products,
+    error_within,
     iteration_limit,
     require_room,
     traced_bytes,
@@ -67,7 +68,7 @@ class ConjugateGradients(Method):
         return _Iterated(self, tiers[0], iteration_limit(self.model, weights.is_limit))
 
     def gram_product(self, term: int, x: Array) -> Array:
-        return self.terms[term].gradient(x)[0]
+        return self.terms[term].add_gradient(None, 1.0, x, None, False)[0]
 
     @property
     def nbytes(self) -> int:
@@ -86,6 +87,7 @@ class _Iterated(System):
         if rows + self._feasible.rows < self._model.size:
             raise Unsuited("there are fewer rows than unknowns, so x is not unique")
         self._inverse = method.preconditioners.at(self._weights)
+        self._means = np.array([np.mean(diagonal) for diagonal in self._inverse.diagonals])
         self._limit = min(limit, self._inverse.patience)
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
@@ -100,9 +102,11 @@ class _Iterated(System):
         if not smallest:
             raise Unsuited(f"x is not unique, or {self._limit} iterations are too few to find it")
         latest: list[Array] = []
+        magnified = np.max(self._inverse.gain) * np.max(self._weights * self._means) / smallest
+        is_rough = bool(1e4 * EPS * magnified < goal.tol)
 
         def residual(x: Array) -> Array:
-            latest[:] = self._gradient(x, targets)
+            latest[:] = self._gradient(x, targets, is_rough)
             return -self._feasible.project(latest[0])
 
         if self._feasible.is_point:
@@ -143,15 +147,16 @@ class _Iterated(System):
             return step, ()
         return step, self._feasible.multipliers(gradient - self._unit * self._gradient(step)[0])
 
-    def _gradient(self, x: Array, targets: Targets | None = None) -> tuple[Array, Array]:
+    def _gradient(
+        self, x: Array, targets: Targets | None = None, is_rough: bool = False
+    ) -> tuple[Array, Array]:
         """Half the gradient of the weighted cost, and the cost of each term in use."""
         total, costs = None, np.zeros(len(self._weights))
         for index in self._used:
-            target = None if targets is None else targets.terms[index]
-            part, costs[index] = self._method.terms[index].gradient(x, target)
-            if self._weights[index] != 1:
-                part *= self._weights[index]
-            total = part if total is None else np.add(total, part, out=total)
+            term, target = self._method.terms[index], targets and targets.terms[index]
+            total, costs[index] = term.add_gradient(
+                total, self._weights[index], x, target, is_rough
+            )
         assert total is not None
         return total, costs
 
@@ -221,8 +226,7 @@ class _Flattened(System):
         if answer.conflicts is not None or answer.x is None:
             raise Unsuited("the constraints keep the term of infinite weight from zero")
         x = self._flat @ answer.x
-        if self._flat.shape[1] > 1:
-            answer.error *= self._model.relative_error(np.full(x.size, norm(x)), x) / x.size**0.5
+        answer.error = max(answer.error, error_within(self._model, answer.error * norm(x), x))
         answer.x = x
         return answer
 

@@ -18,6 +18,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.linalg.feasible import Conflict, FeasibleSet
 from lsqfront_server.engine.linalg.products import (
     Products,
+    error_within,
     iteration_limit,
     require_room,
     traced_bytes,
@@ -65,6 +66,7 @@ class _Stacked:
         self._method, self.scales, self._limit = method, scales, limit
         self._used = [int(index) for index in np.flatnonzero(weights)]
         self._parts = [method.model.terms[index] for index in self._used]
+        self._quick = [method.terms[index].quick for index in self._used]
         self._roots = [
             math.sqrt(weights[index]) * np.sqrt(part.weigh(np.ones(part.rows)))
             for index, part in zip(self._used, self._parts, strict=True)
@@ -119,12 +121,12 @@ class _Stacked:
         return 2 * norm(self.solve(rows)) / (norm(rows) or 1.0)
 
     def _forward(self, y: Array) -> Array:
-        pairs = zip(self._roots, self._parts, strict=True)
-        return np.concatenate([root * part.operator.apply(self.scales * y) for root, part in pairs])
+        pairs = zip(self._roots, self._quick, strict=True)
+        return np.concatenate([root * part.apply(self.scales * y) for root, part in pairs])
 
     def _backward(self, rows: Array) -> Array:
-        triples = zip(self._parts, self._roots, np.split(rows, self._cuts[:-1]), strict=True)
-        total = sum(part.operator.adjoint(root * piece) for part, root, piece in triples)
+        triples = zip(self._quick, self._roots, np.split(rows, self._cuts[:-1]), strict=True)
+        total = sum(part.adjoint(root * piece) for part, root, piece in triples)
         return np.asarray(self.scales * total)
 
 
@@ -192,14 +194,9 @@ class _Bidiagonalised(System):
         size = norm(x / rows.scales)
         bound = condition * ((lost if rows.is_singular else EPS) * size + EPS * norm(b))
         bound += condition**2 * lost * norm(rows.misses(x, targets))
-        worst = np.zeros(x.size)
-        for block in (slice(0, x.size), *self._model.blocks):
-            if rows.scales[block].size:
-                place = (block.start or 0) + int(rows.scales[block].argmax())
-                worst[place] = bound * rows.scales[place]
         # The refinement step measured the error before it, and itself errs in proportion.
         error = self._model.relative_error(step, x) * min(1.0, 10 * condition**2 * lost)
-        error += self._model.relative_error(worst, x)
+        error += error_within(self._model, bound, x, rows.scales)
         return Answer(x, error, iterations=rows.iterations - before)
 
     def _is_blind(self, term: Products) -> bool:

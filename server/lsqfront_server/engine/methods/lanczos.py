@@ -1,0 +1,250 @@
+"""Minimises ‖Ax − b‖² + λ xᵀRx at every λ from one Krylov space, where A holds too few rays.
+
+R is a sum of grid differences and the identity, so the cosine transform inverts it. The minimiser
+is x = R⁺Aᵀu with (K + λ)u = b and K = AR⁺Aᵀ. A Lanczos basis of K is the same for every λ, so the
+smallest weight pays for all the others. If R cannot see a constant, that is fitted separately and
+its image is projected out of K and b (Eldén, BIT, 1982).
+
+With ρ the residual of u, the error has eᵀRe ≤ ‖ρ‖²/4λ, which R's least eigenvalue turns into a
+bound on ‖e‖. So the check needs no estimate of the condition number.
+"""
+
+from __future__ import annotations
+
+import math
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import scipy.fft
+from scipy.linalg import solve_banded
+
+from lsqfront.arrays import Array
+from lsqfront.ops import Identity
+from lsqfront.ops.convolution import fft_workers
+from lsqfront.ops.grid import GridDifferences
+from lsqfront.ops.rays import Rays
+from lsqfront_server.engine.linalg.products import (
+    Products,
+    error_within,
+    require_room,
+    traced_bytes,
+)
+from lsqfront_server.engine.linalg.quick_products import THREADS, in_parallel, summed
+from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
+from lsqfront_server.engine.model import EPS, Model, Targets, norm
+from lsqfront_server.engine.weights import Weights
+
+MAX_STEPS = 3000
+"""Each step is orthogonalised against all the earlier ones, so their cost is quadratic."""
+STRIDE = 10
+"""Steps between looks at the residual."""
+WEAK_UP_TO = 300.0
+"""With λR stronger than this many rays, preconditioned conjugate gradients are quicker."""
+
+
+class Lanczos(Method):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        require_room(model)
+        self.terms = [Products(part) for part in model.terms]
+        rays = [k for k, term in enumerate(self.terms) if isinstance(term.core, Rays)]
+        if len(rays) != 1 or model.constraints:
+            raise Unsuited("it needs one term of rays, and no constraints")
+        self.fit = rays[0]
+        fit = self.terms[self.fit]
+        assert isinstance(fit.core, Rays)
+        self.grid = fit.core.grid
+        if not 0 < fit.observed_rows <= 1.5 * model.size:
+            raise Unsuited("there are enough rays to precondition")
+        self.pencil: _Pencil | None = None
+
+    def at(self, weights: Weights) -> System:
+        values = weights.array
+        others = np.delete(values, self.fit)
+        if weights.is_limit or not values[self.fit] or not others.any():
+            raise Unsuited("it needs finite weights on the rays and on a penalty")
+        weight = float(others.max() / values[self.fit])
+        shares = np.insert(others / others.max(), self.fit, 0.0)
+        if self.pencil is None or not np.allclose(shares, self.pencil.shares, 4 * EPS, 0):
+            if self.pencil is not None and np.count_nonzero(shares) > 1:
+                raise Unsuited("the penalties changed their proportions")
+            self.pencil = _Pencil(self, shares)
+        if not 0 < weight < math.inf:
+            raise Unsuited("the weights are too far apart")
+        return _Shifted(self, self.pencil, weight)
+
+    @property
+    def nbytes(self) -> int:
+        spaces = self.pencil.spaces.values() if self.pencil else ()
+        return traced_bytes(self.model) + sum(space.nbytes for space in spaces)
+
+
+class _Pencil:
+    """K and its factors, for one mixture R of the penalties. A includes the roots of W."""
+
+    def __init__(self, method: Lanczos, shares: Array) -> None:
+        self.shares, self._grid = shares, method.grid
+        self.spaces: WeakKeyDictionary[Targets, _KrylovSpace] = WeakKeyDictionary()
+        spectrum = np.zeros(self._grid)
+        for index in np.flatnonzero(shares):
+            spectrum += shares[index] * self._spectrum(method.terms[index])
+        if np.count_nonzero(spectrum) < max(spectrum.size - 1, 1):
+            raise Unsuited("the penalties are zero")
+        self.peak = float(spectrum.max())
+        self._gains = 1 / np.where(spectrum > 0, spectrum, np.inf)
+        self._rays, part = method.terms[method.fit].quick, method.model.terms[method.fit]
+        self.roots = np.sqrt(part.weigh(np.ones(part.rows)))
+        self.flat = self.forward(np.ones(spectrum.size))
+        """The image of a constant."""
+        if not self.flat.any():
+            raise Unsuited("no ray crosses the grid")
+        self.ray_strength = norm(self.flat) / math.sqrt(np.count_nonzero(self.flat))
+        self.reach = math.sqrt(self._gains.max())
+        """The largest ‖e‖ for eᵀRe = 1."""
+        self.is_singular = spectrum.flat[0] == 0
+        if self.is_singular:
+            pulled = self._rays.adjoint(self.roots * self.flat)
+            self.reach *= math.sqrt(spectrum.size) * norm(pulled) / norm(self.flat) ** 2
+
+    def forward(self, x: Array) -> Array:
+        return np.asarray(self.roots * self._rays.apply(x))
+
+    def backward(self, u: Array) -> Array:
+        """R⁺Aᵀu."""
+        options = {"norm": "ortho", "overwrite_x": True, "workers": fft_workers(self._gains.size)}
+        waves = scipy.fft.dctn(self._rays.adjoint(self.roots * u).reshape(self._grid), **options)
+        waves *= self._gains
+        return np.asarray(scipy.fft.idctn(waves, **options)).ravel()
+
+    def level(self, rows: Array) -> float:
+        """The constant whose image is nearest to these rows, if R leaves it free."""
+        return _dot(self.flat, rows) / _dot(self.flat, self.flat) if self.is_singular else 0.0
+
+    def deflated(self, rows: Array) -> Array:
+        return rows - self.level(rows) * self.flat
+
+    def _spectrum(self, term: Products) -> Array | float:
+        core = term.core
+        if term.part.row_weights is None:
+            if isinstance(core, Identity):
+                return term.strength
+            if isinstance(core, GridDifferences) and core.grid == self._grid and not core.diagonals:
+                return term.strength * core.spectrum()
+        raise Unsuited(f"the cosine transform does not diagonalise {term.part.name!r}")
+
+
+class _KrylovSpace:
+    """An orthonormal basis in which K is tridiagonal, grown from b as far as it is needed."""
+
+    def __init__(self, b: Array, capacity: int) -> None:
+        self._length = norm(b)
+        self._vectors = np.empty((capacity + 1, b.size))  # Unwritten rows take no memory.
+        self._vectors[0] = b / (self._length or 1.0)
+        self._diagonal, self._beside = np.zeros(capacity), np.zeros(capacity)
+        self.steps, self.capacity = 0, capacity if self._length else 0
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._vectors[: self.steps + 1].nbytes)
+
+    def grow(self, pencil: _Pencil, steps: int) -> None:
+        while self.steps < min(steps, self.capacity):
+            k, vectors = self.steps, self._vectors
+            fresh = pencil.deflated(pencil.forward(pencil.backward(vectors[k])))
+            self._diagonal[k], size = _dot(fresh, vectors[k]), math.sqrt(_dot(fresh, fresh))
+            fresh -= self._diagonal[k] * vectors[k]
+            if k:
+                fresh -= self._beside[k - 1] * vectors[k - 1]
+            fresh = pencil.deflated(fresh - _projection(vectors[: k + 1], fresh))
+            self._beside[k] = math.sqrt(_dot(fresh, fresh))
+            self.steps += 1
+            if self._beside[k] <= 1e3 * EPS * size:
+                self.capacity = self.steps  # The space is invariant.
+            else:
+                vectors[k + 1] = fresh / self._beside[k]
+
+    def coefficients(self, weight: float, steps: int) -> tuple[Array, float]:
+        """u in the first vectors of the basis, and the norm that its residual should have."""
+        if not steps:
+            return np.zeros(0), 0.0
+        beside = self._beside[:steps]
+        bands = [np.roll(beside, 1), self._diagonal[:steps] + weight, beside]
+        y = solve_banded((1, 1), bands, np.eye(1, steps)[0] * self._length, check_finite=False)
+        return y, float(abs(beside[-1] * y[-1]))
+
+    def combined(self, coefficients: Array) -> Array:
+        return np.asarray(coefficients @ self._vectors[: len(coefficients)])
+
+
+class _Shifted(System):
+    def __init__(self, method: Lanczos, pencil: _Pencil, weight: float) -> None:
+        self._method, self._model = method, method.model
+        self._pencil, self._weight = pencil, weight
+        self._magnification = pencil.reach / (2 * math.sqrt(weight))
+
+    def solve(self, targets: Targets, goal: Goal) -> Answer:
+        pencil, fit = self._pencil, self._method.fit
+        given = [targets.terms[index] for index in np.flatnonzero(pencil.shares)]
+        if any(target is not None and target.any() for target in given):
+            raise Unsuited("a penalty has a right-hand side")
+        readings = targets.terms[fit]
+        b = pencil.roots * (0.0 if readings is None else readings)
+        space, steps, error = self._space(targets, b), 0, math.inf
+        before = space.steps
+        size = norm(b) / norm(pencil.flat) * math.sqrt(self._model.size)  # A first guess at ‖x‖.
+        for _ in range(4):
+            y = self._converged(space, steps, 0.7 * goal.tol * size / self._magnification)
+            u = space.combined(y)
+            x = pencil.backward(u)
+            miss = b - pencil.forward(x)
+            x += pencil.level(miss)
+            miss = pencil.deflated(miss)
+            bound = self._magnification * norm(miss - self._weight * u)
+            error = error_within(self._model, bound + 100 * EPS * norm(x), x)
+            if error <= goal.tol or len(y) == steps:
+                break
+            steps, size = len(y), size * goal.tol / error / 2
+        costs = np.zeros(len(self._model.terms))
+        for index, (part, target) in enumerate(zip(self._model.terms, targets.terms, strict=True)):
+            misfit = miss if index == fit else part.misfit(x, target)
+            costs[index] = _dot(misfit, misfit if index == fit else part.weigh(misfit))
+        return Answer(x, error, costs, iterations=space.steps - before)
+
+    def _space(self, targets: Targets, b: Array) -> _KrylovSpace:
+        pencil = self._pencil
+        if targets not in pencil.spaces:
+            if self._weight * pencil.peak > WEAK_UP_TO * pencil.ray_strength:
+                raise Unsuited("the penalty is strong enough to precondition with")
+            room = (self._model.memory_bytes - self._method.nbytes) // (16 * b.size)
+            capacity = max(min(MAX_STEPS, b.size, self._model.size, room), 1)
+            pencil.spaces[targets] = _KrylovSpace(pencil.deflated(b), capacity)
+        return pencil.spaces[targets]
+
+    def _converged(self, space: _KrylovSpace, steps: int, residual: float) -> Array:
+        """The coefficients of the fewest steps, beyond `steps`, that reach this residual."""
+        while True:
+            # Steps that exist already cost little, so they are taken in longer strides.
+            steps = max(steps + STRIDE, min(steps * 5 // 4, space.steps))
+            space.grow(self._pencil, steps)
+            steps = min(steps, space.steps)
+            y, reached = space.coefficients(self._weight, steps)
+            if reached <= residual or steps == space.capacity:
+                return y
+
+
+def _dot(one: Array, other: Array) -> float:
+    # BLAS would leave its threads spinning on the cores that the products need.
+    return float(np.einsum("i,i", one, other))
+
+
+def _projection(directions: Array, x: Array) -> Array:
+    if directions.size < 1_000_000:
+        return np.asarray((directions @ x) @ directions)
+    from lsqfront_server.engine.linalg.product_kernels import add_projections
+
+    def work(share: Array) -> Array:
+        out = np.zeros(x.size)
+        add_projections(share.ravel(), x, out)
+        return out
+
+    return summed(in_parallel(work, np.array_split(directions, THREADS)))
