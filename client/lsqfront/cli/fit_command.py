@@ -119,10 +119,9 @@ def fit(
 def _response(table: Table, wanted: str | None) -> Column:
     if column := table.column(wanted) if wanted else table.named("y"):
         return column
-    numeric = table.numeric_columns()
-    if len(numeric) != 2 or numeric[1].headings:
-        table.refuse(f"pick the column to explain with --y; it has {tables.listed(numeric)}.")
-    return numeric[1]
+    if len(table.columns) != 2 or table.columns[1].headings:
+        table.refuse(f"pick the column to explain with --y; it has {tables.listed(table.columns)}.")
+    return table.columns[1]
 
 
 def _complete_rows(table: Table, columns: Sequence[Column]) -> Array:

@@ -31,7 +31,8 @@ def read_array(
     """
     kind = suffix(path)
     if kind in tables.READABLE:
-        return _from_table(tables.read_table(path, form), part)
+        table = tables.read_table(path, form)
+        return table.matrix(table.numeric_columns() if part is None else table.picked(part))
     with reading(path):
         if kind in ARCHIVES:
             return _pick(
@@ -69,18 +70,6 @@ def write_array(path: Path, x: Array) -> None:
             savemat(file, {"x": x}, oned_as="column")
         else:
             mmwrite(file, columns)
-
-
-def _from_table(table: tables.Table, part: str | None) -> Array:
-    if part is not None:
-        return table.matrix(table.picked(part))
-    columns = table.numeric_columns()
-    if not columns[0].headings and columns[-1].headings:
-        table.refuse(
-            "the first column has no name, so it may only number the rows. "
-            f"Pick the columns, as in {table.path.name}:{columns[-1].name}."
-        )
-    return table.matrix(columns)
 
 
 def _numpy_arrays(path: Path) -> dict[str, Any]:

@@ -48,7 +48,9 @@ def delimited_rows(path: Path, form: TableFormat) -> tuple[list[Row], str]:
     declared = re.fullmatch(r"sep=(.)\n", lines[0]) if lines else None
     if declared:
         lines[0] = "\n"
-    separator = form.separator or (declared[1] if declared else _separator(lines[:SAMPLE_ROWS]))
+    first = form.header_line or 0
+    sample = [line for line in lines[first : first + SAMPLE_ROWS] if line.strip()]
+    separator = form.separator or (declared[1] if declared else _separator(sample))
     return _split(lines, separator, strict=True), separator
 
 
@@ -73,16 +75,18 @@ def sheet_rows(path: Path, form: TableFormat) -> list[Row]:
 
 
 def _separator(sample: Sequence[str]) -> str:
-    """The separator that sets the most numbers apart; spaces only where no other does."""
+    """The separator that sets the most numbers apart; spaces only where few rows have another."""
     counts = {
         separator: _count_numbers(row for row in _split(sample, separator) if len(row.cells) > 1)
         for separator in SEPARATORS
     }
     best = max(counts, key=counts.__getitem__)
-    if counts[best]:
+    if 2 * counts[best] >= len(sample):
         return best
-    one_column = _count_numbers(_split(sample, ","))
-    return SPACES if _count_numbers(_split(sample, SPACES)) > 1.5 * one_column else ","
+    in_rows = _count_numbers(row for row in _split(sample, SPACES) if len(row.cells) > 1)
+    if in_rows > max(_count_numbers(_split(sample, ",")), counts[best]) + len(sample) / 2:
+        return SPACES
+    return best if counts[best] else ","
 
 
 def _split(lines: Sequence[str], separator: str, strict: bool = False) -> list[Row]:

@@ -81,8 +81,17 @@ class Table:
         return next((self.column(name) for name in names if _without_unit(name) in known), None)
 
     def numeric_columns(self, besides: Iterable[Column | None] = ()) -> list[Column]:
+        """The columns to use where the caller picks none."""
         taken = set(besides)
-        return [column for column in self.columns if column not in taken and column.is_numeric]
+        columns = [column for column in self.columns if column not in taken and column.is_numeric]
+        if not any(column.is_numeric for column in self.columns):
+            self.refuse("no column holds numbers.")
+        if self.columns[0] in columns and not columns[0].headings and self.columns[-1].headings:
+            self.refuse(
+                "the first column has no name, so it may only number the rows. "
+                f"Pick the columns to use; it has {listed(self.columns)}."
+            )
+        return columns
 
     def numbers(self, column: Column, gaps: bool = False) -> Array:
         """The column's values. With `gaps`, an empty cell or NaN is NaN; without, an error."""
@@ -153,6 +162,9 @@ def read_table(path: Path, form: TableFormat | None = None) -> Table:
             rows, separator = delimited_rows(path, form)
         header, data = header_and_data(rows, form.header_line)
         width = max(len(row.cells) for row in data)
+        if separator == SPACES:
+            # A title, or names with spaces in them, would put the wrong name on a column.
+            header = [row for row in header if len(row.cells) == width]
         if separator == SPACES or not header:
             # Nothing else would show which of a short row's cells is the missing one.
             filled = max(len(row.cells) - (row.cells[-1] == "") for row in data)
