@@ -133,7 +133,7 @@ def many_waypoints(solver, steps=200_000):
 
 
 def twelve_states(solver, steps=10**5, shrink=10):
-    """The peers get a shorter horizon, on which they are quicker for each step and fit in memory."""
+    """The peers get a shorter horizon, which keeps their time and memory in bounds."""
     short = vehicle(steps // shrink, seed=1)
     x = solver.solve(short).x
     problem = vehicle(steps)

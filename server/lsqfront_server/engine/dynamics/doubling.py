@@ -6,6 +6,7 @@ for the steady-state Riccati equation", 1978). Without a cost on the states, G i
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,11 +14,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.dynamics.pieces import Pieces, block_of, pairs_of, runs
+from lsqfront_server.engine.dynamics.pieces import Pieces, Trace, block_of, pairs_of, runs
 from lsqfront_server.engine.dynamics.precision import Wide, coarse, definite_inverse, solve, wide
 from lsqfront_server.engine.dynamics.structure import Structure
 from lsqfront_server.engine.method import Unsuited
-from lsqfront_server.engine.model import EPS
+from lsqfront_server.engine.model import EPS, norm
 
 MAX_GROWTH = 16.0
 """An unstable mode may grow this much within a piece; more would drown the other modes."""
@@ -43,6 +44,9 @@ class Doubling(Pieces):
     def __init__(self, structure: Structure, weights: Array) -> None:
         self._layout = layout = structure.layout
         n, m = layout.states, layout.inputs
+        squares = 2 * len(layout.widths) + len(structure.running) + 8
+        if 64.0 * (n + m) ** 2 * squares * layout.steps.bit_length() > structure.model.memory_bytes:
+            raise Unsuited("the levels would not fit in memory")
         costs = {"state": np.zeros((n, n), Wide), "input": np.zeros((m, m), Wide)}
         for cost in structure.running:
             costs[cost.source] += weights[cost.term] * (wide(cost.C).T @ cost.C)
@@ -63,38 +67,33 @@ class Doubling(Pieces):
         gaps = np.diff(stops)
         block = block_of(A, B @ gain, costs["state"])
         self._levels = [Level(np.stack([block, coarse(block)]), np.zeros(0), roots)]
-        while 2 ** len(self._levels) <= max(gaps.max(), 2 * n) and (level := self._doubled()):
+        while 2 ** len(self._levels) <= max(gaps.max(), min(2 * n, layout.steps)) and (
+            level := self._doubled()
+        ):
             self._levels.append(level)
         self._blocks = np.stack([level.block for level in self._levels], axis=1)
+        self._roots = np.stack([level.roots.mT for level in self._levels], axis=1)
         self._cut(gaps, structure.model.memory_bytes)
 
     def blocks(self, run: slice) -> Array:
         return np.asarray(self._blocks[0].astype(float)[self._piece_levels[run]])
 
     def act(self, pairs: Array, coarsely: bool) -> Array:
-        result = np.empty_like(pairs)
-        for block, members in zip(self._blocks[int(coarsely)], self._members, strict=True):
-            result[members] = np.dot(pairs[members], block.T)
-        return result
+        blocks = self._blocks[int(coarsely), self._batch_levels].astype(pairs.dtype)
+        result = np.empty((len(pairs) + 1, pairs.shape[1]), pairs.dtype)
+        result[self._batches] = np.einsum("bij,bkj->bki", blocks, self._batched(pairs))
+        return result[:-1]
 
     def forcing(self) -> Array:
         return np.zeros((len(self.times), 2 * self._layout.states), Wide)
 
-    def change(self, path: Array) -> Array:
+    def norms(self, path: Array, is_change: bool) -> Array:
         return self._norms(path, slice(len(self._readouts)))
 
-    def measure(self, path: Array) -> tuple[Array, Array, Array]:
-        count = len(self._readouts)
-        sizes, rounding, costs = np.split(self._norms(path, slice(None)), [count, 2 * count])
-        return sizes, 8 * EPS * (rounding + sizes), costs**2
-
-    def fill(self, path: Array) -> Array:
-        x = np.empty(self._layout.size)
-        views = self._layout.views(x)
-        self._expand(path, self._readouts, views)
-        for readout, view in zip(self._readouts[:-1], views, strict=False):
-            view[-1] = readout[:, : self._layout.states] @ path[-1, self._layout.states :]
-        return x
+    def trace(self, path: Array) -> Trace:
+        count, norms = len(self._readouts), self._norms(path, slice(None))
+        sizes, rounding, costs = norms[:count], norms[count : 2 * count], norms[2 * count :]
+        return Trace(sizes, 8 * EPS * (rounding + sizes), costs**2, lambda: self._fill(path))
 
     def costates(self, path: Array) -> Array:
         costates = np.empty((self._layout.steps, self._layout.states))
@@ -105,9 +104,9 @@ class Doubling(Pieces):
         """The next level, or None where it would be inaccurate."""
         n, last = self._layout.states, self._levels[-1]
         try:
-            block, middle = _joined(last.block[0], rounds=3, rounded=wide)
+            block, middle = _joined(last.block[0], rounds=2, rounded=wide)
             # Fewer rounds make the coarser copy reveal a refinement that has not converged.
-            block = np.stack([block, _joined(last.block[1], rounds=1, rounded=coarse)[0]])
+            block = np.stack([block, _joined(coarse(last.block[1]), rounds=1, rounded=coarse)[0]])
         except np.linalg.LinAlgError:
             return None
         rounded = block[0].astype(float)
@@ -136,6 +135,11 @@ class Doubling(Pieces):
         self._piece_levels = np.repeat(np.tile(descending, len(gaps)), counts.ravel())
         self._members = [np.flatnonzero(self._piece_levels == j) for j in range(top + 1)]
         self.times = np.append(0, np.cumsum(1 << self._piece_levels))
+        # Equal batches, each of one level and padded with −1, let one call serve all pieces.
+        width = len(self._piece_levels) // (4 * len(self._levels)) + 1
+        padded = [np.append(members, [-1] * (-len(members) % width)) for members in self._members]
+        self._batches = np.concatenate(padded).astype(int).reshape(-1, width)
+        self._batch_levels = self._piece_levels[self._batches[:, 0]]
 
         reach = np.sqrt(np.abs(np.diagonal(self._blocks[0], axis1=1, axis2=2)[:, n:])).astype(float)
         gap_levels = np.minimum(np.log2(np.maximum(gaps, 2 * n)).astype(int), top)
@@ -143,14 +147,25 @@ class Doubling(Pieces):
         self.scales = np.where(reach > 0, reach, 1.0)[np.append(levels[0], levels)]
 
     def _norms(self, path: Array, which: slice) -> Array:
-        peak = np.abs(path).max() or 1
-        scaled = (path / peak).astype(float)
-        pairs, n = pairs_of(scaled), self._layout.states
-        squares = ((self._final_roots[which] @ scaled[-1, n:]) ** 2).sum(axis=1)
-        for level, members in zip(self._levels, self._members, strict=True):
-            images = level.roots[which] @ pairs[members].T
-            squares += np.einsum("kij,kij->k", images, images)
-        return np.asarray(peak * np.sqrt(squares), float)
+        path = path.astype(float)
+        pairs, last = self._batched(pairs_of(path)), path[-1, self._layout.states :]
+        return np.array(
+            [
+                math.hypot(norm((pairs @ roots[self._batch_levels]).ravel()), norm(final @ last))
+                for roots, final in zip(self._roots[which], self._final_roots[which], strict=True)
+            ]
+        )
+
+    def _batched(self, pairs: Array) -> Array:
+        return np.concatenate([pairs, np.zeros_like(pairs[:1])])[self._batches]
+
+    def _fill(self, path: Array) -> Array:
+        x = np.empty(self._layout.size)
+        views = self._layout.views(x)
+        self._expand(path, self._readouts, views)
+        for readout, view in zip(self._readouts[:-1], views, strict=False):
+            view[-1] = readout[:, : self._layout.states] @ path[-1, self._layout.states :]
+        return x
 
     def _expand(self, path: Array, readouts: list[Array], outputs: list[Array]) -> None:
         """Writes readout @ (sₜ, pₜ₊₁) into row t of its output, for every step t."""
@@ -176,11 +191,11 @@ def _joined(block: Array, rounds: int, rounded: Callable[[Array], Array]) -> tup
     """The block of two such pieces in a row, and the map from its pair to the middle (s, p)."""
     n = len(block) // 2
     H, Phi, G = block[:n, :n], -block[n:, :n], -block[n:, n:]
-    coupling, sides = np.eye(2 * n, dtype=Wide), np.zeros_like(block)
+    coupling, sides = np.eye(2 * n, dtype=block.dtype), np.zeros_like(block)
     coupling[:n, n:], coupling[n:, :n] = -G, H
     sides[:n, :n], sides[n:, n:] = Phi, Phi.T
     middle = rounded(solve(coupling, sides, rounds))
-    joined = -np.vstack([Phi.T @ middle[n:], Phi @ middle[:n]])
+    joined = -np.vstack([np.dot(Phi.T, middle[n:]), np.dot(Phi, middle[:n])])
     joined[:n, :n] += H
     joined[n:, n:] -= G
     return rounded(joined), middle

@@ -13,7 +13,7 @@ from lsqfront_server.engine.dynamics.precision import Wide, coarse, wide
 from lsqfront_server.engine.dynamics.structure import Rows
 from lsqfront_server.engine.method import Unsuited
 
-DITHER = Wide(np.sqrt(0.6))
+DITHER = 0.6**0.5
 """A factor that gives round numbers, which would hide their rounding, a full set of digits."""
 
 
@@ -42,6 +42,8 @@ class KnotSystem:
         row[np.argsort(knots, kind="stable")] = np.arange(len(rows))
         row += 2 * n * knots + n
         self._places = np.append(np.hstack([costate, state]), row)
+        self._order = np.empty_like(self._places)
+        self._order[self._places] = np.arange(self.size)
 
         scales = np.hstack([1 / pieces.scales, pieces.scales])
         C = rows.C * pieces.scales[knots]
@@ -65,6 +67,10 @@ class KnotSystem:
         if failed:
             raise Unsuited("the system at the knots is singular")
 
+    def affords(self, solves: int) -> bool:
+        """Whether this many further solves take no more than a second or so."""
+        return solves * self.size <= 20_000_000
+
     def path(self, vector: Array) -> Array:
         return vector[: self.size - len(self._rows)].reshape(self._count, -1)
 
@@ -83,14 +89,11 @@ class KnotSystem:
 
     def solve(self, sides: Array) -> Array:
         """One pass through the factor, for a right-hand side or a row for each of several."""
-        scaled = np.atleast_2d(sides) * self._scales
-        peak = np.abs(scaled).max() or 1
-        ordered = np.empty(scaled.shape)
-        ordered[:, self._places] = scaled / peak
+        ordered = np.take(sides.astype(float) * self._scales, self._order, axis=-1)
         solved, _ = lapack.dgbtrs(
             self._factor, self._reach, self._reach, ordered.T, self._pivots, overwrite_b=True
         )
-        return wide(solved.T[:, self._places] * self._scales).reshape(sides.shape) * peak
+        return np.asarray(np.take(solved.T, self._places, axis=-1) * self._scales)
 
     def residual(self, side: Array, vector: Array, coarsely: bool = False) -> Array:
         n, path, z = self._states, self.path(vector), self.multipliers(vector)
@@ -99,21 +102,23 @@ class KnotSystem:
         rounded = coarse if coarsely else wide
         product[-1, n:] = rounded(self.pieces.final_cost) @ path[-1, n:]
         np.add.at(product[:, n:], self._knots, self._rows.C * z[:, None])
-        product = rounded(product) + np.roll(path, n, axis=1)
+        product = rounded(product)
+        product[:, :n] += path[:, n:]
+        product[:, n:] += path[:, :n]
         reached = each(self._rows.C[:, None], path[self._knots, n:])[:, 0]
-        return side - np.append(product, reached - self._slack * z)
+        return side - np.append(product, reached - rounded(self._slack) * z)
 
     def coarse_error(self, side: Array, vector: Array) -> Array:
         """How far the solution would move if the pieces and the residual were rounded coarsely."""
         residual = self.residual(coarse(DITHER * side), coarse(DITHER * vector), coarsely=True)
-        return self.solve(residual / DITHER)
+        return self.solve(residual) / DITHER
 
     def combination(self, rows: Rows, factors: Array) -> Array:
         """Multiples of the exact rows that, given the dynamics, add up to factors @ rows."""
         side = np.zeros(self.size, Wide)
         knots = np.searchsorted(self.pieces.times, rows.times)
         np.add.at(self.path(side)[:, self._states :], knots, factors[:, None] * rows.C)
-        vector = self.solve(side)
+        vector = wide(self.solve(side))
         for _ in range(2):
             vector += self.solve(self.residual(side, vector))
         return self.multipliers(vector)
@@ -124,7 +129,7 @@ class KnotSystem:
         for run in runs(len(chosen), self.size):
             places = self.size - len(self._rows) + chosen[run]
             diagonal = np.arange(len(places)), places
-            sides = np.zeros((len(places), self.size), Wide)
+            sides = np.zeros((len(places), self.size))
             sides[diagonal] = -self._slack[chosen[run]]
             shares[run] = self.solve(sides)[diagonal]
         return shares

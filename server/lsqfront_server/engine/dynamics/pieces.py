@@ -11,7 +11,8 @@ A path is an array with the row (p, s) for each knot.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,6 +20,17 @@ from lsqfront.arrays import Array
 
 RUN_ENTRIES = 1 << 16
 """Work proceeds in runs of about this many numbers, which stay in the processor's cache."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    sizes: Array
+    """The norm of each block of x."""
+    rounding: Array
+    """A bound on the rounding error that `fill` leaves in each block."""
+    running_costs: Array
+    fill: Callable[[], Array]
+    """Forms x."""
 
 
 class Pieces(ABC):
@@ -44,16 +56,12 @@ class Pieces(ABC):
         """The right-hand side that drift and references give, in the shape of a path."""
 
     @abstractmethod
-    def change(self, path: Array) -> Array:
-        """For each block of x, the norm of what adding this path would change."""
+    def norms(self, path: Array, is_change: bool) -> Array:
+        """The norm of each block of x, or of what adding this path would change in it."""
 
     @abstractmethod
-    def measure(self, path: Array) -> tuple[Array, Array, Array]:
-        """Each block's norm, the rounding error that `fill` leaves in it, and each running cost."""
-
-    @abstractmethod
-    def fill(self, path: Array) -> Array:
-        """The whole of x."""
+    def trace(self, path: Array) -> Trace:
+        """The trajectory that follows from a path."""
 
     @abstractmethod
     def costates(self, path: Array) -> Array:
@@ -73,5 +81,8 @@ def runs(count: int, entries_each: int) -> Iterator[slice]:
 
 def block_of(transition: Array, reach: Array, cost: Array) -> Array:
     """The block, or stack of blocks, for Φ, G and H."""
-    transition, reach, cost = np.broadcast_arrays(transition, reach, cost)
-    return np.block([[cost, -transition.mT], [-transition, -reach]])
+    *stack, n, _ = np.broadcast_shapes(transition.shape, reach.shape, cost.shape)
+    block = np.empty((*stack, 2 * n, 2 * n), cost.dtype)
+    block[..., :n, :n], block[..., :n, n:] = cost, -transition.mT
+    block[..., n:, :n], block[..., n:, n:] = -transition, -reach
+    return block

@@ -8,10 +8,12 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.model import EPS
 
 Wide = np.longdouble
 WIDE_EPS = float(np.finfo(Wide).eps)
-COARSE_BITS = 11
+COARSE_EPS = max(2**11 * WIDE_EPS, EPS)
+"""Plain double precision, unless the platform's long double is no wider than that."""
 
 
 def wide(values: Any) -> Array:
@@ -19,17 +21,20 @@ def wide(values: Any) -> Array:
 
 
 def coarse(values: Array) -> Array:
-    """Rounds away the last `COARSE_BITS` bits, by Veltkamp's splitting."""
-    lifted = values * (2**COARSE_BITS + 1)
+    """Doubles rounded to `COARSE_EPS`, by Veltkamp's splitting."""
+    values = np.asarray(values, float)
+    lifted = values * (COARSE_EPS / EPS + 1)
     return lifted - (lifted - values)
 
 
 def solve(matrix: Array, sides: Array, rounds: int) -> Array:
     """Solves in double precision, which LAPACK has, and then refines this many times."""
     rounded = matrix.astype(float)
-    result = wide(np.linalg.solve(rounded, sides.astype(float)))
+    result = np.linalg.solve(rounded, sides.astype(float)).astype(matrix.dtype)
+    # On long doubles, `dot` is several times quicker than `@`.
+    multiply = np.dot if matrix.ndim == 2 else np.matmul
     for _ in range(rounds):
-        result += np.linalg.solve(rounded, (sides - matrix @ result).astype(float))
+        result += np.linalg.solve(rounded, (sides - multiply(matrix, result)).astype(float))
     return result
 
 

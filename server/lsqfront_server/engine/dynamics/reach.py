@@ -6,6 +6,7 @@ as zero only where its terms cancel, a test that neither units nor the time betw
 
 from __future__ import annotations
 
+import math
 from itertools import pairwise
 
 import numpy as np
@@ -21,7 +22,12 @@ class Reach:
     def __init__(self, dynamics: Dynamics) -> None:
         self._A, self._B = dynamics.A, dynamics.B
         self._is_constant = self._A.ndim == self._B.ndim == 2
-        self._everything = np.eye(dynamics.layout.states)
+        A, B = (_stack(matrix).any(axis=0) for matrix in (self._A, self._B))
+        self._moved = B.any(axis=1)
+        for _ in A:
+            self._moved |= A @ self._moved
+        self._everything = np.eye(len(A))[:, self._moved]
+        """The states that some chain of nonzero entries links to an input."""
 
     def independent(self, rows: Rows) -> Array:
         """Marks the rows that do not follow from the start, earlier times and earlier rows."""
@@ -33,11 +39,18 @@ class Reach:
         # Thousands of targets repeat the same few cases.
         carried: dict[tuple[bytes, int], Array] = {}
         pinned: dict[tuple[bytes, bytes], tuple[Array, Array]] = {}
-        for first, stop in pairwise(edges):
-            time = int(times[first])
-            if self._is_constant:
-                # By Cayley and Hamilton, more steps than states reach nothing new.
-                case = free.tobytes(), min(time - now, len(free))
+        stops = times[edges[:-1]]
+        reachable, longest = self._reachable() if self._is_constant and edges else (free, math.inf)
+        freed = self._plainly_freed(stops).tolist()
+        for (first, stop), time, is_freed in zip(
+            pairwise(edges), stops.tolist(), freed, strict=True
+        ):
+            if is_freed:
+                free = self._everything
+            elif time - now >= longest:
+                free = reachable
+            elif self._is_constant:
+                case = free.tobytes(), time - now
                 if case not in carried:
                     carried[case] = self._carried(free, 0, case[1])
                 free = carried[case]
@@ -48,6 +61,32 @@ class Reach:
                 pinned[key] = _pinned(free, C[first:stop])
             (marks[first:stop], free), now = pinned[key], time
         return marks[np.argsort(order)]
+
+    def _reachable(self) -> tuple[Array, float]:
+        """All that constant dynamics ever free, and the steps that it takes them."""
+        free, steps = self._everything[:, :0], 0
+        while (wider := self._carried(free, 0, 1)).shape[1] > free.shape[1]:
+            free, steps = wider, steps + 1
+        return free, steps
+
+    def _plainly_freed(self, stops: Array) -> Array:
+        """Marks, all at once, the times at which the last few inputs clearly free everything."""
+        states, gaps = len(self._everything), np.diff(stops, prepend=0)
+        freed = np.zeros(len(stops), bool)
+        if self._is_constant or not self._moved.any():
+            return freed
+        for window in 2 ** np.arange(states.bit_length() + 1):
+            pending = np.flatnonzero(~freed & (gaps >= window))
+            pushes = np.zeros((len(pending), states, 0))
+            for back in range(window, 0, -1):
+                matrices = _stack(self._A), _stack(self._B)
+                A, B = (m[(stops[pending] - back) % len(m)] for m in matrices)
+                pushes = np.concatenate([_product(A, pushes), B], axis=2)
+            pushes = pushes[:, self._moved]
+            lengths = np.linalg.norm(pushes, axis=2, keepdims=True)
+            pushes /= np.where(lengths > 0, lengths, 1)
+            freed[pending] = np.linalg.eigvalsh(np.nan_to_num(pushes @ pushes.mT))[:, 0] > 1e-12
+        return freed
 
     def _carried_varying(self, free: Array, start: int, stop: int) -> Array:
         """Looks back no further than it takes the inputs alone to free the whole state."""
@@ -64,6 +103,10 @@ class Reach:
             A, B = (m if m.ndim == 2 else m[time] for m in (self._A, self._B))
             free = _basis(np.hstack([B, _product(A, free)]))
         return self._everything if free.shape == self._everything.shape else free
+
+
+def _stack(matrices: Array) -> Array:
+    return matrices.reshape(-1, *matrices.shape[-2:])
 
 
 def _pinned(free: Array, C: Array) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops.dynamics import each
-from lsqfront_server.engine.dynamics.pieces import Pieces, block_of
+from lsqfront_server.engine.dynamics.pieces import Pieces, Trace, block_of
 from lsqfront_server.engine.dynamics.precision import Wide, coarse, definite_inverse, wide
 from lsqfront_server.engine.dynamics.structure import Running, Structure
 from lsqfront_server.engine.method import Unsuited
@@ -52,7 +52,7 @@ class Stepwise(Pieces):
     def act(self, pairs: Array, coarsely: bool) -> Array:
         states, costates = np.hsplit(pairs, 2)
         rounded = coarse if coarsely else wide
-        inputs = each(self._compliance, rounded(each(self._B.mT, costates)))
+        inputs = each(rounded(self._compliance), rounded(each(self._B.mT, costates)))
         pulled = each(rounded(self._Q), states) - each(self._A.mT, costates)
         return np.hstack([pulled, -each(self._A, states) - each(self._B, inputs)])
 
@@ -60,13 +60,15 @@ class Stepwise(Pieces):
         pushed = self._drift + each(self._B, each(self._compliance, self._pulls["input"]))
         return np.hstack([np.pad(pushed, ((1, 0), (0, 0))), self._pulls["state"]])
 
-    def change(self, path: Array) -> Array:
-        costates, states = np.hsplit(path.astype(float), 2)
-        inputs = each(self._compliance.astype(float), each(self._B.mT, costates[1:]))
-        return self._block_norms(states, inputs)
+    def norms(self, path: Array, is_change: bool) -> Array:
+        costates, states = np.hsplit(np.asarray(path, float), 2)
+        pull = each(self._B.mT, costates[1:]) + (0 if is_change else self._pulls["input"])
+        return self._block_norms(states, each(self._compliance.astype(float), pull.astype(float)))
 
-    def measure(self, path: Array) -> tuple[Array, Array, Array]:
-        sources = self._trajectory(path)
+    def trace(self, path: Array) -> Trace:
+        costates, states = np.hsplit(path, 2)
+        inputs = each(self._compliance, each(self._B.mT, costates[1:]) + self._pulls["input"])
+        sources = {"state": states.astype(float), "input": inputs.astype(float)}
         costs = np.zeros(len(self._running))
         for index, (cost, reference) in enumerate(
             zip(self._running, self._references, strict=True)
@@ -74,20 +76,11 @@ class Stepwise(Pieces):
             misfit = each(cost.C, sources[cost.source]) - (0 if reference is None else reference)
             weighted = misfit if cost.row_weights is None else cost.row_weights * misfit
             costs[index] = np.vdot(misfit, weighted)
-        sizes = self._block_norms(sources["state"], sources["input"])
-        return sizes, 2 * EPS * sizes, costs
-
-    def fill(self, path: Array) -> Array:
-        sources = self._trajectory(path)
-        return self._layout.joined(sources["state"], sources["input"])
+        sizes = self._block_norms(*sources.values())
+        return Trace(sizes, 8 * EPS * sizes, costs, lambda: self._layout.joined(*sources.values()))
 
     def costates(self, path: Array) -> Array:
         return path[1:, : self._layout.states].astype(float).ravel()
-
-    def _trajectory(self, path: Array) -> dict[str, Array]:
-        n = self._layout.states
-        inputs = each(self._compliance, each(self._B.mT, path[1:, :n]) + self._pulls["input"])
-        return {"state": path[:, n:].astype(float), "input": inputs.astype(float)}
 
     def _block_norms(self, states: Array, inputs: Array) -> Array:
         groups = np.hsplit(states, np.cumsum(self._layout.groups)[:-1])
