@@ -8,18 +8,16 @@ symmetric and positive definite whatever the coarse masses are, as CG needs.
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg.multigrid.slabs import (
-    kernel,
-    over_slabs,
-    summing_kernel,
-    unsigned,
-)
+from lsqfront_server.engine.linalg.multigrid.line import solve_line
+from lsqfront_server.engine.linalg.multigrid.slabs import over_slabs
+from lsqfront_server.engine.linalg.threads import kernel, summing_kernel, unsigned
 
 RED = 0
 MARGIN = 8
@@ -45,14 +43,18 @@ class Level(NamedTuple):
 
 
 class Cycle:
-    """The levels of a grid, down to one cell. Fill `finest.mass`, then call `coarsen`."""
+    """The levels of a grid, down to one line. Fill `finest.mass`, then call `coarsen`."""
 
     def __init__(self, shape: tuple[int, ...], stiffness: list[float], dtype: Any) -> None:
         widths = [np.ones(side) for side in shape]
         self._levels = [_level(widths, stiffness, dtype)]
-        while any(axis.size > 1 for axis in widths):
+        while sum(axis.size > 1 for axis in widths) > 1:
             widths = [np.add.reduceat(axis, np.arange(0, axis.size, 2)) for axis in widths]
             self._levels.append(_level(widths, stiffness, dtype))
+        line = int(np.argmax([axis.size for axis in widths]))
+        area = math.prod(axis[0] for other, axis in enumerate(widths) if other != line)
+        self._links = np.r_[area * _conductances(widths[line], stiffness[line]), 0.0]
+        self._stride = 1 if line == 2 else 2
         self.finest = self._levels[0]
         sweeps = itertools.chain(SWEEPS, itertools.repeat(SWEEPS[-1]))
         self._visits = list(zip(self._levels, self._levels[1:], sweeps, strict=False))
@@ -65,16 +67,20 @@ class Cycle:
         for level, coarse, _ in self._visits:
             over_slabs(_prepare, level.mass.shape, level, coarse.mass)
 
-    def run(self, skip_constant: bool) -> tuple[float, float]:
+    def run(self, floats: bool) -> tuple[float, float]:
         """Sets the finest `step` from its `residual`. Returns residual·step and step·step."""
         for level, coarse, sweeps in self._visits:
             over_slabs(_relax, level.mass.shape, level, coarse.residual, sweeps, False)
-        last = self._levels[-1]
-        last.step.flat[0] = 0 if skip_constant else last.residual.flat[0] / last.mass.flat[0]
+        line = (cells.ravel() for cells in self._levels[-1][:3])
+        sums = [solve_line(*line, self._links, self._stride, floats)]
         for level, coarse, sweeps in reversed(self._visits):
             sums = over_slabs(_relax, level.mass.shape, level, coarse.step, sweeps, True)
         energy, squares = map(sum, zip(*sums, strict=True))
         return energy, squares
+
+
+def _conductances(widths: Array, stiffness: float) -> Array:
+    return np.asarray(2 * stiffness / (widths[1:] + widths[:-1]))
 
 
 def _level(widths: list[Array], stiffness: list[float], dtype: Any) -> Level:
@@ -82,7 +88,7 @@ def _level(widths: list[Array], stiffness: list[float], dtype: Any) -> Level:
     for axis, factor in zip(widths, stiffness, strict=True):
         table = np.zeros((3, axis.size + axis.size % 2), dtype)
         table[0, : axis.size] = axis
-        table[1, 1 : axis.size] = table[2, : axis.size - 1] = 2 * factor / (axis[1:] + axis[:-1])
+        table[1, 1 : axis.size] = table[2, : axis.size - 1] = _conductances(axis, factor)
         tables.append(table)
     slabs, rows, columns = tables
     shape = (widths[0].size, widths[1].size, columns.shape[1])

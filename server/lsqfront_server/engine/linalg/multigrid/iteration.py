@@ -105,7 +105,7 @@ class GridIteration(Iteration):
             self._is_coarsened = True
 
     def precondition(self) -> tuple[float, float]:
-        energy, squares = self._cycle.run(skip_constant=self.floats)
+        energy, squares = self._cycle.run(self.floats)
         if self.floats:
             self._unpadded(self._z)[...] -= np.einsum("ijk,ijk", self._shares, self._z)
             squares = float(np.einsum("ijk,ijk", self._z, self._z))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg.multigrid.slabs import kernel, summing_kernel
+from lsqfront_server.engine.linalg.threads import kernel, summing_kernel
 
 PINNED = 1e6
 """The equation of a heavier cell is scaled down to this mass, which keeps its solution."""

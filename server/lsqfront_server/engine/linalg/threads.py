@@ -1,0 +1,51 @@
+"""Compiled kernels, and the one pool of threads that runs them on all cores.
+
+Unlike Numba's own parallel loops, these threads never spin, and two solves may share them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+
+THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+"""The cores that this process may use, or the environment's NUMBA_NUM_THREADS."""
+
+_POOL = ThreadPoolExecutor(THREADS, thread_name_prefix="kernels")
+_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy"}
+
+exact_kernel = numba.njit(**_OPTIONS, fastmath=False)
+"""Rounds every operation as written."""
+kernel = numba.njit(**_OPTIONS, fastmath={"contract"})
+"""Lets the compiler fuse a multiplication and an addition."""
+summing_kernel = numba.njit(**_OPTIONS, fastmath={"contract", "reassoc"})
+"""Also lets it reorder additions, which vectorises a sum but would spoil a difference."""
+unsigned = np.uint64
+"""For a computed index: the check for a negative one would stop a loop from vectorising."""
+
+Result = TypeVar("Result")
+
+
+def over_ranges(work: Callable[..., Result], edges: Sequence[int], *arguments: Any) -> list[Result]:
+    """The results of `work(first, stop, *arguments)` between each two edges, in order.
+
+    Threads take ranges as they come free, so a core that is busy elsewhere holds nothing up.
+    """
+    parts = len(edges) - 1
+    results: dict[int, Result] = {}
+    pending = iter(range(parts))
+
+    def take_parts() -> None:
+        for part in pending:
+            results[part] = work(edges[part], edges[part + 1], *arguments)
+
+    helpers = [_POOL.submit(take_parts) for _ in range(min(THREADS, parts) - 1)]
+    take_parts()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    return [results[part] for part in range(parts)]
