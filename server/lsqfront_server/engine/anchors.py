@@ -13,6 +13,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.basis import Basis
+from lsqfront_server.engine.linalg.products import Products
 from lsqfront_server.engine.method import Answer, Goal, Method, System
 from lsqfront_server.engine.model import EPS, Targets, norm
 
@@ -30,7 +31,10 @@ PROBE_CAUTION = 8.0
 class Anchor:
     """A factor, with the weights at which it was made and passed its check."""
 
-    def __init__(self, method: Method, weights: Array, system: System) -> None:
+    def __init__(
+        self, method: Method, weights: Array, system: System, terms: list[Products]
+    ) -> None:
+        self._terms = terms
         self.method = method
         self.weights = weights
         self.system = system
@@ -50,7 +54,7 @@ class Anchor:
         errors: list[float] = []
         while len(errors) < MAX_STEPS:
             x = basis.project(weights, self.method)
-            gradient, costs = model.descent(weights, targets, x)
+            gradient, costs = self._descent(weights, targets, x)
             if (error := amplification * self._probed_error(gradient, x)) <= goal.tol:
                 return Answer(x, max(error, EPS), costs, iterations=len(errors))
             step, multipliers = self.system.correct(gradient)
@@ -67,6 +71,13 @@ class Anchor:
             if not grew or (earlier and not min(recent) < min(earlier) / 2):
                 break
         return None
+
+    def _descent(self, weights: Array, targets: Targets, x: Array) -> tuple[Array, Array]:
+        """Σ λAᵀW(b − Ax), and each term's cost."""
+        total, costs = np.zeros(x.size), np.zeros(len(weights))
+        for index, (term, target) in enumerate(zip(self._terms, targets.terms, strict=True)):
+            total, costs[index] = term.add_gradient(total, -weights[index], x, target, False)
+        return total, costs
 
     def _ratios(self, weights: Array) -> Array:
         active = self.weights > 0

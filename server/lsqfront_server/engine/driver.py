@@ -7,6 +7,7 @@ from dataclasses import replace
 from lsqfront_server.engine.anchors import REACH, Anchor
 from lsqfront_server.engine.basis import Basis
 from lsqfront_server.engine.chain import Chain
+from lsqfront_server.engine.linalg.products import Products
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System
 from lsqfront_server.engine.model import Model, Targets
 from lsqfront_server.engine.weights import Weights
@@ -23,6 +24,7 @@ class Driver(Chain):
         super().__init__(model)
         self._bases: dict[Targets, Basis] = {}
         self._anchors: list[Anchor] = []
+        self._terms = [Products(term) for term in model.terms]
 
     @property
     def nbytes(self) -> int:
@@ -46,9 +48,6 @@ class Driver(Chain):
             answer = self._from_anchor(method, basis, weights, targets, goal)
         if basis.is_empty and answer.x is not None and _passed(answer, goal):
             basis.seed(answer.x)
-        for direction in answer.directions or ():
-            basis.add(direction)
-        answer.directions = None
         return answer
 
     def _from_projection(
@@ -82,7 +81,7 @@ class Driver(Chain):
         answer = system.solve(targets, goal)
         # Where x is not unique, a projection need not be the least-norm minimiser.
         if _passed(answer, goal) and answer.rank in (None, self.model.size):
-            self._anchors.append(Anchor(method, values, system))
+            self._anchors.append(Anchor(method, values, system, self._terms))
         return answer
 
     def _make_room(self) -> None:

@@ -51,8 +51,6 @@ class Answer:
     """One for each constraint; None is allowed where it does not report them."""
     conflicts: tuple[Array, ...] | None = None
     """For an infeasible problem, the conflicting row numbers of each constraint."""
-    directions: list[Array] | None = None
-    """Search directions worth adding to the basis, beside the change from the start."""
     rank: int | None = None
     iterations: int = 0
     out_of_iterations: bool = False

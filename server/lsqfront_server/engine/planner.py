@@ -21,6 +21,7 @@ METHODS = {
     "kkt": "kkt:KKT",
     "qr": "qr:SparseQR",
     "cg": "cg:ConjugateGradients",
+    "lanczos": "lanczos:Lanczos",
     "lsqr": "lsqr:LSQR",
     "lsmr": "lsqr:LSMR",
 }
@@ -35,7 +36,7 @@ def plan(model: Model, many: bool = False, forced: str | None = None) -> list[st
     - Bounds need a method that handles them.
     - A small problem goes to dense QR and SVD, which load no compiled kernels.
     - Declared structure comes next: dynamics, then grids, then differences along one axis.
-    - A blur or projection fills a factor in, so conjugate gradients come before factors.
+    - A blur or projection fills a factor in, so Krylov methods come before factors.
     - A sweep over dense matrices diagonalises them once.
     - Then Cholesky of the normal equations; the augmented system for constraints and bad
       conditioning; dense or sparse QR for low rank; and iteration where no factor fits.
@@ -56,6 +57,8 @@ def plan(model: Model, many: bool = False, forced: str | None = None) -> list[st
         names += ["dct", "multigrid"]
     if "Differences" in kinds:
         names += ["banded"]
+    if many and "Rays" in kinds:
+        names += ["lanczos"]
     if kinds & {"Convolution", "Rays"}:
         names += ["cg"]
     names += ["cholesky", "kkt", "dense", "qr", "cg", "lsqr"]
@@ -64,11 +67,7 @@ def plan(model: Model, many: bool = False, forced: str | None = None) -> list[st
 
 def build(name: str, model: Model) -> Method:
     """Prepares a method for a model, or raises `Unsuited`."""
-    from lsqfront_server.engine.method import Unsuited  # SCAFFOLD
-    try:
-        kind = pkgutil.resolve_name(f"lsqfront_server.engine.methods.{METHODS[name]}")
-    except ModuleNotFoundError as error:
-        raise Unsuited(str(error)) from None
+    kind = pkgutil.resolve_name(f"lsqfront_server.engine.methods.{METHODS[name]}")
     method: Method = kind(model)
     return method
 

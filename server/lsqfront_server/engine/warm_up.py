@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from importlib import import_module
 
 import numpy as np
 
@@ -18,6 +19,7 @@ def samples() -> Iterator[Request]:
     yield _sweep(inpainting, "cholesky")
     yield _sweep(models.restore_image(image), "dct")
     yield _sweep(models.smooth(np.sqrt(image.ravel())), "banded")
+    import_module("lsqfront_server.engine.linalg.product_kernels")  # Only big problems run them.
     yield _sweep(models.tomography(image[:9], np.arange(9) * 20, image.shape), "cg")
 
 

@@ -107,7 +107,7 @@ def _corner(scan: Scan) -> Solution:
         weight, _ = curve.knee()
         return weight is not None and bool(curve.curvature()[0] < 0)
 
-    grid = _cover(scan, has_passed_corner)
+    grid = _cover(scan, has_passed_corner, per_decade=3 if scan.is_costly else 4)
     curve = Curve.through((scan.points[weight] for weight in grid), scan.term)
     weight, reason = curve.knee()
     if weight is None:
@@ -138,7 +138,7 @@ def _cross_validate(scan: Scan, fit: str, freedom: Freedom) -> Solution:
         finite = scan.finite_weights()[::direction]
         return len(finite) < 2 or score(finite[-1]) < (1 - 1e-9) * score(finite[-2])
 
-    _cover(scan, lambda: not is_falling(-1))
+    _cover(scan, lambda: not is_falling(-1), per_decade=1 if scan.is_costly else 4)
     for direction in (-1, +1):
         # With little noise the minimum lies beyond where the costs still change much.
         for _ in range(MAX_DECADES):
@@ -160,10 +160,10 @@ def _cross_validate(scan: Scan, fit: str, freedom: Freedom) -> Solution:
     return replace(scan.visit(weight, needs_x=True), score=least)
 
 
-def _cover(scan: Scan, is_low_enough: Callable[[], bool]) -> list[float]:
+def _cover(scan: Scan, is_low_enough: Callable[[], bool], per_decade: int) -> list[float]:
     """Visits the curve's range, and returns the finite weights that were solved.
 
-    Where points are costly they stay a decade apart, and the walk down ends as soon as it may.
+    Where points are costly, the walk down ends as soon as it may.
     """
     if not scan.is_costly:
         for limit in scan.limits:
@@ -177,10 +177,9 @@ def _cover(scan: Scan, is_low_enough: Callable[[], bool]) -> list[float]:
     decades = [w for w in scan.curve.weights.tolist() if 0 < w < math.inf]
     if not decades:
         vouched(scan.points[10.0**scan.centre])
-    steps = 1 if scan.is_costly else 4
     for weight in decades[:-1]:
-        for step in range(1, steps):
-            scan.visit(weight * 10 ** (step / steps))
+        for step in range(1, per_decade):
+            scan.visit(weight * 10 ** (step / per_decade))
     return [w for w in scan.curve.weights.tolist() if 0 < w < math.inf]
 
 
