@@ -71,12 +71,12 @@ class PythonCallback(Callback):
 
 
 def _as_residuals(values: Any) -> Array:
-    """A flat copy, since the function may reuse its buffer. Masked entries count as zero."""
+    """A flat copy, since the function may reuse its buffer. Masked entries are left out."""
     if type(values) is np.ndarray and values.dtype == np.float64:
         return values.flatten()
     if values is None:
         raise ProblemError("The residual function returned None; it must return an array.")
     if np.ma.isMaskedArray(values):
-        values = values.filled(0)
+        values = values.compressed()
     residuals = as_real(values, "The residual").ravel()
     return residuals.astype(np.float32) if np.asarray(values).dtype == np.float32 else residuals

@@ -6,6 +6,7 @@ import re
 from types import SimpleNamespace
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 import lsqfront as lf
 
@@ -124,6 +125,27 @@ def bundle_adjustment(data):
         {"cameras": poses.reshape(-1, 9), "points": points.reshape(-1, 3)},
         data={"seen_by": seen_by, "point": point, "u": u, "v": v},
     )
+
+
+def pose_cost(problem, x):
+    """Σ κ‖Rj − Ri Rij‖² + τ‖tj − ti − Ri tij‖², with rotations as complex numbers."""
+    edges, (east, north, angle) = SimpleNamespace(**problem.data), x.reshape(-1, 3).T
+    i, j = edges.i.astype(int), edges.j.astype(int)
+    place, facing = east + 1j * north, np.exp(1j * angle)
+    turning = 2 * abs(facing[j] - facing[i] * np.exp(1j * edges.turn)) ** 2
+    shifting = abs(place[j] - place[i] - facing[i] * (edges.dx + 1j * edges.dy)) ** 2
+    return edges.turn_weight**2 / 8 @ turning + edges.shift_weight**2 @ shifting
+
+
+def bundle_cost(problem, x):
+    """The squared reprojection error, with SciPy's rotations."""
+    seen, split = SimpleNamespace(**problem.data), problem.start["cameras"].size
+    camera = x[:split].reshape(-1, 9)[seen.seen_by.astype(int)]
+    point = x[split:].reshape(-1, 3)[seen.point.astype(int)]
+    moved = Rotation.from_rotvec(camera[:, :3]).apply(point) + camera[:, 3:6]
+    flat = -(moved[:, 0] + 1j * moved[:, 1]) / moved[:, 2]
+    zoom = camera[:, 6] * (1 + camera[:, 7] * abs(flat) ** 2 + camera[:, 8] * abs(flat) ** 4)
+    return np.sum(abs(zoom * flat - seen.u - 1j * seen.v) ** 2)
 
 
 def digits(x, certified):

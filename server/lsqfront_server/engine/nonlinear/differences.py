@@ -78,6 +78,7 @@ class Differenced(Calls):
         self._is_central = False
         self._increments = np.zeros(layout.groups.size)
         self._tuned: Array | None = None
+        self._tuned_at = self._increments
 
     def values(self, x: Array) -> Array:
         is_first = not self.rows
@@ -124,12 +125,14 @@ class Differenced(Calls):
 
     def _central(self, x: Array, values: Array) -> Array:
         if self._tuned is not None:
-            return self._three_point(x, values, self._tuned)[0]
+            if (abs(x - self._tuned_at) <= 0.01 * abs(x) + self._tuned).all():
+                return self._three_point(x, values, self._tuned)[0]
+            self._forward(x, values)  # Finds increments that suit the new place.
         layout = self._layout
         first = np.maximum(self._increments, self.precision ** (1 / 3) * np.abs(x))
         first = np.where(first > self._increments, first, 20 * first)
         entries, doubts = self._three_point(x, values, first)
-        self._tuned = first
+        self._tuned, self._tuned_at = first, x
         for factor in (1 / 30, 30.0, 1e-3, 1e3, 3e-5):
             poor = doubts > 20 * self.precision ** (1 / 3)
             if not poor.any():

@@ -30,7 +30,8 @@ def weighted_rows(term: Term, weight: float) -> tuple[Sparse, Array]:
     rows = term.A.shape[0]
     roots = np.sqrt(weight * (np.ones(rows) if term.row_weights is None else term.row_weights))
     target = np.zeros(rows) if term.b is None else term.b.ravel()
-    return scaled_rows(term.A.to_sparse(), roots), roots * target
+    matrix, target = scaled_rows(term.A.to_sparse(), roots), roots * target
+    return (matrix, target) if roots.all() else (matrix[roots > 0], target[roots > 0])
 
 
 class FeasibleSet:
@@ -70,7 +71,7 @@ class FeasibleSet:
         if not self._constraints:
             return self.box
         matrix = self.rows[0]
-        if np.diff(matrix.indptr).max() > 1:
+        if np.diff(matrix.indptr).max(initial=0) > 1:
             return Domain(self.box.bounds, matrix)
         is_fixed = np.isin(np.arange(x.size), matrix.indices)
         lower, upper = self.box.bounds or (-math.inf, math.inf)

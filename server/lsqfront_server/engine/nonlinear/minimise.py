@@ -20,7 +20,9 @@ from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, norm
 from lsqfront_server.engine.nonlinear import diagnosis
 from lsqfront_server.engine.nonlinear.control import Control, Damping, TrustRegion
+from lsqfront_server.engine.nonlinear.extrapolation import Extrapolation
 from lsqfront_server.engine.nonlinear.objective import Objective
+from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.choice import Grams, Stepper
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, Linearised, Step, column_norms
 from lsqfront_server.engine.nonlinear.steps.singular import SingularSteps
@@ -29,6 +31,7 @@ from lsqfront_server.engine.planner import SMALL
 _SMALL_ITERATIONS, _LARGE_ITERATIONS = 2000, 300
 _MOST_TRIALS = 60
 _MOST_ESCAPES = 5
+_CAUTION = 3.0
 
 
 class Ending(enum.Enum):
@@ -52,6 +55,9 @@ class Outcome:
 class Run:
     """Raises `diagnosis.BadStartError` where the residual or Jacobian at x is not finite."""
 
+    cost: float
+    jacobian: Matrix
+
     def __init__(
         self,
         objective: Objective,
@@ -66,6 +72,7 @@ class Run:
         default = _SMALL_ITERATIONS if x.size <= SMALL else _LARGE_ITERATIONS
         self.max_iterations = options.max_iterations or default
         self.iterations, self.error, self.obstacle = 0, math.inf, ""
+        self.refusals, self.norms = 0, np.zeros(x.size)
         values = objective.values(x)
         length = norm(values)
         if 0 < length < 1e-60 or 1e120 < length < math.inf:
@@ -73,7 +80,7 @@ class Run:
             values = values / length
         if not self._move(x, values):
             raise diagnosis.BadStartError(self.obstacle)
-        self.first_norms = self.norms
+        self.tiny_cost = EPS**2 * self.cost
         self.stepper = Stepper(domain, grams, objective.fit_rows, self.jacobian)
         self._report()
 
@@ -92,12 +99,12 @@ class Run:
                     return self._outcome(Status.INACCURATE, f"{message} {self.obstacle}")
                 if self._second_wind(ending, model):
                     continue
-                probe = diagnosis.probe_idle(self.objective, model, self.norms, self.noise)
+                probe = diagnosis.Probe(self.objective, model, self.norms, self.noise)
                 if probe.lower is not None and escapes < _MOST_ESCAPES:
                     escapes += 1
                     if self._move(probe.lower, self.objective.values(probe.lower)):
                         continue
-                return self._verdict(ending, model, probe.idle)
+                return self._verdict(ending, model, probe)
             except Unsuited as reason:
                 if not self.stepper.use_engine():
                     return self._outcome(Status.LIMIT, f"No method could find a step: {reason}")
@@ -105,39 +112,54 @@ class Run:
     def _descend(self) -> tuple[Ending, Linearised]:
         self.stepper.forget_scale()
         control: Control | None = None
-        last_gain, quiet = math.inf, 0
+        extrapolation, least, last_gain, quiet = Extrapolation(), math.inf, math.inf, 0
         while True:
             model = self.stepper.at(self.x, self.values, self.jacobian, self.norms)
             control = control or self._control(model)
             step = model.step(control.damping(model))
-            cost, blur = self.cost, self.noise * (2 * math.sqrt(self.cost) + self.noise)
-            negligible = max(self.tol * cost, self.noise**2)
+            blur = self.noise * (2 * math.sqrt(self.cost) + self.noise)
+            negligible = max(self.tol * self.cost, self.noise**2)
+            is_near = step.gain <= max(negligible, blur)
+            newton = model.step(0.0) if is_near else step
+            is_blurred = is_near and newton.gain <= blur
+            step = newton if is_blurred else step
+            target = None if self.is_plain else extrapolation.target(model, step, self.cost)
+            is_gathering_pace, last_gain = step.damping and step.gain > 2 * last_gain, step.gain
             self.error = math.inf
-            if step.gain <= max(negligible, blur):
-                newton = model.step(0.0)
-                rate = math.sqrt(max(newton.gain, 0.0) / last_gain) if last_gain > 0 else 1.0
-                last_gain = newton.gain
-                self.error = self._relative(newton.change) / (1 - min(rate, 0.9))
+            if is_near:
+                length = self._relative(newton.change)
+                further = length if target is None else self._relative(target - self.x)
+                self.error = _CAUTION * max(length, further)
                 if self.error <= self.tol and newton.gain <= negligible:
                     self._take_last(newton, blur)
                     return Ending.CONVERGED, model
-                quiet = quiet + 1 if rate > 0.9 else 0
-                if newton.gain <= blur:
-                    # Costs no longer tell steps apart, so go on while the steps themselves shrink.
-                    if quiet or newton.gain <= self.noise**2 / 100 or not self._try(newton, blur):
-                        return Ending.SETTLED, model
-                    continue
-                if quiet >= (30 if isinstance(model, SingularSteps) else 3):
+                quiet = quiet + 1 if length > 0.9 * least and not is_gathering_pace else 0
+                least = min(least, length)
+                patience = 30 if isinstance(model, SingularSteps) and not is_blurred else 3
+                if quiet >= patience or newton.gain <= self.noise**2:
+                    self._take_last(newton, blur)
                     return Ending.SETTLED, model
             else:
-                last_gain, quiet = math.inf, 0
+                least, quiet = math.inf, 0
+            if self.cost < self.tiny_cost:
+                # Forward differences would creep on towards a singular minimum at zero.
+                self.tiny_cost = 0.0
+                self.objective.residual.sharpen()
             if self.iterations >= self.max_iterations:
                 return Ending.OUT_OF_STEPS, model
-            if not self._advance(model, control, step, blur):
+            if target is not None:
+                if self._try(target, self.cost - step.gain / 10 + blur):
+                    continue
+                extrapolation.forget()
+            # Once costs no longer tell steps apart, go on while the steps themselves shrink.
+            if is_blurred and not self._try(newton.x, self.cost + 100 * blur):
+                return Ending.SETTLED, model
+            if not is_blurred and not self._advance(model, control, step, blur):
                 return Ending.DIVERGED if self.is_plain else Ending.SETTLED, model
 
     def _advance(self, model: Linearised, control: Control, step: Step, blur: float) -> bool:
         """Damps the step until it can be kept, or until its gain is lost in rounding."""
+        self.obstacle = ""
         for _ in range(1 if self.is_plain else _MOST_TRIALS):
             values = self.objective.values(step.x)
             cost = float(values @ values)
@@ -146,7 +168,7 @@ class Run:
                 self.obstacle = diagnosis.bad_residual(values) + " just beyond this point."
             agreement = (self.cost - cost) / step.gain if is_finite and step.gain > 0 else -math.inf
             if control.keeps(model, step, agreement):
-                if self._move(step.x, values):
+                if self._move(step.x, values, isinstance(control, TrustRegion)):
                     self.iterations += 1
                     self._report()
                     return True
@@ -156,11 +178,9 @@ class Run:
             step = model.step(control.damping(model))
         return False
 
-    def _try(self, step: Step, blur: float) -> bool:
-        if self.iterations >= self.max_iterations:
-            return False
-        values = self.objective.values(step.x)
-        is_kept = values @ values <= self.cost + 100 * blur and self._move(step.x, values)
+    def _try(self, x: Array, highest_cost: float) -> bool:
+        values = self.objective.values(x)
+        is_kept = float(values @ values) <= highest_cost and self._move(x, values)
         if is_kept:
             self.iterations += 1
             self._report()
@@ -172,7 +192,7 @@ class Run:
         if (cost := float(values @ values)) <= self.cost + blur:
             self.x, self.values, self.cost = step.x, values, cost
 
-    def _move(self, x: Array, values: Array) -> bool:
+    def _move(self, x: Array, values: Array, is_wary: bool = False) -> bool:
         """Goes to the point last evaluated, if everything is finite there."""
         cost = float(values @ values)
         if not math.isfinite(cost):
@@ -183,6 +203,10 @@ class Run:
         reach = norm(norms * x)
         if not math.isfinite(reach):
             self.obstacle = diagnosis.bad_jacobian(jacobian, self.objective.problem) + "."
+            return False
+        # A leap that all but silences a parameter tends to land on a plateau, with no way back.
+        if is_wary and self.refusals < _MOST_ESCAPES and (norms < 1e-6 * self.norms).any():
+            self.refusals += 1
             return False
         self.x, self.values, self.cost, self.jacobian, self.norms = x, values, cost, jacobian, norms
         # The terms that cancel in a residual set its rounding error, not the residual itself.
@@ -213,29 +237,32 @@ class Run:
         change = model.solve(0.0, model.held)
         return self._relative(change) / max(1 - model.unresolved(), 1e-6)
 
-    def _verdict(self, ending: Ending, model: Linearised, idle: Array) -> Outcome:
+    def _verdict(self, ending: Ending, model: Linearised, probe: diagnosis.Probe) -> Outcome:
         problem = self.objective.problem
-        faded = idle[self.first_norms[idle] > 0]
-        if idle.size and (faded.size or not self.norms.any()):
+        # A parameter on its bound, such as a zero amplitude, may rightly silence others.
+        is_excused = model.held is not None and model.held.any() and self.norms.any()
+        is_lost = probe.idle or (self.cost and not self.norms.any() and not probe.saw_change)
+        if probe.lower is not None or (is_lost and not is_excused):
             self.error = math.inf
-            names = diagnosis.unknowns(problem, faded if faded.size else idle)
-            return self._outcome(
-                Status.INACCURATE,
-                f"The fit stalled where the residual does not change with {names}. Start nearer "
-                'the answer, try several starts, or use linearisation="sampled" if it has steps.',
-            )
+            return self._outcome(Status.INACCURATE, diagnosis.plateau(probe.idle, problem))
         message = ""
         if ending is Ending.SETTLED and self.error > self.tol:
-            flat = max(self.tol * self.cost, 100 * self.noise**2, 10 * self.noise * self.cost**0.5)
-            if model.step(1.0).gain > flat and self._relative(model.step(0.0).change, True) > 1e-5:
+            if not self._is_stationary(model, probe.sizes):
                 return self._outcome(Status.INACCURATE, diagnosis.stalled(self.obstacle, problem))
             message = f"The cost has settled, but fixes x only to about {self.error:.0e}."
-        if (
-            isinstance(model, SingularSteps)
-            and model.spectrum.squares.size < model.spectrum.freedom
-        ):
+        if probe.has_low_rank:
             message += " Other values of x fit as well: the Jacobian has low rank here."
         return self._outcome(Status.LOCAL_MINIMUM, message)
+
+    def _is_stationary(self, model: Linearised, sizes: Array) -> bool:
+        """Whether the slope is as near zero as `tol` or the noise allows."""
+        flat = max(self.tol * self.cost, 100 * self.noise**2, 10 * self.noise * self.cost**0.5)
+        # The second test serves where a column vanishes at the minimum, as in (a² + 1)².
+        allowed = np.maximum(math.sqrt(flat) * self.norms, 1e-7 * self.cost / sizes)
+        is_level = np.abs(model.point.gradient) <= allowed
+        if (is_level if model.held is None else is_level | model.held).all():
+            return True
+        return model.step(1.0).gain <= flat or self._relative(model.step(0.0).change, True) <= 1e-5
 
     def _relative(self, change: Array, by_entry: bool = False) -> float:
         """The change against x in the worst block. A zero counts as small beside the whole."""

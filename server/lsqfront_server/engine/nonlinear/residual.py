@@ -46,9 +46,9 @@ class Calls(Residual):
     def at_each(self, points: Array) -> Array:
         """A row of residuals for each point."""
         table = self.callback.residuals(points)
+        if table.size == 0:
+            raise ProblemError("The residual is empty.")
         if table.shape != (len(points), self.rows):
-            if table.size == 0:
-                raise ProblemError("The residual is empty.")
             if self.rows or table.shape[:-1] != (len(points),):
                 raise ProblemError("The residual changes its length from one point to another.")
             self.rows = table.shape[1]

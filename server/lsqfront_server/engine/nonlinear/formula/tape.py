@@ -95,7 +95,8 @@ class Tape:
 
     def select(self, source: Node, positions: Array) -> Node:
         if source.value is None and source.positions is not None:
-            source, positions = source.arguments[0], np.asarray(source.positions.take(positions))
+            positions = np.asarray(source.positions.take(positions))
+            source = source.arguments[0]
         # `take` gives a scalar for a scalar position, as indexing does, but slowly.
         is_entry = positions.ndim == 0 and len(source.shape) == 1
         pick: Kernel = operator.methodcaller("take", positions)

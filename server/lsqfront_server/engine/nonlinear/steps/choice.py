@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.method import Unsuited
@@ -17,12 +16,14 @@ from lsqfront_server.engine.nonlinear.steps.linearised import (
     Point,
     column_norms,
 )
-from lsqfront_server.engine.nonlinear.steps.normal import DenseGram, Gram, NormalSteps, SparseGram
+from lsqfront_server.engine.nonlinear.steps.normal import DenseGram, Gram, NormalSteps
 from lsqfront_server.engine.nonlinear.steps.singular import SingularSteps
 from lsqfront_server.engine.planner import SMALL
 
 _LOPSIDED = 1e4
 """Beyond this ratio of column norms, the normal equations lose the lighter of two terms."""
+_FADING = 0.25
+"""Large problems have points that belong at infinity, and cannot afford to creep there."""
 _DENSE_SHARE = 0.15
 _AFFORDABLE_SVD = 2e9
 
@@ -36,17 +37,25 @@ class Grams:
 
     def fitting(self, jacobian: Matrix, constraints: Sparse) -> Gram:
         size = jacobian.shape[1]
-        if constraints is None and jacobian.size >= _DENSE_SHARE * math.prod(jacobian.shape):
-            if 24 * size * size > self.memory_bytes:
+        if jacobian.size >= _DENSE_SHARE * math.prod(jacobian.shape):
+            constraint_rows = 0 if constraints is None else constraints.shape[0]
+            if 32 * size * (size + constraint_rows) > self.memory_bytes:
                 raise Unsuited("its dense factor would not fit in memory")
-            return DenseGram()
-        if not sp.issparse(jacobian):
-            raise Unsuited("a dense Jacobian with constraints needs another factor")
+            return DenseGram(constraints)
         known = self._known
         if not (known and known[1] is constraints and _same_pattern(known[0], jacobian)):
-            gram = SparseGram(jacobian, self.memory_bytes, constraints)
-            self._known = known = jacobian, constraints, gram
+            self._known = known = jacobian, constraints, self._sparse(jacobian, constraints)
         return known[2]
+
+    def _sparse(self, jacobian: Sparse, constraints: Sparse) -> Gram:
+        # These load numba, which small problems do without.
+        from lsqfront_server.engine.nonlinear.steps import elimination, products, triples
+
+        given = jacobian, products.by_columns(jacobian), self.memory_bytes
+        if constraints is not None:
+            return products.SparseGram(*given, constraints)
+        gram = elimination.eliminating(*given) or triples.in_triples(*given)
+        return gram or products.SparseGram(*given)
 
 
 class Stepper:
@@ -74,7 +83,8 @@ class Stepper:
             fit_norms = column_norms(jacobian[: self._fit_rows])
             norms = np.where(fit_norms > 0, fit_norms, np.minimum(norms, fit_norms.max() or np.inf))
         # The largest norm so far keeps a parameter from running off as its effect fades.
-        self._peaks = scale = np.maximum(self._peaks, norms)
+        fading = _FADING if self.kind is NormalSteps else 1.0
+        self._peaks = scale = np.maximum(fading * self._peaks, norms)
         if not scale.all():
             scale = np.where(scale > 0, scale, scale.max() or 1.0)
         point = Point(x, residuals, jacobian, scale)

@@ -52,8 +52,6 @@ class Step(NamedTuple):
 class Linearised(ABC):
     """The problem at one point, to be solved for any damping."""
 
-    rank: int | None = None
-
     def __init__(self, point: Point, domain: Domain) -> None:
         self.point, self.domain = point, domain
         self._steps: dict[float, Step] = {}
@@ -65,6 +63,10 @@ class Linearised(ABC):
     def unresolved(self) -> float:
         """The share of the undamped step that lies in directions too weak for this solver."""
         return 0.0
+
+    def free_directions(self) -> list[Array]:
+        """A few allowed changes of x that the Jacobian does not notice, where they are known."""
+        return []
 
     @cached_property
     def held(self) -> Array | None:
@@ -117,6 +119,11 @@ def column_norms(matrix: Matrix) -> Array:
         return np.asarray(np.sqrt(np.einsum("ij,ij->j", matrix, matrix)))
     squares = type(matrix)((matrix.data**2, matrix.indices, matrix.indptr), shape=matrix.shape)
     return np.asarray(np.sqrt(np.ones(matrix.shape[0]) @ squares))
+
+
+def unit_rows(matrix: Array) -> Array:
+    lengths = column_norms(matrix.T)
+    return np.asarray(matrix / np.where(lengths > 0, lengths, 1.0)[:, None])
 
 
 def as_dense(matrix: Matrix) -> Array:

@@ -7,11 +7,9 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 import scipy.linalg
-import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg.cholesky import Analysis, NotDefinite
-from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.linalg.cholesky import NotDefinite
 from lsqfront_server.engine.model import norm
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.linearised import (
@@ -19,11 +17,11 @@ from lsqfront_server.engine.nonlinear.steps.linearised import (
     Linearised,
     Point,
     as_dense,
-    column_norms,
+    unit_rows,
 )
 
 Inverse: TypeAlias = Callable[[Array], Array]
-LEAST_DAMPING = 1e-13
+LEAST_DAMPING = 1e-14
 """Keeps the factor definite where the residuals leave some direction free."""
 _HOLDING = 1e40
 
@@ -71,12 +69,29 @@ class NormalSteps(Linearised):
 
 
 class DenseGram:
+    def __init__(self, constraints: Sparse = None) -> None:
+        self._constraints = constraints
+
     def update(self, jacobian: Matrix) -> None:
         dense = as_dense(jacobian)
         self._product = dense.T @ dense
 
     def factor(self, shift: Array) -> Inverse:
-        return dense_inverse(self._product, shift)
+        if self._constraints is None:
+            return dense_inverse(self._product, shift)
+        # Adding CᵀC changes no constrained step, and makes the matrix definite if they are unique.
+        scale = np.sqrt(self._product.diagonal() + shift)
+        rows = scipy.linalg.orth(unit_rows(self._constraints.toarray() / scale).T).T * scale
+        inverse = dense_inverse(self._product + rows.T @ rows, shift)
+        pulls = inverse(rows.T)
+        coupling = dense_inverse(rows @ pulls, np.zeros(len(rows)))
+
+        def constrained(rhs: Array) -> Array:
+            step = inverse(rhs)
+            step = step - pulls @ coupling(rows @ step)
+            return np.asarray(step - (rows @ step) @ rows / scale**2)
+
+        return constrained
 
 
 def dense_inverse(matrix: Array, shift: Array) -> Inverse:
@@ -88,53 +103,3 @@ def dense_inverse(matrix: Array, shift: Array) -> Inverse:
     except np.linalg.LinAlgError:
         raise NotDefinite from None
     return lambda rhs: np.asarray(scipy.linalg.cho_solve(factor, rhs, check_finite=False))
-
-
-class SparseGram:
-    """For Jacobians with the pattern of the one given."""
-
-    def __init__(self, jacobian: Sparse, memory_bytes: int, constraints: Sparse = None) -> None:
-        from lsqfront_server.engine.nonlinear.steps.products import GramProduct
-
-        self._product = GramProduct(jacobian, memory_bytes)
-        self._constraints = constraints
-        self._matrix = pattern = self._product.pattern
-        if constraints is not None:
-            pattern = sp.block_array([[pattern, constraints.T], [constraints, None]], format="csr")
-        self._analysis = Analysis(pattern, quasi_definite=constraints is not None)
-        self._analysis.require_fit(memory_bytes)
-
-    def update(self, jacobian: Matrix) -> None:
-        self._matrix = self._product(jacobian)
-        self._diagonal = self._matrix.data[self._product.diagonal]
-
-    def factor(self, shift: Array) -> Inverse:
-        self._matrix.data[self._product.diagonal] = self._diagonal + shift
-        if self._constraints is None:
-            return self._analysis.factor(self._matrix).solve
-        return self._constrained(self._diagonal + shift)
-
-    def _constrained(self, diagonal: Array) -> Inverse:
-        """Factors a regularised KKT matrix, and refines against the true one."""
-        rows, size = self._constraints, diagonal.size
-        exact = sp.block_array([[self._matrix, rows.T], [rows, None]], format="csr")
-        lengths = column_norms((rows / np.sqrt(diagonal)).T.tocsr())
-        lengths[lengths == 0] = 1.0
-        margin = sp.diags_array(np.concatenate([1e-11 * diagonal, -1e-9 * lengths**2]))
-        factor = self._analysis.factor(exact + margin)
-
-        def inverse(rhs: Array) -> Array:
-            padded, answer = np.pad(rhs, (0, lengths.size)), np.zeros(exact.shape[0])
-            for _ in range(20):
-                correction = factor.solve(padded - exact @ answer)
-                answer += correction
-                drift = norm(rows @ answer[:size] / lengths)
-                length = max(norm(answer[:size] * diagonal**0.5), 1e-6 * norm(rhs / diagonal**0.5))
-                if (
-                    drift <= 1e-13 * length
-                    and norm(correction[:size] * diagonal**0.5) <= length / 9
-                ):
-                    return answer[:size]
-            raise Unsuited("its factor cannot keep the constraints")
-
-        return inverse

@@ -1,41 +1,86 @@
-"""JᵀJ on a fixed pattern. SciPy's product would find the pattern anew and drop its zeros."""
+"""JᵀJ for any sparse pattern. SciPy's product would find the pattern anew and drop its zeros."""
 
 from __future__ import annotations
 
-import numba
+from typing import TypeAlias
+
 import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.linalg.cholesky import Analysis
+from lsqfront_server.engine.linalg.threads import kernel
 from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.model import norm
+from lsqfront_server.engine.nonlinear.steps.linearised import column_norms
+from lsqfront_server.engine.nonlinear.steps.normal import Inverse
+
+Columns: TypeAlias = tuple[Array, Array, Array]
+"""Where each column starts, then the row and the place in `data` of each of its entries."""
 
 
-class GramProduct:
-    def __init__(self, jacobian: Sparse, memory_bytes: int) -> None:
+class SparseGram:
+    """For Jacobians with the pattern of the one given."""
+
+    def __init__(
+        self, jacobian: Sparse, columns: Columns, memory_bytes: int, constraints: Sparse = None
+    ) -> None:
         size = jacobian.shape[1]
         if 48 * int(np.diff(jacobian.indptr).max()) ** 2 > memory_bytes:
             raise Unsuited("a dense row would fill its factor")
-        self._rows = indices(jacobian.indptr), indices(jacobian.indices)
-        self._columns = by_columns(jacobian)
         marks = np.ones(jacobian.nnz, bool)
         marked = sp.csr_array((marks, jacobian.indices, jacobian.indptr), shape=jacobian.shape)
         # The conversion from CSC sorts the indices in linear time.
-        self.pattern = (marked.T @ marked + sp.eye_array(size, format="csc", dtype=bool)).tocsr()
-        self._places = indices(self.pattern.indptr), indices(self.pattern.indices)
-        rows = np.repeat(np.arange(size), np.diff(self.pattern.indptr))
-        self.diagonal = np.flatnonzero(rows == self.pattern.indices)
-        """Where the diagonal lies among the entries."""
+        pattern = (marked.T @ marked + sp.eye_array(size, format="csc", dtype=bool)).tocsr()
+        self._matrix, self._constraints = pattern.astype(float), constraints
+        self._layout = (
+            *map(indices, (jacobian.indptr, jacobian.indices, pattern.indptr, pattern.indices)),
+            *columns,
+        )
+        rows = np.repeat(np.arange(size), np.diff(pattern.indptr))
+        self._on_diagonal = np.flatnonzero(rows == pattern.indices)
+        if constraints is not None:
+            pattern = sp.block_array([[pattern, constraints.T], [constraints, None]], format="csr")
+        self._analysis = Analysis(pattern, quasi_definite=constraints is not None)
+        self._analysis.require_fit(memory_bytes)
 
-    def __call__(self, jacobian: Sparse) -> Sparse:
-        values = _gram(writable(jacobian.data), *self._rows, *self._columns, *self._places)
-        pattern = self.pattern
-        product = sp.csr_array((values, pattern.indices, pattern.indptr), shape=pattern.shape)
-        product.has_canonical_format = True
-        return product
+    def update(self, jacobian: Sparse) -> None:
+        self._matrix.data = _gram(writable(jacobian.data), *self._layout)
+        self._diagonal = self._matrix.data[self._on_diagonal]
+
+    def factor(self, shift: Array) -> Inverse:
+        self._matrix.data[self._on_diagonal] = self._diagonal + shift
+        if self._constraints is None:
+            return self._analysis.factor(self._matrix).solve
+        return self._constrained(self._diagonal + shift)
+
+    def _constrained(self, diagonal: Array) -> Inverse:
+        """Factors a regularised KKT matrix, and refines against the true one."""
+        rows, size = self._constraints, diagonal.size
+        exact = sp.block_array([[self._matrix, rows.T], [rows, None]], format="csr")
+        lengths = column_norms((rows / np.sqrt(diagonal)).T.tocsr())
+        lengths[lengths == 0] = 1.0
+        margin = sp.diags_array(np.concatenate([1e-11 * diagonal, -1e-9 * lengths**2]))
+        factor = self._analysis.factor(exact + margin)
+
+        def inverse(rhs: Array) -> Array:
+            padded, answer = np.pad(rhs, (0, lengths.size)), np.zeros(exact.shape[0])
+            for _ in range(20):
+                correction = factor.solve(padded - exact @ answer)
+                answer += correction
+                drift = norm(rows @ answer[:size] / lengths)
+                length = max(norm(answer[:size] * diagonal**0.5), 1e-6 * norm(rhs / diagonal**0.5))
+                if (
+                    drift <= 1e-13 * length
+                    and norm(correction[:size] * diagonal**0.5) <= length / 9
+                ):
+                    return answer[:size]
+            raise Unsuited("its factor cannot keep the constraints")
+
+        return inverse
 
 
-def by_columns(matrix: Sparse) -> tuple[Array, Array, Array]:
-    """Where each column starts, then the row and the place in `data` of each of its entries."""
+def by_columns(matrix: Sparse) -> Columns:
     places = np.arange(matrix.nnz, dtype=np.uint32)
     columns = sp.csr_array((places, matrix.indices, matrix.indptr), shape=matrix.shape).tocsc()
     return indices(columns.indptr), indices(columns.indices), columns.data
@@ -51,16 +96,16 @@ def writable(array: Array) -> Array:
     return np.require(array, float, ["C", "W"])
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _gram(
     data: Array,
     row_starts: Array,
     row_columns: Array,
+    starts: Array,
+    columns: Array,
     column_starts: Array,
     column_rows: Array,
     column_places: Array,
-    starts: Array,
-    columns: Array,
 ) -> Array:
     size = starts.size - 1
     values, sums, mirrors = np.empty(columns.size), np.zeros(size), starts.copy()

@@ -12,7 +12,7 @@ from scipy.linalg.lapack import dgesvd
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.model import EPS
-from lsqfront_server.engine.nonlinear.steps.linearised import Linearised, as_dense
+from lsqfront_server.engine.nonlinear.steps.linearised import Linearised, as_dense, unit_rows
 
 
 class Spectrum(NamedTuple):
@@ -22,8 +22,8 @@ class Spectrum(NamedTuple):
     """The gradient along each direction."""
     directions: Array
     """Rows, orthonormal in the scaled unknowns."""
-    freedom: int
-    """How many directions the constraints and bounds leave."""
+    basis: Array | None
+    """Orthonormal columns for the changes that constraints and bounds allow; None for all."""
 
 
 class SingularSteps(Linearised):
@@ -36,6 +36,15 @@ class SingularSteps(Linearised):
             self.spectrum if held is self.held else self._decompose(held)
         )
         return np.asarray((slopes / (-damping - squares)) @ directions / self.point.scale)
+
+    def free_directions(self) -> list[Array]:
+        directions, basis = self.spectrum[2:]
+        if basis is None:
+            basis = np.eye(self.point.x.size)
+        if len(directions) == basis.shape[1]:
+            return []
+        drawn = np.random.default_rng(0).standard_normal((6, basis.shape[1])) @ basis.T
+        return list((drawn - drawn @ directions.T @ directions) / self.point.scale)
 
     def damping_within(self, radius: float) -> float:
         """The damping at which ‖Dp‖ is about the radius, by Hebden's iteration (Moré, 1978)."""
@@ -55,15 +64,14 @@ class SingularSteps(Linearised):
         point = self.point
         scaled, basis = as_dense(point.jacobian) / point.scale, None
         if self.domain.constraints is not None:
-            rows = self.domain.constraints.toarray() / point.scale
-            lengths = np.linalg.norm(rows, axis=1, keepdims=True)
-            basis = scipy.linalg.null_space(rows / np.where(lengths > 0, lengths, 1.0))
+            rows = unit_rows(self.domain.constraints.toarray() / point.scale)
+            basis = scipy.linalg.null_space(rows)
             scaled = scaled @ basis
         elif held is not None:
             scaled = scaled[:, ~held]
             basis = np.eye(held.size)[:, ~held]
         if scaled.size == 0:
-            return Spectrum(np.zeros(0), np.zeros(0), np.zeros((0, point.x.size)), 0)
+            return Spectrum(np.zeros(0), np.zeros(0), np.zeros((0, point.x.size)), basis)
         left, values, right, _ = dgesvd(scaled, full_matrices=False, overwrite_a=True)
         slopes = values * (point.residuals @ left)
         cutoff = 8 * EPS * values[0]
@@ -71,4 +79,4 @@ class SingularSteps(Linearised):
             kept = values > cutoff
             values, slopes, right = values[kept], slopes[kept], right[kept]
         directions = right if basis is None else right @ basis.T
-        return Spectrum(values * values, slopes, directions, scaled.shape[1])
+        return Spectrum(values * values, slopes, directions, basis)

@@ -1,0 +1,127 @@
+"""Linear terms, constraints and bounds, at sizes that reach each step solver."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose
+
+import lsqfront as lf
+from lsqfront_server.engine.nonlinear.steps import elimination, products, triples
+
+SIZES = [12, 240]
+
+
+def planted(size, dense=False, **parts):
+    """A problem whose answer is known, since its target is set from the optimality conditions."""
+    rng = np.random.default_rng(size)
+    A = sp.eye_array(size) + 0.3 * sp.eye_array(size, k=2)
+    A = A.toarray() + 0.01 * rng.standard_normal((size, size)) if dense else A.tocsr()
+    x, gradient = rng.uniform(-1, 1, size), np.zeros(size)
+    fields, z = {}, np.array([0.02, -0.01])
+    if "bounds" in parts:
+        x = np.clip(x, -0.6, 0.7)
+        gradient += 0.05 * (x == -0.6) - 0.05 * (x == 0.7)
+        fields["bounds"] = -0.6, 0.7
+    if "constraints" in parts:
+        C = rng.standard_normal((2, size))
+        gradient -= z @ C
+        fields["constraints"] = {"known": lf.Equality(C, C @ x)}
+    D = np.diff(np.eye(size), axis=0)
+    gradient -= 0.01 * D.T @ D @ x
+    jacobian = np.cosh(A @ x)[:, None] * sp.csr_array(A).toarray()
+    y = np.sinh(A @ x) - np.linalg.solve(jacobian.T, gradient)
+    fields["terms"] = {"smooth": lf.Term(sp.csr_array(D), weight=0.01)}
+    start, data = {"x": np.zeros(size)}, {"A": A, "y": y}
+    return lf.NonlinearProblem("sinh(A @ x) - y", start, data=data, **fields), x, z
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("parts", [(), ("bounds",), ("constraints",), ("bounds", "constraints")])
+def test_reaches_a_planted_minimum(local, size, dense, parts):
+    problem, x, z = planted(size, dense, **dict.fromkeys(parts))
+    solution = local.solve(problem)
+    assert_allclose(solution.x, x, atol=1e-7)
+    if "constraints" in parts:
+        assert_allclose(solution.multipliers["known"], z, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_differences_follow_the_sparsity_and_stay_within_bounds(solver, size):
+    stated, x, _ = planted(size, bounds=True)
+    A, y, seen = stated.data["A"].to_sparse(), stated.data["y"], []
+
+    def residual(p):
+        seen.append(p)
+        return np.sinh(A @ p) - y
+
+    fields = {"terms": stated.terms, "bounds": stated.bounds, "sparsity": A}
+    solution = solver.solve(lf.NonlinearProblem(residual, np.zeros(size), **fields))
+    assert_allclose(solution.x, x, atol=1e-7)
+    assert np.min(seen) >= -0.6 and np.max(seen) <= 0.7
+    assert len(seen) < 150
+
+
+def test_a_sparse_jacobian_may_change_its_pattern(solver):
+    def jacobian(p):
+        return sp.csr_array(np.eye(300) + np.diag(0.2 * p[1:], 1))
+
+    x = np.linspace(-1, 1, 300)
+    y = x + 0.1 * np.append(x[1:], 0) ** 2
+    problem = lf.NonlinearProblem(lambda p: p + 0.1 * np.append(p[1:], 0) ** 2 - y, 0 * x, jacobian)
+    assert_allclose(solver.solve(problem).x, x, atol=1e-10)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_sweep_runs_from_the_data_to_their_mean(solver, size):
+    y = np.random.default_rng(1).uniform(1, 3, size)
+    smooth = {"smooth": lf.Term(lf.ops.Differences(size))}
+    problem = lf.NonlinearProblem("exp(x) - y", {"x": 0 * y}, data={"y": y}, terms=smooth)
+    weights = [0, 1e-16, 0.1, 10, 1e16, np.inf]
+    points = {p.weights["smooth"]: p for p in solver.sweep(problem, "smooth", weights)}
+    assert all(points[weight].status is lf.Status.LOCAL_MINIMUM for weight in weights)
+    for weight, expected in (0, y), (1e-16, y), (1e16, y.mean()), (np.inf, y.mean()):
+        assert_allclose(np.exp(points[weight].x), expected, rtol=1e-7)
+    for weight in 0.1, 10:
+        x = points[weight].x
+        pull = np.diff(np.diff(x), prepend=0, append=0)
+        assert_allclose(np.exp(x) * (np.exp(x) - y), weight * pull, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("weight", [1e-16, 1e-6, 1e16])
+def test_extreme_weights_still_fill_gaps(local, size, weight):
+    line = np.linspace(0, 1, size)
+    problem = lf.NonlinearProblem(
+        "exp(x[ends]) - y",
+        {"x": np.zeros(size)},
+        data={"ends": [0, -1], "y": [1, np.e]},
+        terms={"smooth": lf.Term(lf.ops.Differences(size, 2), weight=weight)},
+    )
+    assert_allclose(local.solve(problem).x, line, atol=1e-6)
+
+
+def test_conflicting_constraints_are_named(solver):
+    both = {"sum": lf.Equality([[1, 1], [2, 2]], [1, 3])}
+    with pytest.raises(lf.SolveError) as caught:
+        solver.solve(lf.NonlinearProblem("exp(x)", {"x": [0, 0]}, constraints=both))
+    assert caught.value.solution.status is lf.Status.INFEASIBLE
+    assert list(caught.value.solution.conflicts["sum"]) == [0, 1]
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 6])
+@pytest.mark.parametrize(
+    "build", [elimination.eliminating, triples.in_triples, products.SparseGram]
+)
+def test_each_factor_agrees_with_a_dense_solve(build, width):
+    rng = np.random.default_rng(width)
+    own = sp.kron(sp.eye_array(30), np.ones((4, width)))
+    shared = sp.kron(sp.random_array((120, 5), density=0.4, rng=rng), np.ones((1, 3)))
+    jacobian = sp.hstack([shared, own], format="csr").sorted_indices()
+    gram = build(jacobian, products.by_columns(jacobian), 1 << 30)
+    for _ in range(2):
+        jacobian.data = rng.standard_normal(jacobian.nnz)
+        shift, rhs = rng.uniform(0.1, 1, (2, jacobian.shape[1]))
+        gram.update(jacobian)
+        expected = np.linalg.solve((jacobian.T @ jacobian).toarray() + np.diag(shift), rhs)
+        assert_allclose(gram.factor(shift)(rhs), expected, rtol=1e-9, atol=1e-12)
