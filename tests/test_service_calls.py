@@ -131,6 +131,17 @@ def test_arrays_above_the_default_message_size_go_both_ways(solver):
     x[0] = 1  # The answer is the caller's to change.
 
 
+def test_a_small_problem_that_keeps_coming_is_uploaded(remote, stub):
+    A = np.random.default_rng(7).normal(size=(100, 30))
+    problem = lf.Problem({"fit": lf.Term(A, A.sum(axis=1))})
+    question = pb.FindMissingRequest(handles=[hashlib.sha256(A).hexdigest()])
+    missing = []
+    for _ in range(12):
+        np.testing.assert_allclose(remote.solve(problem).x, 1)
+        missing.append(len(stub.FindMissing(question).handles))
+    assert (missing[0], missing[-1]) == (1, 0)
+
+
 def test_threads_share_a_solver(remote):
     def solve(value):
         return remote.solve(shrinkage([value, 1.0])).x[0]

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import lsqfront as lf
-from lsqfront import wire
+from lsqfront import aio, wire
 from lsqfront.launch import server_process
 from lsqfront.remote import ServerError
 from lsqfront.requests import SolveRequest
@@ -99,6 +99,43 @@ def test_a_stalled_reader_holds_back_only_its_own_sweep(client):
     first = next(sweep)
     np.testing.assert_allclose(client.solve(shrinkage(-B)).x, -B / 2)
     assert_each_point_once(first, sweep)
+
+
+def test_a_stalled_reader_of_a_function_s_sweep_holds_back_only_that(client):
+    problem = lf.NonlinearProblem(lambda p: p - 6, [0.0], terms={"size": lf.Term([[1.0]])})
+    sweep = client.sweep(problem, "size", [1, 2, 5])
+    first = next(sweep)
+    np.testing.assert_allclose(client.solve(LARGE).x, B / 2)
+    points = {point.weights["size"]: point.x[0] for point in [first, *sweep]}
+    assert points == pytest.approx({1: 3, 2: 2, 5: 1})
+
+
+def test_a_waiting_sweep_is_cancelled_from_another_thread_or_task(server, client):
+    async def scenario():
+        async with aio.connect(server[0]) as solver:
+            sweep = solver.sweep(LARGE, "size", WEIGHTS)
+            reading = asyncio.ensure_future(anext(sweep, None))
+            await asyncio.sleep(0.2)
+            await sweep.cancel()
+            return await reading
+
+    with worker_held(client):
+        sweep = client.sweep(LARGE, "size", WEIGHTS)
+        threading.Timer(0.2, sweep.cancel).start()
+        assert list(sweep) == []
+        assert asyncio.run(scenario()) is None
+
+
+def test_a_long_small_sweep_takes_turns_with_small_solves(client):
+    seen = []
+    with worker_held(client), ThreadPoolExecutor(1) as thread:
+        sweep = client.sweep(SMALL, "size", np.arange(1, 50_000), solutions=False)
+        seen.append(next(sweep))
+        reading = thread.submit(seen.extend, sweep)
+        assert client.solve(SMALL).x == pytest.approx([1, 2])
+        assert not reading.done()
+        sweep.cancel()
+    assert len({point.weights["size"] for point in seen}) == len(seen)
 
 
 def test_a_cancelled_sweep_frees_its_worker(client):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import grpc
 
@@ -155,6 +155,7 @@ class AsyncSweep:
         """How many points will come, or None where the solver picks them."""
         self._run, self._points = run, run(request)
         self._record = SweepRecord(request)
+        self._step: asyncio.Future[Solution | None] | None = None
         self._cancelled = False
         self._failure: BaseException | None = None
 
@@ -162,13 +163,15 @@ class AsyncSweep:
         return self
 
     async def __anext__(self) -> Solution:
-        if self._cancelled:
-            await self._points.aclose()
+        # The step is a task of its own, so that `cancel` can interrupt it from another task.
+        self._step = asyncio.ensure_future(anext(self._points, None))
         try:
-            point = await anext(self._points, None)
+            point = await self._step
         except BaseException as failure:
-            self._failure = failure
-            raise
+            if not self._cancelled or cast(asyncio.Task[Any], asyncio.current_task()).cancelling():
+                self._failure = failure
+                raise
+            point = None
         if point is None:
             raise StopAsyncIteration
         self._record.add(point)
@@ -177,9 +180,9 @@ class AsyncSweep:
     async def cancel(self) -> None:
         """Stops the sweep. `front()` then holds the points that had arrived."""
         self._cancelled = True
-        # From another task, a generator in mid-step is closed when it next yields.
-        if not getattr(self._points, "ag_running", False):
-            await self._points.aclose()
+        if self._step is not None and self._step.cancel():
+            await asyncio.wait([self._step])
+        await self._points.aclose()
 
     async def front(self) -> Front:
         """Waits for the points still to come, and returns them all, ordered by weight."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import queue
 import time
 from collections.abc import Generator
+from contextlib import suppress
 from typing import Any, cast
 
 import grpc
@@ -30,13 +31,49 @@ class RemoteSolver(Solver):
     def run(
         self, request: Request, progress: OnProgress | None = None
     ) -> Generator[Solution, None, None]:
-        conversation = Conversation(self._session, request, progress)
-        while (error := (yield from self._attempt(conversation))) and not conversation.finished:
-            time.sleep(conversation.recover(error))
+        return _Answers(Conversation(self._session, request, progress), self._stubs)
 
     def close(self) -> None:
         self._session.closed = True
         self._channel.close()
+
+
+class _Answers(Generator[Solution, None, None]):
+    """A generator that another thread may close while it waits, which cancels the call at once."""
+
+    def __init__(self, conversation: Conversation, stubs: Stubs) -> None:
+        self._exchange = _Exchange(conversation, stubs)
+        self._solutions = self._exchange.solutions()
+
+    def send(self, value: None) -> Solution:
+        return self._solutions.send(value)
+
+    def throw(self, *exception: Any) -> Solution:
+        return self._solutions.throw(*exception)
+
+    def close(self) -> None:
+        self._exchange.cancel()
+        with suppress(ValueError):  # It is running in another thread, and is about to end.
+            self._solutions.close()
+
+
+class _Exchange:
+    """The calls of one request."""
+
+    def __init__(self, conversation: Conversation, stubs: Stubs) -> None:
+        self._conversation, self._stubs = conversation, stubs
+        self._stream: Any = None
+
+    def solutions(self) -> Generator[Solution, None, None]:
+        conversation = self._conversation
+        while not conversation.finished and (error := (yield from self._attempt(conversation))):
+            if not conversation.finished:
+                time.sleep(conversation.recover(error))
+
+    def cancel(self) -> None:
+        self._conversation.finished = True
+        if self._stream is not None:
+            self._stream.cancel()
 
     def _attempt(self, conversation: Conversation) -> Generator[Solution, None, Any]:
         """Makes one call, and returns its error if it has one."""
@@ -48,7 +85,10 @@ class RemoteSolver(Solver):
         if isinstance(call, bytes):
             yield cast(Solution, conversation.hear(call))
             return None
+        self._stream = call
         try:
+            if conversation.finished:  # It was cancelled while the call was being made.
+                return None
             conversation.prepare()
             while True:
                 # Only the read is guarded: the user's own functions may raise RpcError too.

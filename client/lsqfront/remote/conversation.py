@@ -15,6 +15,7 @@ import grpc
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
+from lsqfront.problem import Problem
 from lsqfront.remote.endpoint import RETRY_HINT, Endpoint
 from lsqfront.requests import AnyProblem, Request, SweepRequest
 from lsqfront.solution import Solution
@@ -37,6 +38,8 @@ FIRST_CONTACT_SECONDS = 2.0
 """A server that has never answered is more likely a wrong address than a restart."""
 BUSY_SECONDS = 600.0
 SMALL_UNKNOWNS = 1000
+INLINE_USES = 8
+ALWAYS_INLINE_BYTES = 16 << 10
 LARGE_UNKNOWNS = range(1 << 20, 1 << 26)
 """Sizes of x for which fresh memory is a good part of the time of delivery."""
 MAX_UPLOADS = 10
@@ -55,11 +58,12 @@ class ServerError(RuntimeError):
     """The server could not do a job, through no fault of the request."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _PackedProblem:
     serialized: bytes
     """A request that holds only the problem. Serialized messages merge when they are joined."""
     arrays: dict[str, Array]
+    uses: int = 0
 
 
 class Session:
@@ -76,24 +80,31 @@ class Session:
         return problem in self._problems
 
     def packed(self, problem: AnyProblem) -> _PackedProblem:
-        """A problem cannot change, so it is encoded and hashed once."""
+        """A problem cannot change, so it is encoded and hashed once.
+
+        A small one travels inline to spare an upload, until it has been sent so often that the
+        upload is the cheaper.
+        """
         if (packed := self._problems.get(problem)) is None:
-            request, parcel = pb.SolveRequest(), Parcel(content_hash)
-            is_linear = type(problem).__name__ == "Problem"
-            Encoder(parcel).write(
-                request.problem if is_linear else request.nonlinear_problem, problem
-            )
-            packed = _PackedProblem(request.SerializeToString(), parcel.arrays)
-            self._problems[problem] = packed
+            packed = self._problems[problem] = _pack(problem, Parcel(content_hash))
+        packed.uses += 1
+        if packed.uses == INLINE_USES and problem.size <= SMALL_UNKNOWNS:
+            packed = _pack(problem, Parcel(content_hash, ALWAYS_INLINE_BYTES))
+            packed.uses, self._problems[problem] = INLINE_USES, packed
         return packed
+
+
+def _pack(problem: AnyProblem, parcel: Parcel) -> _PackedProblem:
+    request = pb.SolveRequest()
+    message = request.problem if isinstance(problem, Problem) else request.nonlinear_problem
+    Encoder(parcel).write(message, problem)
+    return _PackedProblem(request.SerializeToString(), parcel.arrays)
 
 
 class Conversation:
     """A driver calls `opening`, passes each reply to `hear`, and on an error asks `recover`."""
 
     def __init__(self, session: Session, request: Request, progress: OnProgress | None) -> None:
-        if session.closed:
-            raise ConnectionError("The solver is closed.")
         self.method = type(request).__name__.removesuffix("Request")
         self.callback = getattr(request.problem, "callback", None)
         self._unknowns = math.prod(request.problem.x_shape)
@@ -102,7 +113,7 @@ class Conversation:
         self.in_one_response = is_plain_solve and self.is_small
         self.needs_upload = False
         self.finished = False
-        """Every solution has come, so an error in the rest of the call does not matter."""
+        """No more solutions are due, so an error in the rest of the call does not matter."""
         self._session, self._request, self._progress = session, request, progress
         timeout = session.endpoint.timeout
         self._deadline = None if timeout is None else time.monotonic() + timeout
@@ -118,6 +129,8 @@ class Conversation:
 
     def opening(self) -> bytes:
         """The request, less any points that have come already."""
+        if self._session.closed:
+            raise ConnectionError("The solver is closed.")
         request = self._request
         if self._delivered and isinstance(request, SweepRequest):
             before = [] if request.delivered is None else request.delivered.tolist()
@@ -187,8 +200,6 @@ class Conversation:
     def recover(self, error: Any) -> float:
         """The seconds to wait before trying again. Raises where that is of no use."""
         code, now = error.code(), time.monotonic()
-        if self._session.closed:
-            raise ConnectionError("The solver is closed.") from None
         if code == grpc.StatusCode.NOT_FOUND and self._uploads < MAX_UPLOADS:
             self._session.has_answered = self.needs_upload = True
             self._uploads += 1
@@ -213,7 +224,7 @@ class Conversation:
         self._uploads = 0
         if isinstance(self._request, SweepRequest):
             self._delivered.append([solution.weights[term] for term in self._request.terms])
-            self.finished = len(self._delivered) == self._request.count
+            self.finished |= len(self._delivered) == self._request.count
         else:
             self.finished = True
 

@@ -37,14 +37,16 @@ def content_hash(array: Array) -> str:
 class Parcel:
     """A `Store` that sends small arrays inline while there is room, and sets the rest aside."""
 
-    def __init__(self, name: Callable[[Array], str] | None = None) -> None:
+    def __init__(
+        self, name: Callable[[Array], str] | None = None, largest: int = LARGEST_INLINE
+    ) -> None:
         self.arrays: dict[str, Array] = {}
-        self._name = name
+        self._name, self._largest = name, largest
         self._room = INLINE_BYTES
 
     def __call__(self, array: Array) -> str | None:
         size = array.size * max(array.itemsize, 8)  # As plain numbers, an entry takes 8 bytes.
-        if size <= min(self._room, LARGEST_INLINE):
+        if size <= min(self._room, self._largest):
             self._room -= size
             return None
         handle = self._name(array) if self._name else str(len(self.arrays))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
@@ -18,7 +19,7 @@ from lsqfront_server.service import metrics
 from lsqfront_server.service.access import Gate
 from lsqfront_server.service.dispatch import Dispatcher
 from lsqfront_server.service.errors import CallError
-from lsqfront_server.service.limits import MAX_PARTS, MAX_RESPONSE_BYTES, Limits
+from lsqfront_server.service.limits import MAX_PARTS, MAX_RESPONSE_BYTES, Limits, Survey
 from lsqfront_server.service.order import Order
 from lsqfront_server.service.uploads import Uploads
 
@@ -53,7 +54,6 @@ class SolverService:
 
     def _guarded(self, method: str, handler: Handler) -> Callable[..., Awaitable[bytes | None]]:
         """Adds what every call needs: the token check, statuses, metrics and a log line."""
-        timer = metrics.CALL_SECONDS.labels(method)
 
         async def call(request: Any, context: Any) -> bytes | None:
             start, code, tenant = time.monotonic(), grpc.StatusCode.CANCELLED, None
@@ -70,10 +70,9 @@ class SolverService:
                 context.set_trailing_metadata(getattr(error, "metadata", ()))
                 return b"" if method in ("SolveOnce", "Upload", "FindMissing") else None
             finally:
+                # The answer goes out first.
                 seconds = time.monotonic() - start
-                timer.observe(seconds)
-                metrics.CALLS.labels(method, code.name).inc()
-                log.info("call", method=method, code=code.name, tenant=tenant, seconds=seconds)
+                asyncio.get_running_loop().call_soon(_record, method, code.name, tenant, seconds)
 
         return call
 
@@ -107,8 +106,9 @@ class SolverService:
         write: Callable[[bytes], Awaitable[None]],
         replies: AsyncIterator[bytes] | None = None,
     ) -> None:
-        order = Order.of(request, tenant, context.peer(), self._limits, replies)
-        with self._uploads.using(tenant, order.handles) as order.arrays:
+        survey = Survey.of(request, self._limits)
+        with self._uploads.using(tenant, survey.handles) as arrays:
+            order = Order.of(request, survey, arrays, (tenant, context.peer()), replies)
             await self._dispatcher.serve(order, write)
 
     async def _upload(self, stream: AsyncIterator[bytes], context: Any, tenant: str) -> bytes:
@@ -122,6 +122,12 @@ class SolverService:
             raise ProblemError(f"FindMissing takes at most {MAX_PARTS} handles.")
         missing = self._uploads.missing(tenant, handles)
         return pb.FindMissingResponse(handles=missing).SerializeToString()
+
+
+def _record(method: str, code: str, tenant: str | None, seconds: float) -> None:
+    metrics.CALL_SECONDS.labels(method).observe(seconds)
+    metrics.CALLS.labels(method, code).inc()
+    log.info("call", method=method, code=code, tenant=tenant, seconds=round(seconds, 6))
 
 
 def _parsed(kind: Any, serialized: bytes) -> Any:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront_server.service.executor import Job
-from lsqfront_server.service.limits import Limits, Survey
+from lsqfront_server.service.limits import Survey
 from lsqfront_server.service.turns import Lane
 
 SMALL_SIZE = 1000
@@ -24,40 +24,46 @@ class Order:
     request: Any
     """The parsed message."""
     lane: Lane
-    handles: set[str]
+    arrays: Mapping[str, Array]
+    """Its uploads, by handle."""
     replies: AsyncIterator[bytes] | None
     """The rest of an Exchange stream."""
-    arrays: Mapping[str, Array] = field(default_factory=dict)
-    """The uploads behind the handles."""
 
     @classmethod
     def of(
         cls,
         request: Any,
-        tenant: str,
-        connection: str,
-        limits: Limits,
+        survey: Survey,
+        arrays: Mapping[str, Array],
+        caller: tuple[str, str],
         replies: AsyncIterator[bytes] | None,
     ) -> Order:
+        """`caller` is the tenant and the connection."""
         kind = request.WhichOneof("problem_kind")
         if kind is None:
             raise ProblemError("The request needs a problem or a nonlinear_problem.")
         has_callback = request.nonlinear_problem.HasField("callback")
         if has_callback and replies is None:
             raise ProblemError("A residual that is a function needs the Exchange call.")
-        survey, serialized = Survey.of(request, limits), request.SerializeToString()
-        key = hashlib.sha256(f"{tenant} {kind} ".encode())
+        method = type(request).__name__.removesuffix("Request")
+        serialized = request.SerializeToString()
+        key = hashlib.sha256(f"{caller[0]} {kind} ".encode())
         key.update(getattr(request, kind).SerializeToString())
         small = (
-            not survey.handles
-            and survey.largest_size <= SMALL_SIZE
+            survey.largest_size <= SMALL_SIZE
             and survey.parts <= SMALL_PARTS
-            and len(serialized) <= SMALL_BYTES
+            and len(serialized) + sum(array.nbytes for array in arrays.values()) <= SMALL_BYTES
             and request.options.starts <= 1
             and not has_callback
+            and (kind == "problem" or method == "Solve")
         )
-        job = Job(type(request).__name__.removesuffix("Request"), key.hexdigest(), serialized)
-        return cls(job, request, Lane(tenant, connection, small), survey.handles, replies)
+        job = Job(method, key.hexdigest(), serialized)
+        return cls(job, request, Lane(*caller, small), arrays, replies)
+
+    @property
+    def can_take_turns(self) -> bool:
+        """A nonlinear sweep starts each point from the last, so a pause may change its path."""
+        return self.job.method == "Sweep" and self.request.HasField("problem")
 
     def point(self, solution: Any) -> tuple[float, ...]:
         """The swept weights of a Solution message."""
