@@ -1,6 +1,8 @@
 """Inpainting and denoising of images and volumes, against pyamg."""
 
+import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -166,6 +168,44 @@ def scaling(_solver, size=2048):
     )
 
 
+def bandwidth(solver, size=1024):
+    """The ratio in this row is the share of the machine's memory bandwidth that a sweep reaches."""
+    known = known_pixels("30% known and a hole", (size, size))
+    problem = restore_image(scene(known.shape, None), known)
+    warmed(solver)
+    request = {"term": "smooth", "weights": WEIGHTS, "tol": TOL, "solutions": False}
+    seconds, iterations = timed(lambda: [p.iterations for p in solver.sweep(problem, **request)])
+    traffic, rate = size**2 * bytes_per_pixel(iterations), copying_rate()
+    yield Row(
+        f"Memory traffic of inpainting {size} × {size}, 50 weights, costs only",
+        "copying as many bytes through main memory on all cores",
+        seconds,
+        traffic / rate,
+        note=f"{traffic / seconds / 1e9:.0f} of {rate / 1e9:.0f} GB/s, counted from the arrays "
+        "that each pass reads and writes; the cache serves some of it",
+    )
+
+
+def bytes_per_pixel(iterations):
+    residual, coarsening, cycle, cg_updates, new_x, gram_products = 25, 12, 29, 48, 20, 33
+    total = vectors = 0
+    for count in iterations:
+        total += 8 * (vectors + 1) + residual + coarsening + cycle
+        if count:
+            vectors += 1
+            total += count * (cycle + cg_updates) + new_x + residual + cycle
+            total += 24 + gram_products + 2 * 8 * (vectors + 1)
+    return total
+
+
+def copying_rate():
+    """Bytes read and written a second, on arrays far larger than the cache."""
+    pairs = np.ones((os.cpu_count(), 2, 40_000_000 // os.cpu_count()))
+    with ThreadPoolExecutor(len(pairs)) as pool:
+        copies = (timed(lambda: list(pool.map(np.copyto, *pairs.swapaxes(0, 1)))) for _ in range(5))
+        return pairs.nbytes / min(seconds for seconds, _ in copies)
+
+
 def peak_megabytes(process):
     with open(f"/proc/{process.pid}/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1000
@@ -177,5 +217,6 @@ CASES = {
     "inpainting-masks": other_masks,
     "inpainting-volume": volume,
     "inpainting-scaling": scaling,
+    "inpainting-bandwidth": bandwidth,
     "denoising": denoising,
 }

@@ -138,6 +138,12 @@ def test_a_grid_large_enough_for_threads_has_a_planted_answer(local):
     assert solution.iterations < 20
 
 
+def test_the_estimate_holds_where_a_few_smooth_modes_carry_the_error(local):
+    image, known = picture((30_000, 2)), scattered((30_000, 2), 0.001)
+    solution = local.solve(restore_image(image, known), {"smooth": 1e6}, tol=1e-3)
+    assert_vouched_for(solution, factored(image, known, 1e6), tol=1e-3)
+
+
 def test_a_long_sweep_iterates_at_few_of_its_points(local):
     problem = restore_image(picture((100, 100)), scattered((100, 100), 0.3))
     points = local.sweep(problem, "smooth", np.logspace(-3, 3, 100), tol=1e-6)

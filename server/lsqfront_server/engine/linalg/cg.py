@@ -2,8 +2,8 @@
 
 With preconditioner M and residual r, the error is (M⁻¹H)⁻¹ M⁻¹r. It is estimated as ‖M⁻¹r‖ over
 the smallest eigenvalue of M⁻¹H, which the iteration's own Lanczos coefficients reveal (Saad,
-Iterative Methods for Sparse Linear Systems, section 6.7.3). Every reported error comes from a
-residual computed afresh, never from the recurrence.
+Iterative Methods for Sparse Linear Systems, section 6.7.3). Every reported error is at least
+that of a residual computed afresh, since the recurrence drifts.
 """
 
 from __future__ import annotations
@@ -126,15 +126,16 @@ def conjugate_gradients(
     An eigenvalue whose eigenvector is all but absent from the residual stays unseen. Where the
     preconditioner may leave such outliers, get `smallest` from `probe_smallest` or from theory.
     """
-    x, iterations, previous = start, 0, math.inf
+    x, iterations, previous, claim = start, 0, math.inf, None
     while True:
         iteration.restart(x)
         energy, size = iteration.precondition()
-        error = _estimate(size, smallest)
+        error = max(_estimate(size, smallest), claim or 0.0)
         if error <= tol or iterations >= max_iterations or (iterations and size > previous / 2):
             break
         lanczos = _Lanczos(smallest)
-        _descend(iteration, lanczos, energy, overshoot * tol, max_iterations - iterations)
+        steps_left = max_iterations - iterations
+        claim = _descend(iteration, lanczos, energy, size, overshoot * tol, steps_left)
         if not lanczos.steps:
             break
         x, smallest, previous = iteration.corrected(), lanczos.smallest(), size
@@ -152,8 +153,8 @@ def probe_smallest(product: Map, precondition: Map, size: int, max_iterations: i
     iteration.reach = 1e-3 / math.sqrt(size)
     iteration.restart(np.zeros(size))
     lanczos = _Lanczos(None)
-    finished = _descend(iteration, lanczos, iteration.precondition()[0], 0.0, max_iterations)
-    return lanczos.smallest() if finished else 0.0
+    claim = _descend(iteration, lanczos, *iteration.precondition(), 0.0, max_iterations)
+    return 0.0 if claim is None else lanczos.smallest()
 
 
 class EigenvalueMemory:
@@ -208,27 +209,33 @@ class _Lanczos:
 
 
 def _descend(
-    iteration: Iteration, lanczos: _Lanczos, energy: float, tol: float, max_steps: int
-) -> bool:
-    """Iterates until the recurrence claims `tol` or has used up its precision; else False."""
+    iteration: Iteration, lanczos: _Lanczos, energy: float, size: float, tol: float, max_steps: int
+) -> float | None:
+    """Iterates until the recurrence claims `tol`, and returns the error that it claims.
+
+    The result is 0 if the precision is used up first, and None if the steps are or CG fails.
+    """
     first, beta, smallest = energy, 0.0, math.inf
     while lanczos.steps < max_steps:
         curvature = iteration.turn(beta)
         if not (0 < curvature < math.inf and 0 < energy < math.inf):
-            return False
+            return None
         iteration.advance(energy / curvature)
         lanczos.add(energy / curvature, beta)
-        previous, (energy, size) = energy, iteration.precondition()
+        before, size_before = energy, size
+        energy, size = iteration.precondition()
         if energy <= iteration.reach**2 * first:
-            return True
+            return 0.0
+        beta = energy / before
+        # The few smooth modes that fill ‖z‖ can cancel by chance, which rᵀz cannot.
+        steady = max(size, size_before * math.sqrt(beta)) if size_before < math.inf else size
         # Ritz values fall towards the eigenvalue, so the first ones cannot be trusted.
         is_measured = lanczos.known is not None or energy <= 1e-8 * first
-        if is_measured and _estimate(size, smallest) <= tol:
+        if is_measured and _estimate(steady, smallest) <= tol:
             smallest = lanczos.smallest()
-            if _estimate(size, smallest) <= tol:
-                return True
-        beta = energy / previous
-    return False
+            if (claim := _estimate(steady, smallest)) <= tol:
+                return claim
+    return None
 
 
 def _estimate(size: float, smallest: float | None) -> float:

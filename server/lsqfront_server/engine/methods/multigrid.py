@@ -29,8 +29,6 @@ BYTES_PER_CELL = 100
 MAX_ITERATIONS = 200
 SINGLE_PRECISION_SIDE = 16_384
 """The condition number grows as the square of the longest side; beyond this it needs double."""
-SMALLEST_EIGENVALUE = 0.4
-"""Of the preconditioned operator, until CG measures less. Diagonals divide it by three."""
 
 
 class Multigrid(Method):
@@ -151,8 +149,7 @@ class _GridSystem(System):
     def _descend(self, equation: Equation, targets: Targets, goal: Goal, precision: type) -> Answer:
         method, layout = self._method, self._method.layout
         start = layout.flatten(equation.guess()) if goal.start is None else goal.start
-        usual = SMALLEST_EIGENVALUE / (3 if layout.diagonals else 1)
-        smallest = method.eigenvalues.recall(self._weights.values) or usual
+        smallest = method.eigenvalues.recall(self._weights.values) or _assumed_eigenvalue(layout)
         with method.borrowed(precision) as iteration:
             iteration.pose(equation)
             outcome = conjugate_gradients(iteration, start, goal.tol, smallest, MAX_ITERATIONS)
@@ -180,6 +177,16 @@ class _GridSystem(System):
                 misfit = term.misfit(x, target)
                 costs[index] = misfit @ term.weigh(misfit)
         return costs
+
+
+def _assumed_eigenvalue(layout: Layout) -> float:
+    """The smallest eigenvalue of the preconditioned operator, until CG measures less.
+
+    The cycle only imitates diagonals, to within a factor of 3. A thin grid gets the same margin,
+    because a few smooth modes carry its error, and the cycle's step gauges those less surely.
+    """
+    *_, second, longest = sorted(layout.shape)
+    return 0.4 / (3 if layout.diagonals else 1) / (3 if longest > 50 * second else 1)
 
 
 def _find_differences(model: Model) -> tuple[int, GridDifferences]:
