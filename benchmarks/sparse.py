@@ -52,7 +52,7 @@ def reference(A, b, D, weight):
 
 
 def warm(solver):
-    solver.solve(as_problem(*interpolation(*grid(60_000))))
+    solver.solve(as_problem(*interpolation(*grid(110_000))))
 
 
 def sweep(solver, shape, size):

@@ -1,6 +1,7 @@
 """Sparse symmetric factors: analyse a pattern once, factor any values on it, solve.
 
 CHOLMOD does the work where scikit-sparse is installed, and SuperLU in symmetric mode elsewhere.
+Large definite matrices take only the ordering from them, and go to the multifrontal factor.
 Every matrix here is symmetric with both triangles stored, so CSR and CSC are the same arrays.
 """
 
@@ -12,8 +13,8 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import scipy.sparse as sp
@@ -22,8 +23,13 @@ from scipy.sparse.linalg import SuperLU, spilu, splu
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.method import Unsuited
 
+if TYPE_CHECKING:
+    from lsqfront_server.engine.linalg.frontal import Fronts, Tree
+
 BACKEND = "CHOLMOD" if importlib.util.find_spec("sksparse") else "SuperLU"
-_COUNTED_FROM = 1500
+_FRONTAL_FROM = 100_000 if BACKEND == "CHOLMOD" else 30_000
+"""The size from which the multifrontal factor repays loading its compiled kernels."""
+_COUNTED_FROM = 3000
 """SuperLU predicts no fill. Up to this size, assuming a full factor is cheaper than counting."""
 _SYMMETRIC = {"diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
 
@@ -70,8 +76,19 @@ class Pattern:
         return self.matrix(total)
 
 
+class Factor(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    def solve(self, rhs: Array) -> Array:
+        """A⁻¹ rhs, for a vector or for columns."""
+
+    def pivots(self) -> Array:
+        """The pivots of a definite matrix, in the order of elimination."""
+
+
 @dataclass(frozen=True)
-class Factor:
+class _LibraryFactor:
     """A factor of S A S, where the diagonal S brings A's diagonal near ±1."""
 
     backend: Any
@@ -80,7 +97,6 @@ class Factor:
     nbytes: int
 
     def solve(self, rhs: Array) -> Array:
-        """A⁻¹ rhs, for a vector or for columns."""
         scale = self.scale if rhs.ndim == 1 else self.scale[:, None]
         scaled = rhs * scale
         if self.order is None:
@@ -93,7 +109,6 @@ class Factor:
         return np.asarray(scaled)
 
     def pivots(self) -> Array:
-        """The pivots of a definite matrix, in the order of elimination."""
         if isinstance(self.backend, SuperLU):
             order, pivots = np.argsort(self.backend.perm_c), self.backend.U.diagonal()
         else:
@@ -115,11 +130,23 @@ class Analysis:
         self.quasi_definite = quasi_definite
         self._symbolic: Any = None
         self._order: Array | None = None
-        counts = self._analyse_cholmod() if BACKEND == "CHOLMOD" else self._analyse_superlu()
+        self._tree: Tree | None = None
+        size, stored = self.pattern.structure.shape[0], self.pattern.structure.nnz
+        self._is_frontal = size >= _FRONTAL_FROM and stored > 3 * size and not quasi_definite
+        if BACKEND == "CHOLMOD" and not self._is_frontal:
+            counts = self._analyse_cholmod()
+        elif size <= _COUNTED_FROM and not self._is_frontal:
+            counts = np.arange(size, 0, -1)
+        else:
+            from lsqfront_server.engine.linalg import frontal
+
+            self._order = self._minimum_degree()
+            self._tree = frontal.Tree(self.pattern.structure, self._order)
+            counts = self._tree.counts
         counts = counts.astype(float)
         self.entries = int(counts.sum())
         self.flops = float(counts @ counts)
-        self.nbytes = (14 if self._symbolic is not None else 28) * self.entries
+        self.nbytes = (14 if BACKEND == "CHOLMOD" or self._is_frontal else 28) * self.entries
 
     def ordering(self) -> Array:
         """The permutation p for which A[p][:, p] fills in little."""
@@ -135,6 +162,11 @@ class Analysis:
     def factor(self, matrix: Sparse) -> Factor:
         """Factors a matrix within the analysed pattern, or raises `NotDefinite`."""
         matrix = self.pattern.matrix(self.pattern.spread(matrix))
+        if self._is_frontal:
+            factor = self._fronts.factor(matrix.data) if np.isfinite(matrix.data).all() else None
+            if factor is None:
+                raise NotDefinite
+            return factor
         diagonal = np.abs(matrix.diagonal()) if self.quasi_definite else matrix.diagonal()
         if not ((diagonal > 0).all() and np.isfinite(matrix.data).all()):
             raise NotDefinite
@@ -143,7 +175,12 @@ class Analysis:
         values *= matrix.data
         values *= scale[matrix.indices]
         factorize = self._factor_superlu if self._symbolic is None else self._factor_cholmod
-        return Factor(factorize(self._csc(values)), scale, self._order, self.nbytes)
+        return _LibraryFactor(factorize(self._csc(values)), scale, self._order, self.nbytes)
+
+    @cached_property
+    def _fronts(self) -> Fronts:
+        assert self._tree is not None
+        return self._tree.fronts()
 
     def _csc(self, values: Array) -> Sparse:
         return self.pattern.matrix(values).T
@@ -166,20 +203,13 @@ class Analysis:
             raise NotDefinite(f"its factorisation failed: {error}") from None
         return factor
 
-    def _analyse_superlu(self) -> Array:
-        structure = self.pattern.structure
-        size = structure.shape[0]
-        if size <= _COUNTED_FROM:
-            return np.arange(size, 0, -1)
-        from lsqfront_server.engine.linalg.fill import column_counts
-
-        self._order = self._minimum_degree()
-        ordered = structure[self._order][:, self._order]
-        return column_counts(ordered.indptr.astype(np.int64), ordered.indices.astype(np.int64))
-
     def _minimum_degree(self) -> Array:
-        # SciPy offers this ordering only as part of a factor, so make an empty one.
         structure = self.pattern.structure
+        if BACKEND == "CHOLMOD":
+            from sksparse.amd import amd
+
+            return np.asarray(amd(self._csc(np.ones(structure.nnz))))
+        # SciPy offers this ordering only as part of a factor, so make an empty one.
         dominant = self._csc(np.full(structure.nnz, 1e-12)) + sp.eye_array(structure.shape[0])
         empty = spilu(dominant.tocsc(), 1.0, 1.0, permc_spec="MMD_AT_PLUS_A", **_SYMMETRIC)
         return np.argsort(empty.perm_c)
@@ -215,7 +245,7 @@ def _cholmod() -> Any:
 
 
 def _canonical(matrix: Sparse) -> Sparse:
-    matrix = sp.csr_array(matrix.T if matrix.format == "csc" else matrix)
+    matrix = matrix.T if matrix.format == "csc" else matrix.tocsr()
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
         matrix.sum_duplicates()

@@ -7,6 +7,7 @@ from numba import njit
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg import extended
+from lsqfront_server.engine.linalg.threads import exact_kernel, unsigned
 
 _two_sum = njit(inline="always")(extended.two_sum)
 _two_product = njit(inline="always")(extended.two_product)
@@ -25,7 +26,7 @@ def product(matrix: Sparse, high: Array, low: Array, transposed: bool) -> tuple[
     return result[0], result[1]
 
 
-@njit(cache=True, nogil=True)
+@exact_kernel
 def _accumulate(
     indptr: Array,
     indices: Array,
@@ -37,8 +38,8 @@ def _accumulate(
     losses: Array,
 ) -> None:
     for row in range(indptr.size - 1):
-        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            into, source = np.uint64(row), np.uint64(indices[entry])
+        for entry in range(unsigned(indptr[row]), unsigned(indptr[row + 1])):
+            into, source = unsigned(row), unsigned(indices[entry])
             if transposed:
                 into, source = source, into
             term, lost = _two_product(values[entry], high[source])
