@@ -20,7 +20,7 @@ from lsqfront_server.engine.nonlinear.formula.compiled import Formula
 from tests.conftest import DATA
 from tests.nonlinear import reference
 
-SCIPY_SECONDS = 12.0
+SCIPY_SECONDS = 20.0
 
 
 def small_fits(solver, names=tuple(reference.NIST)):
@@ -59,7 +59,7 @@ def small_fits(solver, names=tuple(reference.NIST)):
             )
 
 
-def pose_graphs(solver, names=("intel", "manhattan", "city10000"), cap=SCIPY_SECONDS):
+def pose_graphs(solver, names=tuple(reference.POSE_GRAPHS), cap=SCIPY_SECONDS):
     for name in names:
         problem = reference.pose_graph(DATA, name)
         # The published figures have four digits.

@@ -156,6 +156,12 @@ class Run:
                 return Ending.SETTLED, model
             if not is_blurred and not self._advance(model, control, step, blur):
                 return Ending.DIVERGED if self.is_plain else Ending.SETTLED, model
+            is_spent = self.iterations >= self.max_iterations and self.x.size > SMALL
+            if is_spent and step.gain > 1e4 * negligible:
+                return (
+                    Ending.OUT_OF_STEPS,
+                    model,
+                )  # Too far off to be worth a factor for a last check.
 
     def _advance(self, model: Linearised, control: Control, step: Step, blur: float) -> bool:
         """Damps the step until it can be kept, or until its gain is lost in rounding."""
