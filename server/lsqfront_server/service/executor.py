@@ -56,6 +56,8 @@ class Job:
     """The same for the same problem from the same token."""
     request: bytes
     """The serialized request."""
+    small: bool = False
+    """A second thread would only slow it down."""
     delivered: tuple[tuple[float, ...], ...] = ()
     """Points of a sweep to leave out, beyond those that the request names."""
     starts: tuple[int, int] | None = None

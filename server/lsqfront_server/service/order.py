@@ -57,7 +57,7 @@ class Order:
             and not has_callback
             and (kind == "problem" or method == "Solve")
         )
-        job = Job(method, key.hexdigest(), serialized)
+        job = Job(method, key.hexdigest(), serialized, small)
         return cls(job, request, Lane(*caller, small), arrays, replies)
 
     @property

@@ -22,7 +22,7 @@ from lsqfront_server.service.executor import FINAL, PROBLEMS_KEPT, Frame, Job, K
 from lsqfront_server.service.frames import FrameSocket
 from lsqfront_server.service.limits import Limits
 
-CANCEL_SECONDS = 0.3
+CANCEL_SECONDS = 0.2
 """How long a cancelled job has to stop by itself, which keeps its worker's caches."""
 _SOCKET_BYTES = 4 << 20
 # Idle BLAS threads would otherwise spin on the core that is delivering the last answer.
@@ -167,8 +167,8 @@ class ProcessPool:
         seat.busy = True
         try:
             worker = await seat.ready()
-            sharing = sum(other.busy for other in self._seats)
-            worker.begin(job, arrays, 1 if express else max(self._threads // sharing, 1))
+            sharing = self._threads if job.small else sum(other.busy for other in self._seats)
+            worker.begin(job, arrays, max(self._threads // sharing, 1))
             try:
                 yield worker
             finally:

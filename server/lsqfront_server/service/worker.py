@@ -119,7 +119,9 @@ def main(descriptor: int, limits: dict[str, int], warm_up: bool, wait: float) ->
     link, runner = SocketLink(socket.socket(fileno=descriptor)), Runner(Limits(**limits))
     description = engine.describe()
     if warm_up:
-        warming = threading.Thread(target=runner.engine.warm_up, daemon=True)
+        # A replacement, which does not wait, lets the job that is queued for it go first.
+        warming = threading.Timer(0.0 if wait else 1.0, runner.engine.warm_up)
+        warming.daemon = True
         warming.start()
         warming.join(wait)
     libraries, modules, threads = ThreadpoolController(), len(sys.modules), 0
