@@ -41,7 +41,8 @@ def test_running_out_of_iterations_is_reported():
 
 def test_a_probe_finds_an_eigenvalue_that_the_data_hide():
     diagonal = np.r_[np.linspace(1, 2, 50), 1e-10]
-    assert probe_smallest(diagonal.__mul__, np.copy, 51) == pytest.approx(1e-10, rel=0.01)
+    noise = np.random.default_rng(0).standard_normal(51)
+    assert probe_smallest(diagonal.__mul__, np.copy, noise) == pytest.approx(1e-10, rel=0.01)
 
 
 def test_eigenvalues_are_recalled_only_nearby():

@@ -143,12 +143,15 @@ def conjugate_gradients(
     return Outcome(x, error, smallest, iterations, error > tol and iterations >= max_iterations)
 
 
-def probe_smallest(product: Map, precondition: Map, size: int, max_iterations: int = 1000) -> float:
+def probe_smallest(
+    product: Map, precondition: Map, noise: Array, max_iterations: int = 1000
+) -> float:
     """The smallest eigenvalue of M⁻¹H from a random right-hand side, which hides none.
 
-    It costs about one solve. The result is 0 if the iterations run out or H is singular.
+    The covariance of `noise` must be about M. It costs about one solve. The result is 0 if the
+    iterations run out or H is singular.
     """
-    noise = np.random.default_rng(0).standard_normal(size)
+    size = noise.size
     iteration = PlainIteration(product, precondition, lambda _: noise, lambda *_: math.inf)
     iteration.reach = 1e-3 / math.sqrt(size)
     iteration.restart(np.zeros(size))

@@ -90,7 +90,12 @@ class Fourier:
                 step[self._holes] += fill(residual[self._holes]) / rescaling(weights)
             return step
 
-        return Preconditioner(kind, apply, gain, self._means, max(100 * EPS * condition, 1e-12))
+        def root(vector: Array) -> Array:
+            return self._cosine(np.sqrt(spectrum), is_mild=False)(vector)
+
+        return Preconditioner(
+            kind, apply, root, gain, self._means, max(100 * EPS * condition, 1e-12)
+        )
 
     def _stiffened(self, weights: Array) -> Array:
         """Weights with enough smoothing to blunt projections from too few angles.

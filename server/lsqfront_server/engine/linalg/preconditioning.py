@@ -25,6 +25,8 @@ MULTIGRID_SHIFT = 1e-10
 class Preconditioner:
     kind: str
     apply: Map
+    root: Map
+    """Multiplies by a symmetric matrix whose square is about M."""
     gain: float | Array
     """How much M⁻¹ magnifies noise, in all entries or in each."""
     diagonals: list[float | Array]
@@ -86,13 +88,22 @@ class Algebraic:
             raise Unsuited("some unknowns are in no term, so x is not unique")
         if total.all() and self._suits_multigrid(weights, total):
             cycle, scale = self._cycle(snapped(weights)), 1 / rescaling(weights)
+            roots = np.sqrt(total)
             noise = np.random.default_rng(0).standard_normal(total.size)
-            gain = scale * norm(cycle(noise)) / norm(noise)
+            gain = scale * norm(roots * cycle(roots * noise)) / norm(noise) / total
             return Preconditioner(
-                "multigrid", lambda r: scale * cycle(r), gain, diagonals, 1e-4, patience=500
+                "multigrid",
+                lambda r: scale * cycle(r),
+                lambda r: roots * r,
+                gain,
+                diagonals,
+                1e-4,
+                patience=500,
             )
         gains = 1 / np.where(total > 0, total, total.max() or 1.0)
-        return Preconditioner("diagonal", lambda r: gains * r, gains, diagonals)
+        return Preconditioner(
+            "diagonal", lambda r: gains * r, lambda r: r / np.sqrt(gains), gains, diagonals
+        )
 
     def _suits_multigrid(self, weights: Array, diagonal: Array) -> bool:
         if self._constant_costs is None:

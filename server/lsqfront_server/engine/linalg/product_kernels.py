@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg.threads import summing_kernel
 
 LANES = 8
 
@@ -18,7 +18,18 @@ _VALUES = types.Array(types.float64, 1, "C", readonly=True)
 _INDICES = types.Array(types.uint32, 1, "C", readonly=True)
 _OUT = types.float64[::1]
 _BY_LANES = types.void(_INDICES, _INDICES, _VALUES, _INDICES, _VALUES, _OUT)
-_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "fastmath": {"reassoc", "contract"}}
+
+
+def _compiled(signature: Any) -> Any:
+    """One signature, compiled on import, serves both read-only and writable arrays."""
+
+    def decorate(function: Any) -> Any:
+        kernel = summing_kernel(function)
+        kernel.compile(signature)
+        kernel.disable_compile()
+        return kernel
+
+    return decorate
 
 
 @intrinsic
@@ -46,7 +57,7 @@ def _add_lanes(_: Any, out: Any, i: Any, values: Any, j: Any, factor: Any) -> An
     return types.void(out, types.intp, values, types.intp, factor), generate
 
 
-@numba.njit(_BY_LANES, **_OPTIONS)
+@_compiled(_BY_LANES)
 def spread_columns(
     pointers: Array, rows: Array, values: Array, sources: Array, x: Array, out: Array
 ) -> None:
@@ -59,7 +70,7 @@ def spread_columns(
             _add_lanes(out, rows[k], lanes, 0, values[k])
 
 
-@numba.njit(_BY_LANES, **_OPTIONS)
+@_compiled(_BY_LANES)
 def gather_columns(
     pointers: Array, rows: Array, values: Array, sources: Array, y: Array, out: Array
 ) -> None:
@@ -74,7 +85,7 @@ def gather_columns(
             out[sources[LANES * column + lane]] += lanes[lane]
 
 
-@numba.njit(types.void(_VALUES, _VALUES, _OUT), **_OPTIONS)
+@_compiled(types.void(_VALUES, _VALUES, _OUT))
 def add_projections(directions: Array, x: Array, out: Array) -> None:
     """Adds the part of x along each of some unit vectors, reading them from memory once."""
     for start in range(0, directions.size, x.size):
@@ -86,7 +97,7 @@ def add_projections(directions: Array, x: Array, out: Array) -> None:
             out[k] += length * direction[k]
 
 
-@numba.njit(types.float64(_VALUES, types.intp, types.intp, types.float64, _OUT), **_OPTIONS)
+@_compiled(types.float64(_VALUES, types.intp, types.intp, types.float64, _OUT))
 def add_differences(x: Array, span: int, stride: int, weight: float, out: Array) -> float:
     """Adds the weighted gradient of the differences along one axis; returns their cost.
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from lsqfront.ops import Diagonal, Identity, Matrix, Operator, Scaled
 from lsqfront.ops.convolution import Convolution
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
-from lsqfront_server.engine.linalg.quick_products import BlurGram, Multiplier, quickest
+from lsqfront_server.engine.linalg.blur_gram import BlurGram
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import Model, Part
 
@@ -23,6 +24,12 @@ BIG = 500_000
 SAMPLES = 16
 WORK = 1e11
 """About a minute of products, counted in matrix entries."""
+
+
+class Multiplier(Protocol):
+    def apply(self, x: Array, /) -> Array: ...
+
+    def adjoint(self, y: Array, /) -> Array: ...
 
 
 class Products:
@@ -112,8 +119,11 @@ class Products:
     def quick(self) -> Multiplier:
         """The products of A, without W."""
         is_dense = isinstance(self.core, Matrix) and self.core.is_dense
-        is_big = self.is_stored and not is_dense and self.core.entries >= BIG
-        return quickest(self.part.operator) if is_big else self.part.operator
+        if not self.is_stored or is_dense or self.core.entries < BIG:
+            return self.part.operator
+        from lsqfront_server.engine.linalg.quick_products import quickest
+
+        return quickest(self.part.operator)
 
     @cached_property
     def _blur_gram(self) -> BlurGram | None:

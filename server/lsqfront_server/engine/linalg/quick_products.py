@@ -1,53 +1,41 @@
-"""Quicker ways to the products of big sparse matrices, rays and blurs."""
+"""Quicker ways to the products of big sparse matrices and rays, on several cores."""
 
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-import scipy.fft
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront.ops import Operator
-from lsqfront.ops.convolution import Convolution, filtered
 from lsqfront.ops.rays import Rays
+from lsqfront_server.engine.linalg import product_kernels
+from lsqfront_server.engine.linalg.threads import THREADS, over_ranges
 from lsqfront_server.engine.model import norm
 
-THREADS = min(os.cpu_count() or 1, 4)
+SHARES = min(THREADS, 4)
 """Memory bandwidth runs out beyond a few."""
 SYMMETRIES = np.array(
     [np.diag(signs)[::order] for order in (1, -1) for signs in itertools.product((1, -1), repeat=2)]
 )
 """The eight turns and reflections of a square."""
 
-_helpers = ThreadPoolExecutor(THREADS, "products")
+
+def _in_parallel(work: Callable[[Any], Array], shares: Sequence[Any]) -> list[Array]:
+    return over_ranges(lambda first, _: work(shares[first]), range(len(shares) + 1))
 
 
-class Multiplier(Protocol):
-    def apply(self, x: Array) -> Array: ...
-
-    def adjoint(self, y: Array) -> Array: ...
-
-
-def in_parallel(work: Callable[[Any], Array], shares: Sequence[Any]) -> list[Array]:
-    others = [_helpers.submit(work, share) for share in shares[1:]]
-    return [work(shares[0]), *(other.result() for other in others)]
-
-
-def summed(parts: list[Array]) -> Array:
+def _summed(parts: list[Array]) -> Array:
     """Adds into the first part."""
     for part in parts[1:]:
         parts[0] += part
     return parts[0]
 
 
-def quickest(operator: Operator) -> Multiplier:
+def quickest(operator: Operator) -> RowBlocks | SymmetricRays:
     plain = RowBlocks(operator.to_sparse())
     if not (isinstance(operator, Rays) and len(operator.grid) == 2):
         return plain
@@ -77,10 +65,10 @@ class RowBlocks:
             self._blocks.append((block, transposed, slice(first, stop)))
 
     def apply(self, x: Array) -> Array:
-        return np.concatenate(in_parallel(lambda block: block[0] @ x, self._blocks))
+        return np.concatenate(_in_parallel(lambda block: block[0] @ x, self._blocks))
 
     def adjoint(self, y: Array) -> Array:
-        return summed(in_parallel(lambda block: block[1] @ y[block[2]], self._blocks))
+        return _summed(_in_parallel(lambda block: block[1] @ y[block[2]], self._blocks))
 
 
 class SymmetricRays:
@@ -91,9 +79,7 @@ class SymmetricRays:
     """
 
     def __init__(self, grid: tuple[int, ...], distinct: Rays, slots: Array) -> None:
-        from lsqfront_server.engine.linalg import product_kernels
-
-        self._kernels, self._slots = product_kernels, slots
+        self._slots = slots
         self._size, self._lanes = grid[0] * grid[1], 8 * distinct.shape[0]
         matrix = distinct.to_sparse().tocsc()
         cells = np.flatnonzero(np.diff(matrix.indptr))
@@ -110,11 +96,13 @@ class SymmetricRays:
         ]
 
     def apply(self, x: Array) -> Array:
-        return self._run(self._kernels.spread_columns, np.append(x, 0.0), self._lanes)[self._slots]
+        return self._run(product_kernels.spread_columns, np.append(x, 0.0), self._lanes)[
+            self._slots
+        ]
 
     def adjoint(self, y: Array) -> Array:
         slotted = np.bincount(self._slots, y, self._lanes)
-        return self._run(self._kernels.gather_columns, slotted, self._size + 1)[:-1]
+        return self._run(product_kernels.gather_columns, slotted, self._size + 1)[:-1]
 
     def _run(self, kernel: Callable[..., None], values: Array, size: int) -> Array:
         def work(share: tuple[Array, ...]) -> Array:
@@ -122,30 +110,18 @@ class SymmetricRays:
             kernel(*share, values, out)
             return out
 
-        return summed(in_parallel(work, self._shares))
+        return _summed(_in_parallel(work, self._shares))
 
 
-class BlurGram:
-    """AᵀA of a blur: one periodic filter, with the layers near each face redone exactly."""
+def projection(directions: Array, x: Array) -> Array:
+    """The part of x in the span of some orthonormal rows."""
 
-    def __init__(self, blur: Convolution) -> None:
-        self._grid = blur.grid
-        self._periods = tuple(scipy.fft.next_fast_len(side, real=True) for side in blur.grid)
-        self._gains = abs(blur.transfer(self._periods)) ** 2
-        self._faces = []
-        for axis, taps in enumerate(blur.kernel.shape):
-            # The two ends of an axis, joined, are a thin image with the same boundary.
-            layers = np.r_[: 2 * taps, -2 * taps : 0]
-            thin = replace(blur, grid=(*blur.grid[:axis], 4 * taps, *blur.grid[axis + 1 :]))
-            self._faces.append((layers, np.r_[:taps, -taps:0], thin))
+    def work(first: int, stop: int) -> Array:
+        out = np.zeros(x.size)
+        product_kernels.add_projections(directions[first:stop].ravel(), x, out)
+        return out
 
-    def __call__(self, x: Array) -> Array:
-        image = x.reshape(self._grid)
-        result = filtered(image, self._gains, self._periods)[tuple(map(slice, self._grid))]
-        for axis, (layers, kept, thin) in enumerate(self._faces):
-            exact = thin.adjoint(thin.apply(image.take(layers, axis).ravel())).reshape(thin.grid)
-            np.moveaxis(result, axis, 0)[kept] = np.moveaxis(exact, axis, 0)[kept]
-        return result.ravel()
+    return _summed(over_ranges(work, [len(directions) * k // SHARES for k in range(SHARES + 1)]))
 
 
 def _distinct_rays(rays: Rays) -> tuple[Rays, Array]:
@@ -166,5 +142,5 @@ def _distinct_rays(rays: Rays) -> tuple[Rays, Array]:
 
 
 def _equal_shares(pointers: Array) -> list[tuple[int, int]]:
-    cuts = np.searchsorted(pointers, np.linspace(0, pointers[-1], THREADS + 1)[1:-1])
+    cuts = np.searchsorted(pointers, np.linspace(0, pointers[-1], SHARES + 1)[1:-1])
     return list(itertools.pairwise([0, *map(int, cuts), len(pointers) - 1]))

@@ -88,6 +88,8 @@ class _Iterated(System):
             raise Unsuited("there are fewer rows than unknowns, so x is not unique")
         self._inverse = method.preconditioners.at(self._weights)
         self._means = np.array([np.mean(diagonal) for diagonal in self._inverse.diagonals])
+        gain = self._inverse.gain
+        self._scales = np.sqrt(gain) if isinstance(gain, np.ndarray) else None
         self._limit = min(limit, self._inverse.patience)
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
@@ -114,7 +116,7 @@ class _Iterated(System):
             answer = Answer(start, self._feasible.error)
         else:
             iteration = PlainIteration(
-                self._product, self._precondition, residual, self._model.relative_error
+                self._product, self._precondition, residual, self._relative_size
             )
             outcome = conjugate_gradients(
                 iteration, start, goal.tol, smallest, self._limit, OVERSHOOT
@@ -174,12 +176,9 @@ class _Iterated(System):
         probes = self._method.probes.setdefault(self._inverse.kind, [])
         smallest = _bound_from(probes, self._weights)
         if smallest < self._inverse.least:
-            smallest = probe_smallest(
-                self._product,
-                lambda residual: self._precondition(self._feasible.project(residual)),
-                self._model.size,
-                self._limit,
-            )
+            noise = self._inverse.root(np.random.default_rng(0).standard_normal(self._model.size))
+            noise = self._feasible.project(noise)
+            smallest = probe_smallest(self._product, self._precondition, noise, self._limit)
             if smallest < self._inverse.least:
                 return 0.0
             probes.append((self._weights, smallest))
@@ -195,7 +194,13 @@ class _Iterated(System):
             spread = np.sqrt(self._inverse.diagonals[index])
             noise = noise + 4 * EPS * self._weights[index] * misfit * spread
         change = np.full(x.size, noise * self._inverse.gain)
-        return self._model.relative_error(change, x) + self._feasible.error
+        return self._relative_size(change, x) + self._feasible.error
+
+    def _relative_size(self, step: Array, x: Array) -> float:
+        """Where columns differ in scale, (M⁻¹H)⁻¹ may turn any step towards the weakest."""
+        if self._scales is None:
+            return self._model.relative_error(step, x)
+        return error_within(self._model, norm(step / self._scales), x, self._scales)
 
 
 class _Flattened(System):
@@ -235,7 +240,7 @@ def _require_visible(model: Model, smaller: Model, weights: Weights) -> None:
     """Declines where what the terms make of the flat directions is only rounding error."""
     noise = np.random.default_rng(0).standard_normal(model.size)
     tier, nothing = (
-        weights.tiers()[-1 if len(weights.tiers()) < 3 else 1],
+        sum(weights.tiers()[1:2], np.zeros(len(model.terms))),
         (None,) * len(model.terms),
     )
     usual = tier @ model.costs(Targets(nothing), noise) / model.size

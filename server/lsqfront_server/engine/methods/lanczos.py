@@ -29,8 +29,7 @@ from lsqfront_server.engine.linalg.products import (
     require_room,
     traced_bytes,
 )
-from lsqfront_server.engine.linalg.quick_products import THREADS, in_parallel, summed
-from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
+from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
 from lsqfront_server.engine.weights import Weights
 
@@ -43,6 +42,9 @@ WEAK_UP_TO = 300.0
 
 
 class Lanczos(Method):
+    sharing = Sharing.STARTS
+    """It needs no start, but its answers give one to whichever method serves the other weights."""
+
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         require_room(model)
@@ -54,9 +56,10 @@ class Lanczos(Method):
         fit = self.terms[self.fit]
         assert isinstance(fit.core, Rays)
         self.grid = fit.core.grid
-        if not 0 < fit.observed_rows <= 1.5 * model.size:
+        if not 0 < fit.observed_rows <= 0.8 * model.size:
             raise Unsuited("there are enough rays to precondition")
         self.pencil: _Pencil | None = None
+        self._last_shares = np.zeros(len(self.terms))
 
     def at(self, weights: Weights) -> System:
         values = weights.array
@@ -66,7 +69,9 @@ class Lanczos(Method):
         weight = float(others.max() / values[self.fit])
         shares = np.insert(others / others.max(), self.fit, 0.0)
         if self.pencil is None or not np.allclose(shares, self.pencil.shares, 4 * EPS, 0):
-            if self.pencil is not None and np.count_nonzero(shares) > 1:
+            # A mixture of penalties is worth a basis only if the sweep keeps its proportions.
+            previous, self._last_shares = self._last_shares, shares
+            if np.count_nonzero(shares) > 1 and not np.allclose(shares, previous, 4 * EPS, 0):
                 raise Unsuited("the penalties changed their proportions")
             self.pencil = _Pencil(self, shares)
         if not 0 < weight < math.inf:
@@ -190,7 +195,6 @@ class _Shifted(System):
         readings = targets.terms[fit]
         b = pencil.roots * (0.0 if readings is None else readings)
         space, steps, error = self._space(targets, b), 0, math.inf
-        before = space.steps
         size = norm(b) / norm(pencil.flat) * math.sqrt(self._model.size)  # A first guess at ‖x‖.
         for _ in range(4):
             y = self._converged(space, steps, 0.7 * goal.tol * size / self._magnification)
@@ -200,15 +204,16 @@ class _Shifted(System):
             x += pencil.level(miss)
             miss = pencil.deflated(miss)
             bound = self._magnification * norm(miss - self._weight * u)
+            previous = error
             error = error_within(self._model, bound + 100 * EPS * norm(x), x)
-            if error <= goal.tol or len(y) == steps:
+            if error <= goal.tol or len(y) == steps or error > previous / 2:
                 break
-            steps, size = len(y), size * goal.tol / error / 2
+            steps, size = len(y), size * goal.tol / error / 3
         costs = np.zeros(len(self._model.terms))
         for index, (part, target) in enumerate(zip(self._model.terms, targets.terms, strict=True)):
             misfit = miss if index == fit else part.misfit(x, target)
             costs[index] = _dot(misfit, misfit if index == fit else part.weigh(misfit))
-        return Answer(x, error, costs, iterations=space.steps - before)
+        return Answer(x, error, costs, iterations=len(y))
 
     def _space(self, targets: Targets, b: Array) -> _KrylovSpace:
         pencil = self._pencil
@@ -240,11 +245,6 @@ def _dot(one: Array, other: Array) -> float:
 def _projection(directions: Array, x: Array) -> Array:
     if directions.size < 1_000_000:
         return np.asarray((directions @ x) @ directions)
-    from lsqfront_server.engine.linalg.product_kernels import add_projections
+    from lsqfront_server.engine.linalg.quick_products import projection
 
-    def work(share: Array) -> Array:
-        out = np.zeros(x.size)
-        add_projections(share.ravel(), x, out)
-        return out
-
-    return summed(in_parallel(work, np.array_split(directions, THREADS)))
+    return projection(directions, x)

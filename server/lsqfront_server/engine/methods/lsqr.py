@@ -29,6 +29,8 @@ from lsqfront_server.engine.weights import Weights
 
 BACKWARD_ERROR = 4 * EPS
 """Going lower would let rounding errors feed the null space of a singular matrix."""
+MAX_ROUNDS = 3
+"""The first solve and its refinements. The last step measures the error."""
 
 
 class LSQR(Method):
@@ -94,6 +96,8 @@ class _Stacked:
 
     def solve(self, b: Array, transposed: bool = False) -> Array:
         matrix, size = self.matrix.T if transposed else self.matrix, norm(b) or 1.0
+        if norm(matrix.T @ (b / size)) <= BACKWARD_ERROR:
+            return np.zeros(matrix.shape[1])  # The iteration would start from rounding error.
         with np.errstate(all="ignore"):
             y, iterations, matrix_norm = self._method.run(matrix, b / size, self._limit)
         self.iterations += iterations
@@ -167,23 +171,29 @@ class _Bidiagonalised(System):
             x = self._feasible.nearest(np.zeros(self._model.size), targets)
         except Conflict as conflict:
             return Answer(np.zeros(self._model.size), math.inf, conflicts=conflict.rows)
-        answer = Answer(x, 0.0) if self._rows is None else self._minimised(self._rows, x, targets)
+        answer = (
+            Answer(x, 0.0)
+            if self._rows is None
+            else self._minimised(self._rows, x, targets, goal.tol)
+        )
         answer.error += self._feasible.error
         if self._model.constraints:
             assert answer.x is not None
             answer.multipliers = self._feasible.multipliers(self._descent(answer.x, targets))
         return answer
 
-    def _minimised(self, rows: _Stacked, x: Array, targets: Targets) -> Answer:
+    def _minimised(self, rows: _Stacked, x: Array, targets: Targets, tol: float) -> Answer:
         before = rows.iterations
         b = rows.misses(x, targets)
-        if not x.any() and not (rows.matrix.T @ b).any():
+        if not x.any() and not self._descent(x, targets).any():
             return Answer(x, 0.0)
-        x = x + rows.scales * self._feasible.project(rows.solve(b))
-        if not rows.ran_out:
+        for _ in range(MAX_ROUNDS):
             step = rows.scales * self._feasible.project(rows.solve(rows.misses(x, targets)))
             x = x + step
-            condition = rows.condition
+            error = self._model.relative_error(step, x) if step.any() else 0.0
+            if rows.ran_out or error < 1e-3 * tol:
+                break
+        condition = math.inf if rows.ran_out else rows.condition
         if rows.ran_out:
             message = "the iterations ran out"
             return Answer(
@@ -194,8 +204,6 @@ class _Bidiagonalised(System):
         size = norm(x / rows.scales)
         bound = condition * ((lost if rows.is_singular else EPS) * size + EPS * norm(b))
         bound += condition**2 * lost * norm(rows.misses(x, targets))
-        # The refinement step measured the error before it, and itself errs in proportion.
-        error = self._model.relative_error(step, x) * min(1.0, 10 * condition**2 * lost)
         error += error_within(self._model, bound, x, rows.scales)
         return Answer(x, error, iterations=rows.iterations - before)
 
