@@ -7,6 +7,8 @@ ENV PATH=/opt/conda/bin:$PATH
 
 COPY --chown=$MAMBA_USER . /tmp/lsqfront
 RUN pip install --no-cache-dir "/tmp/lsqfront[cluster]" && rm -r /tmp/lsqfront
+# Compiles the kernels now, so that a new container starts quickly.
+RUN python -c "from lsqfront_server.engine import Engine; Engine().warm_up()"
 
 USER $MAMBA_USER
 # Off loopback, the server starts only with LSQFRONT_TOKEN or LSQFRONT_ALLOW_ANONYMOUS=1.

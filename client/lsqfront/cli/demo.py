@@ -20,6 +20,8 @@ from lsqfront.files.images import Picture, write_image
 from lsqfront.launch import running_server
 
 CREDIT = "Photograph of a retina by Mikael Häggström (CC0), as shipped with scikit-image."
+# Waiting for every kernel keeps the compiler out of the times that the demo prints.
+SERVER_FLAGS = ("--workers", "1", "--warm-up", "600")
 KNOWN_SHARE = 0.3
 NOISE = 6.0
 WAYPOINTS = 20
@@ -47,7 +49,7 @@ def demo(output: Path, size: int, steps: int, server: str | None, as_json: bool)
     if server is None:
         _say("Starting a server. Its first start compiles the kernels, which takes a while.")
     with (
-        nullcontext(server) if server else running_server("--workers", "1") as address,
+        nullcontext(server) if server else running_server(*SERVER_FLAGS) as address,
         lf.connect(address) as solver,
     ):
         _say(f"Connected to {address}.")
