@@ -141,21 +141,21 @@ def inpainting(solver, side=256):
 
 def inpainting_sweep(solver, side=256):
     weights, problem = np.logspace(-2, 2, 20), dark_image(side)
-    checked = weights[[0, 10, -1]]
+    checked = weights[[0, 10, -1]].tolist()
     timed_sweep(solver, dark_image(32), "smooth", checked)
     seconds, _, ours = timed_sweep(solver, problem, "smooth", weights, keep=checked)
     peer_seconds, errors = 0.0, []
     for weight, x in ours.items():
         plain = Plain.of(problem, {"smooth": weight})
         (taken, theirs), reference = timed(plain.piqp), plain.reference(x)
-        peer_seconds += taken * weights.size / checked.size
+        peer_seconds += taken * weights.size / len(checked)
         errors.append((relative_error(x, reference), relative_error(theirs, reference)))
     work = f"Non-negative inpainting, {side}², 20 weights"
     peer = "PIQP for each weight (3 timed, and scaled)"
     yield Row(work, peer, seconds, peer_seconds, *np.max(errors, axis=0), must=2)
 
 
-def thrust(solver, steps=20_000):
+def thrust(solver, steps=10_000):
     work = f"Hovercraft with limited thrust, T = {steps:,}"
     yield from compare(solver, work, limited_hovercraft, steps, {}, ["Clarabel", "PIQP"])
 

@@ -43,7 +43,7 @@ class BandedPeer:
 def smoothing(solver, size=1_000_000):
     weights = np.logspace(0, 10, 50)
     timed_sweep(solver, lf.models.smooth(series(5000)), "smooth", weights[::7])
-    y, checked = series(size), weights[[0, 25, -1]]
+    y, checked = series(size), weights[[0, 25, -1]].tolist()
     built, problem = timed(lambda: lf.models.smooth(y))
     seconds, _, ours = timed_sweep(solver, problem, "smooth", weights, keep=checked)
     prepared, peer = timed(lambda: BandedPeer(y))

@@ -125,6 +125,15 @@ def test_a_further_identity_term_shrinks_the_curve(local):
     assert solution.costs["size"] == pytest.approx(expected @ expected)
 
 
+@pytest.mark.parametrize("weight", [10, 1e16])
+def test_a_target_for_the_differences_shifts_the_curve(local, weight):
+    y, shift = np.random.default_rng(2).integers(-99, 99, (2, 300))
+    bends = lf.Term(lf.ops.Differences(300, 3), np.diff(shift, 3))
+    problem = lf.models.smooth(y, order=3).extended({"smooth": bends})
+    x = local.solve(problem, {"smooth": weight}, method="banded").x
+    assert relative_error(x, shift + exact_smooth(y - shift, np.ones(300), weight, 3)) < 1e-8
+
+
 @pytest.mark.parametrize(
     ("y", "weight", "expected"),
     [

@@ -82,7 +82,7 @@ class Differences(Operator):
 
     def to_sparse(self) -> Sparse:
         rows, width = self.shape[0], self.order + 1
-        index = np.int32 if self.size * width < 2**31 else np.int64
+        index: type = np.int32 if self.size * width < 2**31 else np.int64
         columns = np.arange(rows, dtype=index)[:, None] + np.arange(width, dtype=index)
         starts = np.arange(rows + 1, dtype=index) * width
         return sp.csr_array((self.stencils().flatten(), columns.ravel(), starts), shape=self.shape)

@@ -166,7 +166,7 @@ class Restriction:
 
 
 class Springs(Restriction):
-    """Holds the pinned variables by a very stiff term, which leaves the operators their structure."""
+    """Holds the pinned variables by a very stiff term, so that operators keep their structure."""
 
     def solve(
         self, weights: Weights, goal: Goal, step: Targets | None = None, forced: str | None = None

@@ -13,8 +13,8 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
+from lsqfront_server.engine.bounded.box import Guess, Round, Route
 from lsqfront_server.engine.bounded.columns import is_explicit
-from lsqfront_server.engine.bounded.faces import Guess, Round, Route
 from lsqfront_server.engine.linalg.products import Products
 from lsqfront_server.engine.model import Part, norm
 

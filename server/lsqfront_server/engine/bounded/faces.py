@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
@@ -14,6 +11,7 @@ import scipy.sparse as sp
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.ops import Matrix
+from lsqfront_server.engine.bounded.box import Round, Route
 from lsqfront_server.engine.bounded.columns import (
     ROUNDING,
     Restriction,
@@ -25,108 +23,12 @@ from lsqfront_server.engine.chain import Chain
 from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.method import Answer, Goal, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
-from lsqfront_server.engine.planner import SMALL
 from lsqfront_server.engine.weights import Weights
 
-STRUCTURED = {"Differences", "GridDifferences", "Dynamics", "Outputs"}
-"""Operators whose own methods take a further weighted identity term."""
 STEP_TOL = 1e-4
 """How accurately a correction is needed, relative to itself."""
-
-
-class Route(enum.Enum):
-    """How to solve on a face."""
-
-    COLUMNS = enum.auto()
-    """Leave out the pinned columns, and let the planner choose."""
-    ITERATION = enum.auto()
-    """Likewise, but try conjugate gradients first: they have been seen to converge quickly."""
-    SPRINGS = enum.auto()
-    """Keep the operators whole, for the methods that know their structure."""
-
-
-@dataclass(frozen=True, eq=False)
-class Round:
-    """One minimisation within bounds. Every weight is positive and finite."""
-
-    model: Model
-    weights: Weights
-    targets: Targets
-    lower: Array
-    upper: Array
-
-    @property
-    def fixed(self) -> Array:
-        return np.asarray(self.lower == self.upper)
-
-    def route(self) -> Route:
-        kinds = {type(part.operator).__name__ for part in self.model.parts} - {"Identity"}
-        if kinds and kinds <= STRUCTURED and self.model.size > SMALL:
-            return Route.SPRINGS
-        return Route.COLUMNS
-
-    def clipped(self, x: Array) -> Array:
-        return np.minimum(np.maximum(x, self.lower), self.upper)
-
-    def sides(self, x: Array) -> Array:
-        """−1 where x is at or below its lower bound, 1 likewise for the upper, and else 0."""
-        return np.where(x <= self.lower, np.int8(-1), x >= self.upper)
-
-    def gradient(self, misfits: list[Array]) -> Array:
-        gradient = np.zeros(self.model.size)
-        for weight, term, misfit in zip(
-            self.weights.values, self.model.terms, misfits, strict=True
-        ):
-            gradient += weight * term.pull_back(misfit)
-        return gradient
-
-    def misfits(self, x: Array) -> list[Array]:
-        pairs = zip(self.model.terms, self.targets.terms, strict=True)
-        return [term.misfit(x, target) for term, target in pairs]
-
-    def without_dust(self, x: Array) -> Array:
-        """Refinement leaves a true zero at 1e-30 or so, of either sign. This makes it zero."""
-        columns, data = self._scales
-        size = np.abs(x)
-        is_dust = size < 1e-20 * max(size.max(), data / (columns.max() or math.inf))
-        if x[is_dust].any():
-            is_dust &= columns * size <= 1e-26 * max(data, norm(columns * x))
-            return np.where(is_dust, 0.0, x)
-        return x
-
-    @cached_property
-    def _scales(self) -> tuple[Array, float]:
-        """The size of each weighted column, and of the weighted targets."""
-        columns, data = np.zeros(self.model.size), 0.0
-        for weight, term, target in zip(
-            self.weights.values, self.model.terms, self.targets.terms, strict=True
-        ):
-            roots = math.sqrt(weight) * np.sqrt(term.weigh(np.ones(term.rows)))
-            columns += magnitudes(term).adjoint(roots)
-            data += 0.0 if target is None else norm(roots * target)
-        return columns, data
-
-    def is_flat(self, one: Array, other: Array) -> bool:
-        """Whether two points differ only in directions that no term or constraint sees."""
-        change = one - other
-        scale = 1e-7 * np.abs(change) + ROUNDING * np.abs(one)
-        return all(
-            norm(part.weigh(part.operator.apply(change)))
-            <= norm(part.weigh(magnitudes(part).apply(scale)))
-            for part in self.model.parts
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class Guess:
-    """A face to try. `sides` is as in `Round.sides`."""
-
-    sides: Array
-    x: Array | None = None
-    """A point within the bounds that is nearly optimal."""
-    multipliers: list[Array] | None = None
-    """Nearly right, for the constraints. They matter where the face leaves them undetermined."""
-    route: Route = Route.COLUMNS
+STEP_BACK = 2.0**-47
+"""A correction starts this far short of x, since a step of zero has no relative accuracy."""
 
 
 class Face:
@@ -196,19 +98,21 @@ class Face:
         """
         within, model, targets = self._within, self.round.model, self.round.targets
         pairs = zip(model.parts, targets.terms + targets.constraints, strict=True)
-        residuals = [self._residual(*pair) for pair in pairs]
+        origin = within.widened(self.x[within.free] * (1 - STEP_BACK))
+        residuals = [_residual(part, target, origin) for part, target in pairs]
         leading = [residual.high for residual in residuals]
-        answer = self._step(leading)
+        answer = self._step(leading, self.x - origin)
         if answer.x is None or not answer.error < 0.1:
             return
         change = answer.x
         self.error = max(self.error, self._relative(change, answer.error))
-        if self._relative(change, 1.0) > 1e-12 and self.route is Route.COLUMNS:
+        moved = self._relative(change - (self.x - origin)[within.free], 1.0)
+        if moved > 1e-12 and self.route is Route.COLUMNS:
             # So sensitive an x feels the rounding of the residuals as well.
-            rest = self._step([residual.low for residual in residuals])
+            rest = self._step([residual.low for residual in residuals], 0 * origin)
             change = change if rest.x is None else change + rest.x
         step = within.widened(change, np.zeros(model.size))
-        self.x = within.widened(self.round.without_dust(self.x + step)[within.free])
+        self.x = within.widened(self.round.without_dust(origin + step)[within.free])
         self.multipliers = within.all_rows(answer.multipliers)
         misfits = [term.misfit(step, r) for term, r in zip(model.terms, leading, strict=False)]
         self._weigh_forces(misfits, leading[: len(misfits)], step, answer.error)
@@ -247,19 +151,15 @@ class Face:
         with np.errstate(over="ignore"):
             return max(EPS, error * min(1.0, self.round.model.relative_error(whole, self.x)))
 
-    def _residual(self, part: Part, target: Array | None) -> Pair:
-        if not is_explicit(part):
-            return Pair.of(-part.misfit(self.x, target))
-        image = product(part.dense() if part.is_dense else part.matrix, Pair.of(-self.x))
-        return image if target is None else image + target
-
-    def _step(self, residuals: list[Array]) -> Answer:
+    def _step(self, residuals: list[Array], expected: Array) -> Answer:
         """The change of the free variables that takes up these residuals of all the parts."""
-        count, goal = len(self.round.model.terms), Goal(STEP_TOL, polish=True)
+        count = len(self.round.model.terms)
+        goal = Goal(STEP_TOL, np.zeros(self.x.size), polish=True)
         terms, unmet = tuple(residuals[:count]), self._within.kept_rows(residuals[count:])
         answer = self._solve(goal, Targets(terms, unmet))
         if answer.conflicts is not None:  # Redundant rows round differently.
-            answer = self._solve(goal, Targets(terms, (None,) * len(unmet)))
+            images = [part.operator.apply(expected) for part in self.round.model.constraints]
+            answer = self._solve(goal, Targets(terms, self._within.kept_rows(images)))
         return answer
 
     def _weigh_forces(
@@ -272,6 +172,7 @@ class Face:
         self._precision = min(self._precision, precision)
         spread = 8 * EPS * np.abs(solved)
         spread[free] = precision * _blurred(solved[free])
+        spread += 16 * EPS**2 * np.abs(self.x)
         self._noise = np.zeros(solved.size)
         for weight, term, size in zip(
             round_.weights.values, round_.model.terms, sizes, strict=True
@@ -290,7 +191,7 @@ class Face:
         scales = [magnitudes(part) for part in self.round.model.constraints]
         if not scales:
             return self._noise
-        columns = sum(scale.adjoint(scale.per_row) for scale in scales)
+        columns = np.sum([scale.adjoint(scale.per_row) for scale in scales], axis=0)
         coupled = ~self.pinned & (columns > 0)
         passed = (self._noise[coupled] / columns[coupled]).max(initial=0.0)
         own = sum(
@@ -298,6 +199,13 @@ class Face:
             for scale, z in zip(scales, multipliers, strict=True)
         )
         return np.asarray(self._noise + passed * columns + self._precision * own)
+
+
+def _residual(part: Part, target: Array | None, x: Array) -> Pair:
+    if not is_explicit(part):
+        return Pair.of(-part.misfit(x, target))
+    image = product(part.dense() if part.is_dense else part.matrix, Pair.of(-x))
+    return image if target is None else image + target
 
 
 def _blurred(values: Array) -> Array:

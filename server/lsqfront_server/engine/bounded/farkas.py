@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.bounded.box import Round
 from lsqfront_server.engine.bounded.columns import magnitudes
-from lsqfront_server.engine.bounded.faces import Round
 from lsqfront_server.engine.model import norm
 
 SLIP = 1e-12

@@ -14,7 +14,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.bounded.faces import Face, Guess, Round, Route
+from lsqfront_server.engine.bounded.box import Guess, Round, Route
+from lsqfront_server.engine.bounded.faces import Face
 from lsqfront_server.engine.method import Goal
 
 
@@ -56,7 +57,7 @@ def settle(round_: Round, guess: Guess, goal: Goal, patience: int) -> Optimum | 
             return Optimum(face.x, face.error, face.firm, face.multipliers, False, len(seen))
 
         changing = wrong | outside
-        count = np.count_nonzero(changing)
+        count = int(np.count_nonzero(changing))
         patience -= count > 0.8 * fewest
         if patience < 0:
             return None

@@ -16,9 +16,10 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Identity, Matrix, Operator, Product
+from lsqfront_server.engine.bounded.box import Round
 from lsqfront_server.engine.bounded.columns import is_explicit, magnitudes, selection
-from lsqfront_server.engine.bounded.faces import Round
 from lsqfront_server.engine.bounded.pivoting import Optimum
+from lsqfront_server.engine.chain import Chain
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import Model, Part, Targets
 from lsqfront_server.engine.weights import Weights
@@ -71,6 +72,8 @@ class _Rounds(System):
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         method, model = self.method, self.method.model
+        if math.inf in self.weights.values and (inside := self._unbounded(targets, goal)):
+            return inside
         start = method.nearest(self.weights, targets) if goal.start is None else goal.start
         tiers = self.weights.tiers()
         # The multipliers are those of the finite weights, which follow an infinite one.
@@ -105,6 +108,14 @@ class _Rounds(System):
                 return answer
             round_ = _keeping(round_, optimum)
         raise Unsuited("it could not find the minimiser of least norm")
+
+    def _unbounded(self, targets: Targets, goal: Goal) -> Answer | None:
+        """The answer without bounds, if it keeps them. It spares a round with many constraints."""
+        method = self.method
+        answer = Chain(replace(method.model, bounds=None)).solve(self.weights, targets, goal)
+        if answer.x is None or answer.conflicts is not None or not answer.error <= goal.tol:
+            return None
+        return answer if ((method.lower <= answer.x) & (answer.x <= method.upper)).all() else None
 
     def _minimise(self, round_: Round, goal: Goal) -> Optimum:
         """Sets aside the variables that nothing sees, which would make every face singular."""

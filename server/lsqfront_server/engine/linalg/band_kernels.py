@@ -7,16 +7,15 @@ loops their edge cases. Row i of `factor` holds L[i, i − order : i], and then 
 
 from __future__ import annotations
 
-import numba
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg.threads import kernel, unsigned
 
 Band = tuple[int, ...]
-_kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 
-@_kernel
+@kernel
 def lower_gram(band: Band, stencils: Array, gram: Array) -> None:
     """Adds (DᵀD)[i, i − order : i + 1] to each row i of `gram`."""
     order = len(band)
@@ -28,7 +27,7 @@ def lower_gram(band: Band, stencils: Array, gram: Array) -> None:
                 )
 
 
-@_kernel
+@kernel
 def factor_and_solve(
     band: Band,
     gram: Array,
@@ -68,10 +67,10 @@ def factor_and_solve(
         factor[i, order], x[i], probe[i] = 1.0 / pivot, value, probed
     condition = 1.0
     for done in range(size):
-        i = np.uint64(size - 1 - done + order)
+        i = unsigned(size - 1 - done + order)
         value, probed = x[i] * factor[i, order], probe[i] * factor[i, order]
         for k in range(order):
-            later = i + np.uint64(order - k)
+            later = i + unsigned(order - k)
             value -= factor[later, k] * x[later]
             probed -= factor[later, k] * probe[later]
         x[i], probe[i] = value, probed
@@ -79,7 +78,7 @@ def factor_and_solve(
     return condition
 
 
-@_kernel
+@kernel
 def refine(
     band: Band,
     stencils: Array,
@@ -113,11 +112,11 @@ def refine(
         step[i] = value
     misfit = roughness = 0.0
     for done in range(size):
-        start = np.uint64(size - 1 - done)
-        i = start + np.uint64(order)
+        start = unsigned(size - 1 - done)
+        i = start + unsigned(order)
         value, difference = step[i] * factor[i, order], rows[i]
         for k in range(order):
-            later = i + np.uint64(order - k)
+            later = i + unsigned(order - k)
             value -= factor[later, k] * step[later]
             difference += stencils[i, order - k] * step[later]
         step[i] = value

@@ -12,16 +12,15 @@ target of the inputs, or empty for zero.
 
 from __future__ import annotations
 
-import numba
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg.threads import kernel
 
 Band = tuple[int, ...]
-_kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 
-@_kernel
+@kernel
 def filter_backwards(
     band: Band,
     spacings: Array,
@@ -86,7 +85,7 @@ def filter_backwards(
     return freedom
 
 
-@_kernel
+@kernel
 def roll_forwards(
     band: Band, spacings: Array, bends: Array, gains: Array, rows: Array, x: Array
 ) -> float:

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from lsqfront_server.engine.bounded.box import Guess, Round, Route
 from lsqfront_server.engine.bounded.columns import is_explicit
 from lsqfront_server.engine.bounded.descent import descend
-from lsqfront_server.engine.bounded.faces import Guess, Round, Route
 from lsqfront_server.engine.bounded.pivoting import Optimum, settle
 from lsqfront_server.engine.bounded.rounds import BoundedMethod
 from lsqfront_server.engine.method import Goal, Unsuited

@@ -15,8 +15,9 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Identity
+from lsqfront_server.engine.bounded.box import Guess, Round
 from lsqfront_server.engine.bounded.columns import Restriction
-from lsqfront_server.engine.bounded.faces import STEP_TOL, Face, Guess, Round
+from lsqfront_server.engine.bounded.faces import STEP_TOL, Face
 from lsqfront_server.engine.bounded.farkas import conflicting_rows
 from lsqfront_server.engine.bounded.pivoting import Optimum, settle
 from lsqfront_server.engine.bounded.rounds import BoundedMethod, Infeasible
@@ -118,7 +119,8 @@ class _Path:
         push = self._gathered(self.sign * (aim - self.force * self.offset) / self.slack)
         target = push / np.where(stiffness > 0, stiffness, 1.0)
         targets = Targets((*residuals, target), (None,) * len(chain.model.constraints))
-        answer = chain.solve(Weights((*self.round.weights.values, 1.0)), targets, Goal(STEP_TOL))
+        goal = Goal(STEP_TOL, np.zeros(target.size))
+        answer = chain.solve(Weights((*self.round.weights.values, 1.0)), targets, goal)
         if answer.x is None:
             raise Unsuited(answer.message)
         self.multipliers = self.within.all_rows(answer.multipliers)

@@ -1,0 +1,117 @@
+"""One minimisation within bounds, and a guess at the face of the box that holds its answer."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.bounded.columns import (
+    ROUNDING,
+    magnitudes,
+)
+from lsqfront_server.engine.model import Model, Targets, norm
+from lsqfront_server.engine.planner import SMALL
+from lsqfront_server.engine.weights import Weights
+
+STRUCTURED = {"Differences", "GridDifferences", "Dynamics", "Outputs"}
+"""Operators whose own methods take a further weighted identity term."""
+
+
+class Route(enum.Enum):
+    """How to solve on a face."""
+
+    COLUMNS = enum.auto()
+    """Leave out the pinned columns, and let the planner choose."""
+    ITERATION = enum.auto()
+    """Likewise, but try conjugate gradients first: they have been seen to converge quickly."""
+    SPRINGS = enum.auto()
+    """Keep the operators whole, for the methods that know their structure."""
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    """One minimisation within bounds. Every weight is positive and finite."""
+
+    model: Model
+    weights: Weights
+    targets: Targets
+    lower: Array
+    upper: Array
+
+    @property
+    def fixed(self) -> Array:
+        return np.asarray(self.lower == self.upper)
+
+    def route(self) -> Route:
+        kinds = {type(part.operator).__name__ for part in self.model.parts} - {"Identity"}
+        if kinds and kinds <= STRUCTURED and self.model.size > SMALL:
+            return Route.SPRINGS
+        return Route.COLUMNS
+
+    def clipped(self, x: Array) -> Array:
+        return np.minimum(np.maximum(x, self.lower), self.upper)
+
+    def sides(self, x: Array) -> Array:
+        """−1 where x is at or below its lower bound, 1 likewise for the upper, and else 0."""
+        return np.where(x <= self.lower, np.int8(-1), x >= self.upper)
+
+    def gradient(self, misfits: list[Array]) -> Array:
+        gradient = np.zeros(self.model.size)
+        for weight, term, misfit in zip(
+            self.weights.values, self.model.terms, misfits, strict=True
+        ):
+            gradient += weight * term.pull_back(misfit)
+        return gradient
+
+    def misfits(self, x: Array) -> list[Array]:
+        pairs = zip(self.model.terms, self.targets.terms, strict=True)
+        return [term.misfit(x, target) for term, target in pairs]
+
+    def without_dust(self, x: Array) -> Array:
+        """Refinement leaves a true zero at 1e-30 or so, of either sign. This makes it zero."""
+        columns, data = self._scales
+        size = np.abs(x)
+        is_dust = size < 1e-20 * max(size.max(), data / (columns.max() or math.inf))
+        if x[is_dust].any():
+            is_dust &= columns * size <= 1e-26 * max(data, norm(columns * x))
+            return np.where(is_dust, 0.0, x)
+        return x
+
+    @cached_property
+    def _scales(self) -> tuple[Array, float]:
+        """The size of each weighted column, and of the weighted targets."""
+        columns, data = np.zeros(self.model.size), 0.0
+        for weight, term, target in zip(
+            self.weights.values, self.model.terms, self.targets.terms, strict=True
+        ):
+            roots = math.sqrt(weight) * np.sqrt(term.weigh(np.ones(term.rows)))
+            columns += magnitudes(term).adjoint(roots)
+            data += 0.0 if target is None else norm(roots * target)
+        return columns, data
+
+    def is_flat(self, one: Array, other: Array) -> bool:
+        """Whether two points differ only in directions that no term or constraint sees."""
+        change = one - other
+        scale = 1e-7 * np.abs(change) + ROUNDING * np.abs(one)
+        return all(
+            norm(part.weigh(part.operator.apply(change)))
+            <= norm(part.weigh(magnitudes(part).apply(scale)))
+            for part in self.model.parts
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Guess:
+    """A face to try. `sides` is as in `Round.sides`."""
+
+    sides: Array
+    x: Array | None = None
+    """A point within the bounds that is nearly optimal."""
+    multipliers: list[Array] | None = None
+    """Nearly right, for the constraints. They matter where the face leaves them undetermined."""
+    route: Route = Route.COLUMNS
