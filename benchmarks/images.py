@@ -42,9 +42,14 @@ def known_pixels(kind, shape):
 
 
 class Peer:
-    """pyamg's Ruge-Stüben hierarchy inside CG, stopped as soon as x is within TOL."""
+    """pyamg inside CG, stopped as soon as x is within TOL.
+
+    It takes the quicker hierarchy: Ruge-Stüben for images, smoothed aggregation for volumes.
+    """
 
     def __init__(self, image, known):
+        is_flat = image.ndim == 2
+        self.coarsen = pyamg.ruge_stuben_solver if is_flat else pyamg.smoothed_aggregation_solver
         differences = lf.ops.GridDifferences(image.shape).to_sparse()
         self.laplacian = (differences.T @ differences).tocsr()
         self.mask, self.pull = sp.diags_array(known.ravel() * 1.0), (known * image).ravel()
@@ -56,7 +61,7 @@ class Peer:
         """
         begun = time.perf_counter()
         matrix = (self.mask + weight * self.laplacian).tocsr()
-        hierarchy = pyamg.ruge_stuben_solver(matrix)
+        hierarchy = self.coarsen(matrix)
         setup = time.perf_counter() - begun
         steps = []
 
@@ -120,7 +125,7 @@ def one_weight(solver, size=1024):
 
 def other_masks(solver, size=1024):
     for kind in ("scratches", "a big hole", "5% known"):
-        yield sweep_row(solver, (size, size), kind, WEIGHTS, 3, must=15)
+        yield sweep_row(solver, (size, size), kind, WEIGHTS, 2, must=15)
 
 
 def volume(solver, size=128):

@@ -21,7 +21,7 @@ def blur_matrix(shape, psf):
     return np.array([scipy.ndimage.convolve(cell, psf).ravel() for cell in impulses]).T
 
 
-@pytest.mark.parametrize("shape", [(211,), (1, 307), (131, 127), (7, 11, 13), (3, 5, 4, 6)])
+@pytest.mark.parametrize("shape", [(211,), (1, 307), (263, 257), (7, 11, 13), (3, 5, 4, 6)])
 def test_denoising(solver, shape):
     image, differences = picture(shape), neighbour_differences(shape)
     problem = restore_image(image, pixel_weights=np.full(shape, 3.0))

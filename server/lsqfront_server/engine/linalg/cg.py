@@ -151,10 +151,10 @@ def probe_smallest(
     The covariance of `noise` must be about M. It costs about one solve. The result is 0 if the
     iterations run out or H is singular.
     """
-    size = noise.size
     iteration = PlainIteration(product, precondition, lambda _: noise, lambda *_: math.inf)
-    iteration.reach = 1e-3 / math.sqrt(size)
-    iteration.restart(np.zeros(size))
+    # Each eigenvector holds about 1 of rᵀM⁻¹r, so none may be left once that is far below 1.
+    iteration.reach = 1e-3 / math.sqrt(max(float(noise @ precondition(noise)), noise.size))
+    iteration.restart(np.zeros(noise.size))
     lanczos = _Lanczos(None)
     claim = _descend(iteration, lanczos, *iteration.precondition(), 0.0, max_iterations)
     return 0.0 if claim is None else lanczos.smallest()

@@ -24,7 +24,7 @@ from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
 from lsqfront_server.engine.weights import Weights
 
-CHUNK = 16_384
+CHUNK = 65_536
 """Frequencies handled at a time, so that NumPy's temporaries stay in the cache."""
 TRANSFORM_ERROR = 8 * EPS
 """Of a fast transform, relative to the norm of its input."""

@@ -32,7 +32,8 @@ class Layout:
             self._order.append(self._order.pop(int(np.argmax(self._sides))))
         self._turned = [self._sides[axis] for axis in self._order]
         *outer, width = self._turned
-        self.shape = (*outer, 1, 1)[:2] + (width,)
+        slabs, rows, *_ = *outer, 1, 1
+        self.shape = slabs, rows, width
         self.diagonals = diagonals and len(self._sides) > 1
 
     @property
