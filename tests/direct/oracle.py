@@ -42,3 +42,8 @@ def _solve_semidefinite(gram, pull):
     step[pivots] = table[pivots, -1]
     null[pivots] = -table[pivots][:, others]
     return step, null
+
+
+def solve_exactly(matrix, vector):
+    """For a positive definite matrix of fractions."""
+    return _solve_semidefinite(matrix, vector)[0]

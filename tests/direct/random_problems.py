@@ -17,6 +17,7 @@ class Case:
     x: np.ndarray
     condition: float
     """Of the fit's nonzero singular values, before its units are changed."""
+    magnitude: float
     description: str
 
 
@@ -63,7 +64,7 @@ def random_case(seed):
         f"seed {seed}: {A.shape}, condition {condition:.0e}, units {np.ptp(np.log10(units)):.0f}, "
         f"{kind} {problem.default_weights.get('penalty')}, constraints {len(constraints)}"
     )
-    return Case(problem, minimiser(*filter(None, rounds)), condition, description)
+    return Case(problem, minimiser(*filter(None, rounds)), condition, magnitude, description)
 
 
 def _powers(rng, count, reach):

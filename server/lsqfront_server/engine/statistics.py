@@ -106,7 +106,7 @@ def _rounds(model: Model, weights: Weights) -> Rounds:
             return Planning(SparseQR(model), Rows(model, weights, dense=False), False).rounds()
 
     def dense() -> Rounds:
-        return Dense(model).at(weights).first
+        return Dense(model).at(weights).rounds
 
     is_small = model.size <= DENSE_UP_TO or any(part.is_dense for part in model.parts)
     for build in (dense, sparse) if is_small else (sparse, dense):

@@ -7,7 +7,6 @@ refined together in extended precision, so the steps of the last x show the erro
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +15,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.direct.rows import Rows, Tier, normalised
 from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.linalg.saddle import Saddle, SaddleSolver
-from lsqfront_server.engine.method import Answer, Goal, System, Unsuited
+from lsqfront_server.engine.method import Answer, Goal, Unsuited
 from lsqfront_server.engine.model import EPS, Targets, norm
 
 MAX_PASSES = 60
@@ -45,7 +44,7 @@ def saddle_for(rows: Rows, fixed: Array, tier: Tier | None) -> Saddle:
     return Saddle(matrix, fixed.size, tier.weights)
 
 
-def is_polished(error: Array, x: Array) -> bool:
+def is_polished(error: Array | float, x: Array) -> bool:
     """Whether each component, in balanced units, is right to rounding or is itself negligible."""
     sizes = np.abs(x)
     negligible = (EPS if x.size <= 10_000 else 1e-6) * sizes.max()
@@ -125,7 +124,7 @@ class Rounds:
         if round.loose is not None:
             # The solver shares out any misfit among these rows by the wrong weights.
             missed = self._residual(index, state, target, None)[0]
-            gap += 4 * round.loose * missed * random(gap.size)
+            gap += 100 * round.loose * missed * random(gap.size)
         if index in self._main and index - 1 in self._main:
             # Heavy terms are held as constraints here, but would give way by y over their weight.
             heavy, light = self._main[index - 1], self._main[index]
@@ -210,45 +209,3 @@ class Rounds:
             shift = rows.row_exponents[fixed] + exponent + tier.exponent
             multipliers[fixed] += np.ldexp(state[index][1].high[: fixed.size], shift)
         return x, rows.by_constraint(multipliers)
-
-
-class Attempts(System):
-    """Ways to set up the rounds at one set of weights, each built when those before it fail."""
-
-    def __init__(self, builders: Iterable[Callable[[], Rounds]]) -> None:
-        self._builders = iter(builders)
-        self._built: list[Rounds] = []
-        self._refusal = ""
-        if not self._build_next():
-            raise Unsuited(self._refusal)
-
-    @property
-    def first(self) -> Rounds:
-        return self._built[0]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(rounds.nbytes for rounds in self._built)
-
-    def solve(self, targets: Targets, goal: Goal) -> Answer:
-        answers: list[Answer] = []
-        while len(answers) < len(self._built) or self._build_next():
-            answers.append(answer := self._built[len(answers)].solve(targets, goal))
-            if answer.error <= goal.tol or answer.conflicts is not None:
-                return answer
-        return min(answers, key=lambda answer: answer.error)
-
-    def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
-        answer = self.first.respond(gradient, Goal(1e-7))
-        assert answer.x is not None
-        return answer.x, answer.multipliers
-
-    def _build_next(self) -> bool:
-        for build in self._builders:
-            try:
-                with np.errstate(all="ignore"):
-                    self._built.append(build())
-                return True
-            except Unsuited as refusal:
-                self._refusal = str(refusal)
-        return False

@@ -58,7 +58,7 @@ class Pair:
     def __getitem__(self, index: Any) -> Pair:
         return Pair(self.high[index], self.low[index])
 
-    def __add__(self, other: Pair | Array) -> Pair:
+    def __add__(self, other: Pair | Array | float) -> Pair:
         if isinstance(other, Pair):
             total, lost = two_sum(self.high, other.high)
             lost += other.low

@@ -46,5 +46,5 @@ def _accumulate(
             total, carry = _two_sum(sums[into], term)
             sums[into] = total
             losses[into] += carry + lost + values[entry] * low[source]
-    for into in range(sums.size):
-        sums[into], losses[into] = _two_sum(sums[into], losses[into])
+    for k in range(sums.size):
+        sums[k], losses[k] = _two_sum(sums[k], losses[k])

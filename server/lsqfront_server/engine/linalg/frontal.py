@@ -99,7 +99,7 @@ class Fronts:
     def factor(self, values: Array) -> FrontalFactor | None:
         """The factor of these values on the pattern; None unless they are positive definite."""
         panels, updates = np.empty(self.layout.panel_starts[-1]), np.empty(self._update_room + 1)
-        matrix = *self._pattern, np.require(values, requirements="CW")
+        matrix = *self._pattern, np.require(values, requirements=["C", "W"])
 
         data = matrix, self.layout, panels, updates
         with _blas_turn, _blas.limit(limits=1, user_api="blas"):

@@ -34,7 +34,7 @@ class SaddleSolver(Protocol):
 
 @dataclass(frozen=True)
 class Saddle:
-    matrix: Array | Sparse
+    matrix: Sparse
     """Dense or CSR, and balanced."""
     fixed: int
     weights: Pair

@@ -61,7 +61,7 @@ def balancing_exponents(matrix: Array | Sparse) -> tuple[Array, Array]:
     return candidates[0][0].astype(np.int32), candidates[0][1].astype(np.int32)
 
 
-def scaled(matrix: Array | Sparse, rows: Array, columns: Array) -> Array | Sparse:
+def scaled(matrix: Array | Sparse, rows: Array, columns: Array) -> Sparse:
     """A dense or CSR matrix with its rows and columns multiplied by 2 to these powers."""
     if isinstance(matrix, np.ndarray):
         return np.ldexp(matrix, rows[:, None] + columns, order="C")

@@ -7,7 +7,7 @@ in extended precision. A singular or too ill-conditioned system is declined.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -19,6 +19,7 @@ from lsqfront_server.engine.direct.rounds import is_polished
 from lsqfront_server.engine.linalg.border import Border, fills_in, long_row_length
 from lsqfront_server.engine.linalg.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.linalg.extended import Pair, product
+from lsqfront_server.engine.linalg.pencil import dense_gram
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
 from lsqfront_server.engine.weights import Weights
@@ -54,9 +55,11 @@ class Cholesky(Method):
         with np.errstate(all="ignore"):
             self._grams = [_gram(term, long) for term, long in pairs]
         self._analysis = None
+        self.flops = size**3 / 3
         if all(sp.issparse(gram) for gram in self._grams):
             self._analysis = Analysis(*self._grams)
             self._analysis.require_fit(model.memory_bytes)
+            self.flops = self._analysis.flops
 
     @property
     def nbytes(self) -> int:
@@ -94,7 +97,7 @@ class Cholesky(Method):
             return factor.solve, matrix.diagonal(), factor.nbytes
         matrix = np.zeros((self.model.size, self.model.size))
         for weight, gram in zip(weights, self._grams, strict=True):
-            matrix += weight * (gram.toarray() if sp.issparse(gram) else gram)
+            matrix += weight * gram
         diagonal = matrix.diagonal().copy()
         try:
             triangle = scipy.linalg.cho_factor(matrix.T, lower=True, overwrite_a=True)
@@ -185,7 +188,7 @@ class Normal(System):
         return float(contraction)
 
 
-def _descent(terms: list[tuple[float, Part, Array | None]], x: Pair) -> Array:
+def _descent(terms: Sequence[tuple[float, Part, Array | None]], x: Pair) -> Array:
     """Σ λAᵀW(b − Ax), computed in extended precision."""
     total = None
     for weight, term, target in terms:
@@ -218,19 +221,13 @@ def _rows(term: Part, rows: Array) -> Array:
 
 
 def _gram(term: Part, long: Array) -> Array | Sparse:
-    """AᵀWA without the long rows; dense where A is mostly full."""
+    """AᵀWA without the long rows."""
     rows, size = term.operator.shape
     if long.size == rows:
         return sp.csr_array((size, size))
-    is_full = term.is_dense or term.matrix.nnz > rows * size / 8
-    if not long.size and not is_full:
-        return term.gram
+    if not long.size:
+        return dense_gram(term) if term.is_dense else term.gram
     weights = _row_weights(term, np.arange(rows))
     weights[long] = 0.0
-    if is_full and not long.size:
-        matrix = term.dense()
-        if term.row_weights is not None:
-            matrix = np.sqrt(weights)[:, None] * matrix
-        return matrix.T @ matrix
     short = np.flatnonzero(weights)
     return term.matrix[short].T.tocsr() @ (sp.diags_array(weights[short]) @ term.matrix[short])

@@ -1,8 +1,8 @@
 """Minimises Σ λ‖Ax − b‖² subject to Cx = d by dense Householder QR, for any rank and weights.
 
-A well-conditioned problem without constraints takes one plain QR. Otherwise pivoted QR of the
-balanced, unweighted rows picks independent rows and columns for each round, so that neither units
-nor weights sway the rank, and the rounds are refined against the rows as given.
+A well-conditioned problem without constraints takes its normal equations or one plain QR.
+Otherwise pivoted QR of the balanced, unweighted rows picks independent rows and columns for each
+round, so that neither units nor weights sway the rank. Refinement is against the rows as given.
 """
 
 from __future__ import annotations
@@ -13,7 +13,9 @@ from functools import partial
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.direct.rounds import Attempts, Round, Rounds, State, saddle_for
+from lsqfront_server.engine.direct.attempts import Attempt, Attempts
+from lsqfront_server.engine.direct.gram import Gram
+from lsqfront_server.engine.direct.rounds import Round, Rounds, State, saddle_for
 from lsqfront_server.engine.direct.rows import Rows, Tier
 from lsqfront_server.engine.linalg.extended import product
 from lsqfront_server.engine.linalg.householder import (
@@ -48,8 +50,10 @@ class Dense(Method):
     def at(self, weights: Weights) -> Attempts:
         return Attempts(self._builders(weights))
 
-    def _builders(self, weights: Weights) -> Iterator[Callable[[], Rounds]]:
+    def _builders(self, weights: Weights) -> Iterator[Callable[[], Attempt]]:
         if not self.model.constraints and not weights.is_limit:
+            if sum(term.rows for term in self.model.terms) >= self.model.size:
+                yield partial(Gram, self.model, weights)
             yield partial(_plain, Rows(self.model, weights, dense=True, balance=False))
         rows = Rows(self.model, weights, dense=True)
         yield partial(_pivoted, rows)

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.direct.attempts import Attempts
 from lsqfront_server.engine.direct.factors import Factors, Regularised, least_norm_candidates
-from lsqfront_server.engine.direct.rounds import Attempts, Round, Rounds, State, saddle_for
+from lsqfront_server.engine.direct.rounds import Round, Rounds, State, saddle_for
 from lsqfront_server.engine.direct.rows import Rows, Tier
 from lsqfront_server.engine.linalg.saddle import Saddle, has_redundant_rows, leaves_x_free
 from lsqfront_server.engine.method import Answer, Method, Sharing, Unsuited
