@@ -14,6 +14,8 @@ from lsqfront_server.engine.ordering import visiting_order
 from lsqfront_server.engine.session import Job, Session
 
 MAX_CACHED_PROBLEMS = 32
+LARGE = 500_000
+"""A new problem with this many unknowns first clears most of the cache, so peaks do not add up."""
 MANY_POINTS = 4
 """From this many points on, work that all weights share is worth doing first."""
 
@@ -34,6 +36,8 @@ class Engine:
         """Yields each solution when it is ready."""
         with self._lock:
             session, _ = self._cache.get(request.problem, (None, 0))
+            if session is None and request.problem.size >= LARGE:
+                self._trim(self._cache_bytes // 16)
         session = session or Session(request.problem, self._memory_bytes)
         report = progress or (lambda _: None)
         try:
@@ -73,11 +77,13 @@ class Engine:
             cache.pop(session.problem, None)
             if size <= self._cache_bytes:
                 cache[session.problem] = session, size
-            while (
-                len(cache) > MAX_CACHED_PROBLEMS
-                or sum(held for _, held in cache.values()) > self._cache_bytes
-            ):
-                del cache[next(iter(cache))]
+            self._trim(self._cache_bytes)
+
+    def _trim(self, budget: int) -> None:
+        """Forgets the problems used longest ago."""
+        cache = self._cache
+        while len(cache) > MAX_CACHED_PROBLEMS or sum(size for _, size in cache.values()) > budget:
+            del cache[next(iter(cache))]
 
 
 def _sweep(job: Job, request: SweepRequest) -> Iterator[Solution]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -99,6 +100,30 @@ class Model:
             pending.extend(operator.parts)
             yield operator
 
+    @cached_property
+    def is_tangled(self) -> bool:
+        """Whether a few steps through the sparse terms lead from one unknown to very many.
+
+        A mesh grows slowly and has small separators; a random pattern has none, so its factor
+        is nearly full. A few long rows or columns also spread fast, but cause little fill.
+        """
+        if self.constraints or any(
+            not isinstance(term.operator, Matrix) or term.is_dense
+            for term in self.terms
+            if term.operator.entries > self.size
+        ):
+            return False
+        matrices = [term.matrix for term in self.terms if term.operator.entries > self.size]
+        reached = np.zeros(self.size)
+        reached[self.size // 2 :][:4] = 1.0
+        with np.errstate(all="ignore"):
+            for _ in range(4):
+                reached = (sum((m.T @ (m @ reached) for m in matrices), reached) != 0) * 1.0
+        if reached.sum() < min(self.size / 2, 50_000):
+            return False
+        longest = max(max(np.diff(m.indptr).max(), np.bincount(m.indices).max()) for m in matrices)
+        return bool(longest < self.size / 10)
+
     def costs(self, targets: Targets, x: Array) -> Array:
         """Each term's cost, without its weight."""
         return self.descent(np.zeros(len(self.terms)), targets, x)[1]
@@ -110,7 +135,8 @@ class Model:
         for index, (term, target) in enumerate(zip(self.terms, targets.terms, strict=True)):
             misfit = term.misfit(x, target)
             weighted = term.weigh(misfit)
-            costs[index] = misfit @ weighted
+            with np.errstate(over="ignore"):  # A cost beyond float64 is inf, and x is still right.
+                costs[index] = misfit @ weighted
             if weights[index]:
                 gradient -= weights[index] * term.operator.adjoint(weighted)
         return gradient, costs
@@ -122,10 +148,10 @@ class Model:
         the whole, or of `scale`, the size that the data would lead one to expect of x.
         """
         size = norm(x)
-        floor = max(EPS * max(size, scale), np.finfo(np.float64).tiny)
+        floor = max(EPS * max(size, scale), sys.float_info.min)
         errors = [norm(change) / max(size, floor)]
         errors += [norm(change[block]) / max(norm(x[block]), floor) for block in self.blocks]
-        return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
+        return max(errors) if np.isfinite([size, *errors]).all() else np.inf
 
 
 def norm(vector: Array) -> float:

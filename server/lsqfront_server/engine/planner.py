@@ -28,6 +28,8 @@ METHODS = {
 BOUNDED = ["active-set", "interior-point"]
 SMALL = 200
 """Up to this many unknowns, dense linear algebra beats setting up anything else."""
+LARGE = 1000
+"""Beyond this many unknowns, sparse QR beats dense QR, and iteration can beat a full factor."""
 
 
 def plan(model: Model, many: bool = False, forced: str | None = None) -> list[str]:
@@ -36,7 +38,7 @@ def plan(model: Model, many: bool = False, forced: str | None = None) -> list[st
     - Bounds need a method that handles them.
     - A small problem goes to dense QR and SVD, which load no compiled kernels.
     - Declared structure comes next: dynamics, then grids, then differences along one axis.
-    - A blur or projection fills a factor in, so Krylov methods come before factors.
+    - A blur, a projection or a tangled pattern fills a factor in, so Krylov methods go first.
     - A sweep over dense matrices diagonalises them once.
     - Then Cholesky of the normal equations; the augmented system for constraints and bad
       conditioning; dense or sparse QR for low rank; and iteration where no factor fits.
@@ -59,9 +61,10 @@ def plan(model: Model, many: bool = False, forced: str | None = None) -> list[st
         names += ["banded"]
     if many and "Rays" in kinds:
         names += ["lanczos"]
-    if kinds & {"Convolution", "Rays"}:
+    if kinds & {"Convolution", "Rays"} or (model.size > LARGE and model.is_tangled):
         names += ["cg"]
-    names += ["cholesky", "kkt", "dense", "qr", "cg", "lsqr"]
+    is_sparse = model.size > LARGE and not any(part.is_dense for part in model.parts)
+    names += ["cholesky", "kkt", *(["qr", "dense"] if is_sparse else ["dense", "qr"]), "cg", "lsqr"]
     return list(dict.fromkeys(names))
 
 

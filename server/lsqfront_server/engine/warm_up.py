@@ -10,6 +10,7 @@ import numpy as np
 from lsqfront import models
 from lsqfront.problem import Problem
 from lsqfront.requests import Axis, Options, Request, SweepRequest
+from lsqfront_server.engine.nonlinear import warm_up as nonlinear
 
 
 def samples() -> Iterator[Request]:
@@ -18,9 +19,11 @@ def samples() -> Iterator[Request]:
     yield _sweep(inpainting, "multigrid")
     yield _sweep(inpainting, "cholesky")
     yield _sweep(models.restore_image(image), "dct")
+    yield _sweep(models.restore_image(np.ones((320, 320))), "cholesky")
     yield _sweep(models.smooth(np.sqrt(image.ravel())), "banded")
     import_module("lsqfront_server.engine.linalg.product_kernels")  # Only big problems run them.
     yield _sweep(models.tomography(image[:9], np.arange(9) * 20, image.shape), "cg")
+    yield from nonlinear.samples()
 
 
 def _sweep(problem: Problem, method: str) -> Request:

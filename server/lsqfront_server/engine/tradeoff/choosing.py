@@ -105,7 +105,8 @@ def _corner(scan: Scan) -> Solution:
     def has_passed_corner() -> bool:
         curve = scan.curve
         weight, _ = curve.knee()
-        return weight is not None and bool(curve.curvature()[0] < 0)
+        bends = curve.curvature()
+        return weight is not None and bool(bends[0] < np.nanmax(bends) / 3)
 
     grid = _cover(scan, has_passed_corner, per_decade=3 if scan.is_costly else 4)
     curve = Curve.through((scan.points[weight] for weight in grid), scan.term)
