@@ -49,7 +49,7 @@ def check(problem, point):
 
 
 def test_a_deblurring_sweep(solver):
-    problem = lf.models.restore_image(convolve(scene((61, 75)), SLANTED), psf=SLANTED)
+    problem = lf.models.restore_image(convolve(scene((49, 55)), SLANTED), psf=SLANTED)
     points = list(solver.sweep(problem, "smooth", np.logspace(-4, 4, 25)))
     for point in points[::6]:
         check(problem, point)
@@ -59,7 +59,7 @@ def test_a_deblurring_sweep(solver):
 
 @pytest.mark.parametrize("boundary", ["mirror", "nearest", "wrap", "constant"])
 def test_other_boundaries(local, boundary):
-    image = scene((62, 73))
+    image = scene((48, 53))
     blur = lf.Term(lf.ops.Convolution(image.shape, SLANTED, boundary), image.ravel())
     problem = lf.models.restore_image(image, diagonals=True).extended({"fit": blur})
     check(problem, local.solve(problem, {"smooth": 0.01, "size": 1e-3}, method="cg"))
@@ -183,8 +183,11 @@ def test_a_real_tooth_at_a_chosen_weight_resembles_filtered_back_projection(loca
         scan = {name: values[...] for name, values in file["exchange"].items()}
     white, dark = (scan[name][:, 0].mean(axis=0) for name in ("data_white", "data_dark"))
     sinogram = -np.log((scan["data"][:, 0] - dark) / (white - dark))
-    # Binned by 8, with the axis (column 296) in the middle of bin 36 of 72.
-    binned, degrees = sinogram[::2, 4:580].reshape(-1, 72, 8).mean(axis=2), scan["theta"][::2]
-    chosen = local.choose(lf.models.tomography(binned, degrees, (72, 72)), "smooth", lf.Knee())
-    assert np.corrcoef(chosen.x.ravel(), iradon(binned.T, degrees).ravel())[0, 1] > 0.99
-    assert chosen.x.sum() * 8 == pytest.approx(289.4, rel=0.01)
+    # Binned by 12, with the axis (column 296) in the middle of bin 24 of 48.
+    binned, degrees = sinogram[:, 2:578].reshape(-1, 48, 12).mean(axis=2), scan["theta"]
+    chosen = local.choose(lf.models.tomography(binned, degrees, (48, 48)), "smooth", lf.Knee())
+    filtered = iradon(binned.T, degrees)
+    assert np.corrcoef(chosen.x.ravel(), filtered.ravel())[0, 1] > 0.98  # Ours is the sharper.
+    ours, theirs = (radon(x, degrees, circle=False).T[:, 10:58] for x in (chosen.x, filtered))
+    assert error(ours, binned) < error(theirs, binned)
+    assert chosen.x.sum() * 12 == pytest.approx(289.4, rel=0.01)

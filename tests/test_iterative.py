@@ -173,3 +173,12 @@ def test_an_answer_of_rounding_dust_is_not_made_large(local, method):
         except lf.SolveError as failure:
             x = failure.solution.x
         assert np.abs(x).max() < 1e-9
+
+
+def test_a_feeble_column_does_not_hide_a_null_space_among_constraints(local):
+    problem = lf.Problem(
+        {"fit": lf.Term(np.outer([1, 2, 3, 4], [1, 2, -1, 1e-7]), [1, 0, 2, 5])},
+        {"c": lf.Equality([[1, 1, 2, 1]], [3])},
+    )
+    with pytest.raises(lf.SolveError, match="not unique"):
+        local.solve(problem, method="cg")

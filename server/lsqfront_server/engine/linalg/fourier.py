@@ -71,7 +71,7 @@ class Fourier:
         spectrum = self._combined(self._stiffened(weights))
         peak = float(spectrum.max())
         gains = peak / spectrum
-        is_mild = gains.max() < SINGLE_PRECISION_UP_TO
+        is_mild = float(gains.max()) < SINGLE_PRECISION_UP_TO
         gain = float(np.linalg.norm(gains.ravel())) / math.sqrt(gains.size) / peak
         local, wide = (weights * self._peaks @ side for side in (self._is_local, ~self._is_local))
         if is_mild and local < EDGES_UP_TO * wide and self._edges is not None:

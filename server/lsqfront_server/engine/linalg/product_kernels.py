@@ -32,7 +32,10 @@ def _compiled(signature: Any) -> Any:
     return decorate
 
 
-@intrinsic
+_intrinsic: Any = intrinsic  # Its stub counts the typing context as an argument.
+
+
+@_intrinsic
 def _add_lanes(_: Any, out: Any, i: Any, values: Any, j: Any, factor: Any) -> Any:
     """Row i of `out` += factor × row j of `values`, for flat arrays with rows of `LANES`.
 

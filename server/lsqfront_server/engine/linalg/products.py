@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
@@ -41,7 +42,8 @@ class Products:
         self.factor = 1.0
         self._pulled: tuple[Array, Array, float] | None = None
         while isinstance(self.core, Scaled):
-            self.core, self.factor = self.core.operator, self.factor * self.core.factor
+            self.factor *= self.core.factor
+            self.core = self.core.operator
 
     @property
     def is_stored(self) -> bool:
@@ -136,10 +138,6 @@ class Products:
         return BlurGram(blur) if is_large else None
 
 
-def stored_entries(model: Model) -> float:
-    return sum(op.entries for op in model.operators() if isinstance(op, Matrix | Rays))
-
-
 def traced_bytes(model: Model) -> int:
     """The memory of the matrices that rays turn into."""
     return int(12 * sum(op.entries for op in model.operators() if isinstance(op, Rays)))
@@ -154,8 +152,20 @@ def require_room(model: Model) -> None:
 
 def iteration_limit(model: Model, is_limit: bool) -> int:
     """When to give up. A limit of the weights gets less, being often singular or nearly so."""
-    affordable = max(WORK / (stored_entries(model) + 50 * model.size + 1e6), 2000)
+    affordable = max(WORK / _iteration_work(model), 2000)
     return int(min(affordable / (20 if is_limit else 1), 50 * model.size + 200))
+
+
+def worth_of_a_factor(model: Model) -> int:
+    """The iterations after which even a full factor would have been quicker."""
+    if any(part.operator.entries == math.inf for part in model.parts):
+        return sys.maxsize
+    return int(max(model.size**3 / 60 / _iteration_work(model), 1000))
+
+
+def _iteration_work(model: Model) -> float:
+    stored = sum(op.entries for op in model.operators() if isinstance(op, Matrix | Rays))
+    return stored + 50 * model.size + 1e6
 
 
 def error_within(model: Model, bound: float, x: Array, scales: Array | None = None) -> float:

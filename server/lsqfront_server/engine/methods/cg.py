@@ -13,14 +13,11 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-import scipy.sparse as sp
-from scipy.sparse.csgraph import connected_components
 
-from lsqfront.arrays import Array, Sparse
-from lsqfront.ops import Matrix, Product
-from lsqfront.ops.grid import GridDifferences
+from lsqfront.arrays import Array
 from lsqfront_server.engine.linalg.cg import PlainIteration, conjugate_gradients, probe_smallest
 from lsqfront_server.engine.linalg.feasible import Conflict, FeasibleSet
+from lsqfront_server.engine.linalg.flattened import Flattened, flat_directions
 from lsqfront_server.engine.linalg.fourier import Fourier, grid_of
 from lsqfront_server.engine.linalg.preconditioning import Algebraic
 from lsqfront_server.engine.linalg.products import (
@@ -29,9 +26,10 @@ from lsqfront_server.engine.linalg.products import (
     iteration_limit,
     require_room,
     traced_bytes,
+    worth_of_a_factor,
 )
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
-from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
+from lsqfront_server.engine.model import EPS, Model, Targets, norm
 from lsqfront_server.engine.weights import Weights
 
 PROBE_REACH = 12.0
@@ -59,13 +57,14 @@ class ConjugateGradients(Method):
             raise Unsuited("no term has any weight")
         if math.inf in weights.values:
             index = weights.values.index(math.inf)
-            flat = _flat_directions(self.terms[index])
+            flat = flat_directions(self.terms[index])
             if flat is not None:
-                return _Flattened(self.model, weights, index, flat)
+                return Flattened(ConjugateGradients, self.model, weights, index, flat)
         if weights.is_limit and self.feasible.rows and math.inf in weights.values:
             raise Unsuited("it cannot find the multipliers at an infinite weight")
         # Where the first tier alone fixes x, the later ones have no say.
-        return _Iterated(self, tiers[0], iteration_limit(self.model, weights.is_limit))
+        limit = min(iteration_limit(self.model, weights.is_limit), worth_of_a_factor(self.model))
+        return _Iterated(self, tiers[0], limit)
 
     def gram_product(self, term: int, x: Array) -> Array:
         return self.terms[term].add_gradient(None, 1.0, x, None, False)[0]
@@ -155,7 +154,7 @@ class _Iterated(System):
         """Half the gradient of the weighted cost, and the cost of each term in use."""
         total, costs = None, np.zeros(len(self._weights))
         for index in self._used:
-            term, target = self._method.terms[index], targets and targets.terms[index]
+            term, target = self._method.terms[index], targets.terms[index] if targets else None
             total, costs[index] = term.add_gradient(
                 total, self._weights[index], x, target, is_rough
             )
@@ -201,71 +200,6 @@ class _Iterated(System):
         if self._scales is None:
             return self._model.relative_error(step, x)
         return error_within(self._model, norm(step / self._scales), x, self._scales)
-
-
-class _Flattened(System):
-    """An infinite weight on differences: x = Ny, where N spans what they cannot see."""
-
-    def __init__(self, model: Model, weights: Weights, index: int, flat: Sparse) -> None:
-        def reduced(part: Part) -> Part:
-            if flat.shape[1] == 1:
-                column = part.operator.apply(flat.toarray().ravel())
-                return replace(part, operator=Matrix(column[:, None]))
-            if isinstance(part.operator, Matrix):
-                return replace(part, operator=Matrix(part.operator.values @ flat))
-            return replace(part, operator=Product(part.operator, Matrix(flat)))
-
-        self._index, self._flat = index, flat
-        terms, constraints = (tuple(map(reduced, p)) for p in (model.terms, model.constraints))
-        smaller = Model(flat.shape[1], terms, constraints, memory_bytes=model.memory_bytes)
-        _require_visible(model, smaller, weights)
-        rest = tuple(0.0 if weight == math.inf else weight for weight in weights.values)
-        self._system = ConjugateGradients(smaller).at(replace(weights, values=rest))
-        self._model = model
-
-    def solve(self, targets: Targets, goal: Goal) -> Answer:
-        target = targets.terms[self._index]
-        if target is not None and target.any():
-            raise Unsuited("the term of infinite weight has a right-hand side")
-        answer = self._system.solve(targets, replace(goal, start=None))
-        if answer.conflicts is not None or answer.x is None:
-            raise Unsuited("the constraints keep the term of infinite weight from zero")
-        x = self._flat @ answer.x
-        answer.error = max(answer.error, error_within(self._model, answer.error * norm(x), x))
-        answer.x = x
-        return answer
-
-
-def _require_visible(model: Model, smaller: Model, weights: Weights) -> None:
-    """Declines where what the terms make of the flat directions is only rounding error."""
-    noise = np.random.default_rng(0).standard_normal(model.size)
-    tier, nothing = (
-        sum(weights.tiers()[1:2], np.zeros(len(model.terms))),
-        (None,) * len(model.terms),
-    )
-    usual = tier @ model.costs(Targets(nothing), noise) / model.size
-    flat = tier @ smaller.costs(Targets(nothing), noise[: smaller.size]) / smaller.size
-    if flat < 1e-12 * usual:
-        raise Unsuited("no term sees a constant x, so x is not unique")
-
-
-def _flat_directions(term: Products) -> Sparse | None:
-    """An orthonormal basis of the null space of a term whose rows are differences of pairs."""
-    core, weights, size = term.core, term.part.row_weights, term.core.shape[1]
-    if not term.factor:
-        return None
-    if isinstance(core, GridDifferences) and (weights is None or weights.all()):
-        groups = np.zeros(size, int)
-    elif isinstance(core, GridDifferences | Matrix) and core.entries == 2 * core.shape[0]:
-        matrix = term.part.matrix
-        if (np.diff(matrix.indptr) != 2).any() or (matrix.data[::2] != -matrix.data[1::2]).any():
-            return None
-        pairs = matrix.indices.reshape(-1, 2)[term.part.weigh(matrix.data[::2]) != 0]
-        links = sp.coo_array((np.ones(len(pairs)), pairs.T), shape=(size, size))
-        groups = connected_components(links, directed=False)[1]
-    else:
-        return None
-    return sp.csr_array((np.bincount(groups)[groups] ** -0.5, groups, np.arange(size + 1)))
 
 
 def _bound_from(probes: list[tuple[Array, float]], weights: Array) -> float:

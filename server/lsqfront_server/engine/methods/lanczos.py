@@ -37,8 +37,8 @@ MAX_STEPS = 3000
 """Each step is orthogonalised against all the earlier ones, so their cost is quadratic."""
 STRIDE = 10
 """Steps between looks at the residual."""
-WEAK_UP_TO = 300.0
-"""With λR stronger than this many rays, preconditioned conjugate gradients are quicker."""
+WEAK_UP_TO = 0.5
+"""With λR stronger than this, in units of `ray_strength`, conjugate gradients are quicker."""
 
 
 class Lanczos(Method):
@@ -103,7 +103,9 @@ class _Pencil:
         """The image of a constant."""
         if not self.flat.any():
             raise Unsuited("no ray crosses the grid")
-        self.ray_strength = norm(self.flat) / math.sqrt(np.count_nonzero(self.flat))
+        rays = np.count_nonzero(self.flat)
+        self.ray_strength = norm(self.flat) / math.sqrt(rays) * (spectrum.size / rays - 0.5)
+        """About the length of a ray, and more the fewer they are."""
         self.reach = math.sqrt(self._gains.max())
         """The largest ‖e‖ for eᵀRe = 1."""
         self.is_singular = spectrum.flat[0] == 0
