@@ -55,7 +55,8 @@ class Plain:
         solver = piqp.SparseSolver()
         for setting in ("eps_abs", "eps_rel", "eps_duality_gap_abs", "eps_duality_gap_rel"):
             setattr(solver.settings, setting, PEER_TOL)
-        P, C = sp.csc_matrix(self.A.T @ self.A), sp.csc_matrix(self.C)
+        # PIQP misreads a matrix whose indices are not sorted.
+        P, C = (sp.csc_matrix(matrix).sorted_indices() for matrix in (self.A.T @ self.A, self.C))
         solver.setup(P, -(self.A.T @ self.b), C, self.d, x_l=self.lower, x_u=self.upper)
         solver.solve()
         return solver.result.x.copy()
@@ -129,12 +130,12 @@ def limited_hovercraft(steps):
     return problem.extended(bounds=(-limit, limit))
 
 
-def box(solver, size=100_000):
+def box(solver, size=30_000):
     work = f"A sparse fit of {size:,} unknowns within [0, 1]"
     yield from compare(solver, work, boxed_fit, size, {}, ["lsq_linear", "Clarabel", "PIQP"])
 
 
-def inpainting(solver, side=256):
+def inpainting(solver, side=160):
     work, peers = f"Non-negative inpainting, {side}²", ["lsq_linear", "Clarabel", "PIQP"]
     yield from compare(solver, work, dark_image, side, {"smooth": 1.0}, peers)
 
