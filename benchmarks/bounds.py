@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-import clarabel
 import numpy as np
-import piqp
 import scipy.sparse as sp
 from scipy.ndimage import gaussian_filter
 from scipy.optimize import lsq_linear
@@ -52,6 +50,8 @@ class Plain:
         return lsq_linear(self.A, self.b, bounds, **options).x
 
     def piqp(self):
+        import piqp  # Not at the top: the tests share this module, and run without the peers.
+
         solver = piqp.SparseSolver()
         for setting in ("eps_abs", "eps_rel", "eps_duality_gap_abs", "eps_duality_gap_rel"):
             setattr(solver.settings, setting, PEER_TOL)
@@ -62,6 +62,8 @@ class Plain:
         return solver.result.x.copy()
 
     def clarabel(self):
+        import clarabel
+
         settings = clarabel.DefaultSettings()
         settings.verbose = False
         settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = PEER_TOL

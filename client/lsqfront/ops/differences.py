@@ -83,6 +83,6 @@ class Differences(Operator):
     def to_sparse(self) -> Sparse:
         rows, width = self.shape[0], self.order + 1
         index: type = np.int32 if self.size * width < 2**31 else np.int64
-        columns = np.arange(rows, dtype=index)[:, None] + np.arange(width, dtype=index)
-        starts = np.arange(rows + 1, dtype=index) * width
+        columns: Array = np.arange(rows, dtype=index)[:, None] + np.arange(width, dtype=index)
+        starts: Array = np.arange(rows + 1, dtype=index) * width
         return sp.csr_array((self.stencils().flatten(), columns.ravel(), starts), shape=self.shape)

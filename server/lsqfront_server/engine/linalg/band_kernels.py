@@ -67,13 +67,13 @@ def factor_and_solve(
         factor[i, order], x[i], probe[i] = 1.0 / pivot, value, probed
     condition = 1.0
     for done in range(size):
-        i = unsigned(size - 1 - done + order)
-        value, probed = x[i] * factor[i, order], probe[i] * factor[i, order]
+        row = unsigned(size - 1 - done + order)
+        value, probed = x[row] * factor[row, order], probe[row] * factor[row, order]
         for k in range(order):
-            later = i + unsigned(order - k)
+            later = row + unsigned(order - k)
             value -= factor[later, k] * x[later]
             probed -= factor[later, k] * probe[later]
-        x[i], probe[i] = value, probed
+        x[row], probe[row] = value, probed
         condition = max(condition, abs(probed))
     return condition
 
@@ -112,15 +112,15 @@ def refine(
         step[i] = value
     misfit = roughness = 0.0
     for done in range(size):
-        start = unsigned(size - 1 - done)
-        i = start + unsigned(order)
-        value, difference = step[i] * factor[i, order], rows[i]
+        first = unsigned(size - 1 - done)
+        row = first + unsigned(order)
+        value, difference = step[row] * factor[row, order], rows[row]
         for k in range(order):
-            later = i + unsigned(order - k)
+            later = row + unsigned(order - k)
             value -= factor[later, k] * step[later]
-            difference += stencils[i, order - k] * step[later]
-        step[i] = value
-        misfit += weights[start] * ((x[i] - samples[start]) + value) ** 2
-        roughness += (difference + stencils[i, 0] * value) ** 2
-        x[i] += value
+            difference += stencils[row, order - k] * step[later]
+        step[row] = value
+        misfit += weights[first] * ((x[row] - samples[first]) + value) ** 2
+        roughness += (difference + stencils[row, 0] * value) ** 2
+        x[row] += value
     return misfit, roughness
