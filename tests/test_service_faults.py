@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -92,6 +93,17 @@ def test_a_small_solve_passes_a_long_job_and_a_full_queue_says_when_to_return(se
             assert next(queued).progress.stage == "queued"
         assert list(queued)[-1].solution.x.values[1] == pytest.approx(1)
         assert patient.result().x[1] == pytest.approx(1)
+
+
+def test_a_silent_call_outlasts_five_keepalive_intervals(server, client):
+    # A bare channel, because the client would hide a dropped connection by calling again.
+    pings = [("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0)]
+    with grpc.insecure_channel(server[0], pings) as channel:
+        with worker_held(client):
+            call = SolverServiceStub(channel).Solve(wire.encode(SolveRequest(shrinkage(B[:2000]))))
+            time.sleep(5.5)
+            assert not call.done()
+        assert list(call)[-1].solution.x.values[1] == pytest.approx(1)
 
 
 def test_a_stalled_reader_holds_back_only_its_own_sweep(client):

@@ -16,8 +16,10 @@ import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from lsqfront.remote.endpoint import DEFAULT_ADDRESS, Endpoint
+from lsqfront_server.service.errors import StartError
+from lsqfront_server.service.limits import JOB_MEMORY_SHARE
 from lsqfront_server.service.process import reuse_freed_memory
-from lsqfront_server.service.server import StartError, serve
+from lsqfront_server.service.server import serve
 from lsqfront_server.service.settings import Settings
 
 _CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -38,7 +40,8 @@ def _flag(name: str, kind: Any, default: Any, text: str) -> Callable[[Any], Any]
 
 @click.command("serve")
 @_flag("listen", str, DEFAULT_ADDRESS, "HOST:PORT. Port 0 takes a free one.")
-@_flag("workers", _COUNT, min(_CORES, 8), "Worker processes, beside one for small jobs.")
+@_flag("scheduler", str, None, "Run jobs on the workers of this Dask scheduler.")
+@_flag("workers", _COUNT, None, "Processes (default: cores, up to 8), or Dask workers to await.")
 @_flag("threads", _COUNT, _CORES, "BLAS threads, shared among the jobs that are running.")
 @_flag("queue", _SIZE, 256, "Jobs that may wait, for each token.")
 @_flag("max-unknowns", _COUNT, 200_000_000, "The most unknowns in one problem.")
@@ -66,7 +69,9 @@ def main(check: bool, log_level: str, token_file: Path | None, **flags: Any) -> 
     if token_file and not tokens:
         raise click.UsageError(f"{token_file} holds no token.")
     tokens += filter(None, [os.environ.get("LSQFRONT_TOKEN")])
-    flags["memory_mb"] = flags["memory_mb"] or int(0.7 * _MEMORY_MB / flags["workers"])
+    flags["workers"] = flags["workers"] or (1 if flags["scheduler"] else min(_CORES, 8))
+    sharing = 1 if flags["scheduler"] else flags["workers"]
+    flags["memory_mb"] = flags["memory_mb"] or int(JOB_MEMORY_SHARE * _MEMORY_MB / sharing)
     try:
         settings = Settings(tokens=tuple(tokens), **flags)
     except ValueError as error:

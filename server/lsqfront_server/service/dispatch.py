@@ -14,11 +14,12 @@ import grpc
 import structlog
 
 from lsqfront.errors import ProblemError
-from lsqfront_server.service import metrics, multistart
+from lsqfront_server.service import metrics, shares
 from lsqfront_server.service.errors import CallError
 from lsqfront_server.service.executor import (
     Executor,
     Frame,
+    Job,
     Kind,
     WorkerLostError,
 )
@@ -35,9 +36,8 @@ log = structlog.get_logger()
 
 
 class Dispatcher:
-    def __init__(self, executor: Executor, queue_length: int) -> None:
-        self._executor = executor
-        self._turns = Turns(executor.slots, queue_length)
+    def __init__(self, executor: Executor, turns: Turns) -> None:
+        self._executor, self._turns = executor, turns
         self._working: set[asyncio.Task[None]] = set()
 
     async def serve(self, order: Order, write: Callable[[bytes], Awaitable[None]]) -> None:
@@ -61,21 +61,28 @@ class Dispatcher:
 
     async def _work(self, order: Order, outbox: Outbox) -> None:
         try:
-            jobs = multistart.shares(order, self._executor.slots)
+            jobs = self._jobs(order)
             if len(jobs) == 1:
                 await self._complete(Run(order, order.job, outbox))
                 return
+            is_multistart = order.job.method == "Solve"
             answers: list[list[Frame]] = [[] for _ in jobs]
             try:
                 async with asyncio.TaskGroup() as group:
                     for job, kept in zip(jobs, answers, strict=True):
-                        group.create_task(self._complete(Run(order, job, outbox, kept)))
+                        run = Run(order, job, outbox, kept if is_multistart else None)
+                        group.create_task(self._complete(run))
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
-            for frame in await asyncio.to_thread(multistart.merged, order, answers):
-                await outbox.put(frame)
+            if is_multistart:
+                await outbox.put(*await asyncio.to_thread(shares.merged, order, answers))
         finally:
             outbox.close()
+
+    def _jobs(self, order: Order) -> list[Job]:
+        if order.can_take_turns and self._executor.splits_sweeps:
+            return shares.of_sweep(order, self._turns.idle)
+        return shares.of_multistart(order, self._executor.slots)
 
     async def _complete(self, run: Run) -> None:
         with closing(run):

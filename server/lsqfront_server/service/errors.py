@@ -17,3 +17,7 @@ def busy(message: str, seconds: float) -> CallError:
     """Tells the client to come back after so many seconds."""
     hint = (RETRY_HINT, str(round(1000 * seconds)))
     return CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, (hint,))
+
+
+class StartError(Exception):
+    """The server cannot start. The message says what to change."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -62,6 +62,8 @@ class Job:
     """Points of a sweep to leave out, beyond those that the request names."""
     starts: tuple[int, int] | None = None
     """A share of a multistart: the first start, and how many."""
+    part: tuple[int, int] | None = None
+    """A range of a sweep's sorted points: which one, and of how many."""
 
 
 class WorkerLostError(Exception):
@@ -84,8 +86,11 @@ class Executor(Protocol):
     slots: int
     """How many jobs it takes at once. It takes one express job as well."""
 
-    async def start(self) -> None:
-        """Returns when jobs can run."""
+    splits_sweeps: bool
+    """Whether a sweep gains from several workers."""
+
+    async def start(self, resized: Callable[[int], None]) -> None:
+        """Returns when jobs can run. Calls `resized` whenever `slots` changes."""
 
     def run(
         self, job: Job, arrays: Mapping[str, Array], express: bool

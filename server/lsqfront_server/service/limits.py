@@ -20,6 +20,8 @@ MAX_PARTS = 50_000
 """Messages within one request: a term with a sparse matrix has about eight."""
 MAX_AXES = 32
 MAX_STARTS = 1_000_000
+JOB_MEMORY_SHARE = 0.7
+"""Of the memory that a worker has; the rest is for its caches and libraries."""
 ROWS_PER_UNKNOWN = 16
 VECTORS_PER_SOLVE = 3
 """No method holds fewer vectors of the size of x."""

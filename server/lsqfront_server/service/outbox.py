@@ -1,4 +1,4 @@
-"""The messages of one call, on their way from a worker to the client."""
+"""The messages of one call, on their way from its workers to the client."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _OVERHEAD_BYTES = 256
 
 
 class Outbox:
-    """A queue bounded in bytes. The bound is lifted while a job hands back its worker."""
+    """A queue bounded in bytes. The bound is lifted for a writer that hands back its worker."""
 
     def __init__(self) -> None:
         self.stage = "queued"
@@ -26,7 +26,7 @@ class Outbox:
         self._last_taken = time.monotonic()
         self._filled = asyncio.Event()
         self._emptied = asyncio.Event()
-        self._lifted = False
+        self._lifted: set[object] = set()
 
     @property
     def full(self) -> bool:
@@ -36,22 +36,23 @@ class Outbox:
         """For how many seconds the reader has held up the writer."""
         return time.monotonic() - self._last_taken if self.full else 0.0
 
-    async def put(self, frame: Frame) -> None:
-        if frame.kind is Kind.PROGRESS and self.full:
+    async def put(self, *frames: Frame, writer: object = None) -> None:
+        """No other writer's frame comes between these."""
+        if frames[0].kind is Kind.PROGRESS and self.full:
             return
-        self._frames.append(frame)
-        self._bytes += len(frame.body) + _OVERHEAD_BYTES
+        self._frames.extend(frames)
+        self._bytes += sum(len(frame.body) + _OVERHEAD_BYTES for frame in frames)
         self._filled.set()
-        await self._room()
+        await self._room(writer)
 
-    def lift_bound(self) -> None:
-        self._lifted = True
+    def lift_bound(self, writer: object) -> None:
+        self._lifted.add(writer)
         self._emptied.set()
 
-    async def restore_bound(self) -> None:
+    async def restore_bound(self, writer: object) -> None:
         """Returns when the reader has caught up."""
-        self._lifted = False
-        await self._room()
+        self._lifted.discard(writer)
+        await self._room(writer)
 
     def close(self) -> None:
         self._closed = True
@@ -75,7 +76,7 @@ class Outbox:
         self._emptied.set()
         return body
 
-    async def _room(self) -> None:
-        while self.full and not self._lifted:
+    async def _room(self, writer: object) -> None:
+        while self.full and writer not in self._lifted:
             self._emptied.clear()
             await self._emptied.wait()

@@ -54,13 +54,17 @@ class Run:
         self._task, self._began, self._first_solved = task, time.monotonic(), math.inf
         self._outbox.stage = "working"
         between_points = False
+        chunks: list[Frame] = []
         try:
             while (frame := await task.receive()).kind not in FINAL:
                 if frame.kind is Kind.SOLUTION:
                     self._note_solution(frame)
                     between_points = True
-                if self._kept is None or frame.kind is Kind.PROGRESS:
-                    await self._outbox.put(frame)
+                if frame.kind is Kind.CHUNK and self._job.part is not None:
+                    chunks.append(frame)  # Ranges share the outbox, so each point goes in whole.
+                elif self._kept is None or frame.kind is Kind.PROGRESS:
+                    await self._outbox.put(*chunks, frame, writer=self)
+                    chunks.clear()
                 else:
                     self._kept.append(frame)
                 if frame.kind is Kind.QUESTION:
@@ -94,7 +98,7 @@ class Run:
 
         async def ask() -> None:
             await task.send(Frame(Kind.PAUSE))
-            self._outbox.lift_bound()
+            self._outbox.lift_bound(self)
 
         self._pausing = asyncio.create_task(ask())
         self._woken.set()
@@ -102,7 +106,7 @@ class Run:
     async def caught_up(self) -> None:
         """Returns when the client is ready for another attempt."""
         self._outbox.stage = "queued"
-        await self._outbox.restore_bound()
+        await self._outbox.restore_bound(self)
         if self._answering is not None:
             await self._answering
 

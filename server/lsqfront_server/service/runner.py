@@ -195,9 +195,14 @@ def _real(values: Any) -> Any:
 
 
 def _share(request: Request, job: Job) -> Request:
-    if job.delivered and isinstance(request, SweepRequest):
-        before = request.delivered_points().elements()
-        return replace(request, delivered=[*before, *job.delivered])
+    if (job.delivered or job.part) and isinstance(request, SweepRequest):
+        left_out = [*request.delivered_points().elements(), *job.delivered]
+        if job.part is not None:
+            index, count = job.part
+            points = sorted(request.pending_points().tolist())
+            del points[len(points) * index // count : len(points) * (index + 1) // count]
+            left_out += points
+        return replace(request, delivered=left_out or None)
     if job.starts is not None:
         first, count = job.starts
         return replace(request, options=replace(request.options, first_start=first, starts=count))

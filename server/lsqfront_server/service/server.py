@@ -23,10 +23,12 @@ from lsqfront.remote.endpoint import SERVICE, is_loopback
 from lsqfront_server.service.access import Gate
 from lsqfront_server.service.calls import SolverService
 from lsqfront_server.service.dispatch import Dispatcher
+from lsqfront_server.service.errors import StartError
 from lsqfront_server.service.executor import Executor, WorkerLostError
 from lsqfront_server.service.limits import MAX_MESSAGE_BYTES
 from lsqfront_server.service.pool import ProcessPool
 from lsqfront_server.service.settings import Settings
+from lsqfront_server.service.turns import Turns
 from lsqfront_server.service.uploads import Uploads
 
 _OPTIONS = [
@@ -43,10 +45,6 @@ _OPTIONS = [
 log = structlog.get_logger()
 
 
-class StartError(Exception):
-    """The server cannot start. The message says what to change."""
-
-
 async def serve(settings: Settings) -> None:
     executor = _executor(settings)
     server = grpc.aio.server(options=_OPTIONS)
@@ -56,10 +54,11 @@ async def serve(settings: Settings) -> None:
     address = _bind(server, settings)
     asked, hurried = _stop_requests(settings)
     try:
-        await _unless(asked, executor.start())
+        turns = Turns(executor.slots, settings.queue)
+        await _unless(asked, executor.start(turns.resize))
         if asked.is_set():
             return
-        dispatcher = Dispatcher(executor, settings.queue)
+        dispatcher = Dispatcher(executor, turns)
         uploads = Uploads(settings.max_upload_mb << 20, settings.upload_cache_mb << 20)
         service = SolverService(dispatcher, uploads, Gate(settings.tokens), settings.limits)
         server.add_generic_rpc_handlers([service.handler()])
@@ -79,7 +78,13 @@ async def serve(settings: Settings) -> None:
 
 
 def _executor(settings: Settings) -> Executor:
-    return ProcessPool(settings.workers, settings.threads, settings.limits, settings.warm_up)
+    if settings.scheduler is None:
+        return ProcessPool(settings.workers, settings.threads, settings.limits, settings.warm_up)
+    try:
+        from lsqfront_server.service.cluster.executor import Cluster
+    except ImportError as error:
+        raise StartError(f"--scheduler needs the extra lsqfront[cluster]: {error}.") from None
+    return Cluster(settings.scheduler, settings.workers, settings.limits, settings.warm_up)
 
 
 def _bind(server: grpc.aio.Server, settings: Settings) -> str:

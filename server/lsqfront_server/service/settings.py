@@ -16,6 +16,7 @@ class Settings:
     """One field for each flag of `lsqfront serve`, which describes them."""
 
     listen: str
+    scheduler: str | None
     workers: int
     threads: int
     queue: int

@@ -37,7 +37,19 @@ class Turns:
         self._waiting: dict[str, dict[Lane, deque[asyncio.Future[bool]]]] = {}
         self._counts: Counter[bool] = Counter()
         metrics.JOBS_WAITING.set_function(self._counts.total)
-        metrics.JOBS_RUNNING.set_function(lambda: slots + 1 - sum(self._free.values()))
+        metrics.JOBS_RUNNING.set_function(lambda: self._slots + 1 - sum(self._free.values()))
+
+    @property
+    def idle(self) -> int:
+        """Free slots, without the express one."""
+        return max(self._free[False], 0)
+
+    def resize(self, slots: int) -> None:
+        """Slots that are taken away while in use leave a debt, which releases pay off first."""
+        added, self._slots = slots - self._slots, slots
+        self._free[False] += min(added, 0)
+        for _ in range(added):
+            self._release(False)
 
     @contextmanager
     def admitted(self, lane: Lane) -> Iterator[None]:
@@ -55,7 +67,7 @@ class Turns:
     async def turn(self, lane: Lane) -> AsyncIterator[bool]:
         """Holds a slot, and says whether it is the express one."""
         express = lane.small and self._free[True] > 0
-        if self._free[express]:
+        if self._free[express] > 0:
             self._free[express] -= 1
         else:
             express = await self._wait(lane)
@@ -84,7 +96,7 @@ class Turns:
     def _release(self, express: bool) -> None:
         lanes = (lane for tenant in self._waiting.values() for lane in tenant)
         lane = next((lane for lane in lanes if lane.small or not express), None)
-        if lane is None:
+        if lane is None or self._free[express] < 0:
             self._free[express] += 1
             return
         # Dicts keep their order, so this sends the token and the lane to the back.

@@ -1,9 +1,11 @@
-"""Spreads the starts of a nonlinear solve over several workers, and merges what they find."""
+"""Spreads a multistart or a sweep over several workers, and merges what the starts find."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
+from typing import Any
 
 from lsqfront.nonlinear import merge_starts
 from lsqfront.v1 import service_pb2 as pb
@@ -13,9 +15,29 @@ from lsqfront_server.service.executor import Frame, Job, Kind
 from lsqfront_server.service.order import Order
 
 LEAST_SHARE = 4
+LEAST_RANGE = 16
+"""Each range of a sweep makes factors of its own, which fewer points would not repay."""
 
 
-def shares(order: Order, slots: int) -> list[Job]:
+def of_sweep(order: Order, slots: int) -> list[Job]:
+    """A job for each range of a linear sweep's given weights."""
+    axes = order.request.axes
+    if order.job.small or not all(axis.HasField("weights") for axis in axes):
+        return [order.job]
+    points = math.prod(_entries(axis.weights, order) for axis in axes)
+    count = min(slots, points // LEAST_RANGE)
+    if count < 2:
+        return [order.job]
+    return [replace(order.job, part=(index, count)) for index in range(count)]
+
+
+def _entries(array: Any, order: Order) -> int:
+    """Judged without decoding, as doubles. Any count gives ranges that cover the sweep."""
+    upload = order.arrays.get(array.handle)
+    return len(array.values) or (len(array.data) if upload is None else upload.nbytes) // 8
+
+
+def of_multistart(order: Order, slots: int) -> list[Job]:
     """A job for each share of the starts; the order's own job if there is nothing to split."""
     options = order.request.options
     count = min(slots, options.starts // LEAST_SHARE)

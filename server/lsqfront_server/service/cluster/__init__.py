@@ -1,0 +1,1 @@
+"""Runs the workers on a `dask.distributed` cluster."""

@@ -1,0 +1,140 @@
+"""The executor that keeps a worker process on each worker of a Dask cluster.
+
+The scheduler says which workers there are. Jobs and points go straight between them and the
+front end, because a Dask task can neither stream nor ask the client a question.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from functools import partial
+
+import grpc
+import structlog
+from distributed import Client
+from distributed.comm import connect
+
+import lsqfront
+from lsqfront.arrays import Array
+from lsqfront_server.service.cluster import host
+from lsqfront_server.service.cluster.channel import Channel
+from lsqfront_server.service.errors import CallError, StartError
+from lsqfront_server.service.executor import Job, WorkerLostError
+from lsqfront_server.service.limits import Limits
+from lsqfront_server.service.pool import ProcessPool
+from lsqfront_server.service.seat import Seat, Worker
+
+ROLL_CALL_SECONDS = 0.5
+EMPTY_SECONDS = 30.0
+"""How long a job waits while the cluster has no worker at all."""
+_LOOK_SECONDS = 0.02
+
+log = structlog.get_logger()
+
+
+class Cluster:
+    """An `Executor` with a slot for each Dask worker. The express worker stays on this machine."""
+
+    splits_sweeps = True
+
+    def __init__(self, address: str, awaited: int, limits: Limits, warm_up_seconds: float) -> None:
+        self.slots = 1
+        self._address, self._awaited = address, awaited
+        self._limits, self._warm_up_seconds = limits, warm_up_seconds
+        self._express = ProcessPool(0, 1, limits, 0.0)
+        self._client: Client | None = None
+        self._seats: dict[str, Seat] = {}
+        self._threads: dict[str, int] = {}
+        self._following: asyncio.Task[None] | None = None
+
+    async def start(self, resized: Callable[[int], None]) -> None:
+        try:
+            await self._roll_call()
+        except (OSError, ValueError) as error:
+            raise StartError(f"No Dask scheduler answers at {self._address}: {error}") from None
+        self._following = asyncio.create_task(self._follow(resized))
+        await self._express.start(resized)
+        log.info("waiting for Dask workers", workers=self._awaited)
+        while sum(seat.filled for seat in self._seats.values()) < self._awaited:
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    @asynccontextmanager
+    async def run(
+        self, job: Job, arrays: Mapping[str, Array], express: bool
+    ) -> AsyncIterator[Worker]:
+        if express:
+            running = self._express.run(job, arrays, express)
+        else:
+            address = await self._free_worker(job)
+            threads = 1 if job.small else self._threads[address]
+            running = self._seats[address].run(job, arrays, threads)
+        async with running as worker:
+            yield worker
+
+    async def close(self) -> None:
+        if self._following is not None:
+            self._following.cancel()
+        await asyncio.gather(self._express.close(), *(s.close() for s in self._seats.values()))
+        await self._disconnect()
+
+    async def _free_worker(self, job: Job) -> str:
+        """Waits only while a worker is starting, or its loss has yet to shorten `slots`."""
+        last_seen = time.monotonic()
+        while True:
+            filled = {address: seat for address, seat in self._seats.items() if seat.filled}
+            if free := [address for address, seat in filled.items() if not seat.busy]:
+                return max(free, key=lambda address: filled[address].merit(job))
+            if filled:
+                last_seen = time.monotonic()
+            elif time.monotonic() - last_seen > EMPTY_SECONDS:
+                raise CallError(grpc.StatusCode.UNAVAILABLE, "The cluster has no workers.")
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def _follow(self, resized: Callable[[int], None]) -> None:
+        while True:
+            self.slots = max(len(self._seats), 1)
+            resized(self.slots)
+            await asyncio.sleep(ROLL_CALL_SECONDS)
+            try:
+                await self._roll_call()
+            except Exception as error:  # A Dask client that has closed raises errors of any type.
+                log.warning("scheduler does not answer", error=repr(error))
+                await self._disconnect()
+
+    async def _roll_call(self) -> None:
+        if self._client is None:
+            self._client = await Client(self._address, asynchronous=True, set_as_default=False)
+        present = await self._client.nthreads()
+        for address in self._seats.keys() - present.keys():
+            log.warning("Dask worker left", address=address)
+            await self._seats.pop(address).close()
+        self._threads = present
+        for address in present.keys() - self._seats.keys():
+            log.info("Dask worker joined", address=address, threads=present[address])
+            self._seats[address] = Seat(partial(self._hosted, address), self._warm_up_seconds)
+
+    async def _disconnect(self) -> None:
+        if (client := self._client) is not None:
+            self._client = None
+            await client.close()
+
+    @asynccontextmanager
+    async def _hosted(self, address: str, wait: float) -> AsyncIterator[Channel]:
+        """Starts a worker process on a Dask worker, for the length of the block."""
+        if (client := self._client) is None:
+            raise WorkerLostError("The scheduler does not answer.")
+        try:
+            version = (await client.run(host.install, workers=[address]))[address]
+        except Exception as error:  # Whatever the worker raised, such as an ImportError.
+            raise WorkerLostError(f"{address} cannot run lsqfront: {error!r}") from None
+        if version != lsqfront.__version__:
+            raise WorkerLostError(f"{address} has lsqfront {version}, not {lsqfront.__version__}.")
+        comm = await connect(address, **client.security.get_connection_args("client"))
+        async with Channel.over(comm) as channel:
+            setup = {"limits": asdict(self._limits), "warm_up": self._warm_up_seconds > 0}
+            await comm.write({"op": host.OPERATION, "reply": False, "wait": wait, **setup})
+            yield channel

@@ -1,0 +1,157 @@
+"""The front end's hold on one worker process, on this machine or another."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Protocol
+
+import structlog
+from cachetools import LRUCache
+
+from lsqfront.arrays import Array
+from lsqfront.wire.arrays import raw_bytes
+from lsqfront_server.service import metrics
+from lsqfront_server.service.executor import FINAL, PROBLEMS_KEPT, Frame, Job, Kind, WorkerLostError
+
+CANCEL_SECONDS = 0.2
+"""How long a cancelled job has to stop by itself, which keeps its worker's caches."""
+
+log = structlog.get_logger()
+
+
+class Line(Protocol):
+    """Carries frames both ways. Closing it kills the worker at the other end."""
+
+    lost: asyncio.Event
+
+    @property
+    def closing(self) -> bool: ...
+
+    def send(self, kind: Kind, *pieces: bytes | memoryview) -> None: ...
+
+    async def drain(self) -> None:
+        """Returns when there is room to send more."""
+
+    async def receive(self) -> Frame:
+        """Raises `WorkerLostError` after the last frame."""
+
+    def close(self) -> None: ...
+
+
+class Worker:
+    """One process, and a `Task` for whichever job it holds."""
+
+    def __init__(self, link: Line) -> None:
+        self.link = link
+        self.problems: LRUCache[str, bool] = LRUCache(PROBLEMS_KEPT)
+        self._arrays: Mapping[str, Array] = {}
+        self._running = False
+
+    def begin(self, job: Job, arrays: Mapping[str, Array], threads: int) -> None:
+        self._arrays, self._running = arrays, True
+        self.problems[job.problem_key] = True
+        fields = vars(job) | {"threads": threads}
+        del fields["request"]
+        self.link.send(Kind.JOB, json.dumps(fields).encode() + b"\n", job.request)
+
+    async def receive(self) -> Frame:
+        while (frame := await self.link.receive()).kind is Kind.FETCH:
+            if (array := self._arrays.get(frame.body.decode())) is not None:
+                self.link.send(Kind.ARRAY, raw_bytes(array))
+        self._running = frame.kind not in FINAL
+        return frame
+
+    async def send(self, frame: Frame) -> None:
+        self.link.send(frame.kind, frame.body)
+        await self.link.drain()
+
+    async def end(self) -> None:
+        """Leaves the worker idle or dead."""
+        self._arrays = {}
+        if not self._running:
+            return
+        self.link.send(Kind.CANCEL)
+        try:
+            with suppress(TimeoutError, WorkerLostError):
+                async with asyncio.timeout(CANCEL_SECONDS):
+                    while self._running:
+                        await self.receive()
+        finally:
+            if self._running:
+                self.link.close()
+
+
+class Seat:
+    """Keeps one worker alive. `start` makes one, given the seconds it may spend warming up."""
+
+    def __init__(
+        self, start: Callable[[float], AbstractAsyncContextManager[Line]], warm_up_seconds: float
+    ) -> None:
+        self.busy = False
+        self.worker: Worker | None = None
+        self.description = ""
+        self._start = start
+        self._changed = asyncio.Event()
+        self._failures = 0
+        self._keeper = asyncio.create_task(self._keep_filled(warm_up_seconds))
+
+    @property
+    def filled(self) -> bool:
+        return self.worker is not None and not self.worker.link.closing
+
+    def merit(self, job: Job) -> int:
+        """Highest for a worker that knows the job's problem."""
+        return 0 if self.worker is None else 1 + (job.problem_key in self.worker.problems)
+
+    async def ready(self) -> Worker:
+        failures = self._failures
+        while self.worker is None or self.worker.link.closing:
+            if self._failures > failures:
+                raise WorkerLostError
+            self._changed.clear()
+            await self._changed.wait()
+        return self.worker
+
+    @asynccontextmanager
+    async def run(
+        self, job: Job, arrays: Mapping[str, Array], threads: int
+    ) -> AsyncIterator[Worker]:
+        self.busy = True
+        try:
+            worker = await self.ready()
+            worker.begin(job, arrays, threads)
+            try:
+                yield worker
+            finally:
+                await worker.end()
+        finally:
+            self.busy = False
+
+    async def close(self) -> None:
+        self._keeper.cancel()
+        await asyncio.wait([self._keeper])
+
+    async def _keep_filled(self, wait: float) -> None:
+        while True:
+            try:
+                await self._live(wait)
+            except (OSError, WorkerLostError) as error:
+                log.error("worker did not start", error=repr(error))
+                self._failures += 1
+                self._changed.set()
+                await asyncio.sleep(0.5)
+            metrics.WORKER_RESTARTS.inc()
+            wait = 0.0
+
+    async def _live(self, wait: float) -> None:
+        async with self._start(wait) as link:
+            self.description = (await link.receive()).body.decode()
+            self.worker = Worker(link)
+            self._changed.set()
+            try:
+                await link.lost.wait()
+            finally:
+                self.worker = None
