@@ -26,11 +26,10 @@ from lsqfront.problem import (
 )
 from lsqfront.solution import Minimum, Solution
 
-__all__ = ["FIT", "Callback", "NonlinearProblem", "merge_starts"]
-
 FIT = "fit"
 """The name of the nonlinear term."""
 LOSSES = ("squared", "huber", "cauchy")
+MAX_STARTS = 100_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)

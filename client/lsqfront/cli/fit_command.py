@@ -29,7 +29,7 @@ _VARIABLE = re.compile(r"(?<![\w.])[^\W\d]\w*(?![\w.]|\s*\()")
 
 
 @dataclass(frozen=True)
-class Model:
+class Regression:
     problem: AnyProblem
     names: Sequence[str]
     rows: int
@@ -134,7 +134,7 @@ def _complete_rows(table: Table, columns: Sequence[Column]) -> Array:
 
 def _linear_model(
     table: Table, response: Column, inputs: Sequence[Column], degree: int, intercept: bool
-) -> Model:
+) -> Regression:
     values = _complete_rows(table, [response, *inputs])
     observed, features = values[:, 0], {"intercept": np.ones(len(values))} if intercept else {}
     for column, given in zip(inputs, values[:, 1:].T, strict=True):
@@ -148,10 +148,10 @@ def _linear_model(
         pictures.draw_fit(path, across, observed, design @ x, label, response.name)
 
     problem = lf.Problem({"fit": lf.Term(design, observed), "size": size})
-    return Model(problem, list(features), len(values), draw)
+    return Regression(problem, list(features), len(values), draw)
 
 
-def _filter_model(table: Table, response: Column, driver: Column, window: int) -> Model:
+def _filter_model(table: Table, response: Column, driver: Column, window: int) -> Regression:
     inputs, observed = table.numbers(driver), table.numbers(response, gaps=True)
     problem = lf.models.moving_average(inputs, observed, window)
 
@@ -160,7 +160,7 @@ def _filter_model(table: Table, response: Column, driver: Column, window: int) -
         pictures.draw_fit(path, rows, observed, predicted, "row", response.name)
 
     names = [f"lag {lag}" for lag in range(window)]
-    return Model(problem, names, problem.terms["fit"].observed_rows, draw)
+    return Regression(problem, names, problem.terms["fit"].observed_rows, draw)
 
 
 def _formula_model(
@@ -171,7 +171,7 @@ def _formula_model(
     loss: str,
     scale: float,
     job: Job,
-) -> Model:
+) -> Regression:
     start = _parameters(starts)
     *left, right = re.split(r"(?<![<>=!])=(?!=)", formula, maxsplit=1)
     if y and left:
@@ -206,7 +206,7 @@ def _formula_model(
         across, label = (data[inputs[0]], inputs[0]) if len(inputs) == 1 else (fitted, "fit")
         pictures.draw_fit(path, across, data[explained], fitted, label, columns[explained].name)
 
-    return Model(problem, list(start), len(values), draw if explained in data else None)
+    return Regression(problem, list(start), len(values), draw if explained in data else None)
 
 
 def _parameters(starts: Sequence[str]) -> dict[str, float]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -20,15 +20,12 @@ from lsqfront.cli.progress import showing
 from lsqfront.requests import AnyProblem
 from lsqfront.rules import Rule
 
-if TYPE_CHECKING:
-    from lsqfront.front import Front
-
 
 @dataclass(frozen=True)
 class Outcome:
     solution: lf.Solution | None
     """None after a sweep whose curve has no knee."""
-    front: Front | None = None
+    front: lf.Front | None = None
 
     def answer(self) -> lf.Solution:
         """The solution, for a command that has been asked to write it."""
@@ -115,7 +112,7 @@ class Job:
         if failed := sum(not point.status.ok for point in points):
             raise click.ClickException(f"{failed} of {len(points)} points are not solved.")
 
-    def _write(self, front: Front) -> None:
+    def _write(self, front: lf.Front) -> None:
         for path in self.curve:
             (front.to_csv if path.suffix.lower() == ".csv" else front.plot)(path)
         if self.report:
@@ -124,7 +121,7 @@ class Job:
             front.save(self.save)
 
 
-def followed(sweep: lf.Sweep, term: str) -> Front:
+def followed(sweep: lf.Sweep, term: str) -> lf.Front:
     """The sweep's front, with progress shown as its points arrive."""
     with sweep, showing("Sweeping", sweep.count) as update:
         for point in sweep:

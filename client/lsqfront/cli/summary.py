@@ -5,15 +5,13 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 import numpy as np
 
 from lsqfront.solution import Solution
-
-if TYPE_CHECKING:
-    from lsqfront.front import Front
+from lsqfront.tradeoff.front import Front
 
 SHOWN_ROWS = 60
 

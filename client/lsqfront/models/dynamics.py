@@ -10,7 +10,7 @@ import numpy as np
 
 from lsqfront.arrays import Array, as_finite, as_real, frozen, require_finite
 from lsqfront.errors import ProblemError
-from lsqfront.ops.dynamics import Dynamics, as_matrices, as_times, each
+from lsqfront.ops.dynamics import Dynamics, apply_each, as_matrices, as_times
 from lsqfront.problem import Block, Equality, Problem, Term, naming
 
 
@@ -59,7 +59,7 @@ def trajectory(
         root = _square_root(state_cost, "state_cost", layout.steps + 1, layout.states)
         if reference is not None:
             rows = _rows(reference, "reference", layout.steps + 1, layout.states)
-            reference = frozen(each(root, rows).ravel())
+            reference = frozen(apply_each(root, rows).ravel())
         terms["state"] = Term(dynamics.outputs(root), reference)
     elif reference is not None:
         raise ProblemError("A reference needs a state_cost, which prices the distance from it.")

@@ -113,7 +113,7 @@ class Dynamics(Operator):
 
     @property
     def entries(self) -> float:
-        return self.shape[0] + _count(self.A, self.steps) + _count(self.B, self.steps)
+        return self.shape[0] + _nonzeros(self.A, self.steps) + _nonzeros(self.B, self.steps)
 
     def outputs(self, C: Any, times: Any = None, source: str = "state") -> Outputs:
         """C times the state, or the input, of this trajectory at `times` or at every time."""
@@ -121,13 +121,13 @@ class Dynamics(Operator):
 
     def apply(self, x: Array) -> Array:
         states, inputs = self.layout.read(x, "state"), self.layout.read(x, "input")
-        return (states[1:] - each(self.A, states[:-1]) - each(self.B, inputs)).ravel()
+        return (states[1:] - apply_each(self.A, states[:-1]) - apply_each(self.B, inputs)).ravel()
 
     def adjoint(self, y: Array) -> Array:
         rows = y.reshape(self.steps, -1)
         states = np.pad(rows, ((1, 0), (0, 0)))
-        states[:-1] -= each(self.A.mT, rows)
-        return self.layout.joined(states, -each(self.B.mT, rows))
+        states[:-1] -= apply_each(self.A.mT, rows)
+        return self.layout.joined(states, -apply_each(self.B.mT, rows))
 
     def to_sparse(self) -> Sparse:
         times = np.arange(self.steps)
@@ -181,14 +181,14 @@ class Outputs(Operator):
 
     @property
     def entries(self) -> float:
-        return _count(self.C, self.count)
+        return _nonzeros(self.C, self.count)
 
     def apply(self, x: Array) -> Array:
         times = slice(None) if self.times is None else self.times
-        return each(self.C, self.layout.read(x, self.source, times)).ravel()
+        return apply_each(self.C, self.layout.read(x, self.source, times)).ravel()
 
     def adjoint(self, y: Array) -> Array:
-        pulled = each(self.C.mT, y.reshape(self.count, -1))
+        pulled = apply_each(self.C.mT, y.reshape(self.count, -1))
         x = np.zeros(self.layout.size, pulled.dtype)
         np.add.at(x, self._columns().ravel(), pulled.ravel())
         return x
@@ -213,7 +213,7 @@ class Outputs(Operator):
         return self.layout.columns(self.source, times)
 
 
-def each(matrices: Array, rows: Array) -> Array:
+def apply_each(matrices: Array, rows: Array) -> Array:
     """Each row times its own matrix of a stack, or times the one matrix."""
     if matrices.ndim == 2:
         return np.dot(rows, matrices.T)
@@ -252,5 +252,5 @@ def as_matrices(values: Any, what: str, count: int) -> Array:
     return matrices
 
 
-def _count(matrices: Array, times: int) -> float:
+def _nonzeros(matrices: Array, times: int) -> float:
     return float(np.count_nonzero(matrices)) * (times if matrices.ndim == 2 else 1)

@@ -66,7 +66,7 @@ class GridDifferences(Operator):
 
     def to_sparse(self) -> Sparse:
         rows, columns = self.shape
-        index_type = np.int32 if max(2 * rows, columns) < 2**31 else np.int64
+        index_type = sp.get_index_dtype(maxval=max(2 * rows, columns))
         cells = np.arange(columns, dtype=index_type).reshape(self.grid)
         pairs = np.empty((rows, 2), index_type)
         for earlier, later, block in self._blocks(pairs):

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import as_strided
 from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
-from lsqfront.ops.dynamics import each
+from lsqfront.ops.dynamics import apply_each
 from lsqfront_server.engine.dynamics.pieces import Pieces, pairs_of, runs
 from lsqfront_server.engine.dynamics.precision import Wide, coarse, wide
 from lsqfront_server.engine.dynamics.structure import Rows
@@ -105,7 +105,7 @@ class KnotSystem:
         product = rounded(product)
         product[:, :n] += path[:, n:]
         product[:, n:] += path[:, :n]
-        reached = each(self._rows.C[:, None], path[self._knots, n:])[:, 0]
+        reached = apply_each(self._rows.C[:, None], path[self._knots, n:])[:, 0]
         return side - np.append(product, reached - rounded(self._slack) * z)
 
     def coarse_error(self, side: Array, vector: Array) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront.ops.dynamics import each
+from lsqfront.ops.dynamics import apply_each
 from lsqfront_server.engine.dynamics.pieces import Pieces, Trace, block_of
 from lsqfront_server.engine.dynamics.precision import Wide, coarse, definite_inverse, wide
 from lsqfront_server.engine.dynamics.structure import Running, Structure
@@ -35,7 +35,7 @@ class Stepwise(Pieces):
                     weighted = weighted * cost.row_weights[:, None]
                 costs[cost.source] = costs[cost.source] + weighted @ cost.C
                 if reference is not None:
-                    self._pulls[cost.source] += each(weighted, reference)
+                    self._pulls[cost.source] += apply_each(weighted, reference)
         self._Q, self.final_cost = _at(costs["state"], slice(-1)), _at(costs["state"], -1)
         self._compliance, self.blur = definite_inverse(costs["input"], "some input has no cost")
 
@@ -52,28 +52,36 @@ class Stepwise(Pieces):
     def act(self, pairs: Array, coarsely: bool) -> Array:
         states, costates = np.hsplit(pairs, 2)
         rounded = coarse if coarsely else wide
-        inputs = each(rounded(self._compliance), rounded(each(self._B.mT, costates)))
-        pulled = each(rounded(self._Q), states) - each(self._A.mT, costates)
-        return np.hstack([pulled, -each(self._A, states) - each(self._B, inputs)])
+        inputs = apply_each(rounded(self._compliance), rounded(apply_each(self._B.mT, costates)))
+        pulled = apply_each(rounded(self._Q), states) - apply_each(self._A.mT, costates)
+        return np.hstack([pulled, -apply_each(self._A, states) - apply_each(self._B, inputs)])
 
     def forcing(self) -> Array:
-        pushed = self._drift + each(self._B, each(self._compliance, self._pulls["input"]))
+        pushed = self._drift + apply_each(
+            self._B, apply_each(self._compliance, self._pulls["input"])
+        )
         return np.hstack([np.pad(pushed, ((1, 0), (0, 0))), self._pulls["state"]])
 
     def norms(self, path: Array, is_change: bool) -> Array:
         costates, states = np.hsplit(np.asarray(path, float), 2)
-        pull = each(self._B.mT, costates[1:]) + (0 if is_change else self._pulls["input"])
-        return self._block_norms(states, each(self._compliance.astype(float), pull.astype(float)))
+        pull = apply_each(self._B.mT, costates[1:]) + (0 if is_change else self._pulls["input"])
+        return self._block_norms(
+            states, apply_each(self._compliance.astype(float), pull.astype(float))
+        )
 
     def trace(self, path: Array) -> Trace:
         costates, states = np.hsplit(path, 2)
-        inputs = each(self._compliance, each(self._B.mT, costates[1:]) + self._pulls["input"])
+        inputs = apply_each(
+            self._compliance, apply_each(self._B.mT, costates[1:]) + self._pulls["input"]
+        )
         sources = {"state": states.astype(float), "input": inputs.astype(float)}
         costs = np.zeros(len(self._running))
         for index, (cost, reference) in enumerate(
             zip(self._running, self._references, strict=True)
         ):
-            misfit = each(cost.C, sources[cost.source]) - (0 if reference is None else reference)
+            misfit = apply_each(cost.C, sources[cost.source]) - (
+                0 if reference is None else reference
+            )
             weighted = misfit if cost.row_weights is None else cost.row_weights * misfit
             costs[index] = np.vdot(misfit, weighted)
         sizes = self._block_norms(*sources.values())

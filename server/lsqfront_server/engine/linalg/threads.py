@@ -24,6 +24,8 @@ kernel = numba.njit(**_OPTIONS, fastmath={"contract"})
 """Lets the compiler fuse a multiplication and an addition."""
 summing_kernel = numba.njit(**_OPTIONS, fastmath={"contract", "reassoc"})
 """Also lets it reorder additions, which vectorises a sum but would spoil a difference."""
+inlined = numba.njit(inline="always")
+"""For a helper that is copied into each kernel that calls it, and takes on its options."""
 unsigned = np.uint64
 """For a computed index: the check for a negative one would stop a loop from vectorising."""
 

@@ -224,7 +224,7 @@ def _spectrum(term: Part, row_weight: float) -> _Spectrum:
     if isinstance(operator, Convolution) and _is_symmetric(operator):
         total = float(np.abs(operator.kernel).sum())
         if 1e-40 < total < 1e40:
-            values = _blur_spectrum(operator).ravel()
+            values = _blur_eigenvalues(operator).ravel()
             values[np.abs(values) <= 2 * EPS * total] = 0
             return _Spectrum(values, row_weight, TRANSFORM_ERROR * total)
     raise Unsuited(f"the cosine transform does not make {term.name!r} diagonal")
@@ -239,7 +239,7 @@ def _is_symmetric(blur: Convolution) -> bool:
     )
 
 
-def _blur_spectrum(blur: Convolution) -> Array:
+def _blur_eigenvalues(blur: Convolution) -> Array:
     """Reflection makes the grid periodic at twice its size, where the kernel's FFT is real."""
     values = blur.kernel
     for side in blur.grid:

@@ -20,7 +20,7 @@ from lsqfront.ops import Identity
 from lsqfront.ops.grid import GridDifferences
 from lsqfront_server.engine.linalg.cg import EigenvalueMemory, conjugate_gradients
 from lsqfront_server.engine.linalg.multigrid.field import Equation, Field, merged, overlaid
-from lsqfront_server.engine.linalg.multigrid.iteration import GridIteration, Layout
+from lsqfront_server.engine.linalg.multigrid.iteration import GridIteration, GridLayout
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets
 from lsqfront_server.engine.weights import Weights
@@ -37,7 +37,7 @@ class Multigrid(Method):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.smooth, differences = _find_differences(model)
-        self.layout = Layout(differences.grid, differences.diagonals)
+        self.layout = GridLayout(differences.grid, differences.diagonals)
         self.eigenvalues = EigenvalueMemory()
         self._idle: dict[type, list[GridIteration]] = defaultdict(list)
         self._fields: WeakKeyDictionary[Targets, dict[int, Field]] = WeakKeyDictionary()
@@ -179,7 +179,7 @@ class _GridSystem(System):
         return costs
 
 
-def _assumed_eigenvalue(layout: Layout) -> float:
+def _assumed_eigenvalue(layout: GridLayout) -> float:
     """The smallest eigenvalue of the preconditioned operator, until CG measures less.
 
     The cycle only imitates diagonals, to within a factor of 3. A thin grid gets the same margin,

@@ -138,9 +138,8 @@ class Steering(System):
 
     def _costs(self, targets: Targets, refined: Refined, values: Array, misses: Array) -> Array:
         structure, terms = self._structure, self._method.model.terms
-        costs = np.bincount([cost.term for cost in structure.running], refined.trace.running_costs)[
-            :-1
-        ]
+        owners = [cost.term for cost in structure.running]
+        costs = np.bincount(owners, refined.trace.running_costs)[:-1]  # The last is ‖x‖².
         for index, places in structure.places.items():
             if index < len(terms):
                 misfit = misses[places] + (values[places] - structure.side(targets, index))

@@ -21,7 +21,7 @@ from lsqfront_server.engine.nonlinear.steps.linearised import Domain, column_nor
 _BATCH_ENTRIES = 1 << 22
 
 
-class Layout:
+class JacobianLayout:
     """A Jacobian's entries as a dense table with a row for each unknown."""
 
     def __init__(self, size: int) -> None:
@@ -45,7 +45,7 @@ class Layout:
             )
 
 
-class SparseLayout(Layout):
+class SparseLayout(JacobianLayout):
     """The entries in the order of a CSR pattern."""
 
     def __init__(self, pattern: Sparse) -> None:
@@ -72,7 +72,9 @@ class SparseLayout(Layout):
 
 
 class Differenced(Calls):
-    def __init__(self, callback: Callback, layout: Layout, box: Domain, memory_bytes: int) -> None:
+    def __init__(
+        self, callback: Callback, layout: JacobianLayout, box: Domain, memory_bytes: int
+    ) -> None:
         super().__init__(callback)
         self._layout, self._box, self._memory_bytes = layout, box, memory_bytes
         self._is_central = False

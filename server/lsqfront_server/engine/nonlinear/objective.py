@@ -62,7 +62,7 @@ class Objective:
 
 
 def robust(values: Array, problem: NonlinearProblem) -> tuple[Array, Array]:
-    """Residuals whose squares are the problem's loss, and their slopes by the plain ones."""
+    """Residuals whose squares are the Huber or Cauchy loss, and their slopes by the plain ones."""
     scale = problem.loss_scale
     sizes = np.abs(values) / scale
     if problem.loss == "huber":
@@ -70,7 +70,7 @@ def robust(values: Array, problem: NonlinearProblem) -> tuple[Array, Array]:
         roots = np.sqrt(2 * sizes - 1)
         slopes = 1 / roots
     else:
-        is_plain = (sizes < 1e-9) | (problem.loss == "squared")
+        is_plain = sizes < 1e-9
         roots = np.sqrt(np.logaddexp(0, 2 * np.log(sizes)))
         slopes = 1 / ((sizes + 1 / sizes) * roots)
     softened = np.where(is_plain, values, np.copysign(scale * roots, values))

@@ -35,12 +35,9 @@ class Sampled(Calls):
         # Opposite pairs keep curvature out of the slopes, and a fixed cloud keeps the cost smooth.
         half = np.random.default_rng(seed).uniform(-1, 1, (2 * widths.size + 16, widths.size))
         self._cloud = np.vstack([half, -half])
-        self._widths, self._box, self._memory_bytes = (
-            np.where(widths > 0, widths, 1),
-            box,
-            memory_bytes,
-        )
-        self._radius, self._is_final = _FIRST_RADIUS, False
+        self._widths = np.where(widths > 0, widths, 1)
+        self._box, self._memory_bytes = box, memory_bytes
+        self._radius = _FIRST_RADIUS
         self._x, self._slopes, self._misfit = widths, widths, math.inf
 
     def values(self, x: Array) -> Array:

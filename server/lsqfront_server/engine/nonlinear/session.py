@@ -12,13 +12,13 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.callback import Callback
 from lsqfront.errors import ProblemError
-from lsqfront.nonlinear import FIT, NonlinearProblem, merge_starts
+from lsqfront.nonlinear import FIT, MAX_STARTS, NonlinearProblem, merge_starts
 from lsqfront.ops import Matrix
 from lsqfront.requests import Options
 from lsqfront.solution import Minimum, Progress, Solution, Status
 from lsqfront_server.engine.model import Model, Part
 from lsqfront_server.engine.nonlinear.diagnosis import BadStartError
-from lsqfront_server.engine.nonlinear.differences import Differenced, Layout, SparseLayout
+from lsqfront_server.engine.nonlinear.differences import Differenced, JacobianLayout, SparseLayout
 from lsqfront_server.engine.nonlinear.formula.compiled import Formula
 from lsqfront_server.engine.nonlinear.linear_parts import (
     FeasibleSet,
@@ -34,7 +34,6 @@ from lsqfront_server.engine.nonlinear.steps.linearised import Domain
 from lsqfront_server.engine.weights import Weights
 
 METHODS = ("levenberg-marquardt", "gauss-newton")
-MAX_STARTS = 100_000
 
 
 class NonlinearSession:
@@ -124,9 +123,9 @@ class NonlinearSession:
         return Differenced(self._callback, self._layout, box, self._memory_bytes)
 
     @cached_property
-    def _layout(self) -> Layout:
+    def _layout(self) -> JacobianLayout:
         sparsity = self.problem.sparsity
-        return Layout(self.problem.size) if sparsity is None else SparseLayout(sparsity)
+        return JacobianLayout(self.problem.size) if sparsity is None else SparseLayout(sparsity)
 
     def _feasible_set(self, weights: Mapping[str, float]) -> FeasibleSet:
         first = next((name for name in self.problem.terms if weights[name] == math.inf), None)

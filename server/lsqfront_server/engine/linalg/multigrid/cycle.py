@@ -11,13 +11,12 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.linalg.multigrid.line import solve_line
 from lsqfront_server.engine.linalg.multigrid.slabs import over_slabs
-from lsqfront_server.engine.linalg.threads import kernel, summing_kernel, unsigned
+from lsqfront_server.engine.linalg.threads import inlined, kernel, summing_kernel, unsigned
 
 RED = 0
 MARGIN = 8
@@ -199,7 +198,7 @@ def _neighbourhood(slabs: Array, rows: Array, size: int, colour: int, i: int, j:
     return 1 - colour, (i + j + colour) & 1, j + 1, rings, links
 
 
-@numba.njit(inline="always")
+@inlined
 def _pull(values: Array, columns: Array, usual: Any, at: Any, k: int) -> Any:
     """The sum of conductance times neighbour, over one cell's six neighbours."""
     other, parity, j, (ring, before, after), (area, back, ahead, up, down) = at

@@ -22,7 +22,7 @@ from lsqfront_server.engine.model import EPS
 SHORT_ROW = 48
 
 
-class Layout:
+class GridLayout:
     """Maps flat vectors to the kernels' three axes, with rows long enough to vectorise."""
 
     def __init__(self, grid: tuple[int, ...], diagonals: bool) -> None:
@@ -61,7 +61,7 @@ class Layout:
 class GridIteration(Iteration):
     """The work arrays for one solve at a time. `pose` readies them for another."""
 
-    def __init__(self, layout: Layout, dtype: Any) -> None:
+    def __init__(self, layout: GridLayout, dtype: Any) -> None:
         self.reach = 3e-6 if dtype == np.float32 else 1e-13
         self._layout, self._shape = layout, layout.shape
         self._cycle = Cycle(layout.shape, layout.stiffness, dtype)
