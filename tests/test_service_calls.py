@@ -170,6 +170,22 @@ def test_a_function_s_exception_reaches_the_caller_as_it_is(remote, error):
     assert caught.value is error
 
 
+def test_an_asyncio_front_outlives_its_solver(server_address):
+    gains = np.logspace(0, -4, 3000)
+    b = gains**1.3 + 1e-2 * np.random.default_rng(0).standard_normal(3000)
+    terms = {"fit": lf.Term(sp.diags_array(gains), b), "size": lf.Term(sp.eye_array(3000))}
+
+    async def scenario():
+        async with aio.connect(server_address) as solver:
+            sweep = solver.sweep(lf.Problem(terms), "size", np.logspace(-7, 0, 15))
+            assert len([point async for point in sweep]) == 15
+        front = await sweep.front()
+        assert len(front) == 15 and front.knee.x is None
+        assert await sweep.front() is front
+
+    asyncio.run(scenario())
+
+
 def test_the_asyncio_client(server_address):
     b = np.arange(1.0, 50_001.0)
     problem = shrinkage(b)

@@ -158,6 +158,7 @@ class AsyncSweep:
         self._step: asyncio.Future[Solution | None] | None = None
         self._cancelled = False
         self._failure: BaseException | None = None
+        self._front: Front | None = None
 
     def __aiter__(self) -> Self:
         return self
@@ -188,10 +189,15 @@ class AsyncSweep:
         """Waits for the points still to come, and returns them all, ordered by weight."""
         if self._failure is not None and not self._cancelled:
             raise RuntimeError("The sweep was cut short; cancel() accepts that.") from self._failure
-        async for _ in self:
-            pass
-        request = self._record.knee_request()
-        return self._record.front(await _only(self._run(request)) if request else None)
+        if self._front is None:
+            async for _ in self:
+                pass
+            knee = None
+            with suppress(ConnectionError):  # As in `Sweep.front`.
+                if request := self._record.knee_request():
+                    knee = await _only(self._run(request))
+            self._front = self._record.front(knee)
+        return self._front
 
     async def __aenter__(self) -> Self:
         return self

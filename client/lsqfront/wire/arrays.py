@@ -29,7 +29,7 @@ _DTYPES: dict[int, np.dtype[Any]] = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _WIDEST = {"f": np.dtype("<f8"), "c": np.dtype("<c16"), "i": np.dtype("<i8"), "u": np.dtype("<i8")}
-_MAX_AXES = 32
+MAX_AXES = 32
 
 
 def raw_bytes(array: Array) -> memoryview:
@@ -78,11 +78,11 @@ def read_array(message: Any, load: Load | None) -> Array:
     if not shape and not message.scalar:
         return flat
     if (
-        len(shape) > _MAX_AXES
+        len(shape) > MAX_AXES
         or math.prod(shape) != flat.size
         or math.prod(filter(None, shape)) >> 48
     ):
-        raise ProblemError(f"An array of shape {shape[:_MAX_AXES]} holds {flat.size} entries.")
+        raise ProblemError(f"An array of shape {shape[:MAX_AXES]} holds {flat.size} entries.")
     return flat.reshape(shape)
 
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lsqfront.errors import ProblemError
-from lsqfront.nonlinear import NonlinearProblem
+from lsqfront.nonlinear import MAX_STARTS, NonlinearProblem
 from lsqfront.ops import Operator
 from lsqfront.problem import Equality, Problem, Term
+from lsqfront.wire.arrays import MAX_AXES
 
 MAX_MESSAGE_BYTES = 8 << 20
 MAX_RESPONSE_BYTES = 64 << 20
@@ -18,8 +19,6 @@ MAX_NESTING = 32
 """Operators within operators."""
 MAX_PARTS = 50_000
 """Messages within one request: a term with a sparse matrix has about eight."""
-MAX_AXES = 32
-MAX_STARTS = 1_000_000
 JOB_MEMORY_SHARE = 0.7
 """Of the memory that a worker has; the rest is for its caches and libraries."""
 ROWS_PER_UNKNOWN = 16
