@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import cosdg, sindg
 
-from lsqfront.arrays import Array, as_real, as_shape, require_finite
+from lsqfront.arrays import Array, as_finite_real, as_real, as_shape
 from lsqfront.errors import ProblemError
 from lsqfront.ops.diagonal import Identity
 from lsqfront.ops.grid import GridDifferences
@@ -24,8 +24,7 @@ def tomography(sinogram: Any, degrees: Any, shape: Any, center: float | None = N
     down). So `sinogram` is the transpose of what scikit-image's `radon` returns. NaN readings
     are gaps. The terms are those of `line_integrals`.
     """
-    readings, angles = as_real(sinogram, "The sinogram"), as_real(degrees, "degrees")
-    require_finite(angles, "degrees")
+    readings, angles = as_real(sinogram, "The sinogram"), as_finite_real(degrees, "degrees")
     if readings.ndim != 2 or readings.size == 0 or angles.shape != readings.shape[:1]:
         raise ProblemError(
             f"The sinogram has shape {readings.shape} and degrees has shape {angles.shape}; give "

@@ -118,6 +118,14 @@ class Convolution(Operator):
         matrix.eliminate_zeros()
         return matrix
 
+    def is_cosine_diagonal(self, slack: float) -> bool:
+        """Whether the cosine transform diagonalises it, to this share of the kernel's weight."""
+        kernel = self.kernel
+        return self.boundary == "reflect" and all(
+            taps % 2 and abs(kernel - np.flip(kernel, axis)).sum() <= slack * abs(kernel).sum()
+            for axis, taps in enumerate(kernel.shape)
+        )
+
     def transfer(self, shape: tuple[int, ...]) -> Array:
         """The `rfftn` of the kernel, wrapped round a periodic grid with its centre at 0."""
         wrapped = np.zeros(shape)

@@ -21,9 +21,9 @@ from lsqfront.ops import Identity
 from lsqfront.ops.convolution import Convolution, fft_workers
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
+from lsqfront_server.engine.linalg.cg import Map
 from lsqfront_server.engine.linalg.edges import Edges
 from lsqfront_server.engine.linalg.preconditioning import (
-    Map,
     Preconditioner,
     multigrid_cycle,
     rescaling,
@@ -156,7 +156,7 @@ class Fourier:
             or (isinstance(core, Convolution | GridDifferences) and core.grid == self._grid)
             for core in cores
         )
-        if not is_uniform or all(map(_is_cosine_diagonal, blurs)):
+        if not is_uniform or all(blur.is_cosine_diagonal(1e-6) for blur in blurs):
             return None
         try:
             edges = Edges(self._grid, cores)
@@ -212,11 +212,3 @@ def _blur_spectrum(blur: Convolution) -> Array:
             values, np.cos(np.outer(lags, np.pi / side * np.arange(side))), (0, 0)
         )
     return np.asarray(values).clip(0)
-
-
-def _is_cosine_diagonal(blur: Convolution) -> bool:
-    kernel = blur.kernel
-    return blur.boundary == "reflect" and all(
-        taps % 2 and np.allclose(kernel, np.flip(kernel, axis), 0, 1e-6 * abs(kernel).max())
-        for axis, taps in enumerate(kernel.shape)
-    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -10,11 +9,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.linalg.cg import Map
 from lsqfront_server.engine.linalg.products import Products
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Model, norm
-
-Map = Callable[[Array], Array]
 
 MULTIGRID_FROM = 2000
 MULTIGRID_SHIFT = 1e-10

@@ -153,7 +153,7 @@ def require_room(model: Model) -> None:
 def iteration_limit(model: Model, is_limit: bool) -> int:
     """When to give up. A limit of the weights gets less, being often singular or nearly so."""
     affordable = max(WORK / _iteration_work(model), 2000)
-    return int(min(affordable / (20 if is_limit else 1), 50 * model.size + 200))
+    return int(min(affordable / (40 if is_limit else 1), 50 * model.size + 200))
 
 
 def worth_of_a_factor(model: Model) -> int:
