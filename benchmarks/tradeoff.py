@@ -49,7 +49,7 @@ def dense(solver, size=2000):
     rows, weights = 3 * size // 2, np.logspace(-6, 2, 100)
     mixing = scipy.linalg.toeplitz(0.99 ** np.arange(size)) / 200
     A = random.standard_normal((rows, size)) @ mixing
-    b = A @ random.standard_normal(size) + 0.1 * random.standard_normal(rows)
+    b = A @ random.standard_normal(size).cumsum() / 30 + 0.1 * random.standard_normal(rows)
 
     def ours(penalty):
         problem = lf.Problem({"fit": lf.Term(A, b), "size": lf.Term(penalty)})

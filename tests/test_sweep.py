@@ -156,3 +156,26 @@ def test_a_sweep_marks_unsolved_points_and_warns_once(solver):
 def test_bad_sweeps_are_named(solver, arguments, message):
     with pytest.raises(lf.ProblemError, match=message):
         solver.sweep(ill_posed(0).problem(), *arguments)
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_dense_ridge_sweep_is_within_its_estimates(local, seed):
+    curve = ill_posed(seed, rows=330 - 50 * seed, columns=250)
+    for point in local.sweep(curve.problem(), "size", np.logspace(-9, 3, 25), tol=1e-6):
+        weight = point.weights["size"]
+        assert relative_error(point.x, curve.x(weight)) <= point.error + 1e-11
+        assert point.costs["fit"] == pytest.approx(curve.fit(weight), rel=1e-6)
+        assert point.costs["size"] == pytest.approx(curve.size(weight), rel=1e-6)
+
+
+def test_a_large_surface_is_right():
+    """Large enough for the compiled passes over the basis."""
+    known = np.random.default_rng(0).random((400, 300)) < 0.5
+    problem = lf.models.restore_image(np.random.default_rng(1).random(known.shape), known)
+    fit, smooth = problem.terms["fit"], problem.terms["smooth"].A.to_sparse()
+    for point in lf.local().sweep(problem, {"smooth": [0.1, 1, 10], "size": [0.5, 1]}):
+        x, weights = point.x.ravel(), point.weights
+        gradient = known.ravel() * (x - fit.b) + weights["smooth"] * (smooth.T @ (smooth @ x))
+        # No eigenvalue is below the weight of ‖x‖², so the gradient bounds the error.
+        bound = np.linalg.norm(gradient + weights["size"] * x) / weights["size"]
+        assert bound <= 1e-6 * np.linalg.norm(x)

@@ -16,6 +16,8 @@ from lsqfront_server.engine.method import Method
 from lsqfront_server.engine.model import Model, Targets, norm
 
 MAX_VECTORS = 1000
+KERNELS_FROM = 100_000
+"""With this many unknowns the basis outgrows the cache, and each pass over it counts."""
 
 
 class Basis:
@@ -75,16 +77,15 @@ class Basis:
         return np.asarray(x)
 
     def _catch_up(self, active: list[int], method: Method) -> None:
-        vectors = self._vectors[: self.count]
         for index in active:
             if index not in self._terms:
                 self._terms[index] = _ProjectedTerm(self._gradient_at_origin(index))
-            term = self._terms[index]
-            fresh = vectors[len(term.pull) :]
-            if len(fresh) == 1:
-                term.extend(vectors, method.gram_product(index, fresh[0])[None])
-            elif len(fresh):
-                term.extend(vectors, np.array([method.gram_product(index, v) for v in fresh]))
+        for known in range(min(len(self._terms[index].pull) for index in active), self.count):
+            behind = [index for index in active if len(self._terms[index].pull) == known]
+            products = [method.gram_product(index, self._vectors[known]) for index in behind]
+            rows = _inner_products(self._vectors[: known + 1], products)
+            for index, row in zip(behind, rows, strict=True):
+                self._terms[index].extend(self._vectors[known], row)
 
     def _gradient_at_origin(self, index: int) -> Array | None:
         part, target = self._model.terms[index], self._targets.terms[index]
@@ -101,14 +102,19 @@ class _ProjectedTerm:
         self.gram = np.zeros((0, 0))
         self.pull = np.zeros(0)
 
-    def extend(self, vectors: Array, products: Array) -> None:
-        known, fresh = len(self.pull), len(products)
-        rows = products @ vectors.T
-        self.gram = np.pad(self.gram, (0, fresh))
-        self.gram[known:] = rows
-        self.gram[:, known:] = rows.T
-        pull = np.zeros(fresh) if self._gradient is None else vectors[known:] @ self._gradient
-        self.pull = np.concatenate([self.pull, pull])
+    def extend(self, vector: Array, row: Array) -> None:
+        self.gram = np.pad(self.gram, (0, 1))
+        self.gram[-1] = self.gram[:, -1] = row
+        self.pull = np.append(self.pull, 0.0 if self._gradient is None else vector @ self._gradient)
+
+
+def _inner_products(vectors: Array, others: list[Array]) -> Array:
+    """A row for each of the others."""
+    if vectors.shape[1] < KERNELS_FROM:
+        return np.asarray(np.array(others) @ vectors.T)
+    from lsqfront_server.engine.linalg import basis_kernels
+
+    return basis_kernels.inner_products(vectors, others)
 
 
 def _solve_semidefinite(matrix: Array, vector: Array) -> Array:

@@ -13,6 +13,7 @@ from lsqfront_server.engine.model import Model, Targets
 from lsqfront_server.engine.weights import Weights
 
 MAX_ANCHORS = 8
+VECTORS_PER_ITERATION = 12
 POLISH_UP_TO = 10_000
 """Up to this many unknowns a factor is cheap, so a single solve makes its own and polishes."""
 
@@ -58,7 +59,9 @@ class Driver(Chain):
             return system.solve(targets, goal)
         start = basis.project(weights.array, method)
         answer = system.solve(targets, replace(goal, start=start))
-        if answer.x is not None and answer.x is not start and answer.conflicts is None:
+        # Each vector slows all later passes, so a large basis takes only those that were dear.
+        is_dear = VECTORS_PER_ITERATION * answer.iterations >= basis.count
+        if answer.x is not None and answer.x is not start and answer.conflicts is None and is_dear:
             basis.add(answer.x, minus=start)
         return answer
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pkgutil
 
 from lsqfront.errors import ProblemError
+from lsqfront.ops import Convolution, Rays
 from lsqfront_server.engine.method import Method
 from lsqfront_server.engine.model import Model
 
@@ -63,6 +64,8 @@ def plan(model: Model, many: bool = False, forced: str | None = None) -> list[st
         names += ["lanczos"]
     if kinds & {"Convolution", "Rays"} or (model.size > LARGE and model.is_tangled):
         names += ["cg"]
+    if _is_too_full_to_factor(model):
+        return [*names, "lsqr"]
     is_sparse = model.size > LARGE and not any(part.is_dense for part in model.parts)
     names += ["cholesky", "kkt", *(["qr", "dense"] if is_sparse else ["dense", "qr"]), "cg", "lsqr"]
     return list(dict.fromkeys(names))
@@ -73,6 +76,16 @@ def build(name: str, model: Model) -> Method:
     kind = pkgutil.resolve_name(f"lsqfront_server.engine.methods.{METHODS[name]}")
     method: Method = kind(model)
     return method
+
+
+def _is_too_full_to_factor(model: Model) -> bool:
+    """A wide blur or a projection on a large image would take minutes to factor."""
+    return model.size > 20_000 and any(
+        isinstance(operator, Convolution | Rays)
+        and operator.entries > 30 * model.size
+        and max(operator.grid) < model.size
+        for operator in model.operators()
+    )
 
 
 def _checked(name: str, model: Model) -> str:

@@ -19,7 +19,7 @@ def samples() -> Iterator[Request]:
     yield _sweep(inpainting, "multigrid")
     yield _sweep(inpainting, "cholesky")
     yield _sweep(models.restore_image(image), "dct")
-    yield _sweep(models.restore_image(np.ones((320, 320))), "cholesky")
+    yield _sweep(models.restore_image(np.eye(320)), "cholesky")
     yield _sweep(models.smooth(np.sqrt(image.ravel())), "banded")
     import_module("lsqfront_server.engine.linalg.product_kernels")  # Only big problems run them.
     yield _sweep(models.tomography(image[:9], np.arange(9) * 20, image.shape), "cg")

@@ -1,8 +1,9 @@
 """Minimises a‖A₁x − b₁‖² + b‖A₂x − b₂‖² for dense matrices, at many weights.
 
 One generalised eigendecomposition of the two Gram matrices inverts the normal equations at any
-weights in O(n²). Each answer is refined against the matrices themselves. Weights at which the
-normal equations lose too much are declined, and go to QR.
+weights in O(n²). Each answer is refined against the matrices themselves, unless it is a ridge
+fit whose condition number already bounds its error within `tol`. Weights at which the normal
+equations lose too much are declined, and go to QR.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg.pencil import Pencil, dense_gram
+from lsqfront_server.engine.linalg.pencil import Pencil
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
 from lsqfront_server.engine.weights import Weights
@@ -22,6 +23,10 @@ from lsqfront_server.engine.weights import Weights
 MAX_UNKNOWNS = 8000
 MAX_CONDITION = 1e-3 / EPS
 MAX_STEPS = 6
+BOUND_FROM = 200
+"""With fewer unknowns, refining costs next to nothing and gains the last digits."""
+BACKWARD_ERROR = 64 * EPS
+"""Of forming a Gram matrix and diagonalising it, relative to its norm, with a wide margin."""
 
 
 class Spectral(Method):
@@ -34,12 +39,14 @@ class Spectral(Method):
         self._pair: _Pair | None = None
 
     def at(self, weights: Weights) -> System:
-        first, second, *others = [*np.flatnonzero(weights.array).tolist(), None, None]
-        if weights.is_limit or first is None or second is None or others[0] is not None:
-            raise Unsuited("it needs exactly two terms, at finite weights")
-        if self._pair is None or self._pair.indices != (first, second):
-            self._pair = _Pair(self.model, (first, second))
-        return _Diagonalised(self._pair, weights.array)
+        tiers = weights.tiers()
+        used = np.flatnonzero(np.sum(tiers, axis=0)).tolist()
+        if len(used) != 2:
+            raise Unsuited("it needs exactly two terms")
+        if self._pair is None or list(self._pair.indices) != used:
+            self._pair = _Pair(self.model, (used[0], used[1]))
+        # At a limit, either the first tier alone fixes x or the system declines as singular.
+        return _Diagonalised(self._pair, tiers[0])
 
     @property
     def nbytes(self) -> int:
@@ -52,11 +59,17 @@ class _Pair:
     def __init__(self, model: Model, indices: tuple[int, int]) -> None:
         self.model, self.indices = model, indices
         with np.errstate(over="ignore", under="ignore"):
-            grams = [dense_gram(model.terms[index]) for index in indices]
+            grams = [model.terms[index].dense_gram() for index in indices]
         self.diagonals = np.array([gram.diagonal() for gram in grams])
         sizes = self.diagonals.max(axis=1)
         if not ((sizes > 1e-150) & (sizes < 1e150)).all():
             raise Unsuited("the squares of the entries leave the range of float64")
+        self.is_ridge = (
+            len(model.terms) == 2
+            and model.size >= BOUND_FROM
+            and np.ptp(self.diagonals[1]) == 0
+            and np.count_nonzero(grams[1]) == model.size
+        )
         self.pencil = Pencil(*grams)
         self._pulls: WeakKeyDictionary[Targets, Array] = WeakKeyDictionary()
 
@@ -92,7 +105,10 @@ class _Diagonalised(System):
             condition = float(np.sum(self._weights @ scaled / spectrum))
         if len(spectrum) < model.size or not condition < MAX_CONDITION / math.sqrt(model.size):
             raise Unsuited("the normal equations are singular or nearly so")
-        x = vectors @ (self._weights @ pair.pulls(targets) / spectrum)
+        coordinates = self._weights @ pair.pulls(targets) / spectrum
+        if not goal.polish and (answer := self._as_ridge(coordinates, targets, goal)):
+            return answer
+        x = vectors @ coordinates
         previous, error = math.inf, math.inf
         for _ in range(MAX_STEPS):
             gradient, costs = model.descent(self._all_weights, targets, x)
@@ -112,6 +128,27 @@ class _Diagonalised(System):
         noise = norm(columns * x) + math.sqrt(condition * (self._all_weights @ costs))
         floor = EPS * reach * noise / norm(x) if x.any() else (math.inf if noise else 0.0)
         return Answer(x, error + floor, costs, rank=model.size)
+
+    def _as_ridge(self, coordinates: Array, targets: Targets, goal: Goal) -> Answer | None:
+        """Where Z is orthogonal, the spectrum gives the condition number and so an error bound."""
+        pair, spectrum = self._pair, self._spectrum
+        (fit, size), length = pair.indices, norm(coordinates)
+        data = targets.terms[fit]
+        if not pair.is_ridge or data is None or targets.terms[size] is not None or not length:
+            return None
+        energy, largest = data @ pair.model.terms[fit].weigh(data), pair.pencil.first.max()
+        perturbation = spectrum.max() + self._weights[0] * math.sqrt(largest * energy) / length
+        error = BACKWARD_ERROR * perturbation / spectrum.min()
+        costs = np.zeros(len(targets.terms))
+        costs[fit] = (
+            energy + (pair.pencil.first * coordinates - 2 * pair.pulls(targets)[0]) @ coordinates
+        )
+        costs[size] = length**2
+        cancellation = EPS * (energy + largest * length**2)
+        if error > goal.tol or cancellation > 1e-3 * goal.tol * costs[fit]:
+            return None
+        x = pair.pencil.vectors @ coordinates if goal.needs_x else None
+        return Answer(x, error, costs, rank=pair.model.size)
 
     def freedom(self, term: int) -> float | None:
         if term != self._pair.indices[0]:

@@ -22,6 +22,8 @@ from lsqfront_server.engine.tradeoff.scan import MAX_DECADES, MAX_ITERATIONS, Sc
 
 PRECISION = 2e-3
 """How closely an optimum is located, in the logarithm of the weight."""
+LIMITS_UP_TO = 500
+"""The limits tell a plateau from the curve's end, but with more unknowns may cost a sweep each."""
 BEND_STEP = 1.03
 """Curvature is measured between weights this factor above and below."""
 
@@ -166,7 +168,7 @@ def _cover(scan: Scan, is_low_enough: Callable[[], bool], per_decade: int) -> li
 
     Where points are costly, the walk down ends as soon as it may.
     """
-    if not scan.is_costly:
+    if not scan.is_costly and scan.job.session.problem.size <= LIMITS_UP_TO:
         for limit in scan.limits:
             scan.visit(limit)
     for _ in scan.walk(+1):
