@@ -65,6 +65,13 @@ def as_real(values: Any, what: str) -> Array:
     return array
 
 
+def as_finite_real(values: Any, what: str) -> Array:
+    """As `as_real`, refusing NaN and inf."""
+    array = as_real(values, what)
+    require_finite(array, what)
+    return array
+
+
 def require_finite(array: Array, what: str) -> None:
     finite = np.isfinite(array)
     if not finite.all():
@@ -109,7 +116,7 @@ def as_sparse(matrix: Any, what: str) -> Sparse:
     if not result.has_canonical_format:
         result = result.copy()
         result.sum_duplicates()
-    index_type = np.int32 if max(*result.shape, result.nnz) < 2**31 else np.int64
+    index_type = sp.get_index_dtype(maxval=max(*result.shape, result.nnz))
     result.data = frozen(result.data)
     result.indices = snapshot(result.indices, index_type)
     result.indptr = snapshot(result.indptr, index_type)

@@ -67,7 +67,7 @@ class PythonCallback(Callback):
         x = np.array(x)
         if not self.blocks:
             return x.reshape(self.shape)
-        return {name: x[at.span].reshape(at.shape)[()] for name, at in self.blocks.items()}
+        return {name: block.of(x) for name, block in self.blocks.items()}
 
 
 def _as_residuals(values: Any) -> Array:

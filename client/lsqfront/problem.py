@@ -15,12 +15,10 @@ from lsqfront.arrays import (
     Array,
     as_count,
     as_finite,
-    as_numbers,
     as_real,
     as_shape,
     assign,
     frozen,
-    require_finite,
     snapshot,
 )
 from lsqfront.errors import ProblemError
@@ -95,6 +93,10 @@ class Block:
     @property
     def span(self) -> slice:
         return slice(self.start, self.start + math.prod(self.shape))
+
+    def of(self, x: Array) -> Any:
+        """This block's entries of x, in its shape: a scalar where that is ()."""
+        return x.reshape(-1)[self.span].reshape(self.shape)[()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -289,8 +291,7 @@ def _checked_row_weights(values: Any, rows: int) -> Array | None:
     if type(values) is np.ndarray and values.dtype == bool:
         weights = snapshot(values, bool)  # A mask travels at one byte a row.
     else:
-        weights = as_numbers(_unmasked(values), "row_weights")
-        require_finite(weights, "row_weights")
+        weights = as_finite(_unmasked(values), "row_weights")
         if weights.dtype.kind == "c" or (weights < 0).any():
             raise ProblemError("row_weights must be real and cannot be negative.")
     if weights.size != rows:

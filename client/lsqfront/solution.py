@@ -75,8 +75,7 @@ class Solution:
             raise KeyError(f"No block named {name!r}; this problem has {list(self.blocks)}.")
         if self.x is None:
             raise KeyError(f"This point holds no x, so no {name!r}; use solutions=True.")
-        block = self.blocks[name]
-        return self.x.reshape(-1)[block.span].reshape(block.shape)[()]
+        return self.blocks[name].of(self.x)
 
     def __repr__(self) -> str:
         costs = ", ".join(f"{name}={cost:.6g}" for name, cost in self.costs.items())

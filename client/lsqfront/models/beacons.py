@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lsqfront.arrays import as_real, require_finite
+from lsqfront.arrays import as_finite_real, as_real, require_finite
 from lsqfront.errors import ProblemError
 from lsqfront.nonlinear import NonlinearProblem
 
@@ -18,8 +18,7 @@ def beacons(positions: Any, ranges: Any, start: Any = None) -> NonlinearProblem:
     equations that differences of squared ranges give. A multistart draws within range of the
     beacons.
     """
-    positions, ranges = as_real(positions, "positions"), as_real(ranges, "ranges").ravel()
-    require_finite(positions, "positions")
+    positions, ranges = as_finite_real(positions, "positions"), as_real(ranges, "ranges").ravel()
     if positions.ndim != 2 or len(positions) != ranges.size:
         raise ProblemError(
             f"positions has shape {positions.shape} for {ranges.size} ranges; "

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lsqfront.arrays import Array, as_finite, as_real, frozen, require_finite
+from lsqfront.arrays import Array, as_finite, as_finite_real, as_real, frozen
 from lsqfront.errors import ProblemError
 from lsqfront.ops.dynamics import Dynamics, apply_each, as_matrices, as_times
 from lsqfront.problem import Block, Equality, Problem, Term, naming
@@ -157,8 +157,7 @@ def _steering(
 
 def _rows(values: Any, what: str, count: int, width: int) -> Array:
     """A row for each time, from that, or from one row or one number that holds throughout."""
-    rows = as_real(values, what)
-    require_finite(rows, what)
+    rows = as_finite_real(values, what)
     if rows.ndim == 1 and width == 1:
         rows = rows[:, None]
     if rows.shape not in ((), (width,), (1, width), (count, width)):

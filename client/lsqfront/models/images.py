@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront import ops
-from lsqfront.arrays import Array, as_numbers, as_real, frozen, require_finite
+from lsqfront.arrays import Array, as_finite_real, as_numbers, as_real, frozen, require_finite
 from lsqfront.errors import ProblemError
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.problem import Problem, Term
@@ -83,8 +83,7 @@ def _fit_weights(pixels: Array, grid: tuple[int, ...], known: Any, pixel_weights
 def _as_mask(known: Any) -> Array:
     if type(known) is np.ndarray and known.dtype == bool:
         return known
-    marks = as_real(known, "known")
-    require_finite(marks, "known")
+    marks = as_finite_real(known, "known")
     if ((marks != 0) & (marks != marks.max(initial=0))).any():
         raise ProblemError(
             "known must be true or false at each pixel; "

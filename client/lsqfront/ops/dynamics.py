@@ -17,11 +17,11 @@ from lsqfront.arrays import (
     Array,
     Sparse,
     as_count,
+    as_finite_real,
     as_real,
     as_shape,
     assign,
     frozen,
-    require_finite,
 )
 from lsqfront.errors import ProblemError
 from lsqfront.ops.base import Operator
@@ -243,8 +243,7 @@ def as_times(values: Any, last: int = MAX_STEPS) -> Array:
 
 def as_matrices(values: Any, what: str, count: int) -> Array:
     """One real matrix, or a stack of `count`."""
-    matrices = as_real(values, what)
-    require_finite(matrices, what)
+    matrices = as_finite_real(values, what)
     if matrices.ndim < 2 or matrices.size == 0 or matrices.shape[:-2] not in ((), (count,)):
         raise ProblemError(
             f"{what} has shape {matrices.shape}; give one matrix, or a stack of {count}."

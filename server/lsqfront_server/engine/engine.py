@@ -14,7 +14,7 @@ from lsqfront_server.engine.ordering import visiting_order
 from lsqfront_server.engine.session import Job, Session
 
 MAX_CACHED_PROBLEMS = 32
-LARGE = 500_000
+TRIMS_CACHE_FROM = 500_000
 """A new problem with this many unknowns first clears most of the cache, so peaks do not add up."""
 MANY_POINTS = 4
 """From this many points on, work that all weights share is worth doing first."""
@@ -36,7 +36,7 @@ class Engine:
         """Yields each solution when it is ready."""
         with self._lock:
             session, _ = self._cache.get(request.problem, (None, 0))
-            if session is None and request.problem.size >= LARGE:
+            if session is None and request.problem.size >= TRIMS_CACHE_FROM:
                 self._trim(self._cache_bytes // 16)
         session = session or Session(request.problem, self._memory_bytes)
         report = progress or (lambda _: None)

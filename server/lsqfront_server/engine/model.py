@@ -44,6 +44,10 @@ class Part:
             return np.asarray(self.operator.values)
         return np.asarray(self.matrix.toarray())
 
+    def dense_or_csr(self) -> Array | Sparse:
+        """A without W: dense if it was given so, and otherwise CSR."""
+        return self.dense() if self.is_dense else self.matrix
+
     @cached_property
     def gram(self) -> Sparse:
         """AᵀWA as CSR."""
@@ -51,6 +55,19 @@ class Part:
         if self.row_weights is not None:
             weighted = sp.diags_array(self.row_weights.astype(float)) @ weighted
         return self.matrix.T.tocsr() @ weighted
+
+    def dense_gram(self) -> Array:
+        """AᵀWA as a dense array."""
+        if not self.is_dense:
+            return np.asarray(self.gram.toarray())
+        matrix = self.dense()
+        if self.row_weights is not None:
+            matrix = np.sqrt(self.row_weights, dtype=float)[:, None] * matrix
+        return np.asarray(matrix.T @ matrix)
+
+    def weight_diagonal(self) -> Array:
+        """W as a new array of floats, which are ones where there are no row weights."""
+        return self.weigh(np.ones(self.rows))
 
     def weigh(self, rows: Array) -> Array:
         return rows if self.row_weights is None else self.row_weights * rows

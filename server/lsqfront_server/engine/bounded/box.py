@@ -10,10 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.bounded.columns import (
-    ROUNDING,
-    magnitudes,
-)
+from lsqfront_server.engine.bounded.columns import ROUNDING, magnitudes
 from lsqfront_server.engine.model import Model, Targets, norm
 from lsqfront_server.engine.planner import SMALL
 from lsqfront_server.engine.weights import Weights
@@ -89,7 +86,7 @@ class Round:
         for weight, term, target in zip(
             self.weights.values, self.model.terms, self.targets.terms, strict=True
         ):
-            roots = math.sqrt(weight) * np.sqrt(term.weigh(np.ones(term.rows)))
+            roots = math.sqrt(weight) * np.sqrt(term.weight_diagonal())
             columns += magnitudes(term).adjoint(roots)
             data += 0.0 if target is None else norm(roots * target)
         return columns, data

@@ -38,7 +38,7 @@ class Magnitudes:
         self._operator = part.operator
         self._entries: Sparse | Array | None = None
         if is_explicit(part):
-            self._entries = abs(part.dense() if part.is_dense else part.matrix)
+            self._entries = abs(part.dense_or_csr())
 
     def apply(self, x: Array) -> Array:
         if self._entries is None:
@@ -137,14 +137,14 @@ class Restriction:
     def kept_rows(self, values: list[Array]) -> tuple[Array, ...]:
         """Values by constraint row, for the rows that were not dropped."""
         kept = (value[rows] for value, rows in zip(values, self._rows, strict=True))
-        return tuple(value for value, rows in zip(kept, self._rows, strict=True) if _any(rows))
+        return tuple(value for value, rows in zip(kept, self._rows, strict=True) if _has_rows(rows))
 
     def all_rows(self, values: tuple[Array | None, ...]) -> list[Array]:
         """The reverse of `kept_rows`, with zero in the dropped rows."""
         remaining = iter(values)
         spread = [np.zeros(part.rows) for part in self._whole.constraints]
         for whole, rows in zip(spread, self._rows, strict=True):
-            if _any(rows) and (value := next(remaining, None)) is not None:
+            if _has_rows(rows) and (value := next(remaining, None)) is not None:
                 whole[rows] = value
         return spread
 
@@ -174,7 +174,7 @@ class Springs(Restriction):
         if self.free.size in (0, self.model.size):
             return super().solve(weights, goal, step)
         stiffest = sum(
-            weight * (magnitudes(term).rows ** 2 * term.weigh(np.ones(term.rows))).max(initial=0.0)
+            weight * (magnitudes(term).rows ** 2 * term.weight_diagonal()).max(initial=0.0)
             for weight, term in zip(weights.values, self._whole.terms, strict=True)
         )
         targets = self.targets if step is None else replace(step, terms=(*step.terms, None))
@@ -198,5 +198,5 @@ def selection(indices: Array, size: int) -> Sparse:
     return sp.csr_array((np.ones(indices.size), indices, starts), shape=(indices.size, size))
 
 
-def _any(rows: Array | slice) -> bool:
+def _has_rows(rows: Array | slice) -> bool:
     return isinstance(rows, slice) or rows.size > 0

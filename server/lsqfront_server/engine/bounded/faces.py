@@ -204,7 +204,7 @@ class Face:
 def _residual(part: Part, target: Array | None, x: Array) -> Pair:
     if not is_explicit(part):
         return Pair.of(-part.misfit(x, target))
-    image = product(part.dense() if part.is_dense else part.matrix, Pair.of(-x))
+    image = product(part.dense_or_csr(), Pair.of(-x))
     return image if target is None else image + target
 
 

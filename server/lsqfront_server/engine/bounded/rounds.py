@@ -120,7 +120,7 @@ class _Rounds(System):
     def _minimise(self, round_: Round, goal: Goal) -> Optimum:
         """Sets aside the variables that nothing sees, which would make every face singular."""
         parts = round_.model.parts
-        seen = sum(magnitudes(part).adjoint(part.weigh(np.ones(part.rows))) for part in parts)
+        seen = sum(magnitudes(part).adjoint(part.weight_diagonal()) for part in parts)
         idle, smallest = (seen == 0) & ~round_.fixed, round_.clipped(np.zeros(round_.model.size))
         lower, upper = (np.where(idle, smallest, side) for side in (round_.lower, round_.upper))
         optimum = self.method.minimise(replace(round_, lower=lower, upper=upper), goal)
@@ -149,7 +149,7 @@ def _keeping(round_: Round, optimum: Optimum) -> Round:
     fixed, x = optimum.firm.copy(), optimum.x
     constraints, images = list(round_.model.constraints), list(round_.targets.constraints)
     for term in round_.model.terms:
-        rows = np.flatnonzero(term.weigh(np.ones(term.rows)))
+        rows = np.flatnonzero(term.weight_diagonal())
         operator: Operator
         if is_explicit(term):
             # A row with one variable left only fixes it, which is cheaper said with bounds.

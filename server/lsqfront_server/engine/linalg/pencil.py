@@ -9,15 +9,7 @@ from scipy.linalg import lapack
 from lsqfront.arrays import Array
 from lsqfront_server.engine.model import EPS, Part
 
-
-def dense_gram(part: Part) -> Array:
-    """AᵀWA as a dense array."""
-    if not part.is_dense:
-        return np.asarray(part.gram.toarray())
-    matrix = part.dense()
-    if part.row_weights is not None:
-        matrix = np.sqrt(part.row_weights, dtype=float)[:, None] * matrix
-    return np.asarray(matrix.T @ matrix)
+dense_gram = Part.dense_gram
 
 
 class Pencil:

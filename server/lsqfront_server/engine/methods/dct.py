@@ -221,22 +221,13 @@ def _spectrum(term: Part, row_weight: float) -> _Spectrum:
         return _Spectrum(1.0, row_weight)
     if isinstance(operator, GridDifferences) and not operator.diagonals:
         return _Spectrum(np.sqrt(operator.spectrum()).ravel(), row_weight)
-    if isinstance(operator, Convolution) and _is_symmetric(operator):
+    if isinstance(operator, Convolution) and operator.is_cosine_diagonal(4 * EPS):
         total = float(np.abs(operator.kernel).sum())
         if 1e-40 < total < 1e40:
             values = _blur_eigenvalues(operator).ravel()
             values[np.abs(values) <= 2 * EPS * total] = 0
             return _Spectrum(values, row_weight, TRANSFORM_ERROR * total)
     raise Unsuited(f"the cosine transform does not make {term.name!r} diagonal")
-
-
-def _is_symmetric(blur: Convolution) -> bool:
-    kernel = blur.kernel
-    rounding = 4 * EPS * np.abs(kernel).sum()
-    return blur.boundary == "reflect" and all(
-        taps % 2 and np.abs(kernel - np.flip(kernel, axis)).sum() <= rounding
-        for axis, taps in enumerate(kernel.shape)
-    )
 
 
 def _blur_eigenvalues(blur: Convolution) -> Array:

@@ -98,7 +98,7 @@ class Steering(System):
         system = self._system(Targets((None,) * len(model.terms), (None,) * len(model.constraints)))
         if not system.affords(owned.sum()):
             return None
-        observed = np.count_nonzero(model.terms[term].weigh(np.ones(model.terms[term].rows)))
+        observed = np.count_nonzero(model.terms[term].weight_diagonal())
         return float(observed - owned.sum() + system.unexplained(np.flatnonzero(owned)).sum())
 
     def _system(self, targets: Targets) -> KnotSystem:

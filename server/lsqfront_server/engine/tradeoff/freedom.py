@@ -15,7 +15,7 @@ import numpy as np
 import scipy.linalg
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg.pencil import Pencil, dense_gram
+from lsqfront_server.engine.linalg.pencil import Pencil
 from lsqfront_server.engine.method import Goal, Sharing, Unsuited
 from lsqfront_server.engine.model import Targets, norm
 from lsqfront_server.engine.session import Job
@@ -72,7 +72,7 @@ class Freedom:
         model, fixed = self._model, self._job.fixed
         if model.size > EXACT_UP_TO or model.bounds is not None or math.inf in fixed.values():
             return None
-        grams = {t.name: dense_gram(t) for t in model.terms if fixed.get(t.name, 1.0)}
+        grams = {t.name: t.dense_gram() for t in model.terms if fixed.get(t.name, 1.0)}
         if model.constraints:
             rows = np.vstack([part.dense() for part in model.constraints])
             rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
