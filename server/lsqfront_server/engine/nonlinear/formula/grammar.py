@@ -11,6 +11,7 @@ import difflib
 import inspect
 import math
 import threading
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -76,9 +77,12 @@ def _parse(text: str) -> ast.Module:
             f"The formula is too long: {len(text):,} characters, and the limit is {MAX_LENGTH:,}. "
             "Put numbers in data, and index arrays in place of repeating terms."
         )
+    source = "\n".join(line.strip() for line in text.strip().splitlines())
     try:
         with _PARSING:
-            return ast.parse("\n".join(line.strip() for line in text.strip().splitlines()))
+            # Python warns only of syntax that the grammar goes on to refuse.
+            warnings.filterwarnings("ignore", module="<formula>")
+            return ast.parse(source, "<formula>")
     except (RecursionError, MemoryError):
         raise ProblemError(_TOO_DEEP) from None
     except SyntaxError as error:

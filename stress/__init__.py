@@ -1,0 +1,1 @@
+"""Load, fault and fuzz tests. Each runs on loopback, checks every answer and stops by itself."""
