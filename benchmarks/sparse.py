@@ -8,7 +8,7 @@ import lsqfront as lf
 from benchmarks.harness import Row, relative_error, timed, timed_sweep
 
 WEIGHTS = np.logspace(-3, 3, 50)
-SAMPLED = WEIGHTS[[4, 25, 45]]
+SAMPLED = tuple(WEIGHTS[[4, 25, 45]])
 
 
 def grid(size):

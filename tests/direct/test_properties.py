@@ -46,7 +46,7 @@ def test_nearly_all_well_posed_problems_are_solved():
     assert np.mean(well_posed) >= 0.99
 
 
-@pytest.mark.parametrize("number", [46, 119, 129, 508, 879, 1164])
-@pytest.mark.parametrize("method", ["kkt", "qr"])
+@pytest.mark.parametrize("number", [46, 119, 129, 508, 879, 1164, 1960])
+@pytest.mark.parametrize("method", ["dense", "kkt", "qr"])
 def test_errors_that_refinement_steps_alone_do_not_show(backend, number, method):
     is_solved(random_case(number), method)

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
+import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
+from operator import attrgetter, methodcaller
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -32,6 +34,7 @@ _FRONTAL_FROM = 100_000 if BACKEND == "CHOLMOD" else 30_000
 _COUNTED_FROM = 3000
 """SuperLU predicts no fill. Up to this size, assuming a full factor is cheaper than counting."""
 _SYMMETRIC = {"diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
+_COUNTS, _ORDER = attrgetter("colcount"), methodcaller("get_perm")
 
 
 class NotDefinite(Unsuited):
@@ -112,7 +115,7 @@ class _LibraryFactor:
         if isinstance(self.backend, SuperLU):
             order, pivots = np.argsort(self.backend.perm_c), self.backend.U.diagonal()
         else:
-            order, pivots = self.backend.get_perm(), self.backend.L.diagonal() ** 2
+            order, pivots = _read(self.backend, _ORDER), self.backend.L.diagonal() ** 2
         return np.asarray(
             pivots / self.scale[order if self.order is None else self.order[order]] ** 2
         )
@@ -151,7 +154,7 @@ class Analysis:
     def ordering(self) -> Array:
         """The permutation p for which A[p][:, p] fills in little."""
         if self._symbolic is not None:
-            return np.array(self._symbolic.get_perm())
+            return _read(self._symbolic, _ORDER)
         return self._minimum_degree() if self._order is None else self._order
 
     def require_fit(self, memory_bytes: float) -> None:
@@ -192,7 +195,7 @@ class Analysis:
             self._symbolic = _cholmod().CholeskyFactor(ones, supernodal_mode=mode, order="amd")
         except _cholmod().CholmodError:
             raise Unsuited("its factor would be too large") from None
-        return np.array(self._symbolic.colcount)
+        return _read(self._symbolic, _COUNTS)
 
     def _factor_cholmod(self, matrix: Sparse) -> Any:
         # Refactoring a used factor is many times slower than starting from the analysis.
@@ -242,6 +245,23 @@ def _cholmod() -> Any:
     with suppress(AttributeError, OSError):
         ctypes.CDLL(cholmod.__file__).SuiteSparse_config_printf_func_set(None)
     return cholmod
+
+
+def _read(factor: Any, part: Callable[[Any], Any]) -> Array:
+    """Copies a view of a CHOLMOD factor, and drops the references that the view leaks."""
+    value = np.array(part(factor))
+    for _ in range(_stray_references(part)):
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(factor))
+    return value
+
+
+@cache
+def _stray_references(part: Callable[[Any], Any]) -> int:
+    """scikit-sparse 0.5 leaks one with each view. They are counted, as a later release may not."""
+    factor = _cholmod().cho_factor(sp.eye_array(2, format="csc"))
+    before = sys.getrefcount(factor)
+    part(factor)
+    return sys.getrefcount(factor) - before
 
 
 def _canonical(matrix: Sparse) -> Sparse:

@@ -12,7 +12,7 @@ import numpy as np
 
 from lsqfront.arrays import Array, Sparse
 
-_COMPILED_FROM = 200_000
+_COMPILED_FROM = 50_000
 """Sparse entries from which a compiled loop repays loading it."""
 _CHUNK = 12_000
 """Dense entries handled at a time, so that the temporaries stay in cache."""

@@ -96,7 +96,7 @@ def _pivoted(rows: Rows) -> Rounds:
         return _truncated(rows, noise)
     except Unsuited:
         # A pivot just above the threshold may have been rounding error after all.
-        return _truncated(rows, 64 * noise)
+        return _truncated(rows, 4 * noise)
 
 
 def _truncated(rows: Rows, noise: float) -> TruncatedRounds:
