@@ -37,10 +37,12 @@ def plan(model: Model, many: bool = False, forced: str | None = None) -> list[st
     """The methods to try in turn, each of which may decline. `many` says that a sweep follows.
 
     - Bounds need a method that handles them.
-    - A small problem goes to dense QR and SVD, which load no compiled kernels.
-    - Declared structure comes next: dynamics, then grids, then differences along one axis.
+    - Dynamics go to their own method at any size.
+    - A sweep of a small or dense problem diagonalises its terms once.
+    - A small problem goes to dense factors, which load no compiled kernels.
+    - Other declared structure comes next: grids, then differences along one axis.
     - A blur, a projection or a tangled pattern fills a factor in, so Krylov methods go first.
-    - A sweep over dense matrices diagonalises them once.
+      On a large image, no factor follows them.
     - Then Cholesky of the normal equations; the augmented system for constraints and bad
       conditioning; dense or sparse QR for low rank; and iteration where no factor fits.
     """
