@@ -182,3 +182,10 @@ def test_a_feeble_column_does_not_hide_a_null_space_among_constraints(local):
     )
     with pytest.raises(lf.SolveError, match="not unique"):
         local.solve(problem, method="cg")
+
+
+@every_method
+def test_constraints_that_differ_only_in_a_feeble_column_are_not_redundant(local, method):
+    rows = lf.Equality([[1, 1e-17, 0], [1, -1e-17, 0]], [2, 0])
+    with pytest.raises(lf.ProblemError, match="rank"):
+        local.solve(fit(np.eye(3), [1, 2, 3], constraints={"c": rows}), method=method)

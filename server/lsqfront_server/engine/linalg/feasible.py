@@ -87,6 +87,12 @@ class FeasibleSet:
             raise Unsuited("the product CCᵀ of its constraints would not fit")
         gram = self._matrix @ self._matrix.T + SHIFT * sp.eye_array(self.rows)
         self._factor = factorize(gram.tocsr(), memory_bytes=model.memory_bytes)
+        noise = np.random.default_rng(2).standard_normal(self.rows)
+        looks_redundant = SHIFT * norm(self._factor.solve(noise)) > 1e-4
+        sizes = abs(self._matrix).max(axis=0).data
+        # Rows may differ only in columns so feeble that CCᵀ rounds them away.
+        if looks_redundant and (sizes[sizes > 0] < 1e-6).any():
+            raise Unsuited("its constraints' columns differ too much in size to decide their rank")
         self.nbytes = self._factor.nbytes + 12 * matrix.nnz
 
     def _calibrate(self, size: int) -> None:

@@ -189,6 +189,12 @@ class _Bidiagonalised(System):
             return Answer(x, 0.0)
         for _ in range(MAX_ROUNDS):
             step = rows.scales * self._feasible.project(rows.solve(rows.misses(x, targets)))
+            # Rounding can send a run far across the constraints, and one projection leaves a trace.
+            if self._feasible.rows:
+                try:
+                    step = self._feasible.nearest(x + step, targets) - x
+                except Conflict:
+                    raise Unsuited("rounding took it off the constraints") from None
             x = x + step
             error = self._model.relative_error(step, x) if step.any() else 0.0
             if rows.ran_out or error < 1e-3 * tol:
