@@ -1,14 +1,19 @@
 """Users' own sparse matrices, with no structure declared, against bare CHOLMOD."""
 
+from functools import partial
+
 import numpy as np
 import scipy.sparse as sp
 from scipy.spatial import Delaunay
+from threadpoolctl import threadpool_limits
 
 import lsqfront as lf
 from benchmarks.harness import Row, relative_error, timed, timed_sweep
 
 WEIGHTS = np.logspace(-3, 3, 50)
-SAMPLED = tuple(WEIGHTS[[4, 25, 45]])
+SAMPLED = tuple(WEIGHTS[[4, 45]])
+BLAS_THREADS = (1, None)
+"""CHOLMOD is often quicker on one thread than on all, so the peer gets the better of the two."""
 
 
 def grid(size):
@@ -76,13 +81,16 @@ def sweep(solver, shape, size):
     totals = {}
     for order in ("amd", "metis"):
         setup, analysed = timed(lambda order=order: analyse(order))
-        each, xs = zip(*(timed(lambda w=w, a=analysed: solve(*a, w)) for w in SAMPLED), strict=True)
-        totals[order] = setup + len(WEIGHTS) * np.median(each)
+        for threads in BLAS_THREADS:
+            with threadpool_limits(threads, "blas"):
+                runs = [timed(partial(solve, *analysed, weight)) for weight in SAMPLED]
+            each, xs = zip(*runs, strict=True)
+            totals[order] = min(totals.get(order, np.inf), setup + len(WEIGHTS) * np.mean(each))
     best = min(totals, key=totals.get)
     exact = [reference(A, b, D, weight) for weight in SAMPLED]
     yield Row(
         f"Sparse {shape.__name__}, {A.shape[1]:,} unknowns, 50 weights",
-        f"CHOLMOD per weight, {best.upper()} analysis reused (3 weights timed, scaled)",
+        f"CHOLMOD per weight, {best.upper()} analysis reused (2 weights timed, scaled)",
         ours,
         totals[best],
         max(map(relative_error, (kept[weight] for weight in SAMPLED), exact)),
@@ -108,12 +116,15 @@ def single_solve(solver, size=250_000):
 
     warm(solver)
     A, b, D = interpolation(*grid(size))
-    ours, peer = [], []
+    ours, peers = [], {threads: [] for threads in BLAS_THREADS}
     for factor in (1.0, 1.25, 1.5):  # New numbers each time, so that no cache helps.
         data = factor * A, factor * b, D / factor
         problem = as_problem(*data)
         ours.append(timed(lambda problem=problem: solver.solve(problem).x))
-        peer.append(timed(lambda data=data: bare(*data)))
+        for threads, runs in peers.items():
+            with threadpool_limits(threads, "blas"):
+                runs.append(timed(partial(bare, *data)))
+    peer = min(peers.values(), key=lambda runs: np.median([seconds for seconds, _ in runs]))
     exact = reference(*data, 1.0)
     yield Row(
         f"Sparse grid, {A.shape[1]:,} unknowns, one checked solve",
