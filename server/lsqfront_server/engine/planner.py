@@ -31,6 +31,8 @@ SMALL = 200
 """Up to this many unknowns, dense linear algebra beats setting up anything else."""
 LARGE = 1000
 """Beyond this many unknowns, sparse QR beats dense QR, and iteration can beat a full factor."""
+FULL_FACTOR_UP_TO = 5000
+"""Up to this many unknowns a singular problem is worth a full factor, which also gives the rank."""
 
 
 def plan(model: Model, many: bool = False, forced: str | None = None) -> list[str]:
@@ -66,6 +68,8 @@ def plan(model: Model, many: bool = False, forced: str | None = None) -> list[st
         names += ["lanczos"]
     if kinds & {"Convolution", "Rays"} or (model.size > LARGE and model.is_tangled):
         names += ["cg"]
+    if model.size > FULL_FACTOR_UP_TO and model.is_tangled:
+        names += ["lsqr"]
     if _is_too_full_to_factor(model):
         return [*names, "lsqr"]
     is_sparse = model.size > LARGE and not any(part.is_dense for part in model.parts)
