@@ -229,6 +229,8 @@ def _descend(
         energy, size = iteration.precondition()
         if energy <= iteration.reach**2 * first:
             return 0.0
+        if lanczos.steps % 64 == 0 and lanczos.smallest() < 100 * EPS:
+            return None  # H is singular to working precision, so going on would never end.
         beta = energy / before
         # The few smooth modes that fill ‖z‖ can cancel by chance, which rᵀz cannot.
         steady = max(size, size_before * math.sqrt(beta)) if size_before < math.inf else size
