@@ -65,6 +65,10 @@ class Options:
                 raise ProblemError("covariance is a list of index pairs, such as [(0, 0), (0, 1)].")
             assign(self, covariance=frozen(pairs.astype(np.int64)))
 
+    @property
+    def wants_statistics(self) -> bool:
+        return self.null_space or self.standard_errors or self.covariance is not None
+
     def check_against(self, problem: AnyProblem) -> None:
         if self.x0 is not None and self.x0.size != math.prod(problem.x_shape):
             raise ProblemError(f"x0 has shape {self.x0.shape} but x has shape {problem.x_shape}.")

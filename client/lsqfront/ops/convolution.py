@@ -11,7 +11,7 @@ import numpy as np
 import scipy.fft
 import scipy.sparse as sp
 
-from lsqfront.arrays import Array, Sparse, as_real, as_shape, assign, require_finite
+from lsqfront.arrays import Array, Sparse, as_finite_real, as_shape, assign
 from lsqfront.errors import ProblemError
 from lsqfront.ops.base import Operator
 
@@ -59,8 +59,7 @@ class Convolution(Operator):
 
     def __post_init__(self) -> None:
         grid = as_shape(self.grid, "A size of the convolution's grid")
-        kernel = as_real(self.kernel, "The point-spread function")
-        require_finite(kernel, "The point-spread function")
+        kernel = as_finite_real(self.kernel, "The point-spread function")
         if not grid or kernel.ndim != len(grid) or kernel.size == 0:
             raise ProblemError(
                 f"The point-spread function has shape {kernel.shape} but the grid has shape "

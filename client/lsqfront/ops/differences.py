@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from lsqfront.arrays import Array, Sparse, as_count, as_real, assign, require_finite
+from lsqfront.arrays import Array, Sparse, as_count, as_finite_real, assign
 from lsqfront.errors import ProblemError
 from lsqfront.ops.base import Operator
 
@@ -33,8 +33,7 @@ class Differences(Operator):
             raise ProblemError(f"The order is {self.order}; the limit is {MAX_ORDER}.")
         if self.positions is None:
             return
-        positions = as_real(self.positions, "positions").ravel()
-        require_finite(positions, "positions")
+        positions = as_finite_real(self.positions, "positions").ravel()
         if positions.size != self.size:
             raise ProblemError(f"positions has {positions.size} entries for {self.size} samples.")
         if (stalled := np.diff(positions) <= 0).any():

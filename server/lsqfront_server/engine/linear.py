@@ -65,8 +65,7 @@ class LinearSession:
                 answer.costs = self.model.costs(targets, answer.x)
             answers.append(answer)
         solution = self._solution(named, answers, options.tol, needs_x)
-        wants_more = options.null_space or options.standard_errors or options.covariance is not None
-        if wants_more and solution.status.ok:
+        if options.wants_statistics and solution.status.ok:
             return self._with_statistics(solution, weights, answers, options)
         return solution
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import numpy as np
-from numba import njit
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg import extended
-from lsqfront_server.engine.linalg.threads import exact_kernel, unsigned
+from lsqfront_server.engine.linalg.threads import exact_kernel, inlined, unsigned
 
-_two_sum = njit(inline="always")(extended.two_sum)
-_two_product = njit(inline="always")(extended.two_product)
+_two_sum = inlined(extended.two_sum)
+_two_product = inlined(extended.two_product)
 
 
 def product(matrix: Sparse, high: Array, low: Array, transposed: bool) -> tuple[Array, Array]:

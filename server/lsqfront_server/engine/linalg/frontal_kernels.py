@@ -11,15 +11,14 @@ from typing import Any
 
 import numpy as np
 from llvmlite import binding
-from numba import njit, types, uint64
+from numba import types, uint64
 from numba.extending import get_cython_function_address
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg.threads import summing_kernel
+from lsqfront_server.engine.linalg.threads import inlined, summing_kernel
 
 _SMALL = 6000
 """Below this many multiplications a front, plain loops beat three calls into BLAS."""
-_inline = njit(inline="always")
 
 
 def _routine(library: str, name: str, arguments: int) -> Any:
@@ -36,13 +35,13 @@ _LETTERS = np.frombuffer(b"LRTN", dtype=np.uint8).copy()
 _SCALARS = np.array([1.0, -1.0, 0.0])
 
 
-@_inline
+@inlined
 def _subtract(out: Array, at: int, factor: float, values: Array, start: int, count: int) -> None:
     for i in range(uint64(count)):
         out[uint64(at) + i] -= factor * values[uint64(start) + i]
 
 
-@_inline
+@inlined
 def _clear(values: Array, start: int, count: int) -> None:
     for i in range(uint64(count)):
         values[uint64(start) + i] = 0.0

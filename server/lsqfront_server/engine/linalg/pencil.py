@@ -7,9 +7,7 @@ import scipy.linalg
 from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.model import EPS, Part
-
-dense_gram = Part.dense_gram
+from lsqfront_server.engine.model import EPS
 
 
 class Pencil:

@@ -113,7 +113,7 @@ class Products:
         """The diagonal of AᵀWA; to within about a third where the entries are not at hand."""
         if isinstance(self.core, Matrix | Identity | Diagonal):
             matrix = self.core.values if isinstance(self.core, Matrix) else self.core.to_sparse()
-            weights = self.part.weigh(np.ones(self.part.rows))
+            weights = self.part.weight_diagonal()
             return self.factor**2 * np.asarray(weights @ (matrix * matrix))
         return np.asarray(sum(sample**2 for sample in self.samples())) / SAMPLES
 

@@ -19,7 +19,6 @@ from lsqfront_server.engine.direct.rounds import is_polished
 from lsqfront_server.engine.linalg.border import Border, fills_in, long_row_length
 from lsqfront_server.engine.linalg.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.linalg.extended import Pair, product
-from lsqfront_server.engine.linalg.pencil import dense_gram
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
 from lsqfront_server.engine.weights import Weights
@@ -192,7 +191,7 @@ def _descent(terms: Sequence[tuple[float, Part, Array | None]], x: Pair) -> Arra
     """Σ λAᵀW(b − Ax), computed in extended precision."""
     total = None
     for weight, term, target in terms:
-        matrix = term.dense() if term.is_dense else term.matrix
+        matrix = term.dense_or_csr()
         misfit = product(matrix, x)
         if target is not None:
             misfit += -target
@@ -226,7 +225,7 @@ def _gram(term: Part, long: Array) -> Array | Sparse:
     if long.size == rows:
         return sp.csr_array((size, size))
     if not long.size:
-        return dense_gram(term) if term.is_dense else term.gram
+        return term.dense_gram() if term.is_dense else term.gram
     weights = _row_weights(term, np.arange(rows))
     weights[long] = 0.0
     short = np.flatnonzero(weights)

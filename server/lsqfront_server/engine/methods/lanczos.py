@@ -98,7 +98,7 @@ class _Pencil:
         self.peak = float(spectrum.max())
         self._gains = 1 / np.where(spectrum > 0, spectrum, np.inf)
         self._rays, part = method.terms[method.fit].quick, method.model.terms[method.fit]
-        self.roots = np.sqrt(part.weigh(np.ones(part.rows)))
+        self.roots = np.sqrt(part.weight_diagonal())
         self.flat = self.forward(np.ones(spectrum.size))
         """The image of a constant."""
         if not self.flat.any():

@@ -109,8 +109,7 @@ class NonlinearSession:
         if outcome.status.ok and problem.constraints:
             gradient = run.values @ run.jacobian / objective.unit / objective.unit
             solution = replace(solution, multipliers=feasible.multipliers(outcome.x, gradient))
-        wants_more = options.standard_errors or options.null_space or options.covariance is not None
-        if outcome.status.ok and wants_more:
+        if outcome.status.ok and options.wants_statistics:
             return self._with_statistics(solution, run, options)
         return solution
 
