@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from lsqfront.callback import Callback
 from lsqfront.errors import ProblemError
-from lsqfront.nonlinear import Callback, NonlinearProblem
+from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.ops import Operator
 from lsqfront.solution import Status
 from lsqfront.wire.arrays import Load, Store, read_array, read_sparse, write_array, write_sparse

@@ -13,8 +13,8 @@ from cachetools import LRUCache
 from google.protobuf.message import DecodeError
 
 from lsqfront.arrays import Array, frozen
+from lsqfront.callback import Callback
 from lsqfront.errors import ProblemError
-from lsqfront.nonlinear import Callback
 from lsqfront.requests import AnyProblem, Request, SweepRequest
 from lsqfront.solution import Progress
 from lsqfront.v1 import service_pb2 as pb
