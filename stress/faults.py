@@ -95,7 +95,7 @@ class Trial:
 
     def cancel(self) -> bool:
         with closing(self._solver.run(self._request)) as sweep:
-            first = list(itertools.islice(sweep, self._random.integers(1, POINTS // 2)))
+            first = list(itertools.islice(sweep, int(self._random.integers(1, POINTS // 2))))
         was_cut_short = self._proxy.bytes["down"] < POINTS * POINT_BYTES
         rest = replace(self._request, delivered=[[p.weights[self._case.term]] for p in first])
         self._case.check(itertools.chain(first, self._solver.run(rest)), self._weights)

@@ -44,12 +44,12 @@ def _valid_requests() -> Iterator[Any]:
         square.reshape(1, 4) * 1j,
         sp.eye_array(4),
         -2 * ops.Diagonal(line) @ ops.Identity(4),
-        ops.Stack([ops.Identity(4), ops.GridDifferences((2, 2), diagonals=True)]),
+        ops.Stack((ops.Identity(4), ops.GridDifferences((2, 2), diagonals=True))),
         ops.Differences(4, 2, line),
         ops.Convolution((2, 2), square, "wrap"),
-        ops.Rays((2, 2), [[0, 0]], [[1, 1]]),
+        ops.Rays((2, 2), np.zeros((1, 2)), np.ones((1, 2))),
         ops.Dynamics(np.eye(1), np.eye(1), 2),
-        ops.Outputs(np.eye(1), 2, (1,), 1, times=[0, 2]),
+        ops.Outputs(np.eye(1), 2, (1,), 1, times=np.array([0, 2])),
     ]
     for operator in operators:
         yield SolveRequest(lf.Problem({"fit": lf.Term(operator)}))

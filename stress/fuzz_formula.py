@@ -74,7 +74,7 @@ class Formulas:
             jacobian = formula.jacobian(problem.flat_start)
         assert residuals.dtype == jacobian.dtype == float, "The values are not real numbers."
         assert jacobian.shape == (*residuals.shape, problem.size), "The shapes disagree."
-        if sp.issparse(jacobian):
+        if isinstance(jacobian, sp.csr_array):
             jacobian.check_format()
         return True
 
