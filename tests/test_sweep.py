@@ -179,3 +179,8 @@ def test_a_large_surface_is_right():
         # No eigenvalue is below the weight of ‖x‖², so the gradient bounds the error.
         bound = np.linalg.norm(gradient + weights["size"] * x) / weights["size"]
         assert bound <= 1e-6 * np.linalg.norm(x)
+
+
+def test_a_problem_beyond_memory_is_refused_before_anything_is_allocated(local):
+    with pytest.raises(lf.ProblemError, match="1000000000000 unknowns"):
+        local.solve(lf.Problem({"size": lf.Term(lf.ops.Identity(10**12))}))

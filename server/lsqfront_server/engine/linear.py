@@ -10,6 +10,7 @@ import numpy as np
 import scipy.linalg
 
 from lsqfront.arrays import Array
+from lsqfront.errors import ProblemError
 from lsqfront.problem import Block, Problem
 from lsqfront.requests import Options
 from lsqfront.solution import Solution, Status
@@ -23,6 +24,13 @@ ROWS_NAMED = 10
 
 class LinearSession:
     def __init__(self, problem: Problem, memory_bytes: int) -> None:
+        rows = sum(term.A.shape[0] for term in problem.terms.values())
+        needed = 16 * (problem.size + rows) * (problem.columns or 1)
+        if needed > memory_bytes:
+            raise ProblemError(
+                f"The vectors of {problem.size} unknowns and {rows} rows alone need "
+                f"{needed / 1e9:.3g} GB; one job may use {memory_bytes / 1e9:.3g} GB."
+            )
         self.problem = problem
         self.lowered = Lowered(problem, memory_bytes)
         self.model = self.lowered.model
