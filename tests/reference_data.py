@@ -66,7 +66,7 @@ def maros_meszaros(data, name):
 
     Each inequality row gains a bounded slack variable, after the program's own variables.
     """
-    stored = scipy.io.loadmat(_find(data / "maros_meszaros", name))
+    stored = scipy.io.loadmat(_find(data / "maros_meszaros", name), spmatrix=False)
     P, A = (sp.csr_array(stored[key].astype(float)) for key in "PA")
     q, r, lower, upper = (stored[key].astype(float).ravel() for key in "qrlu")
     lower, upper = np.where(lower < -1e19, -np.inf, lower), np.where(upper > 1e19, np.inf, upper)

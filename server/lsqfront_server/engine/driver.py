@@ -13,6 +13,7 @@ from lsqfront_server.engine.model import Model, Targets
 from lsqfront_server.engine.weights import Weights
 
 MAX_ANCHORS = 8
+LARGE_BASIS = 40
 VECTORS_PER_ITERATION = 12
 POLISH_UP_TO = 10_000
 """Up to this many unknowns a factor is cheap, so a single solve makes its own and polishes."""
@@ -60,7 +61,7 @@ class Driver(Chain):
         start = basis.project(weights.array, method)
         answer = system.solve(targets, replace(goal, start=start))
         # Each vector slows all later passes, so a large basis takes only those that were dear.
-        is_dear = VECTORS_PER_ITERATION * answer.iterations >= basis.count
+        is_dear = basis.count < max(LARGE_BASIS, VECTORS_PER_ITERATION * answer.iterations)
         if answer.x is not None and answer.x is not start and answer.conflicts is None and is_dear:
             basis.add(answer.x, minus=start)
         return answer

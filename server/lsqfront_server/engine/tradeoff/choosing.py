@@ -17,7 +17,7 @@ from lsqfront.solver import vouched
 from lsqfront.tradeoff.curve import Curve
 from lsqfront.tradeoff.front import cost_scales
 from lsqfront_server.engine.session import Job
-from lsqfront_server.engine.tradeoff.freedom import Freedom
+from lsqfront_server.engine.tradeoff.freedom import EXACT_UP_TO, Freedom
 from lsqfront_server.engine.tradeoff.scan import MAX_DECADES, MAX_ITERATIONS, Scan
 
 PRECISION = 2e-3
@@ -141,7 +141,8 @@ def _cross_validate(scan: Scan, fit: str, freedom: Freedom) -> Solution:
         finite = scan.finite_weights()[::direction]
         return len(finite) < 2 or score(finite[-1]) < (1 - 1e-9) * score(finite[-2])
 
-    _cover(scan, lambda: not is_falling(-1), per_decade=1 if scan.is_costly else 4)
+    is_quick = not scan.is_costly and scan.job.session.problem.size <= EXACT_UP_TO
+    _cover(scan, lambda: not is_falling(-1), per_decade=4 if is_quick else 1)
     for direction in (-1, +1):
         # With little noise the minimum lies beyond where the costs still change much.
         for _ in range(MAX_DECADES):
