@@ -202,6 +202,10 @@ class _Lanczos:
         self._alphas.append(alpha)
         self._betas.append(beta)
 
+    def is_singular(self) -> bool:
+        """No step is shorter than one over the largest eigenvalue."""
+        return self.smallest() * min(self._alphas) < 100 * EPS
+
     def smallest(self) -> float:
         alphas, betas = np.array(self._alphas), np.array(self._betas[1:])
         diagonal = 1 / alphas
@@ -229,7 +233,7 @@ def _descend(
         energy, size = iteration.precondition()
         if energy <= iteration.reach**2 * first:
             return 0.0
-        if lanczos.steps % 64 == 0 and lanczos.smallest() < 100 * EPS:
+        if lanczos.steps % 64 == 0 and lanczos.is_singular():
             return None  # H is singular to working precision, so going on would never end.
         beta = energy / before
         # The few smooth modes that fill ‖z‖ can cancel by chance, which rᵀz cannot.
