@@ -18,7 +18,9 @@ FIRST = ["images", "sparse", "dynamics"]
 def formatted(row):
     ratio = row.peer_seconds / row.ours_seconds
     goal = (
-        "" if row.must is None else f"{row.must:.3g}×{'' if ratio >= row.must else ' **missed**'}"
+        ""
+        if row.must is None
+        else f"{round(row.must, 2):,g}×{'' if ratio >= row.must else ' **missed**'}"
     )
     errors = ", ".join("–" if e is None else f"{e:.0e}" for e in (row.ours_error, row.peer_error))
     times = [f"{s:.3g}" if s < 1000 else f"{s:.0f}" for s in (row.ours_seconds, row.peer_seconds)]

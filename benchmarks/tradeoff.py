@@ -78,9 +78,15 @@ def dense(solver, size=2000):
             note,
         )
 
-    seconds, model = timed(lambda: RidgeCV(weights, fit_intercept=False).fit(A, b))
+    # With this many weights, the SVD mode is several times quicker than the default.
+    seconds, model = timed(lambda: RidgeCV(weights, fit_intercept=False, gcv_mode="svd").fit(A, b))
     yield row(
-        "ridge", "scikit-learn RidgeCV", lf.ops.Identity(size), seconds, model.alpha_, model.coef_
+        "ridge",
+        "scikit-learn RidgeCV, SVD mode",
+        lf.ops.Identity(size),
+        seconds,
+        model.alpha_,
+        model.coef_,
     )
 
     def family_sweep(penalty):
