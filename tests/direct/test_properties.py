@@ -50,3 +50,19 @@ def test_nearly_all_well_posed_problems_are_solved():
 @pytest.mark.parametrize("method", ["dense", "kkt", "qr"])
 def test_errors_that_refinement_steps_alone_do_not_show(backend, number, method):
     is_solved(random_case(number), method)
+
+
+@pytest.mark.parametrize(
+    ("number", "method"),
+    [
+        (2003, "lsqr"),
+        (2435, "cg"),
+        (50083, "lsqr"),
+        (51243, "lsmr"),
+        (51243, None),
+        (53166, "lsqr"),
+        (54875, "lsqr"),
+    ],
+)
+def test_iteration_gives_no_false_verdict(number, method):
+    is_solved(random_case(number), method)

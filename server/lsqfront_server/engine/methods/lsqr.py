@@ -116,6 +116,17 @@ class _Stacked:
         return norm(self.unseen) > 1e-4
 
     @cached_property
+    def null(self) -> Array:
+        """`unseen`, refined once."""
+        return np.asarray(self.unseen - self.solve(self.matrix @ self.unseen))
+
+    @property
+    def has_clear_rank(self) -> bool:
+        """Whether the unseen direction is null to rounding, and not merely very weak."""
+        change, size = norm(self.null - self.unseen), norm(self.unseen)
+        return change <= 1e-7 * size and norm(self.matrix @ self.null) <= BACKWARD_ERROR * size
+
+    @cached_property
     def condition(self) -> float:
         """One over the smallest singular value that is not zero, by inverse iteration."""
         seen = self._method.feasible.project(self._noise) - self.unseen
@@ -158,10 +169,14 @@ class _Bidiagonalised(System):
             raise Unsuited("it cannot find this limit, where the leading terms leave x open")
         if self._rows.ran_out:
             return
+        spread = scales.max() / scales.min()
+        # Without the scaling, the weakest direction may be weaker by the spread.
+        if not self._rows.has_clear_rank or (is_scaled and spread * self._rows.condition > 1e11):
+            raise Unsuited("it is too ill-conditioned to decide the rank")
         if is_scaled:  # Scaling would change which minimiser has the least norm.
             self._rows = _Stacked(method, self._weights, ones, limit)
-        spread = scales.max() / scales.min()
-        if spread > 1e8 or not all(
+        # Under constraints the columns were never scaled, so uneven ones may hide a direction.
+        if spread > (10 if self._feasible.rows else 1e8) or not all(
             self._is_blind(method.terms[k]) for k in np.flatnonzero(tiers[0])
         ):
             raise Unsuited("its rows or columns differ too much in size to decide the rank")
@@ -216,11 +231,11 @@ class _Bidiagonalised(System):
     def _is_blind(self, term: Products) -> bool:
         """Whether the supposed null vector is one for this term, whatever its weights."""
         assert self._rows is not None
-        part, null = term.part, self._rows.unseen
+        part, null = term.part, self._rows.null
         observed = part.weigh(np.ones(part.rows)) > 0
         noise = np.random.default_rng(2).standard_normal(null.size)
-        usual = norm(observed * part.operator.apply(noise))
-        return norm(observed * part.operator.apply(null)) <= 1e-8 * usual
+        usual = norm(observed * part.operator.apply(noise)) / norm(noise)
+        return norm(observed * part.operator.apply(null)) <= 32 * EPS * usual * norm(null)
 
     def _descent(self, x: Array, targets: Targets) -> Array:
         total = np.zeros(x.size)
