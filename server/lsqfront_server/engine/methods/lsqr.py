@@ -238,8 +238,4 @@ class _Bidiagonalised(System):
         return norm(observed * part.operator.apply(null)) <= 32 * EPS * usual * norm(null)
 
     def _descent(self, x: Array, targets: Targets) -> Array:
-        total = np.zeros(x.size)
-        for weight, part, b in zip(self._weights, self._model.terms, targets.terms, strict=True):
-            if weight:
-                total -= weight * part.pull_back(part.misfit(x, b))
-        return total
+        return self._model.descent(self._weights, targets, x)[0]
