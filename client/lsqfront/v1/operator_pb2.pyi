@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Operator(_message.Message):
-    __slots__ = ("matrix", "identity", "diagonal", "scaled", "product", "stack", "grid_differences", "differences", "convolution", "rays", "dynamics", "outputs")
+    __slots__ = ("matrix", "identity", "diagonal", "scaled", "product", "stack", "grid_differences", "differences", "convolution", "rays", "dynamics", "outputs", "channels")
     MATRIX_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     DIAGONAL_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class Operator(_message.Message):
     RAYS_FIELD_NUMBER: _ClassVar[int]
     DYNAMICS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    CHANNELS_FIELD_NUMBER: _ClassVar[int]
     matrix: Matrix
     identity: Identity
     diagonal: Diagonal
@@ -33,7 +34,8 @@ class Operator(_message.Message):
     rays: Rays
     dynamics: Dynamics
     outputs: Outputs
-    def __init__(self, matrix: _Optional[_Union[Matrix, _Mapping]] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., diagonal: _Optional[_Union[Diagonal, _Mapping]] = ..., scaled: _Optional[_Union[Scaled, _Mapping]] = ..., product: _Optional[_Union[Product, _Mapping]] = ..., stack: _Optional[_Union[Stack, _Mapping]] = ..., grid_differences: _Optional[_Union[GridDifferences, _Mapping]] = ..., differences: _Optional[_Union[Differences, _Mapping]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., rays: _Optional[_Union[Rays, _Mapping]] = ..., dynamics: _Optional[_Union[Dynamics, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ...) -> None: ...
+    channels: Channels
+    def __init__(self, matrix: _Optional[_Union[Matrix, _Mapping]] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., diagonal: _Optional[_Union[Diagonal, _Mapping]] = ..., scaled: _Optional[_Union[Scaled, _Mapping]] = ..., product: _Optional[_Union[Product, _Mapping]] = ..., stack: _Optional[_Union[Stack, _Mapping]] = ..., grid_differences: _Optional[_Union[GridDifferences, _Mapping]] = ..., differences: _Optional[_Union[Differences, _Mapping]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., rays: _Optional[_Union[Rays, _Mapping]] = ..., dynamics: _Optional[_Union[Dynamics, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., channels: _Optional[_Union[Channels, _Mapping]] = ...) -> None: ...
 
 class Matrix(_message.Message):
     __slots__ = ("dense", "sparse")
@@ -142,3 +144,11 @@ class Outputs(_message.Message):
     source: str
     times: _array_pb2.Array
     def __init__(self, c: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., steps: _Optional[int] = ..., groups: _Optional[_Iterable[int]] = ..., inputs: _Optional[int] = ..., source: _Optional[str] = ..., times: _Optional[_Union[_array_pb2.Array, _Mapping]] = ...) -> None: ...
+
+class Channels(_message.Message):
+    __slots__ = ("operator", "count")
+    OPERATOR_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    operator: Operator
+    count: int
+    def __init__(self, operator: _Optional[_Union[Operator, _Mapping]] = ..., count: _Optional[int] = ...) -> None: ...
