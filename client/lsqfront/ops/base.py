@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -117,10 +118,15 @@ class Matrix(Operator):
         return np.asarray(self.values @ x)
 
     def adjoint(self, y: Array) -> Array:
-        return np.asarray(self.values.T @ y.conj()).conj()
+        return np.asarray(self._transposed @ y.conj()).conj()
 
     def to_sparse(self) -> Sparse:
         return sp.csr_array(self.values) if self.is_dense else self.values
+
+    @cached_property
+    def _transposed(self) -> Any:
+        """A view, which for a small sparse matrix takes longer to make than to multiply."""
+        return self.values.T
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,10 +55,11 @@ class Basis:
             # Rows that are never written take no memory.
             self._vectors = np.empty((self._capacity, self._model.size))
         row = np.subtract(vector, minus, out=self._vectors[self.count])
-        size = norm(row)
-        if not 1e-300 < size < np.inf:
-            return False
-        if not 1e-30 < size < 1e30:
+        with np.errstate(all="ignore"):
+            is_moderate = 1e-60 < _inner_products(row[None], [row]).item() < 1e60
+        if not is_moderate:
+            if not 1e-300 < (size := norm(row)) < np.inf:
+                return False
             row /= size
         self.count += 1
         return True
@@ -71,7 +72,7 @@ class Basis:
         shares = weights / weights.max()
         gram = sum(shares[index] * self._terms[index].gram for index in active)
         pull = sum(shares[index] * self._terms[index].pull for index in active)
-        x = _solve_semidefinite(np.asarray(gram), np.asarray(pull)) @ vectors
+        x = _combination(_solve_semidefinite(np.asarray(gram), np.asarray(pull)), vectors)
         if self._origin is not None:
             x += self._origin
         return np.asarray(x)
@@ -103,15 +104,25 @@ class _ProjectedTerm:
         self.pull = np.zeros(0)
 
     def extend(self, vector: Array, row: Array) -> None:
-        self.gram = np.pad(self.gram, (0, 1))
-        self.gram[-1] = self.gram[:, -1] = row
-        self.pull = np.append(self.pull, 0.0 if self._gradient is None else vector @ self._gradient)
+        gram = np.empty((len(row), len(row)))
+        gram[:-1, :-1] = self.gram
+        gram[-1] = gram[:, -1] = row
+        pull = 0.0 if self._gradient is None else _inner_products(vector[None], [self._gradient])
+        self.gram, self.pull = gram, np.append(self.pull, pull)
+
+
+def _combination(shares: Array, vectors: Array) -> Array:
+    if vectors.shape[1] < KERNELS_FROM:
+        return np.asarray(shares @ vectors)
+    from lsqfront_server.engine.linalg import basis_kernels
+
+    return basis_kernels.combination(shares, vectors)
 
 
 def _inner_products(vectors: Array, others: list[Array]) -> Array:
     """A row for each of the others."""
     if vectors.shape[1] < KERNELS_FROM:
-        return np.asarray(np.array(others) @ vectors.T)
+        return np.array([vectors @ other for other in others])
     from lsqfront_server.engine.linalg import basis_kernels
 
     return basis_kernels.inner_products(vectors, others)

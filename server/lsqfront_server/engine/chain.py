@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from lsqfront.errors import ProblemError
 from lsqfront_server.engine import planner
@@ -17,6 +18,7 @@ class Chain:
 
     def __init__(self, model: Model) -> None:
         self.model = model
+        self._plans: dict[tuple[bool, str | None], list[str]] = {}
         self._methods: dict[str, Method | str] = {}
         self._latest: dict[Method, tuple[Weights, System]] = {}
 
@@ -24,7 +26,9 @@ class Chain:
         self, many: bool = False, forced: str | None = None
     ) -> Iterator[tuple[str, Method]]:
         """The planned methods that accept the model, each prepared when it is first reached."""
-        for name in planner.plan(self.model, many, forced):
+        if (many, forced) not in self._plans:
+            self._plans[many, forced] = planner.plan(self.model, many, forced)
+        for name in self._plans[many, forced]:
             if name not in self._methods:
                 try:
                     self._methods[name] = planner.build(name, self.model)
@@ -53,6 +57,7 @@ class Chain:
         """The first answer within `goal.tol` or proved infeasible; failing that, the best."""
         best = Answer(None, math.inf, method=forced or "none")
         reasons = []
+        goal = replace(goal, is_forced=True) if forced else goal
         for name, method in self.methods(many, forced):
             try:
                 answer = self._attempt(method, weights, targets, goal)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import zip_longest
 
 import numpy as np
 import scipy.linalg
@@ -14,6 +16,7 @@ from lsqfront.errors import ProblemError
 from lsqfront.problem import Block, Problem
 from lsqfront.requests import Options
 from lsqfront.solution import Solution, Status
+from lsqfront_server.engine.columns import MANY_COLUMNS, Columns
 from lsqfront_server.engine.driver import Driver
 from lsqfront_server.engine.lowering import Lowered
 from lsqfront_server.engine.method import Answer, Goal, Sharing
@@ -35,13 +38,18 @@ class LinearSession:
         self.lowered = Lowered(problem, memory_bytes)
         self.model = self.lowered.model
         self.driver = Driver(self.model)
+        self._x_shape, columns = problem.x_shape, problem.columns
+        self._blocks = {
+            name: Block(block.start * columns, (*block.shape, columns)) if columns else block
+            for name, block in problem.blocks.items()
+        }
 
     @property
     def nbytes(self) -> int:
         # Matrices are counted four times: as given, transposed, and their Gram matrix.
         stored = sum(48 * part.matrix.nnz for part in self.model.parts if "matrix" in vars(part))
         dense = sum(8 * part.operator.entries for part in self.model.parts if part.is_dense)
-        targets = sum(b.nbytes for t in self.lowered.targets for b in t.terms if b is not None)
+        targets = sum(2 * b.nbytes for b in self.lowered.sides if b is not None)
         return int(stored + dense + targets + self.driver.nbytes)
 
     def weights(self, named: Mapping[str, float], swept: Collection[str] = ()) -> Weights:
@@ -63,63 +71,76 @@ class LinearSession:
         needs_x: bool = True,
         many: bool = False,
     ) -> Solution:
-        weights = self.weights(named, swept)
-        x0 = None if options.x0 is None else options.x0.reshape(self.problem.size, -1)
-        answers = []
-        for targets, start in zip(self.lowered.targets, self.lowered.split(x0), strict=True):
-            goal = Goal(options.tol, start, needs_x, polish=not swept)
-            answer = self.driver.solve(weights, targets, goal, many, options.method)
-            if answer.costs is None and answer.x is not None:
-                answer.costs = self.model.costs(targets, answer.x)
-            answers.append(answer)
-        solution = self._solution(named, answers, options.tol, needs_x)
+        weights, goal = self.weights(named, swept), Goal(options.tol, None, needs_x, not swept)
+        answer = None
+        if self.lowered.count >= MANY_COLUMNS:
+            answer = self._columns.solve(weights, goal, many, options.method)
+        answer = answer or self._one_by_one(weights, goal, many, options)
+        solution = self._solution(named, answer, goal)
         if options.wants_statistics and solution.status.ok:
-            return self._with_statistics(solution, weights, answers, options)
+            return self._with_statistics(solution, weights, np.asarray(answer.costs), options)
         return solution
 
-    def _solution(
-        self, named: Mapping[str, float], answers: list[Answer], tol: float, needs_x: bool
-    ) -> Solution:
-        problem, width = self.problem, self.lowered.width
-        worst = max(answers, key=lambda a: (a.conflicts is not None, not a.error <= tol, a.error))
-        conflicts = {
-            name: np.unique(np.asarray(rows, dtype=np.int64) // width)
-            for name, rows in zip(problem.constraints, worst.conflicts or (), strict=False)
-            if len(rows)
-        }
-        unknown = np.full(len(problem.terms), math.nan)
-        costs = sum(unknown if answer.costs is None else answer.costs for answer in answers)
-        x = self._joined([answer.x for answer in answers]) if needs_x else None
-        multipliers = {
-            part.name: self._joined([a.multipliers[i] if a.multipliers else None for a in answers])
-            for i, part in enumerate(self.model.constraints)
-            if needs_x and part.reports_multipliers
-        }
-        extra = (problem.columns,) if problem.columns else ()
-        return Solution(
-            x=None if x is None else x.reshape(problem.x_shape),
-            status=_status(worst, tol),
-            weights={name: named[name] for name in problem.terms},
-            costs=dict(zip(problem.terms, np.asarray(costs).tolist(), strict=True)),
-            error=float(worst.error),
-            method=worst.method,
-            message=" ".join(filter(None, [_conflict_message(conflicts), worst.message])),
-            multipliers={name: z for name, z in multipliers.items() if z is not None},
-            conflicts=conflicts,
-            blocks={
-                name: Block(block.start * (problem.columns or 1), block.shape + extra)
-                for name, block in problem.blocks.items()
-            },
-            rank=None if worst.rank is None else int(worst.rank) // width,
-            iterations=int(sum(answer.iterations for answer in answers)),
+    @cached_property
+    def _columns(self) -> Columns:
+        return Columns(self.driver, self.lowered.sides)
+
+    def _one_by_one(self, weights: Weights, goal: Goal, many: bool, options: Options) -> Answer:
+        """The worst right-hand side's answer, with a column for each in its arrays."""
+        lowered, model = self.lowered, self.model
+        x0 = None if options.x0 is None else options.x0.reshape(self.problem.size, -1)
+        answers = []
+        for targets, start in zip(
+            lowered.targets, lowered.split(lowered.as_columns(x0)), strict=True
+        ):
+            own = goal if start is None else replace(goal, start=start)
+            answer = self.driver.solve(weights, targets, own, many, options.method)
+            if answer.costs is None:
+                unknown = np.full(len(model.terms), math.nan)
+                answer.costs = unknown if answer.x is None else model.costs(targets, answer.x)
+            answers.append(answer)
+        worst = max(
+            answers, key=lambda a: (a.conflicts is not None, not a.error <= goal.tol, a.error)
+        )
+        multipliers = zip_longest(*(answer.multipliers for answer in answers))
+        return replace(
+            worst,
+            x=_side_by_side([answer.x for answer in answers]) if goal.needs_x else None,
+            costs=_side_by_side([answer.costs for answer in answers]),
+            multipliers=tuple(map(_side_by_side, multipliers)) if goal.needs_x else (),
+            iterations=sum(answer.iterations for answer in answers),
         )
 
-    def _joined(self, vectors: list[Array | None]) -> Array | None:
-        present = [vector for vector in vectors if vector is not None]
-        return self.lowered.join(present) if len(present) == len(vectors) else None
+    def _solution(self, named: Mapping[str, float], answer: Answer, goal: Goal) -> Solution:
+        problem, lowered = self.problem, self.lowered
+        conflicts = {
+            name: np.unique(np.asarray(rows, dtype=np.int64) // lowered.width)
+            for name, rows in zip(problem.constraints, answer.conflicts or (), strict=False)
+            if len(rows)
+        }
+        x = answer.x if goal.needs_x else None
+        costs = np.asarray(answer.costs).sum(axis=1).tolist()
+        return Solution(
+            x=None if x is None else lowered.restored(x).reshape(self._x_shape),
+            status=_status(answer, goal.tol),
+            weights={name: named[name] for name in problem.terms},
+            costs=dict(zip(problem.terms, costs, strict=True)),
+            error=float(answer.error),
+            method=answer.method,
+            message=" ".join(filter(None, [_conflict_message(conflicts), answer.message])),
+            multipliers={
+                part.name: lowered.restored(z)
+                for part, z in zip(self.model.constraints, answer.multipliers, strict=False)
+                if z is not None and part.reports_multipliers
+            },
+            conflicts=conflicts,
+            blocks=dict(self._blocks),
+            rank=None if answer.rank is None else int(answer.rank) // lowered.width,
+            iterations=int(answer.iterations),
+        )
 
     def _with_statistics(
-        self, solution: Solution, weights: Weights, answers: list[Answer], options: Options
+        self, solution: Solution, weights: Weights, costs: Array, options: Options
     ) -> Solution:
         from lsqfront_server.engine import statistics
 
@@ -140,10 +161,16 @@ class LinearSession:
         if options.standard_errors:
             finite = np.where(np.isinf(weights.array), 0.0, weights.array)
             at_unit_cost = statistics.standard_errors(model, weights, 1.0)
-            errors = [at_unit_cost * np.sqrt(finite @ np.asarray(a.costs)) for a in answers]
-            joined = np.abs(self.lowered.join(errors)).reshape(self.problem.x_shape)
-            solution = replace(solution, standard_errors=joined)
+            errors = self.lowered.restored(np.outer(at_unit_cost, np.sqrt(finite @ costs)))
+            solution = replace(solution, standard_errors=np.abs(errors).reshape(self._x_shape))
         return solution
+
+
+def _side_by_side(vectors: Sequence[Array | None]) -> Array | None:
+    present = [vector for vector in vectors if vector is not None]
+    if len(present) < len(vectors):
+        return None
+    return np.asarray(present[0])[:, None] if len(present) == 1 else np.stack(present, axis=1)
 
 
 def _status(answer: Answer, tol: float) -> Status:

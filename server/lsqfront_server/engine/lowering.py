@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
@@ -42,34 +43,39 @@ class Lowered:
             ),
             memory_bytes=memory_bytes,
         )
-        self._count = (self._columns or 1) * (2 if self._is_complex and self.width == 1 else 1)
-        sides = [self.split(term.b) for term in terms.values()]
-        limits = [self.split(constraint.d) for constraint in constraints.values()]
-        self.targets = [
-            Targets(tuple(b[column] for b in sides), tuple(d[column] for d in limits))
-            for column in range(self._count)
-        ]
+        self.count = (self._columns or 1) * (2 if self._is_complex and self.width == 1 else 1)
+        self.sides = [self.as_columns(term.b) for term in terms.values()]
+        """Each term's b, with a real column for each target."""
+        self._limits = [self.as_columns(constraint.d) for constraint in constraints.values()]
 
-    def split(self, values: Array | None) -> Sequence[Array | None]:
-        """A vector, or a column for each right-hand side, as one real vector for each target."""
+    @cached_property
+    def targets(self) -> list[Targets]:
+        sides, limits = map(self.split, self.sides), map(self.split, self._limits)
+        terms = len(self.sides)
+        return [Targets(each[:terms], each[terms:]) for each in zip(*sides, *limits, strict=True)]
+
+    def as_columns(self, values: Array | None) -> Array | None:
+        """A vector, or a column for each right-hand side, as a real column for each target."""
         if values is None:
-            return [None] * self._count
-        columns = values.T if values.ndim == 2 else values[None]
+            return None
+        columns = values if values.ndim == 2 else values[:, None]
+        columns = np.broadcast_to(columns, (len(values), self._columns or 1))
         if not self._is_complex:
-            vectors = list(columns.real)
-        elif self.width == 2:
-            vectors = list(np.ascontiguousarray(columns, complex).view(float))
-        else:
-            vectors = [part for column in columns for part in (column.real, column.imag)]
-        return [np.ascontiguousarray(v) for v in vectors] * (self._count // len(vectors))
+            return columns.real
+        parts = np.stack([columns.real, columns.imag], axis=1 if self.width == 2 else 2)
+        return parts.reshape(self.width * len(values), self.count)
 
-    def join(self, vectors: list[Array]) -> Array:
-        """Undoes `split`."""
+    def split(self, columns: Array | None) -> Sequence[Array | None]:
+        """A contiguous vector for each target."""
+        return [None] * self.count if columns is None else list(np.ascontiguousarray(columns.T))
+
+    def restored(self, columns: Array) -> Array:
+        """Undoes `as_columns`."""
         if self.width == 2:
-            vectors = [np.ascontiguousarray(vector).view(complex) for vector in vectors]
+            columns = columns[::2] + 1j * columns[1::2]
         elif self._is_complex:
-            vectors = [re + 1j * im for re, im in zip(vectors[::2], vectors[1::2], strict=True)]
-        return np.stack(vectors, axis=-1) if self._columns else vectors[0]
+            columns = columns[:, ::2] + 1j * columns[:, 1::2]
+        return np.ascontiguousarray(columns if self._columns else columns[:, 0])
 
     def _part(self, name: str, operator: Operator, weights: Array | None, reports: bool) -> Part:
         if self.width == 1:

@@ -37,6 +37,8 @@ class Goal:
     """If False, a method that gets costs and error without forming x may leave x out."""
     polish: bool = False
     """A single solve: a direct method refines each component to rounding level."""
+    is_forced: bool = False
+    """No other method follows, so this one persists where it would otherwise hand over."""
 
 
 @dataclass
@@ -77,6 +79,13 @@ class System(ABC):
         """
         raise Unsuited("it has no preconditioner")
 
+    def solve_columns(self, pulls: Array) -> Array:
+        """H⁻¹ times each column, as a new array, for a method that `takes_columns`.
+
+        One pass through the factor will do, if that is known to leave under 1% of any error.
+        """
+        raise Unsuited("it takes one right-hand side at a time")
+
     def freedom(self, term: int) -> float | None:
         """Observed rows minus the trace of the term's hat matrix, where structure gives it.
 
@@ -94,6 +103,8 @@ class Method(ABC):
     """Work on one model that all weights share. The constructor may raise `Unsuited`."""
 
     sharing = Sharing.NONE
+    takes_columns = False
+    """Whether its systems have `solve_columns`, which serves many right-hand sides at once."""
 
     def __init__(self, model: Model) -> None:
         self.model = model

@@ -11,6 +11,7 @@ from lsqfront_server.engine.anchors import REACH
 from lsqfront_server.engine.method import Sharing
 
 LEJA_POINTS = 64
+EARLY_POINTS = 5
 
 
 def visiting_order(points: Array, sharing: Sharing) -> Array:
@@ -26,6 +27,10 @@ def visiting_order(points: Array, sharing: Sharing) -> Array:
         stage[finite] = _leja_stages(values[finite])
         if sharing is Sharing.FACTORS and finite.any():
             stage[np.flatnonzero(finite)[_anchor_places(values[finite])]] = -1
+        if sharing is Sharing.STARTS:
+            # Heavy weights iterate least, so taking them first brings the first points sooner.
+            early = np.flatnonzero(stage < EARLY_POINTS)
+            stage[early] = np.arange(len(early))[::-1]
         stages = np.maximum(stages, stage[places] + 1)
     return np.asarray(points[np.argsort(stages, kind="stable")])
 

@@ -1,4 +1,7 @@
-"""Inner products of several vectors with a large basis, which is read from memory only once."""
+"""Passes over a large basis, which read it from memory only once and call no BLAS.
+
+BLAS's threads spin after each call on a long vector, and would take the cores from these kernels.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +10,37 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront_server.engine.linalg.threads import THREADS, over_ranges, summing_kernel
 
-BLOCK = 8192
-"""Columns at a time: a block of each of the other vectors stays in the cache."""
+BLOCK = 4096
+"""Columns at a time: a block of each vector outside the basis stays in the cache."""
 
 
 def inner_products(vectors: Array, others: list[Array]) -> Array:
-    """others @ vectors.T. BLAS would make a pass for each, or copy the basis to pack it."""
-    edges = np.linspace(0, vectors.shape[1], 2 * THREADS + 1).astype(int).tolist()
+    """others @ vectors.T."""
     shares = []
     for k in range(0, len(others), 3):
         # Always three at once, repeating one if need be, which keeps to one compiled signature.
-        group = others[k : k + 3]
-        sums = over_ranges(_three_products, edges, vectors, *(group * 3)[:3])
+        group = [_read_only(other) for other in others[k : k + 3]]
+        sums = over_ranges(_three_products, _edges(vectors), vectors, *(group * 3)[:3])
         shares.append(np.sum(sums, axis=0)[: len(group)])
     return np.concatenate(shares)
+
+
+def combination(shares: Array, vectors: Array) -> Array:
+    """shares @ vectors."""
+    total = np.empty(vectors.shape[1])
+    over_ranges(_combine, _edges(vectors), shares, vectors, total)
+    return total
+
+
+def _edges(vectors: Array) -> list[int]:
+    parts = 2 * THREADS
+    return [vectors.shape[1] * part // parts for part in range(parts + 1)]
+
+
+def _read_only(vector: Array) -> Array:
+    view = np.ascontiguousarray(vector).view()
+    view.flags.writeable = False
+    return view
 
 
 @summing_kernel
@@ -40,3 +60,22 @@ def _three_products(first: int, stop: int, vectors: Array, a: Array, b: Array, c
             sums[1, row] += with_b
             sums[2, row] += with_c
     return sums
+
+
+@summing_kernel
+def _combine(first: int, stop: int, shares: Array, vectors: Array, total: Array) -> None:
+    for start in range(first, stop, BLOCK):
+        end = min(start + BLOCK, stop)
+        out = total[start:end]
+        out[:] = 0.0
+        # The later vectors are the smaller ones, and adding them first rounds least.
+        for row in range(len(vectors) - 4, -1, -4):
+            a, b = vectors[row, start:end], vectors[row + 1, start:end]
+            c, d = vectors[row + 2, start:end], vectors[row + 3, start:end]
+            of_a, of_b, of_c, of_d = shares[row : row + 4]
+            for i in range(len(out)):
+                out[i] += of_a * a[i] + of_b * b[i] + of_c * c[i] + of_d * d[i]
+        for row in range(len(vectors) % 4):
+            a, of_a = vectors[row, start:end], shares[row]
+            for i in range(len(out)):
+                out[i] += of_a * a[i]
