@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront.ops import Matrix, Operator
+from lsqfront.ops import Matrix, Operator, Scaled
 
 EPS = float(np.finfo(np.float64).eps)
 
@@ -32,6 +32,12 @@ class Part:
     @property
     def is_dense(self) -> bool:
         return isinstance(self.operator, Matrix) and self.operator.is_dense
+
+    @property
+    def is_sparse_matrix(self) -> bool:
+        """Whether A is a sparse matrix, perhaps scaled."""
+        core = self.operator.operator if isinstance(self.operator, Scaled) else self.operator
+        return isinstance(core, Matrix) and not core.is_dense
 
     @cached_property
     def matrix(self) -> Sparse:
@@ -119,27 +125,34 @@ class Model:
 
     @cached_property
     def is_tangled(self) -> bool:
-        """Whether a few steps through the sparse terms lead from one unknown to very many.
+        """Whether steps through the sparse matrices lead from one unknown to ever more of them.
 
         A mesh grows slowly and has small separators; a random pattern has none, so its factor
-        is nearly full. A few long rows or columns also spread fast, but cause little fill.
+        is nearly full. A few long rows or columns also spread fast, but cause little fill, so
+        the steps avoid them.
         """
-        if self.constraints or any(
-            not isinstance(term.operator, Matrix) or term.is_dense
-            for term in self.terms
-            if term.operator.entries > self.size
-        ):
+        terms = [term for term in self.terms if term.is_sparse_matrix]
+        stored = sum(term.operator.entries for term in terms)
+        if stored <= sum(term.operator.entries for term in self.terms if term.is_dense):
             return False
-        matrices = [term.matrix for term in self.terms if term.operator.entries > self.size]
-        reached = np.zeros(self.size)
-        reached[self.size // 2 :][:4] = 1.0
-        with np.errstate(all="ignore"):
-            for _ in range(4):
-                reached = (sum((m.T @ (m @ reached) for m in matrices), reached) != 0) * 1.0
-        if reached.sum() < min(self.size / 2, 50_000):
+        matrices = [term.matrix for term in terms if term.matrix.nnz > term.rows]
+        if not matrices:
             return False
-        longest = max(max(np.diff(m.indptr).max(), np.bincount(m.indices).max()) for m in matrices)
-        return bool(longest < self.size / 10)
+        counts = sum(np.bincount(matrix.indices, minlength=self.size) for matrix in matrices)
+        columns = np.asarray(counts) < max(self.size, *(m.shape[0] for m in matrices)) / 10
+        short_rows = [np.diff(matrix.indptr) < self.size / 10 for matrix in matrices]
+        reached, count = np.zeros(self.size), 0
+        marks = np.random.default_rng(0).random(self.size)  # Equal marks could cancel.
+        for matrix in matrices:
+            starts = matrix.indices[matrix.nnz // 2 :][:4]
+            reached[starts] = marks[starts]
+        enough = min(self.size / 2, 50_000)
+        while 1.9 * count <= (grown := int(np.count_nonzero(reached))) < enough:
+            pairs, count = zip(matrices, short_rows, strict=True), grown
+            with np.errstate(all="ignore"):
+                spread = sum(m.T @ (rows * (m @ (columns * reached))) for m, rows in pairs)
+            reached = np.where(spread != 0, marks, reached)
+        return grown >= enough
 
     def costs(self, targets: Targets, x: Array) -> Array:
         """Each term's cost, without its weight."""

@@ -3,100 +3,123 @@
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from lsqfront.errors import ProblemError
-from lsqfront.ops import Convolution, Rays
+from lsqfront.ops import Convolution, Differences, Dynamics, GridDifferences, Operator, Rays
 from lsqfront_server.engine.method import Method
 from lsqfront_server.engine.model import Model
 
-METHODS = {
-    "active-set": "active_set:ActiveSet",
-    "interior-point": "interior_point:InteriorPoint",
-    "riccati": "riccati:Riccati",
-    "dct": "dct:CosineTransform",
-    "multigrid": "multigrid:Multigrid",
-    "banded": "banded:Banded",
-    "spectral": "spectral:Spectral",
-    "dense": "dense:Dense",
-    "cholesky": "cholesky:Cholesky",
-    "kkt": "kkt:KKT",
-    "qr": "qr:SparseQR",
-    "cg": "cg:ConjugateGradients",
-    "lanczos": "lanczos:Lanczos",
-    "lsqr": "lsqr:LSQR",
-    "lsmr": "lsqr:LSMR",
-}
-BOUNDED = ["active-set", "interior-point"]
 SMALL = 200
 """Up to this many unknowns, dense linear algebra beats setting up anything else."""
 LARGE = 1000
 """Beyond this many unknowns, sparse QR beats dense QR, and iteration can beat a full factor."""
 FULL_FACTOR_UP_TO = 5000
-"""Up to this many unknowns a singular problem is worth a full factor, which also gives the rank."""
+"""Up to this many unknowns a full factor is quicker than running LSQR to rounding level."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """What a route may ask about the work. Every question is cheap beside a solve."""
+
+    model: Model
+    is_sweep: bool
+
+    def has(self, *kinds: type[Operator]) -> bool:
+        return any(isinstance(operator, kinds) for operator in self.model.operators())
+
+    @property
+    def is_small(self) -> bool:
+        return self.model.size <= SMALL
+
+    @property
+    def has_dense_term(self) -> bool:
+        return any(term.is_dense for term in self.model.terms)
+
+    @property
+    def is_mostly_dense(self) -> bool:
+        """Whether a quarter or more of the stacked rows were given as dense arrays."""
+        parts = self.model.parts
+        stored = sum(part.operator.entries for part in parts if part.is_dense)
+        return 4 * stored >= self.model.size * sum(part.rows for part in parts)
+
+    def is_tangled(self, beyond: int = LARGE) -> bool:
+        return self.model.size > beyond and self.model.is_tangled
+
+    @property
+    def can_factor(self) -> bool:
+        """A wide blur or a projection on a large image would take minutes to factor."""
+        size = self.model.size
+        return size <= 20_000 or not any(
+            isinstance(operator, Convolution | Rays)
+            and operator.entries > 30 * size
+            and max(operator.grid) < size
+            for operator in self.model.operators()
+        )
+
+
+class Route(NamedTuple):
+    name: str
+    path: str
+    """The module in `engine.methods` and its class, which is imported on first use."""
+    suits: Callable[[Case], bool] = lambda _: True
+    keeps_bounds: bool = False
+
+
+ROUTES = (
+    Route("active-set", "active_set:ActiveSet", keeps_bounds=True),
+    Route("interior-point", "interior_point:InteriorPoint", keeps_bounds=True),
+    Route("riccati", "riccati:Riccati", lambda c: c.has(Dynamics)),
+    # Dense factors load no compiled kernels, so a small problem skips the other structure.
+    Route(
+        "spectral", "spectral:Spectral", lambda c: c.is_sweep and (c.is_small or c.has_dense_term)
+    ),
+    Route("dense", "dense:Dense", lambda c: c.is_small),
+    Route("dct", "dct:CosineTransform", lambda c: c.has(GridDifferences)),
+    Route("multigrid", "multigrid:Multigrid", lambda c: c.has(GridDifferences)),
+    Route("banded", "banded:Banded", lambda c: c.has(Differences)),
+    # A blur, a projection or a tangled pattern fills a factor in, so iteration goes first.
+    Route("lanczos", "lanczos:Lanczos", lambda c: c.is_sweep and c.has(Rays)),
+    Route("cg", "cg:ConjugateGradients", lambda c: c.has(Convolution, Rays) or c.is_tangled()),
+    Route("lsqr", "lsqr:LSQR", lambda c: c.is_tangled(FULL_FACTOR_UP_TO) or not c.can_factor),
+    # General factors, from the quickest to the sturdiest.
+    Route("cholesky", "cholesky:Cholesky", lambda c: c.can_factor),
+    Route("dense", "dense:Dense", lambda c: c.is_mostly_dense),
+    Route("kkt", "kkt:KKT", lambda c: c.can_factor),
+    Route("dense", "dense:Dense", lambda c: c.model.size <= LARGE),
+    Route("qr", "qr:SparseQR", lambda c: c.can_factor),
+    Route("dense", "dense:Dense", lambda c: c.can_factor),
+    # Iteration, where no factor fits.
+    Route("cg", "cg:ConjugateGradients"),
+    Route("lsqr", "lsqr:LSQR"),
+    Route("lsmr", "lsqr:LSMR", lambda _: False),
+)
+"""A method is tried at the first of its routes that suits the case, and may still decline."""
+_BY_NAME = {route.name: route for route in ROUTES}
 
 
 def plan(model: Model, many: bool = False, forced: str | None = None) -> list[str]:
-    """The methods to try in turn, each of which may decline. `many` says that a sweep follows.
-
-    - Bounds need a method that handles them.
-    - Dynamics go to their own method at any size.
-    - A sweep of a small or dense problem diagonalises its terms once.
-    - A small problem goes to dense factors, which load no compiled kernels.
-    - Other declared structure comes next: grids, then differences along one axis.
-    - A blur, a projection or a tangled pattern fills a factor in, so Krylov methods go first.
-      On a large image, no factor follows them.
-    - Then Cholesky of the normal equations; the augmented system for constraints and bad
-      conditioning; dense or sparse QR for low rank; and iteration where no factor fits.
-    """
+    """The names of the methods to try in turn. `many` says that a sweep follows."""
     if forced is not None:
         return [_checked(forced, model)]
-    if model.bounds is not None:
-        return list(BOUNDED)
-    kinds = {type(operator).__name__ for operator in model.operators()}
-    names = []
-    if "Dynamics" in kinds:
-        names += ["riccati"]
-    if many and (model.size <= SMALL or any(term.is_dense for term in model.terms)):
-        names += ["spectral"]
-    if model.size <= SMALL:
-        names += ["dense"]
-    if "GridDifferences" in kinds:
-        names += ["dct", "multigrid"]
-    if "Differences" in kinds:
-        names += ["banded"]
-    if many and "Rays" in kinds:
-        names += ["lanczos"]
-    if kinds & {"Convolution", "Rays"} or (model.size > LARGE and model.is_tangled):
-        names += ["cg"]
-    if model.size > FULL_FACTOR_UP_TO and model.is_tangled:
-        names += ["lsqr"]
-    if _is_too_full_to_factor(model):
-        return [*names, "lsqr"]
-    is_sparse = model.size > LARGE and not any(part.is_dense for part in model.parts)
-    names += ["cholesky", "kkt", *(["qr", "dense"] if is_sparse else ["dense", "qr"]), "cg", "lsqr"]
-    return list(dict.fromkeys(names))
+    case, has_bounds = Case(model, many), model.bounds is not None
+    routes = [route for route in ROUTES if route.keeps_bounds == has_bounds]
+    return list(dict.fromkeys(route.name for route in routes if route.suits(case)))
 
 
 def build(name: str, model: Model) -> Method:
     """Prepares a method for a model, or raises `Unsuited`."""
-    kind = pkgutil.resolve_name(f"lsqfront_server.engine.methods.{METHODS[name]}")
+    kind = pkgutil.resolve_name(f"lsqfront_server.engine.methods.{_BY_NAME[name].path}")
     method: Method = kind(model)
     return method
 
 
-def _is_too_full_to_factor(model: Model) -> bool:
-    """A wide blur or a projection on a large image would take minutes to factor."""
-    return model.size > 20_000 and any(
-        isinstance(operator, Convolution | Rays)
-        and operator.entries > 30 * model.size
-        and max(operator.grid) < model.size
-        for operator in model.operators()
-    )
-
-
 def _checked(name: str, model: Model) -> str:
-    if name not in METHODS:
-        raise ProblemError(f"Unknown method {name!r}; the methods are {', '.join(METHODS)}.")
-    if model.bounds is not None and name not in BOUNDED:
-        raise ProblemError(f"Method {name!r} cannot keep bounds; use {' or '.join(BOUNDED)}.")
+    if name not in _BY_NAME:
+        raise ProblemError(f"Unknown method {name!r}; the methods are {', '.join(_BY_NAME)}.")
+    if model.bounds is not None and not _BY_NAME[name].keeps_bounds:
+        able = " or ".join(route.name for route in ROUTES if route.keeps_bounds)
+        raise ProblemError(f"Method {name!r} cannot keep bounds; use {able}.")
     return name
