@@ -1,5 +1,6 @@
-"""Runs the benchmarks and prints their table: `./run bench [AREA[:CASE] ...]`."""
+"""Runs the benchmarks and prints their table."""
 
+import argparse
 import importlib
 import pkgutil
 import sys
@@ -7,54 +8,59 @@ import traceback
 
 import benchmarks
 import lsqfront as lf
+from benchmarks import table
 from lsqfront.launch import running_server
 
-HEADER = """\
-| Work | Peer | Ours, s | Peer, s | Ratio | Goal | Errors: ours, peer's | Note |
-|---|---|--:|--:|--:|--:|---|---|"""
 FIRST = ["images", "sparse", "dynamics"]
 
 
-def formatted(row):
-    ratio = row.peer_seconds / row.ours_seconds
-    goal = (
-        ""
-        if row.must is None
-        else f"{round(row.must, 2):,g}×{'' if ratio >= row.must else ' **missed**'}"
-    )
-    errors = ", ".join("–" if e is None else f"{e:.0e}" for e in (row.ours_error, row.peer_error))
-    times = [f"{s:.3g}" if s < 1000 else f"{s:.0f}" for s in (row.ours_seconds, row.peer_seconds)]
-    shown = f"{ratio:.3g}×" if ratio < 1000 else f"{ratio:,.0f}×"
-    return f"| {' | '.join([row.work, row.peer, *times, shown, goal, errors, row.note])} |"
+def cases_of(area):
+    return getattr(importlib.import_module(f"benchmarks.{area}"), "CASES", {})
 
 
-def chosen_cases(arguments):
-    found = {module.name for module in pkgutil.iter_modules(benchmarks.__path__)}
-    areas = FIRST + sorted(found - {*FIRST, "__main__"})
-    for argument in arguments or areas:
-        area, _, name = argument.partition(":")
-        if area not in areas:
-            sys.exit(f"No benchmarks for {area!r}. The areas are {', '.join(areas)}.")
-        cases = getattr(importlib.import_module(f"benchmarks.{area}"), "CASES", {})
+def chosen_cases(choices):
+    """Each choice, with its cases."""
+    modules = {module.name for module in pkgutil.iter_modules(benchmarks.__path__)}
+    areas = FIRST + sorted(modules - {*FIRST, "__main__"})
+    for choice in choices or filter(cases_of, areas):
+        area, _, name = choice.partition(":")
+        if area not in areas or not (cases := cases_of(area)):
+            known = ", ".join(filter(cases_of, areas))
+            sys.exit(f"No benchmarks for {area!r}. The areas are {known}.")
         if name and name not in cases:
             sys.exit(f"No case {name!r} in {area}. Its cases are {', '.join(cases)}.")
-        yield from ([cases[name]] if name else cases.values())
+        yield choice, [cases[name]] if name else cases.values()
 
 
-def main(arguments):
-    cases, failed = list(chosen_cases(arguments)), False
-    print(HEADER, flush=True)
+def measured(cases):
     for case in cases:
         # A server for each case, so that none finds a cache or memory left by another.
         with running_server("--workers", "1") as address, lf.connect(address) as solver:
-            try:
-                for row in case(solver):
-                    print(formatted(row), flush=True)
-            except Exception:
-                traceback.print_exc()
-                failed = True
+            for row in case(solver):
+                print(table.formatted(row), flush=True)
+                yield row
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
+    parser.add_argument("choices", nargs="*", metavar="AREA[:CASE]", help="default: all areas")
+    parser.add_argument("--record", action="store_true", help="update docs/benchmarks.md")
+    arguments, failed = parser.parse_args(), False
+    if arguments.record and any(":" in choice for choice in arguments.choices):
+        parser.error("--record takes whole areas")
+    chosen = list(chosen_cases(arguments.choices))
+    print(table.HEADER, flush=True)
+    for choice, cases in chosen:
+        try:
+            rows = list(measured(cases))
+        except Exception:
+            traceback.print_exc()
+            failed = True
+            continue
+        if arguments.record:
+            table.record(choice, rows)
     return int(failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
