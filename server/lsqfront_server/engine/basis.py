@@ -12,12 +12,13 @@ import numpy as np
 from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg.vectors import Vectors
 from lsqfront_server.engine.method import Method
 from lsqfront_server.engine.model import Model, Targets, norm
 
 MAX_VECTORS = 1000
-KERNELS_FROM = 100_000
-"""With this many unknowns the basis outgrows the cache, and each pass over it counts."""
+SINGLE_PRECISION_BELOW = 1e6
+"""A correction within this many times `tol` of x loses nothing by being kept to seven digits."""
 
 
 class Basis:
@@ -26,11 +27,15 @@ class Basis:
     def __init__(self, model: Model, targets: Targets) -> None:
         self._model = model
         self._targets = targets
-        self._capacity = min(MAX_VECTORS, model.size, model.memory_bytes // (32 * model.size))
-        self._vectors = np.empty((0, model.size))
+        capacity = min(MAX_VECTORS, model.size, model.memory_bytes // (32 * model.size))
+        self._vectors = Vectors(model.size, capacity)
         self._origin: Array | None = None
         self._terms: dict[int, _ProjectedTerm] = {}
-        self.count = 0
+        self._short = 0.0
+
+    @property
+    def count(self) -> int:
+        return len(self._vectors)
 
     @property
     def is_empty(self) -> bool:
@@ -38,44 +43,31 @@ class Basis:
 
     @property
     def nbytes(self) -> int:
-        return 8 * self._model.size * (self.count + len(self._terms))
+        return self._vectors.nbytes + 8 * self._model.size * len(self._terms)
 
-    def seed(self, x: Array) -> None:
+    def seed(self, x: Array, tol: float) -> None:
         """Begins an empty basis with a solution."""
         if self._model.constraints:
             self._origin = x.copy()
         else:
             self.add(x)
+            self._short = min(SINGLE_PRECISION_BELOW * tol, 1.0) * norm(x)
 
     def add(self, vector: Array, minus: Array | float = 0.0) -> bool:
         """Says whether the basis grew. The Gram matrices follow when they are next needed."""
-        if self.count == self._capacity:
-            return False
-        if not len(self._vectors):
-            # Rows that are never written take no memory.
-            self._vectors = np.empty((self._capacity, self._model.size))
-        row = np.subtract(vector, minus, out=self._vectors[self.count])
-        with np.errstate(all="ignore"):
-            is_moderate = 1e-60 < _inner_products(row[None], [row]).item() < 1e60
-        if not is_moderate:
-            if not 1e-300 < (size := norm(row)) < np.inf:
-                return False
-            row /= size
-        self.count += 1
-        return True
+        return self._vectors.append(vector, minus, self._short)
 
     def project(self, weights: Array, method: Method) -> Array:
         """The x that minimises the weighted cost within the basis."""
-        vectors = self._vectors[: self.count]
         active = [int(index) for index in np.flatnonzero(weights)]
         self._catch_up(active, method)
         shares = weights / weights.max()
         gram = sum(shares[index] * self._terms[index].gram for index in active)
         pull = sum(shares[index] * self._terms[index].pull for index in active)
-        x = _combination(_solve_semidefinite(np.asarray(gram), np.asarray(pull)), vectors)
+        x = self._vectors.combination(_solve_semidefinite(np.asarray(gram), np.asarray(pull)))
         if self._origin is not None:
             x += self._origin
-        return np.asarray(x)
+        return x
 
     def _catch_up(self, active: list[int], method: Method) -> None:
         for index in active:
@@ -83,10 +75,11 @@ class Basis:
                 self._terms[index] = _ProjectedTerm(self._gradient_at_origin(index))
         for known in range(min(len(self._terms[index].pull) for index in active), self.count):
             behind = [index for index in active if len(self._terms[index].pull) == known]
-            products = [method.gram_product(index, self._vectors[known]) for index in behind]
-            rows = _inner_products(self._vectors[: known + 1], products)
+            vector = self._vectors[known]
+            products = [method.gram_product(index, vector) for index in behind]
+            rows = self._vectors.inner_products(products, known + 1)
             for index, row in zip(behind, rows, strict=True):
-                self._terms[index].extend(self._vectors[known], row)
+                self._terms[index].extend(vector, row)
 
     def _gradient_at_origin(self, index: int) -> Array | None:
         part, target = self._model.terms[index], self._targets.terms[index]
@@ -107,25 +100,8 @@ class _ProjectedTerm:
         gram = np.empty((len(row), len(row)))
         gram[:-1, :-1] = self.gram
         gram[-1] = gram[:, -1] = row
-        pull = 0.0 if self._gradient is None else _inner_products(vector[None], [self._gradient])
+        pull = 0.0 if self._gradient is None else np.einsum("i,i", vector, self._gradient)
         self.gram, self.pull = gram, np.append(self.pull, pull)
-
-
-def _combination(shares: Array, vectors: Array) -> Array:
-    if vectors.shape[1] < KERNELS_FROM:
-        return np.asarray(shares @ vectors)
-    from lsqfront_server.engine.linalg import basis_kernels
-
-    return basis_kernels.combination(shares, vectors)
-
-
-def _inner_products(vectors: Array, others: list[Array]) -> Array:
-    """A row for each of the others."""
-    if vectors.shape[1] < KERNELS_FROM:
-        return np.array([vectors @ other for other in others])
-    from lsqfront_server.engine.linalg import basis_kernels
-
-    return basis_kernels.inner_products(vectors, others)
 
 
 def _solve_semidefinite(matrix: Array, vector: Array) -> Array:

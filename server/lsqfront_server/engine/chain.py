@@ -28,17 +28,16 @@ class Chain:
         """The planned methods that accept the model, each prepared when it is first reached."""
         if (many, forced) not in self._plans:
             self._plans[many, forced] = planner.plan(self.model, many, forced)
-        for name in self._plans[many, forced]:
-            if name not in self._methods:
-                try:
-                    self._methods[name] = planner.build(name, self.model)
-                except (Unsuited, MemoryError) as refusal:
-                    self._methods[name] = str(refusal)
-            method = self._methods[name]
-            if isinstance(method, Method):
-                yield name, method
-            elif forced:
-                raise ProblemError(f"Method {name!r} cannot solve this problem: {method}")
+        seen = set()
+        for planned in self._plans[many, forced]:
+            method = self._prepared(planned)
+            if forced and isinstance(method, str):
+                raise ProblemError(f"Method {forced!r} cannot solve this problem: {method}")
+            quicker = () if forced or isinstance(method, str) else method.quicker
+            for name in (*quicker, planned):
+                if name not in seen and isinstance(method := self._prepared(name), Method):
+                    seen.add(name)
+                    yield name, method
 
     def system(self, method: Method, weights: Weights) -> System:
         if method not in self._latest or self._latest[method][0] != weights:
@@ -79,6 +78,15 @@ class Chain:
     def nbytes(self) -> int:
         methods = [method for method in self._methods.values() if isinstance(method, Method)]
         return sum(m.nbytes for m in methods) + sum(system.nbytes for system in self._systems())
+
+    def _prepared(self, name: str) -> Method | str:
+        """The method, or its reason for declining."""
+        if name not in self._methods:
+            try:
+                self._methods[name] = planner.build(name, self.model)
+            except (Unsuited, MemoryError) as refusal:
+                self._methods[name] = str(refusal)
+        return self._methods[name]
 
     def _systems(self) -> set[System]:
         return {system for _, system in self._latest.values()}

@@ -49,7 +49,7 @@ class Driver(Chain):
         else:
             answer = self._from_anchor(method, basis, weights, targets, goal)
         if basis.is_empty and answer.x is not None and _passed(answer, goal):
-            basis.seed(answer.x)
+            basis.seed(answer.x, goal.tol)
         return answer
 
     def _from_projection(

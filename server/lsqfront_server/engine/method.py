@@ -105,6 +105,8 @@ class Method(ABC):
     sharing = Sharing.NONE
     takes_columns = False
     """Whether its systems have `solve_columns`, which serves many right-hand sides at once."""
+    quicker: tuple[str, ...] = ()
+    """Methods that its set-up showed to be likely quicker here, and that go before it."""
 
     def __init__(self, model: Model) -> None:
         self.model = model

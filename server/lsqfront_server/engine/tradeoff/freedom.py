@@ -25,7 +25,7 @@ EXACT_UP_TO = 2500
 PROBED_ROWS = 200_000
 """Probes × rows. The estimate's relative error falls as the root of this."""
 MAX_PROBES = 24
-PROBE_TOL = 1e-4
+PROBE_TOL = 1e-3
 """pᵀHp is a minimum of the probe's own objective, so its error is the square of that in x."""
 
 

@@ -1,4 +1,4 @@
-"""Passes over a large basis, which read it from memory only once and call no BLAS.
+"""Passes over many long vectors, which read them from memory only once and call no BLAS.
 
 BLAS's threads spin after each call on a long vector, and would take the cores from these kernels.
 """
@@ -11,7 +11,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.linalg.threads import THREADS, over_ranges, summing_kernel
 
 BLOCK = 4096
-"""Columns at a time: a block of each vector outside the basis stays in the cache."""
+"""Columns at a time: a block of each other vector stays in the cache."""
 
 
 def inner_products(vectors: Array, others: list[Array]) -> Array:
@@ -25,11 +25,11 @@ def inner_products(vectors: Array, others: list[Array]) -> Array:
     return np.concatenate(shares)
 
 
-def combination(shares: Array, vectors: Array) -> Array:
-    """shares @ vectors."""
-    total = np.empty(vectors.shape[1])
-    over_ranges(_combine, _edges(vectors), shares, vectors, total)
-    return total
+def combination(of_double: Array, double: Array, of_single: Array, single: Array) -> Array:
+    """of_double @ double + of_single @ single, in double precision."""
+    x = np.empty(double.shape[1])
+    over_ranges(_combine, _edges(double), of_double, double, of_single, single, x)
+    return x
 
 
 def _edges(vectors: Array) -> list[int]:
@@ -63,19 +63,32 @@ def _three_products(first: int, stop: int, vectors: Array, a: Array, b: Array, c
 
 
 @summing_kernel
-def _combine(first: int, stop: int, shares: Array, vectors: Array, total: Array) -> None:
+def _combine(
+    first: int,
+    stop: int,
+    of_double: Array,
+    double: Array,
+    of_single: Array,
+    single: Array,
+    x: Array,
+) -> None:
     for start in range(first, stop, BLOCK):
-        end = min(start + BLOCK, stop)
-        out = total[start:end]
+        out = x[start : min(start + BLOCK, stop)]
         out[:] = 0.0
-        # The later vectors are the smaller ones, and adding them first rounds least.
-        for row in range(len(vectors) - 4, -1, -4):
-            a, b = vectors[row, start:end], vectors[row + 1, start:end]
-            c, d = vectors[row + 2, start:end], vectors[row + 3, start:end]
-            of_a, of_b, of_c, of_d = shares[row : row + 4]
-            for i in range(len(out)):
-                out[i] += of_a * a[i] + of_b * b[i] + of_c * c[i] + of_d * d[i]
-        for row in range(len(vectors) % 4):
-            a, of_a = vectors[row, start:end], shares[row]
-            for i in range(len(out)):
-                out[i] += of_a * a[i]
+        _add_rows(out, of_single, single, start)
+        _add_rows(out, of_double, double, start)
+
+
+@summing_kernel
+def _add_rows(out: Array, shares: Array, vectors: Array, start: int) -> None:
+    end = start + len(out)
+    for row in range(len(vectors) - 4, -1, -4):
+        a, b = vectors[row, start:end], vectors[row + 1, start:end]
+        c, d = vectors[row + 2, start:end], vectors[row + 3, start:end]
+        of_a, of_b, of_c, of_d = shares[row : row + 4]
+        for i in range(len(out)):
+            out[i] += of_a * a[i] + of_b * b[i] + of_c * c[i] + of_d * d[i]
+    for row in range(len(vectors) % 4):
+        a, of_a = vectors[row, start:end], shares[row]
+        for i in range(len(out)):
+            out[i] += of_a * a[i]
