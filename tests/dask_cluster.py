@@ -32,8 +32,8 @@ class DaskCluster(ExitStack):
         until(lambda: file.exists() and file.read_text().endswith("}"))
         self.address = json.loads(file.read_text())["address"]
 
-    def add_worker(self):
-        flags = ["--nthreads", "1", "--no-nanny", "--death-timeout", "60"]
+    def add_worker(self, threads=1):
+        flags = ["--nthreads", str(threads), "--no-nanny", "--death-timeout", "60"]
         flags += ["--local-directory", str(self._folder)]
         self.workers.append(psutil.Process(self._dask("worker", self.address, *flags).pid))
 

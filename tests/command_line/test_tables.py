@@ -6,7 +6,8 @@ import pytest
 
 from lsqfront import ProblemError
 from lsqfront.files.rows import TableFormat
-from lsqfront.files.tables import read_table, write_table
+from lsqfront.files.tables import read_table
+from lsqfront.files.writing import write_table
 
 VALUES = [[1, -1.5], [2, 1250.25], [3, 0.125]]
 CLEAN = "t,flow rate\n1,-1.5\n2,1250.25\n3,0.125\n"
@@ -154,7 +155,7 @@ def test_a_workbook_needs_its_sheet_named_only_if_several_hold_numbers(tmp_path)
 
 
 def test_written_names_stay_text_and_numbers_keep_every_digit(tmp_path):
-    names, columns = ["=1+1", "value"], [["@SUM(A1)", "b"], [-1 / 3, np.nan]]
+    names, columns = ["=1+1", "value"], [["@SUM(A1)", "b"], np.array([-1 / 3, np.nan])]
     write_table(tmp_path / "out.csv", names, columns)
     rows = list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))
     assert rows == [["'=1+1", "value"], ["'@SUM(A1)", repr(-1 / 3)], ["b", ""]]

@@ -19,6 +19,7 @@ from lsqfront.cli.job import Job, job_options
 from lsqfront.files import tables
 from lsqfront.files.rows import TableFormat
 from lsqfront.files.tables import Column, Table
+from lsqfront.files.writing import TABLE_SUFFIXES, write_table
 from lsqfront.models.signals import moving_average_output
 from lsqfront.nonlinear import LOSSES
 from lsqfront.requests import AnyProblem
@@ -47,7 +48,7 @@ class Regression:
 @click.option("--start", multiple=True, metavar="NAME=VALUE", help="A parameter. Repeatable.")
 @click.option("--loss", type=click.Choice(list(LOSSES)), help="How a formula treats outliers.")
 @click.option("--loss-scale", default=1.0, help="The residual at which outliers begin.")
-@click.option("-o", "--output", type=Output(*tables.WRITABLE), help="Write the parameters.")
+@click.option("-o", "--output", type=Output(*TABLE_SUFFIXES), help="Write the parameters.")
 @click.option("--plot", type=Output(*PICTURES), help="Draw the data and the fit.")
 @job_options
 @table_options
@@ -110,7 +111,7 @@ def fit(
             for index, name in enumerate(model.names)
         }
         if output:
-            tables.write_table(output, ["parameter", *columns], [model.names, *columns.values()])
+            write_table(output, ["parameter", *columns], [model.names, *columns.values()])
         if plot and model.draw:
             model.draw(plot, columns["value"])
     job.finish(outcome, details)

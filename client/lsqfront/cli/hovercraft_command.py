@@ -13,13 +13,14 @@ from lsqfront.cli.arguments import PICTURES, Input, Output, table_options
 from lsqfront.cli.job import Job, job_options
 from lsqfront.files import tables
 from lsqfront.files.rows import TableFormat
+from lsqfront.files.writing import TABLE_SUFFIXES, write_table
 
 
 @click.command()
 @click.argument("source", metavar="WAYPOINTS", type=Input())
 @click.option("--time", metavar="COLUMN", help="By default 'time', 't' or 'step', or the first.")
 @click.option("--columns", metavar="A,B", help="The coordinates; by default the other numbers.")
-@click.option("-o", "--output", type=Output(*tables.WRITABLE), help="Write the flight by step.")
+@click.option("-o", "--output", type=Output(*TABLE_SUFFIXES), help="Write the flight by step.")
 @click.option("--plot", type=Output(*PICTURES), help="Draw the path and the thrust.")
 @job_options
 @table_options
@@ -58,7 +59,7 @@ def hovercraft(
         thrust = np.pad(flight["thrust"], ((0, 1), (0, 0)), constant_values=np.nan)
         headings = [f"{name}{part}" for part in ("", " velocity", " thrust") for name in names]
         values = [np.arange(len(position)), *position.T, *velocity.T, *thrust.T]
-        tables.write_table(output, ["step", *headings], values)
+        write_table(output, ["step", *headings], values)
     if plot:
         pictures.draw_flight(plot, outcome.answer(), times, waypoints, names)
     job.finish(outcome, {"waypoints": len(times), "steps": int(times.max())})

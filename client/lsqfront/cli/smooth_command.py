@@ -13,6 +13,7 @@ from lsqfront.cli.arguments import PICTURES, Input, Output, table_options
 from lsqfront.cli.job import Job, job_options
 from lsqfront.files import tables
 from lsqfront.files.rows import TableFormat
+from lsqfront.files.writing import TABLE_SUFFIXES, write_table
 
 
 @click.command()
@@ -21,7 +22,7 @@ from lsqfront.files.rows import TableFormat
 @click.option("--time", metavar="COLUMN", help="Times or dates, if unevenly spaced.")
 @click.option("--sample-weights", metavar="COLUMN", help="The weight of each sample.")
 @click.option("--order", default=2, show_default=True, help="The order of the differences.")
-@click.option("-o", "--output", type=Output(*tables.WRITABLE), help="Write the smoothed series.")
+@click.option("-o", "--output", type=Output(*TABLE_SUFFIXES), help="Write the smoothed series.")
 @click.option("--plot", type=Output(*PICTURES), help="Draw the samples and the smoothed series.")
 @job_options
 @table_options
@@ -58,7 +59,7 @@ def smooth(
     smoothed = np.asarray(outcome.answer().x)
     if output:
         labels = [c for c in table.columns if c is clock or not c.is_numeric]
-        tables.write_table(
+        write_table(
             output,
             [*(label.name for label in labels), series.name, "smoothed"],
             [*(times if c.is_numeric else c.cells for c in labels), samples, smoothed],

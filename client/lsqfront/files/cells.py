@@ -23,6 +23,7 @@ def _spelling(decimal: str, grouping: str) -> re.Pattern[str]:
 
 
 _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
+_USUAL_NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?(?:[eE][+-]?\d+)?")
 _DIGITS_ONLY = {
     ".": str.maketrans("", "", ", '’"),
     ",": str.maketrans(",", ".", ". '’"),
@@ -51,6 +52,8 @@ def is_gap(text: str) -> bool:
 
 
 def is_number(text: str) -> bool:
+    if _USUAL_NUMBER.fullmatch(text):
+        return True
     return not is_gap(text) and any(number(text, mark) is not None for mark in _SPELLINGS)
 
 

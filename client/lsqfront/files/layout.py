@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from lsqfront.errors import ProblemError
 from lsqfront.files.cells import is_gap, is_label, is_number
-from lsqfront.files.rows import SAMPLE_ROWS, Row
+from lsqfront.files.rows import Row, leading
 
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.IGNORECASE)
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
@@ -34,7 +34,7 @@ def header_and_data(rows: list[Row], header_line: int | None) -> tuple[list[Row]
 
 
 def _divide(rows: list[Row]) -> tuple[list[Row], list[Row]]:
-    sample = rows[:SAMPLE_ROWS]
+    sample = leading(rows, (len(row.cells) for row in rows))
     numeric = _numeric_columns(sample)
     if all(map(_is_blank, rows)):
         raise ProblemError("it is empty.")

@@ -14,11 +14,12 @@ from lsqfront.errors import ProblemError
 from lsqfront.files import tables
 from lsqfront.files.reading import reading, suffix
 from lsqfront.files.rows import TableFormat
+from lsqfront.files.writing import TABLE_SUFFIXES, write_table
 from lsqfront.output import atomic_path
 
 ARCHIVES = (".npz", ".mat")
 READABLE = (".mtx", ".npy", *ARCHIVES, *tables.READABLE)
-WRITABLE = (".mtx", ".npy", *ARCHIVES, *tables.WRITABLE)
+WRITABLE = (".mtx", ".npy", *ARCHIVES, *TABLE_SUFFIXES)
 
 
 def read_array(
@@ -52,12 +53,12 @@ def read_array(
 def write_array(path: Path, x: Array) -> None:
     """Writes `x` in the format that the name ends in. An archive holds it as "x"."""
     kind, columns = suffix(path), x.reshape(len(x), -1)
-    if kind in tables.WRITABLE:
+    if kind in TABLE_SUFFIXES:
         names = ["x"] if columns.shape[1] == 1 else [f"x{k + 1}" for k in range(columns.shape[1])]
         if np.iscomplexobj(x):
             names = [f"{name} {part}" for name in names for part in ("real", "imaginary")]
             columns = np.ascontiguousarray(columns).view(np.float64)
-        tables.write_table(path, names, list(columns.T))
+        write_table(path, names, list(columns.T))
         return
     from scipy.io import mmwrite, savemat
 

@@ -6,13 +6,15 @@ import csv
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lsqfront.errors import ProblemError
 from lsqfront.files.cells import is_number
 
-SAMPLE_ROWS = 200
+SAMPLE_ROWS, FEWEST_SAMPLE_ROWS = 200, 20
+SAMPLE_CELLS = 10_000
 SPACES = " "
 # A comma comes last because it may be the decimal mark.
 SEPARATORS = ("\t", ";", "|", ",")
@@ -35,8 +37,8 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def delimited_rows(path: Path, form: TableFormat) -> tuple[list[Row], str]:
-    """The rows, and the separator between their cells."""
+def delimited_lines(path: Path, form: TableFormat) -> tuple[list[str], str]:
+    """The lines, and the separator between their cells."""
     try:
         with path.open(encoding=form.encoding) as file:
             lines = file.readlines()
@@ -50,8 +52,14 @@ def delimited_rows(path: Path, form: TableFormat) -> tuple[list[Row], str]:
         lines[0] = "\n"
     first = form.header_line or 0
     sample = [line for line in lines[first : first + SAMPLE_ROWS] if line.strip()]
-    separator = form.separator or (declared[1] if declared else _separator(sample))
-    return _split(lines, separator, strict=True), separator
+    sample = leading(sample, [len(line) // 8 for line in sample])
+    return lines, form.separator or (declared[1] if declared else _separator(sample))
+
+
+def leading(rows: list[Any], widths: Iterable[int]) -> list[Any]:
+    """The first rows, from which a table is judged: fewer where each has many cells."""
+    totals = accumulate(islice(widths, SAMPLE_ROWS))
+    return rows[: max(sum(total <= SAMPLE_CELLS for total in totals), FEWEST_SAMPLE_ROWS)]
 
 
 def sheet_rows(path: Path, form: TableFormat) -> list[Row]:
@@ -77,19 +85,20 @@ def sheet_rows(path: Path, form: TableFormat) -> list[Row]:
 def _separator(sample: Sequence[str]) -> str:
     """The separator that sets the most numbers apart; spaces only where few rows have another."""
     counts = {
-        separator: _count_numbers(row for row in _split(sample, separator) if len(row.cells) > 1)
+        separator: _count_numbers(row for row in split(sample, separator) if len(row.cells) > 1)
         for separator in SEPARATORS
     }
     best = max(counts, key=counts.__getitem__)
     if 2 * counts[best] >= len(sample):
         return best
-    in_rows = _count_numbers(row for row in _split(sample, SPACES) if len(row.cells) > 1)
-    if in_rows > max(_count_numbers(_split(sample, ",")), counts[best]) + len(sample) / 2:
+    in_rows = _count_numbers(row for row in split(sample, SPACES) if len(row.cells) > 1)
+    if in_rows > max(_count_numbers(split(sample, ",")), counts[best]) + len(sample) / 2:
         return SPACES
     return best if counts[best] else ","
 
 
-def _split(lines: Sequence[str], separator: str, strict: bool = False) -> list[Row]:
+def split(lines: Sequence[str], separator: str, strict: bool = False) -> list[Row]:
+    """The rows of these lines, numbered from 1."""
     if separator == SPACES:
         lines = [line.strip().replace("\t", " ") for line in lines]
     else:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import csv
 import math
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import filterfalse, islice, takewhile
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -18,14 +17,19 @@ from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.files import cells
 from lsqfront.files.layout import header_and_data
+from lsqfront.files.long_text import Body, LongText
 from lsqfront.files.reading import reading, suffix
-from lsqfront.files.rows import SAMPLE_ROWS, SPACES, TableFormat, delimited_rows, sheet_rows
-from lsqfront.output import atomic_path, spreadsheet_text
+from lsqfront.files.rows import (
+    SAMPLE_ROWS,
+    SPACES,
+    Row,
+    TableFormat,
+    delimited_lines,
+    sheet_rows,
+    split,
+)
 
 READABLE = (".csv", ".tsv", ".tab", ".txt", ".dat", ".xlsx")
-WRITABLE = (".csv", ".tsv", ".xlsx")
-ROWS_AT_ONCE = 10_000
-XLSX_ROWS, XLSX_COLUMNS = 1_048_576, 16_384
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +37,13 @@ class Column:
     position: int
     """Counted from 1, with empty columns left out."""
     headings: tuple[str, ...]
-    cells: Sequence[str]
+    read_cells: Callable[[], Sequence[str]]
+    values: Array | None = None
+    """Where a long column was read as numbers straight away: those, with NaN for a gap."""
+
+    @cached_property
+    def cells(self) -> Sequence[str]:
+        return self.read_cells()
 
     @property
     def name(self) -> str:
@@ -42,6 +52,8 @@ class Column:
     @cached_property
     def is_numeric(self) -> bool:
         """True even if some cells are spoilt, so that they are reported and not passed over."""
+        if self.values is not None:
+            return True
         sample = islice(filterfalse(cells.is_gap, self.cells), SAMPLE_ROWS)
         return any(cells.is_number(text) or cells.has_unit(text) for text in sample)
 
@@ -95,6 +107,8 @@ class Table:
 
     def numbers(self, column: Column, gaps: bool = False) -> Array:
         """The column's values. With `gaps`, an empty cell or NaN is NaN; without, an error."""
+        if column.values is not None and (gaps or not np.isnan(column.values).any()):
+            return column.values
         decimal = self.decimal or self._decimal(column)
         if decimal == "." and (plain := _plain_numbers(column.cells)) is not None:
             return plain
@@ -135,12 +149,15 @@ class Table:
     def _refuse_cell(self, column: Column, row: int, reason: str) -> NoReturn:
         self.refuse(f"line {self.lines[row]}, {column.name!r}: {column.cells[row]!r} {reason}")
 
+    @cached_property
+    def _decimals(self) -> set[str]:
+        return _proven_decimals(self.columns)
+
     def _decimal(self, column: Column) -> str:
         if proven := cells.proven_decimal(column.cells):
             return proven
-        elsewhere = {cells.proven_decimal(c.cells[:SAMPLE_ROWS]) for c in self.columns} - {None}
-        if len(elsewhere) == 1:
-            return str(elsewhere.pop())
+        if len(self._decimals) == 1:
+            return next(iter(self._decimals))
         for row, text in enumerate(column.cells):
             if ("," in text or (self.points_may_group and "." in text)) and cells.is_number(text):
                 self._refuse_cell(
@@ -157,43 +174,28 @@ def read_table(path: Path, form: TableFormat | None = None) -> Table:
     form = form or TableFormat()
     with reading(path):
         if suffix(path) == ".xlsx":
-            rows, separator = sheet_rows(path, form), None
+            rows, separator, long = sheet_rows(path, form), None, None
         else:
-            rows, separator = delimited_rows(path, form)
+            lines, separator = delimited_lines(path, form)
+            long = LongText.of(lines, separator, form.header_line or 0)
+            rows = long.telling_rows if long else split(lines, separator, strict=True)
         header, data = header_and_data(rows, form.header_line)
         width = max(len(row.cells) for row in data)
         if separator == SPACES:
             # A title, or names with spaces in them, would put the wrong name on a column.
             header = [row for row in header if len(row.cells) == width]
         if separator == SPACES or not header:
-            # Nothing else would show which of a short row's cells is the missing one.
-            filled = max(len(row.cells) - (row.cells[-1] == "") for row in data)
-            if short := next((row for row in data if len(row.cells) < filled), None):
-                raise ProblemError(
-                    f"line {short.line} has {len(short.cells)} cells but others have {filled}."
-                )
-    columns: list[Column] = []
-    for index in range(width):
-        texts = [row.cells[index] if index < len(row.cells) else "" for row in data]
-        headings = [row.cells[index].strip() for row in header if index < len(row.cells)]
-        if any(headings) or any(map(str.strip, texts)):
-            columns.append(Column(len(columns) + 1, tuple(filter(None, headings)), texts))
-    return Table(path, columns, [row.line for row in data], form.decimal, separator == ";")
-
-
-def write_table(path: Path, names: Sequence[str], columns: Sequence[Any]) -> None:
-    """Writes CSV, TSV or xlsx. Numbers keep every digit, and text stays text in a spreadsheet."""
-    arrays = [np.asarray(column) for column in columns]
-    with atomic_path(path) as draft:
-        if suffix(path) == ".xlsx":
-            _write_workbook(draft, names, arrays)
-            return
-        with open(draft, "w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file, delimiter="\t" if suffix(path) == ".tsv" else ",")
-            writer.writerow(map(spreadsheet_text, names))
-            for start in range(0, len(arrays[0]), ROWS_AT_ONCE):
-                block = (_written(array[start : start + ROWS_AT_ONCE]) for array in arrays)
-                writer.writerows(zip(*block, strict=True))
+            _require_full_rows(data)
+        columns = [
+            Column(index + 1, _headings(header, index), partial(_texts, data, index))
+            for index in range(width)
+        ]
+        numbers: Sequence[int] = [row.line for row in data]
+        if long:
+            numbers, columns = _whole(long.body(numbers, width), columns, form)
+        filled = [c for c in columns if c.headings or c.is_numeric or any(map(str.strip, c.cells))]
+    columns = [replace(column, position=place) for place, column in enumerate(filled, start=1)]
+    return Table(path, columns, numbers, form.decimal, separator == ";")
 
 
 def listed(columns: Sequence[Column]) -> str:
@@ -213,24 +215,37 @@ def _without_unit(name: str) -> str:
     return re.sub(r"(?<=.)[(\[][^()\[\]]*[)\]]$", "", cells.name_key(name))
 
 
-def _written(values: Array) -> Iterable[Any]:
-    if values.dtype.kind == "U":
-        return map(spreadsheet_text, values.tolist())
-    return np.where(np.isnan(values), "", values.astype(object)).tolist()
+def _headings(header: Sequence[Row], index: int) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, _texts(header, index))))
 
 
-def _write_workbook(path: Path, names: Sequence[str], columns: Sequence[Array]) -> None:
-    import openpyxl
+def _texts(rows: Sequence[Row], index: int) -> list[str]:
+    return [row.cells[index] if index < len(row.cells) else "" for row in rows]
 
-    if len(columns[0]) >= XLSX_ROWS or len(columns) > XLSX_COLUMNS:
-        raise ProblemError("The result does not fit in a worksheet; write .csv instead.")
-    rows = [names, *zip(*(column.tolist() for column in columns), strict=True)]
-    book = openpyxl.Workbook()
-    for line, row in enumerate(rows, start=1):
-        for position, value in enumerate(row, start=1):
-            if isinstance(value, str):
-                # openpyxl would otherwise store text that starts with = as a formula.
-                book.active.cell(line, position, value).data_type = "s"
-            elif not math.isnan(value):
-                book.active.cell(line, position, value)
-    book.save(path)
+
+def _require_full_rows(data: Sequence[Row]) -> None:
+    """Nothing else would show which of a short row's cells is the missing one."""
+    filled = max(len(row.cells) - (row.cells[-1] == "") for row in data)
+    if short := next((row for row in data if len(row.cells) < filled), None):
+        raise ProblemError(
+            f"line {short.line} has {len(short.cells)} cells but others have {filled}."
+        )
+
+
+def _whole(
+    body: Body, samples: Sequence[Column], form: TableFormat
+) -> tuple[Sequence[int], list[Column]]:
+    """The lines and columns of a long table, given the columns of its telling rows."""
+    marks = {form.decimal} if form.decimal else _proven_decimals(samples)
+    if not marks and body.separator != ";":
+        marks = {"."}
+    numeric = [index for index, column in enumerate(samples) if column.is_numeric]
+    values = body.numbers(numeric, marks.pop()) if len(marks) == 1 else {}
+    return body.lines, [
+        replace(column, read_cells=partial(body.cells, index), values=values.get(index))
+        for index, column in enumerate(samples)
+    ]
+
+
+def _proven_decimals(columns: Iterable[Column]) -> set[str]:
+    return set(filter(None, (cells.proven_decimal(c.cells[:SAMPLE_ROWS]) for c in columns)))
