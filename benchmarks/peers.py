@@ -39,7 +39,7 @@ def normal_equations(problem, swept="smooth"):
             if term.row_weights is not None:
                 weighted = weighted @ sp.diags_array(1.0 * term.row_weights)
             grams[name] = (weighted @ matrix).tocsc()
-            pulls[name] = np.zeros(problem.size) if term.b is None else weighted @ term.b
+            pulls[name] = 0.0 if term.b is None else weighted @ term.b
     gram, pull = grams.pop(swept), pulls.pop(swept)
     return sum(grams.values()), gram, sum(pulls.values()), pull
 

@@ -31,7 +31,7 @@ def factors(request, backend, monkeypatch):
     if request.param != "library":
         monkeypatch.setattr(cholesky, "_COUNTED_FROM", 0)
     if request.param == "multifrontal":
-        monkeypatch.setattr(cholesky, "_FRONTAL_FROM", 0)
+        monkeypatch.setattr(cholesky, "_COMPILED_FROM", 0)
 
 
 def gram(kind):

@@ -13,9 +13,9 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.basis import Basis
-from lsqfront_server.engine.linalg.products import Products
+from lsqfront_server.engine.linalg.products import Products, weighted_gradient
 from lsqfront_server.engine.method import Answer, Goal, Method, System
-from lsqfront_server.engine.model import EPS, Targets, norm
+from lsqfront_server.engine.model import EPS, Targets, dot, norm
 
 REACH = 40.0
 """A factor serves weights within this ratio of its own."""
@@ -26,6 +26,8 @@ CAUTION = 2.0
 PROBES = 4
 PROBE_CAUTION = 8.0
 """Four probes fall short by this factor once in 2,000 tries, and by ten times more once in 2e7."""
+LONE_PROBE_CAUTION = 1e3
+"""One probe falls short by this factor once in 1,000 tries."""
 
 
 class Anchor:
@@ -54,7 +56,8 @@ class Anchor:
         errors: list[float] = []
         while len(errors) < MAX_STEPS:
             x = basis.project(weights, self.method)
-            gradient, costs = self._descent(weights, targets, x)
+            gradient, found = weighted_gradient(self._terms, -weights, x, targets)
+            costs = found if weights.all() else None
             if (error := amplification * self._probed_error(gradient, x)) <= goal.tol:
                 return Answer(x, max(error, EPS), costs, iterations=len(errors))
             step, multipliers = self.system.correct(gradient)
@@ -63,7 +66,7 @@ class Anchor:
             grew = error > 1e-13 and basis.add(step)
             if error <= goal.tol:
                 self._checks_passed += 1
-                error += self._drift_from_constraints(targets, x)
+                error += self._drift_from_constraints(targets, x, goal.tol / 10)
                 answer = Answer(x, max(error, EPS), costs, multipliers, iterations=len(errors))
                 return answer if error <= goal.tol else None
             errors.append(error)
@@ -71,13 +74,6 @@ class Anchor:
             if not grew or (earlier and not min(recent) < min(earlier) / 2):
                 break
         return None
-
-    def _descent(self, weights: Array, targets: Targets, x: Array) -> tuple[Array, Array]:
-        """Σ λAᵀW(b − Ax), and each term's cost."""
-        total, costs = np.zeros(x.size), np.zeros(len(weights))
-        for index, (term, target) in enumerate(zip(self._terms, targets.terms, strict=True)):
-            total, costs[index] = term.add_gradient(total, -weights[index], x, target, False)
-        return total, costs
 
     def _ratios(self, weights: Array) -> Array:
         active = self.weights > 0
@@ -88,20 +84,40 @@ class Anchor:
         model = self.method.model
         if self._checks_passed < 2 or model.blocks or model.constraints or not x.any():
             return math.inf
-        return PROBE_CAUTION * norm(self._probes @ gradient) / math.sqrt(PROBES) / norm(x)
+        samples = np.array([dot(probe, gradient) for probe in self._probes])
+        return PROBE_CAUTION * norm(samples) / math.sqrt(PROBES) / norm(x)
 
     @cached_property
-    def _probes(self) -> Array:
+    def _probes(self) -> list[Array]:
         """H⁻¹g for Gaussian g. H is symmetric, so (H⁻¹g)·r has variance ‖H⁻¹r‖²."""
         noise = np.random.default_rng(0).standard_normal((PROBES, self.method.model.size))
-        return np.array([self.system.correct(row)[0] for row in noise])
+        return [self.system.correct(row)[0] for row in noise]
 
-    def _drift_from_constraints(self, targets: Targets, x: Array) -> float:
+    def _drift_from_constraints(self, targets: Targets, x: Array, negligible: float) -> float:
         """The relative size of the step back to Cx = d, which the gradient does not show."""
         model = self.method.model
         if not model.constraints:
             return 0.0
         pairs = zip(model.constraints, targets.constraints, strict=True)
-        drift = Targets((None,) * len(model.terms), tuple(part.misfit(x, d) for part, d in pairs))
-        step = self.system.solve(drift, Goal(tol=0.1)).x
+        misses = [part.misfit(x, d) for part, d in pairs]
+        if not model.blocks and x.any():
+            units, gain = self._drift_gain
+            bound = gain * norm(np.concatenate(misses) / units) / norm(x)
+            if bound <= negligible:
+                return bound
+        step = self._response(misses, 0.1).x
         return math.inf if step is None else CAUTION * model.relative_error(step, x)
+
+    @cached_property
+    def _drift_gain(self) -> tuple[Array, float]:
+        """Each constraint row's size, and a bound on the step that a miss of that size causes."""
+        sizes = [abs(part.matrix).sum(axis=1) for part in self.method.model.constraints]
+        sizes = [np.where(size > 0, size, 1.0) for size in sizes]
+        random = np.random.default_rng(0)
+        answer = self._response([size * random.standard_normal(size.size) for size in sizes], 0.1)
+        if answer.x is None or answer.conflicts is not None or not answer.error <= 0.1:
+            return np.concatenate(sizes), math.inf
+        return np.concatenate(sizes), LONE_PROBE_CAUTION * norm(answer.x)
+
+    def _response(self, misses: list[Array], tol: float) -> Answer:
+        return self.system.solve(Targets((None,) * len(self.weights), tuple(misses)), Goal(tol))

@@ -1,40 +1,29 @@
 """Sparse symmetric factors: analyse a pattern once, factor any values on it, solve.
 
-CHOLMOD does the work where scikit-sparse is installed, and SuperLU in symmetric mode elsewhere.
-Large definite matrices take only the ordering from them, and go to the multifrontal factor.
-Every matrix here is symmetric with both triangles stored, so CSR and CSC are the same arrays.
+Large definite matrices go to the envelope factor if they are narrow, and else to the multifrontal
+one. The rest, and the ordering, go to CHOLMOD where it is installed and to SuperLU elsewhere.
 """
 
 from __future__ import annotations
 
-import ctypes
 import importlib.util
-import sys
-import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache, cached_property
-from operator import attrgetter, methodcaller
-from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-import scipy.sparse as sp
-from scipy.sparse.linalg import SuperLU, spilu, splu
 
 from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.linalg import library_factors
+from lsqfront_server.engine.linalg.pattern import Elimination, Factor, Pattern, envelope_counts
 from lsqfront_server.engine.method import Unsuited
 
-if TYPE_CHECKING:
-    from lsqfront_server.engine.linalg.frontal import Fronts, Tree
-
 BACKEND = "CHOLMOD" if importlib.util.find_spec("sksparse") else "SuperLU"
-_FRONTAL_FROM = 100_000 if BACKEND == "CHOLMOD" else 30_000
-"""The size from which the multifrontal factor repays loading its compiled kernels."""
+_COMPILED_FROM = 12_000
+"""The size from which our own factors repay loading their compiled kernels."""
 _COUNTED_FROM = 3000
-"""SuperLU predicts no fill. Up to this size, assuming a full factor is cheaper than counting."""
-_SYMMETRIC = {"diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
-_COUNTS, _ORDER = attrgetter("colcount"), methodcaller("get_perm")
+"""Up to this size, assuming that SuperLU's factor is full is cheaper than counting."""
+_SUPERLU_FLOPS = 1e8
+"""A definite factor that is dearer than this is worth the kernels at any size."""
+_NARROW = 16
+"""An envelope of this width is as quick as a reordered factor."""
 
 
 class NotDefinite(Unsuited):
@@ -42,83 +31,6 @@ class NotDefinite(Unsuited):
 
     def __init__(self, message: str = "the matrix is singular to working precision") -> None:
         super().__init__(message)
-
-
-class Pattern:
-    """The union of some symmetric patterns and the diagonal, with their values laid out on it."""
-
-    def __init__(self, matrices: Sequence[Sparse]) -> None:
-        matrices = [_canonical(matrix) for matrix in matrices]
-        union = sp.eye_array(matrices[0].shape[0], format="csr", dtype=bool)
-        for matrix in matrices:
-            union = union + _with_values(matrix, np.ones(matrix.nnz, dtype=bool))
-        self.structure = union
-        self.values = [self.spread(matrix) for matrix in matrices]
-
-    def spread(self, matrix: Sparse) -> Array:
-        """The matrix's value at each entry of the pattern, which must contain it."""
-        matrix, union = _canonical(matrix), self.structure
-        same_rows = np.array_equal(matrix.indptr, union.indptr)
-        if same_rows and np.array_equal(matrix.indices, union.indices):
-            return np.asarray(matrix.data, dtype=float)
-        marks = _with_values(matrix, np.full(matrix.nnz, 2, dtype=np.int8)) + union
-        if marks.nnz != union.nnz:
-            raise ValueError("The matrix has entries outside the analysed pattern.")
-        values = np.zeros(union.nnz)
-        values[marks.data == 3] = matrix.data
-        return values
-
-    def matrix(self, values: Array) -> Sparse:
-        return _with_values(self.structure, values)
-
-    def combine(self, weights: Sequence[float] | Array) -> Sparse:
-        """Σ weight × matrix. A weight of zero leaves the pattern whole."""
-        total = weights[0] * self.values[0]
-        for weight, values in zip(weights[1:], self.values[1:], strict=True):
-            total += weight * values
-        return self.matrix(total)
-
-
-class Factor(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-    def solve(self, rhs: Array) -> Array:
-        """A⁻¹ rhs, for a vector or for columns."""
-
-    def pivots(self) -> Array:
-        """The pivots of a definite matrix, in the order of elimination."""
-
-
-@dataclass(frozen=True)
-class _LibraryFactor:
-    """A factor of S A S, where the diagonal S brings A's diagonal near ±1."""
-
-    backend: Any
-    scale: Array
-    order: Array | None
-    nbytes: int
-
-    def solve(self, rhs: Array) -> Array:
-        scale = self.scale if rhs.ndim == 1 else self.scale[:, None]
-        scaled = rhs * scale
-        if self.order is None:
-            # The methods measure their own error, so scikit-sparse's guess at it is only noise.
-            warnings.filterwarnings("ignore", "Matrix is nearly singular", module=__name__)
-            scaled = self.backend.solve(scaled).reshape(rhs.shape)
-        else:
-            scaled[self.order] = self.backend.solve(scaled[self.order])
-        scaled *= scale
-        return np.asarray(scaled)
-
-    def pivots(self) -> Array:
-        if isinstance(self.backend, SuperLU):
-            order, pivots = np.argsort(self.backend.perm_c), self.backend.U.diagonal()
-        else:
-            order, pivots = _read(self.backend, _ORDER), self.backend.L.diagonal() ** 2
-        return np.asarray(
-            pivots / self.scale[order if self.order is None else self.order[order]] ** 2
-        )
 
 
 class Analysis:
@@ -130,32 +42,18 @@ class Analysis:
 
     def __init__(self, *matrices: Sparse, quasi_definite: bool = False) -> None:
         self.pattern = Pattern(matrices)
-        self.quasi_definite = quasi_definite
-        self._symbolic: Any = None
-        self._order: Array | None = None
-        self._tree: Tree | None = None
-        size, stored = self.pattern.structure.shape[0], self.pattern.structure.nnz
-        self._is_frontal = size >= _FRONTAL_FROM and stored > 3 * size and not quasi_definite
-        if BACKEND == "CHOLMOD" and not self._is_frontal:
-            counts = self._analyse_cholmod()
-        elif size <= _COUNTED_FROM and not self._is_frontal:
-            counts = np.arange(size, 0, -1)
-        else:
-            from lsqfront_server.engine.linalg import frontal
-
-            self._order = self._minimum_degree()
-            self._tree = frontal.Tree(self.pattern.structure, self._order)
-            counts = self._tree.counts
-        counts = counts.astype(float)
-        self.entries = int(counts.sum())
-        self.flops = float(counts @ counts)
-        self.nbytes = (14 if BACKEND == "CHOLMOD" or self._is_frontal else 28) * self.entries
+        structure = self.pattern.structure
+        is_compiled = structure.shape[0] >= _COMPILED_FROM and not quasi_definite
+        self.is_narrow = is_compiled and _is_narrow(structure)
+        """Whether a factor costs little more than a solve with it."""
+        self._elimination = self._choose(structure, is_compiled, quasi_definite)
+        self.entries = int(self._elimination.counts.sum())
+        self.flops = _flops(self._elimination.counts)
+        self.nbytes = self._elimination.bytes_per_entry * self.entries
 
     def ordering(self) -> Array:
         """The permutation p for which A[p][:, p] fills in little."""
-        if self._symbolic is not None:
-            return _read(self._symbolic, _ORDER)
-        return self._minimum_degree() if self._order is None else self._order
+        return self._elimination.order
 
     def require_fit(self, memory_bytes: float) -> None:
         """Raises `Unsuited` if a factor would not fit."""
@@ -164,70 +62,25 @@ class Analysis:
 
     def factor(self, matrix: Sparse) -> Factor:
         """Factors a matrix within the analysed pattern, or raises `NotDefinite`."""
-        matrix = self.pattern.matrix(self.pattern.spread(matrix))
-        if self._is_frontal:
-            factor = self._fronts.factor(matrix.data) if np.isfinite(matrix.data).all() else None
-            if factor is None:
-                raise NotDefinite
-            return factor
-        diagonal = np.abs(matrix.diagonal()) if self.quasi_definite else matrix.diagonal()
-        if not ((diagonal > 0).all() and np.isfinite(matrix.data).all()):
-            raise NotDefinite
-        scale = np.ldexp(1.0, -(np.frexp(diagonal)[1] // 2))
-        values = np.repeat(scale, np.diff(matrix.indptr))
-        values *= matrix.data
-        values *= scale[matrix.indices]
-        factorize = self._factor_superlu if self._symbolic is None else self._factor_cholmod
-        return _LibraryFactor(factorize(self._csc(values)), scale, self._order, self.nbytes)
-
-    @cached_property
-    def _fronts(self) -> Fronts:
-        assert self._tree is not None
-        return self._tree.fronts()
-
-    def _csc(self, values: Array) -> Sparse:
-        return self.pattern.matrix(values).T
-
-    def _analyse_cholmod(self) -> Array:
-        mode = "simplicial" if self.quasi_definite else "auto"
-        ones = self._csc(np.ones(self.pattern.structure.nnz))
-        try:
-            self._symbolic = _cholmod().CholeskyFactor(ones, supernodal_mode=mode, order="amd")
-        except _cholmod().CholmodError:
-            raise Unsuited("its factor would be too large") from None
-        return _read(self._symbolic, _COUNTS)
-
-    def _factor_cholmod(self, matrix: Sparse) -> Any:
-        # Refactoring a used factor is many times slower than starting from the analysis.
-        factor = self._symbolic.copy()
-        try:
-            factor.factorize(matrix, ldl=self.quasi_definite)
-        except _cholmod().CholmodError as error:
-            raise NotDefinite(f"its factorisation failed: {error}") from None
-        return factor
-
-    def _minimum_degree(self) -> Array:
-        structure = self.pattern.structure
-        if BACKEND == "CHOLMOD":
-            from sksparse.amd import amd
-
-            return np.asarray(amd(self._csc(np.ones(structure.nnz))))
-        # SciPy offers this ordering only as part of a factor, so make an empty one.
-        dominant = self._csc(np.full(structure.nnz, 1e-12)) + sp.eye_array(structure.shape[0])
-        empty = spilu(dominant.tocsc(), 1.0, 1.0, permc_spec="MMD_AT_PLUS_A", **_SYMMETRIC)
-        return np.argsort(empty.perm_c)
-
-    def _factor_superlu(self, matrix: Sparse) -> Any:
-        ordering = "MMD_AT_PLUS_A"
-        if self._order is not None:
-            matrix, ordering = matrix[self._order][:, self._order], "NATURAL"
-        try:
-            factor = splu(matrix, permc_spec=ordering, **_SYMMETRIC)
-        except (RuntimeError, MemoryError) as error:
-            raise NotDefinite(f"its factorisation failed: {error}") from None
-        if not self.quasi_definite and not (factor.U.diagonal() > 0).all():
+        values = self.pattern.spread(matrix)
+        factor = self._elimination.factor(values) if np.isfinite(values).all() else None
+        if factor is None:
             raise NotDefinite
         return factor
+
+    def _choose(self, structure: Sparse, is_compiled: bool, quasi_definite: bool) -> Elimination:
+        if not is_compiled and BACKEND == "CHOLMOD":
+            return library_factors.ByCholmod(structure, quasi_definite)
+        if not is_compiled and structure.shape[0] <= _COUNTED_FROM:
+            return library_factors.BySuperLU(structure, quasi_definite)
+        from lsqfront_server.engine.linalg import envelope, frontal
+
+        if self.is_narrow:
+            return envelope.Envelope(structure)
+        tree = frontal.Tree(structure, minimum_degree_order(structure))
+        if is_compiled or (_flops(tree.counts) > _SUPERLU_FLOPS and not quasi_definite):
+            return tree
+        return library_factors.BySuperLU(structure, quasi_definite, (tree.order, tree.counts))
 
 
 def factorize(matrix: Sparse, quasi_definite: bool = False, memory_bytes: float = np.inf) -> Factor:
@@ -237,42 +90,16 @@ def factorize(matrix: Sparse, quasi_definite: bool = False, memory_bytes: float 
     return analysis.factor(matrix)
 
 
-@cache
-def _cholmod() -> Any:
-    from sksparse import cholmod
-
-    # CHOLMOD reports each singular matrix on standard output, where a command's results go.
-    with suppress(AttributeError, OSError):
-        ctypes.CDLL(cholmod.__file__).SuiteSparse_config_printf_func_set(None)
-    return cholmod
+def minimum_degree_order(structure: Sparse) -> Array:
+    """An order of elimination that fills a symmetric pattern in little."""
+    if BACKEND == "CHOLMOD":
+        return library_factors.amd_order(structure)
+    return library_factors.superlu_order(structure)
 
 
-def _read(factor: Any, part: Callable[[Any], Any]) -> Array:
-    """Copies a view of a CHOLMOD factor, and drops the references that the view leaks."""
-    value = np.array(part(factor))
-    for _ in range(_stray_references(part)):
-        ctypes.pythonapi.Py_DecRef(ctypes.py_object(factor))
-    return value
+def _is_narrow(structure: Sparse) -> bool:
+    return _flops(envelope_counts(structure)) <= _NARROW**2 * structure.shape[0]
 
 
-@cache
-def _stray_references(part: Callable[[Any], Any]) -> int:
-    """scikit-sparse 0.5 leaks one with each view. They are counted, as a later release may not."""
-    factor = _cholmod().cho_factor(sp.eye_array(2, format="csc"))
-    before = sys.getrefcount(factor)
-    part(factor)
-    return sys.getrefcount(factor) - before
-
-
-def _canonical(matrix: Sparse) -> Sparse:
-    matrix = matrix.T if matrix.format == "csc" else matrix.tocsr()
-    if not matrix.has_canonical_format:
-        matrix = matrix.copy()
-        matrix.sum_duplicates()
-    return matrix
-
-
-def _with_values(matrix: Sparse, values: Array) -> Sparse:
-    result = sp.csr_array((values, matrix.indices, matrix.indptr), shape=matrix.shape)
-    result.has_canonical_format = True
-    return result
+def _flops(counts: Array) -> float:
+    return float(np.square(counts, dtype=float).sum())

@@ -8,6 +8,9 @@ above them is left to BLAS's own threads.
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +21,7 @@ from lsqfront_server.engine.linalg import fill, frontal_kernels
 from lsqfront_server.engine.linalg.threads import THREADS, over_ranges
 
 SHARES = min(THREADS, 8)
+_BLOCK_FROM, _BLOCK_WIDTH = 8, 32
 _blas = ThreadpoolController()
 _blas_turn = threading.Lock()
 
@@ -41,6 +45,8 @@ class Layout(NamedTuple):
 class Tree:
     """The elimination tree of a symmetric pattern, and the entries in each column of its factor."""
 
+    bytes_per_entry = 14
+
     def __init__(self, pattern: Sparse, order: Array) -> None:
         self.pattern = pattern.indptr.astype(np.int64), pattern.indices.astype(np.uint32)
         self.order = order.astype(np.uint32)
@@ -48,7 +54,11 @@ class Tree:
         self.parent = fill.elimination_tree(*graph)
         self.counts = fill.column_counts(*graph, self.parent)
 
-    def fronts(self) -> Fronts:
+    def factor(self, values: Array) -> FrontalFactor | None:
+        return self._fronts.factor(values)
+
+    @cached_property
+    def _fronts(self) -> Fronts:
         return Fronts(self)
 
 
@@ -102,7 +112,7 @@ class Fronts:
         matrix = *self._pattern, np.require(values, requirements=["C", "W"])
 
         data = matrix, self.layout, panels, updates
-        with _blas_turn, _blas.limit(limits=1, user_api="blas"):
+        with _serial_blas():
             is_definite = all(over_ranges(frontal_kernels.factor, self.edges, *data))
         is_definite = is_definite and frontal_kernels.factor(*self.trunk, *data)
         return FrontalFactor(self, panels) if is_definite else None
@@ -116,7 +126,7 @@ class FrontalFactor:
     def solve(self, rhs: Array) -> Array:
         """A⁻¹ rhs, for a vector or for columns."""
         if rhs.ndim == 2:
-            return np.array([self.solve(column) for column in rhs.T]).reshape(rhs.shape[::-1]).T
+            return self._solve_columns(rhs)
         fronts, layout = self._fronts, self._fronts.layout
         size, trunk = rhs.size, rhs.size - layout.trunk_start
         x = np.empty(size + SHARES * trunk)
@@ -134,6 +144,18 @@ class FrontalFactor:
         over_ranges(frontal_kernels.backward, fronts.edges, *data)
         return np.take(x, layout.place, mode="clip")
 
+    def _solve_columns(self, rhs: Array) -> Array:
+        """The threads share out the columns, which go through BLAS together."""
+        layout, count = self._fronts.layout, rhs.shape[1]
+        if count < _BLOCK_FROM:
+            return np.array([self.solve(column) for column in rhs.T]).reshape(rhs.shape[::-1]).T
+        x, rhs = np.empty(rhs.shape), np.require(rhs, float, ["C", "W"])
+        edges = np.linspace(0, count, max(SHARES, count // _BLOCK_WIDTH) + 1).astype(int)
+        with _serial_blas():
+            work = frontal_kernels.solve_columns
+            over_ranges(work, np.unique(edges).tolist(), layout, self._panels, rhs, x)
+        return x
+
     def pivots(self) -> Array:
         """In the order of elimination."""
         layout = self._fronts.layout
@@ -143,6 +165,12 @@ class FrontalFactor:
         return np.asarray(
             self._panels[np.repeat(layout.panel_starts[:-1], widths) + within * strides] ** 2
         )
+
+
+@contextmanager
+def _serial_blas() -> Iterator[None]:
+    with _blas_turn, _blas.limit(limits=1, user_api="blas"):
+        yield
 
 
 def _shares(parent: Array, widths: Array, below: Array) -> Array:

@@ -31,6 +31,7 @@ def _routine(library: str, name: str, arguments: int) -> Any:
 _potrf = _routine("lapack", "dpotrf", 5)
 _trsm = _routine("blas", "dtrsm", 11)
 _syrk = _routine("blas", "dsyrk", 10)
+_gemm = _routine("blas", "dgemm", 13)
 _LETTERS = np.frombuffer(b"LRTN", dtype=np.uint8).copy()
 _SCALARS = np.array([1.0, -1.0, 0.0])
 
@@ -211,3 +212,43 @@ def backward(first: int, stop: int, layout: Any, panels: Array, x: Array) -> Non
             end = j
         for i in range(uint64(width)):
             x[uint64(start) + i] = work[i]
+
+
+@summing_kernel
+def solve_columns(
+    first: int, stop: int, layout: Any, panels: Array, rhs: Array, out: Array
+) -> None:
+    """Both solves, for these columns of `rhs`. To BLAS, each row of x is a column."""
+    rows, row_starts, columns = layout.rows, layout.row_starts, layout.column_starts
+    count, nodes = stop - first, columns.size - 1
+    x, work = np.empty((len(rhs), count)), np.empty((layout.tallest, count))
+    for i in range(len(rhs)):
+        for c in range(uint64(count)):
+            x[i, c] = rhs[layout.order[i], uint64(first) + c]
+    sizes = np.empty(4, np.int32)
+    k, u, m, n = [sizes.ctypes.data + uint64(4 * i) for i in range(4)]
+    lower, right, transposed, plain = [_LETTERS.ctypes.data + uint64(i) for i in range(4)]
+    one, minus_one, zero = [_SCALARS.ctypes.data + uint64(8 * i) for i in range(3)]
+    for turn in range(2 * nodes):
+        node = min(turn, 2 * nodes - 1 - turn)
+        start, width = columns[node], columns[node + 1] - columns[node]
+        below = row_starts[node + 1] - row_starts[node]
+        sizes[0], sizes[1], sizes[2], sizes[3] = width, below, width + below, count
+        top = panels.ctypes.data + uint64(8 * layout.panel_starts[node])
+        rest, own = top + uint64(8 * width), x.ctypes.data + uint64(8 * start * count)
+        under, others = rows[row_starts[node] :], work.ctypes.data
+        if turn < nodes:
+            _trsm(right, lower, transposed, plain, n, k, one, top, m, own, n)
+            _gemm(plain, transposed, n, u, k, one, own, n, rest, m, zero, others, n)
+            for i in range(below):
+                for c in range(count):
+                    x[under[i], c] -= work[i, c]
+        else:
+            for i in range(below):
+                for c in range(count):
+                    work[i, c] = x[under[i], c]
+            _gemm(plain, plain, n, k, u, minus_one, others, n, rest, m, one, own, n)
+            _trsm(right, lower, plain, plain, n, k, one, top, m, own, n)
+    for i in range(len(rhs)):
+        for c in range(uint64(count)):
+            out[layout.order[i], uint64(first) + c] = x[i, c]

@@ -7,29 +7,30 @@ in extended precision. A singular or too ill-conditioned system is declined.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.direct.rounds import is_polished
+from lsqfront_server.engine.direct.normal import Normal
 from lsqfront_server.engine.linalg.border import Border, fills_in, long_row_length
 from lsqfront_server.engine.linalg.cholesky import Analysis, NotDefinite
-from lsqfront_server.engine.linalg.extended import Pair, product
-from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
-from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
+from lsqfront_server.engine.method import Method, Sharing, Unsuited
+from lsqfront_server.engine.model import EPS, Model, Part, norm
 from lsqfront_server.engine.weights import Weights
 
 MAX_CONTRACTION = 0.01
 """The most that one pass through a factor may be expected to leave of an error."""
-MAX_PASSES = 12
+DEAR = 60_000
+"""Flops for each entry of the matrix beyond which, as on 3-D meshes, iteration is quicker."""
 
 
 class Cholesky(Method):
     sharing = Sharing.FACTORS
+    takes_columns = True
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -53,12 +54,18 @@ class Cholesky(Method):
         self._border = [_rows(term, long) for term, long in pairs]
         with np.errstate(all="ignore"):
             self._grams = [_gram(term, long) for term, long in pairs]
+        self._diagonals = np.array([gram.diagonal() for gram in self._grams])
         self._analysis = None
         self.flops = size**3 / 3
         if all(sp.issparse(gram) for gram in self._grams):
             self._analysis = Analysis(*self._grams)
             self._analysis.require_fit(model.memory_bytes)
             self.flops = self._analysis.flops
+            if self._analysis.is_narrow:
+                self.sharing = Sharing.NONE
+            if self.flops > max(DEAR * self._analysis.pattern.structure.nnz, 2e9):
+                self.quicker = ("cg",)
+        self._tested: tuple[Array, float] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -68,7 +75,8 @@ class Cholesky(Method):
         if weights.is_limit or not any(weights.values):
             raise Unsuited("it takes only finite weights; use 'kkt'")
         with np.errstate(all="ignore"):
-            solve, diagonal, nbytes = self._factor(weights.array)
+            solve, nbytes = self._factor(weights.array)
+            diagonal = np.einsum("k,kj->j", weights.array, self._diagonals)
             rows = np.vstack(self._border)
             row_weights = np.concatenate(
                 [
@@ -79,130 +87,61 @@ class Cholesky(Method):
                 ]
             )
             border = Border(solve, rows[row_weights > 0], row_weights[row_weights > 0])
-            scale = np.sqrt(diagonal + row_weights @ rows**2)
+            scale = np.sqrt(diagonal + row_weights @ rows**2 if len(rows) else diagonal)
             if not (scale.min() > 1e-100 and scale.max() < 1e100):
                 raise Unsuited("the squares of the entries leave the range of float64")
-            return Normal(self, weights.array, border, scale, nbytes + border.nbytes)
+            contraction = self._inherited_contraction(weights.array)
+            if len(rows) or not contraction < 1e-6:
+                contraction = self._measured_contraction(weights.array, border, scale)
+                self._tested = weights.array, contraction
+        if not contraction < MAX_CONTRACTION:
+            raise Unsuited("the normal equations are singular or too ill-conditioned")
+        return Normal(self.model, weights.array, border, scale, contraction, nbytes + border.nbytes)
 
     def gram_product(self, term: int, x: Array) -> Array:
         if self._long[term].size:
             return super().gram_product(term, x)
         return np.asarray(self._grams[term] @ x)
 
-    def _factor(self, weights: Array) -> tuple[Callable[[Array], Array], Array, int]:
+    def _measured_contraction(self, weights: Array, border: Border, scale: Array) -> float:
+        """Rounding error over the least eigenvalue of the matrix scaled to a unit diagonal."""
+        probe = self._probe
+        response = border.solve(probe * scale)[0] * scale
+        length = norm(response)
+        contraction = 32 * EPS * max(length, length**2 / abs(np.einsum("i,i", probe, response)))
+        if len(border.rows):
+            # The border also loses digits where the matrix without it is ill-conditioned.
+            products = [w * self.gram_product(k, probe / scale) for k, w in enumerate(weights)]
+            missed = border.solve(np.sum(products, axis=0))[0] * scale - probe
+            contraction = max(contraction, 32 * norm(missed))
+        return float(contraction)
+
+    def _inherited_contraction(self, weights: Array) -> float:
+        """That eigenvalue changes by no more than the spread of the weights' ratios."""
+        if self._tested is None:
+            return np.inf
+        tested, contraction = self._tested
+        used = (tested > 0) | (weights > 0)
+        ratios = weights[used] / tested[used]
+        return float(contraction * ratios.max() / ratios.min())
+
+    @cached_property
+    def _probe(self) -> Array:
+        return np.random.default_rng(0).standard_normal(self.model.size)
+
+    def _factor(self, weights: Array) -> tuple[Callable[[Array], Array], int]:
         if self._analysis is not None:
             matrix = self._analysis.pattern.combine(weights)
             factor = self._analysis.factor(matrix)
-            return factor.solve, matrix.diagonal(), factor.nbytes
+            return factor.solve, factor.nbytes
         matrix = np.zeros((self.model.size, self.model.size))
         for weight, gram in zip(weights, self._grams, strict=True):
             matrix += weight * gram
-        diagonal = matrix.diagonal().copy()
         try:
             triangle = scipy.linalg.cho_factor(matrix.T, lower=True, overwrite_a=True)
         except ValueError:
             raise NotDefinite from None
-        return (
-            partial(scipy.linalg.cho_solve, triangle, check_finite=False),
-            diagonal,
-            matrix.nbytes,
-        )
-
-
-class Normal(System):
-    """A tested factor. `scale` is the square root of the matrix's diagonal."""
-
-    def __init__(
-        self, method: Cholesky, weights: Array, border: Border, scale: Array, nbytes: int
-    ) -> None:
-        self.method, self.weights, self.border, self.scale = method, weights, border, scale
-        self._nbytes = nbytes
-        self.contraction = self._estimate_contraction()
-        if not self.contraction < MAX_CONTRACTION:
-            raise Unsuited("the normal equations are singular or too ill-conditioned")
-
-    @property
-    def nbytes(self) -> int:
-        return self._nbytes
-
-    def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
-        return self.border.solve(gradient)[0], ()
-
-    def inverse(self, columns: Array) -> Array:
-        """The inverse of the matrix times these columns, to about eight digits."""
-        result = self.border.solve(columns)[0]
-        terms = [
-            (w, term, None)
-            for w, term in zip(self.weights, self.method.model.terms, strict=True)
-            if w
-        ]
-        for _ in range(int(np.log(1e-7) / np.log(self.contraction))):
-            pulls = [_descent(terms, Pair.of(column)) for column in result.T]
-            result += self.border.solve(columns + np.column_stack(pulls))[0]
-        return result
-
-    def solve(self, targets: Targets, goal: Goal) -> Answer:
-        model = self.method.model
-        terms = [
-            (weight, term, target)
-            for weight, term, target in zip(self.weights, model.terms, targets.terms, strict=True)
-            if weight
-        ]
-        with np.errstate(all="ignore"):
-            pulls = [weight * term.pull_back(b) for weight, term, b in terms if b is not None]
-            x = Pair.of(self.correct(sum(pulls, np.zeros(model.size)))[0])
-            peak = max(
-                (np.abs(b).max(initial=0.0) for _, _, b in terms if b is not None), default=0
-            )
-            if peak and not 1e-100 < peak < 1e100:
-                raise Unsuited("the products of the entries leave the range of float64")
-            sizes = [np.inf]
-            while len(sizes) < MAX_PASSES:
-                step = self.correct(_descent(terms, x))[0]
-                x += step
-                sizes.append(norm(step * self.scale))
-                stalled = not sizes[-1] < sizes[-2] / 4
-                # Rounding errors spread evenly over the components, once these are scaled.
-                remaining = sizes[-1] * (2.0 if stalled else self.contraction)
-                error = model.relative_error(remaining / self.scale, x.high)
-                polished = not goal.polish or is_polished(remaining, x.high * self.scale)
-                if stalled or (error <= goal.tol and polished):
-                    break
-        return Answer(x.high, max(error, EPS), rank=model.size, iterations=len(sizes) - 1)
-
-    def _estimate_contraction(self) -> float:
-        """Rounding error over the least eigenvalue of the matrix scaled to a unit diagonal."""
-        probe = np.random.default_rng(0).standard_normal(self.scale.size)
-        response = self.correct(probe * self.scale)[0] * self.scale
-        length = norm(response)
-        contraction = 32 * EPS * max(length, length**2 / abs(probe @ response))
-        if len(self.border.rows):
-            # The border also loses digits where the matrix without it is ill-conditioned.
-            planted = probe / self.scale
-            products = [
-                w * self.method.gram_product(k, planted) for k, w in enumerate(self.weights)
-            ]
-            missed = self.correct(np.sum(products, axis=0))[0] * self.scale - probe
-            contraction = max(contraction, 32 * norm(missed))
-        return float(contraction)
-
-
-def _descent(terms: Sequence[tuple[float, Part, Array | None]], x: Pair) -> Array:
-    """Σ λAᵀW(b − Ax), computed in extended precision."""
-    total = None
-    for weight, term, target in terms:
-        matrix = term.dense_or_csr()
-        misfit = product(matrix, x)
-        if target is not None:
-            misfit += -target
-        if term.row_weights is not None:
-            misfit *= Pair.of(term.row_weights.astype(float))
-        pull = product(matrix, misfit, transposed=True)
-        if weight != 1:
-            pull *= Pair(np.array(weight), np.array(0.0))
-        total = pull if total is None else total + pull
-    assert total is not None
-    return -total.high
+        return partial(scipy.linalg.cho_solve, triangle, check_finite=False), matrix.nbytes
 
 
 def _row_lengths(term: Part) -> Array:
@@ -225,7 +164,10 @@ def _gram(term: Part, long: Array) -> Array | Sparse:
     if long.size == rows:
         return sp.csr_array((size, size))
     if not long.size:
-        return term.dense_gram() if term.is_dense else term.gram
+        if term.is_dense:
+            return term.dense_gram()
+        term.gram.sort_indices()  # In place, or the analysis would sort a copy.
+        return term.gram
     weights = _row_weights(term, np.arange(rows))
     weights[long] = 0.0
     short = np.flatnonzero(weights)

@@ -8,6 +8,8 @@ is tested on random errors first, and a sturdier kind is tried if they do not di
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
@@ -16,9 +18,10 @@ from lsqfront_server.engine.direct.attempts import Attempts
 from lsqfront_server.engine.direct.factors import Factors, Regularised, least_norm_candidates
 from lsqfront_server.engine.direct.rounds import Round, Rounds, State, saddle_for
 from lsqfront_server.engine.direct.rows import Rows, Tier
+from lsqfront_server.engine.linalg.feasible import FeasibleSet
 from lsqfront_server.engine.linalg.saddle import Saddle, has_redundant_rows, leaves_x_free
 from lsqfront_server.engine.method import Answer, Method, Sharing, Unsuited
-from lsqfront_server.engine.model import Model
+from lsqfront_server.engine.model import Model, norm
 from lsqfront_server.engine.weights import Weights
 
 
@@ -32,7 +35,16 @@ class KKT(Method):
             raise Unsuited("the matrices are too large to store")
 
     def at(self, weights: Weights) -> Attempts:
-        return Attempts(self.builders(weights))
+        return _Projecting(self, weights)
+
+    @cached_property
+    def feasible(self) -> FeasibleSet | None:
+        """Projections on the constraints, where they are accurate."""
+        with suppress(Unsuited):
+            feasible = FeasibleSet(self.model)
+            if feasible.error < 1e-12 and not feasible.is_point:
+                return feasible
+        return None
 
     def builders(self, weights: Weights) -> Iterator[Callable[[], Rounds]]:
         rows = Rows(self.model, weights, dense=False)
@@ -55,6 +67,45 @@ class KKT(Method):
     def least_norm(self, planning: Planning) -> tuple[Round, int | None]:
         """The last round of a problem with many minimisers, and the rank."""
         raise Unsuited("the minimiser is not unique; use 'qr'")
+
+
+class _Projecting(Attempts):
+    """Corrects with one pass through the factor between two projections, where a test allows."""
+
+    def __init__(self, method: KKT, weights: Weights) -> None:
+        super().__init__(method.builders(weights))
+        self._method, self._weights = method, weights.array
+
+    def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
+        feasible = self._method.feasible
+        if feasible is None or not self._one_pass_suffices:
+            return super().correct(gradient)
+        step = self._one_pass(feasible, gradient)
+        return step, feasible.multipliers(gradient - self._product(step)) if feasible.rows else ()
+
+    def _one_pass(self, feasible: FeasibleSet, gradient: Array) -> Array:
+        (round,), exponents = self.rounds.rounds, self.rounds.rows.column_exponents
+        assert round.tier is not None
+        scaled = np.ldexp(feasible.project(gradient), exponents - round.tier.exponent)
+        step = round.solver.solve(np.zeros(round.saddle.matrix.shape[0]), scaled)[0]
+        return feasible.project(np.ldexp(step, exponents))
+
+    def _product(self, x: Array) -> Array:
+        return np.asarray(
+            sum(w * self._method.gram_product(k, x) for k, w in enumerate(self._weights))
+        )
+
+    @cached_property
+    def _one_pass_suffices(self) -> bool:
+        """A random x has a share of about 1 in every direction, and each must come back."""
+        feasible = self._method.feasible
+        if feasible is None or len(self.rounds.rounds) > 1 or self.rounds.rounds[0].tier is None:
+            return False
+        planted = feasible.project(
+            np.random.default_rng(0).standard_normal(self._method.model.size)
+        )
+        with np.errstate(all="ignore"):
+            return norm(self._one_pass(feasible, self._product(planted)) - planted) < 1e-3
 
 
 class Planning:

@@ -1,0 +1,104 @@
+"""Answers from a tested factor of the normal equations, refined in extended precision."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.direct.rounds import is_polished
+from lsqfront_server.engine.linalg.border import Border
+from lsqfront_server.engine.linalg.extended import Pair, product
+from lsqfront_server.engine.method import Answer, Goal, System, Unsuited
+from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
+
+MAX_PASSES = 12
+_COMPILED_FROM = 40_000
+"""Sparse entries from which a compiled gradient repays loading it."""
+
+
+@dataclass(eq=False)
+class Normal(System):
+    model: Model
+    weights: Array
+    border: Border
+    scale: Array
+    """The square root of the matrix's diagonal."""
+    contraction: float
+    """The most that one pass through the factor leaves of an error."""
+    factor_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.factor_bytes
+
+    def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
+        return self.solve_columns(gradient), ()
+
+    def solve_columns(self, pulls: Array) -> Array:
+        return self.border.solve(pulls)[0]
+
+    def inverse(self, columns: Array) -> Array:
+        """The inverse of the matrix times these columns, to about eight digits."""
+        result = self.solve_columns(columns)
+        terms = self._terms((None,) * len(self.weights))
+        for _ in range(int(np.log(1e-7) / np.log(self.contraction))):
+            pulls = [_descent(terms, column, None) for column in result.T]
+            result += self.solve_columns(columns + np.column_stack(pulls))
+        return result
+
+    def solve(self, targets: Targets, goal: Goal) -> Answer:
+        model, terms = self.model, self._terms(targets.terms)
+        given = [(weight, term, b) for weight, term, b in terms if b is not None]
+        peak = max((max(b.max(initial=0.0), -b.min(initial=0.0)) for *_, b in given), default=0)
+        if peak and not 1e-100 < peak < 1e100:
+            raise Unsuited("the products of the entries leave the range of float64")
+        with np.errstate(all="ignore"):
+            pulls = [weight * term.pull_back(b) for weight, term, b in given] or [
+                np.zeros(model.size)
+            ]
+            x, low = self.solve_columns(sum(pulls[1:], pulls[0])), None
+            sizes = [np.inf]
+            while True:
+                step = self.solve_columns(_descent(terms, x, low))
+                earlier, x = x, x + (step if low is None else step + low)
+                sizes.append(norm(step * self.scale))
+                stalled = not sizes[-1] < sizes[-2] / 4
+                # Rounding errors spread evenly over the components, once these are scaled.
+                remaining = sizes[-1] * (2.0 if stalled else self.contraction)
+                error = model.relative_error(remaining / self.scale, x)
+                polished = not goal.polish or is_polished(remaining, x * self.scale)
+                if stalled or (error <= goal.tol and polished) or len(sizes) == MAX_PASSES:
+                    break
+                exact = (Pair.of(earlier) if low is None else Pair(earlier, low)) + step
+                x, low = exact.high, exact.low
+        return Answer(x, max(error, EPS), rank=model.size, iterations=len(sizes) - 1)
+
+    def _terms(self, targets: Sequence[Array | None]) -> list[tuple[float, Part, Array | None]]:
+        return [
+            term for term in zip(self.weights, self.model.terms, targets, strict=True) if term[0]
+        ]
+
+
+def _descent(
+    terms: Sequence[tuple[float, Part, Array | None]], high: Array, low: Array | None
+) -> Array:
+    """Σ λAᵀW(b − Ax) at x = high + low, computed in extended precision."""
+    parts = [term for _, term, _ in terms]
+    if not any(p.is_dense for p in parts) and sum(p.matrix.nnz for p in parts) >= _COMPILED_FROM:
+        from lsqfront_server.engine.linalg.descent_kernels import descent
+
+        return descent(terms, high, low)
+    x, pulls = Pair.of(high) if low is None else Pair(high, low), []
+    for weight, term, target in terms:
+        matrix = term.dense_or_csr()
+        misfit = product(matrix, x)
+        if target is not None:
+            misfit += -target
+        if term.row_weights is not None:
+            misfit *= Pair.of(term.row_weights.astype(float))
+        pull = product(matrix, misfit, transposed=True)
+        pulls.append(pull if weight == 1 else pull * Pair(np.array(weight), np.array(0.0)))
+    return -sum(pulls[1:], pulls[0]).high

@@ -1,0 +1,72 @@
+"""Σ λAᵀW(b − Ax) in double-double arithmetic, in one compiled pass over each sparse matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba.extending import intrinsic
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg import extended
+from lsqfront_server.engine.linalg.threads import exact_kernel, inlined, unsigned
+from lsqfront_server.engine.model import Part
+
+_two_sum = inlined(extended.two_sum)
+_ABSENT = np.zeros(0)
+
+
+def descent(
+    terms: Sequence[tuple[float, Part, Array | None]], high: Array, low: Array | None
+) -> Array:
+    """At x = high + low."""
+    sums = np.zeros((2, high.size))
+    for weight, term, target in terms:
+        matrix = term.matrix
+        row_weights = (
+            None if term.row_weights is None else term.row_weights.astype(float, copy=False)
+        )
+        given = matrix.indptr, matrix.indices, matrix.data, target, row_weights, high, low
+        _add_term(tuple(map(_frozen, given)), float(weight), sums[0], sums[1])
+    return np.add(*sums, out=sums[0])
+
+
+def _frozen(array: Array | None) -> Array:
+    """Read-only, so that one compiled signature serves every caller."""
+    view = np.ascontiguousarray(_ABSENT if array is None else array).view()
+    view.flags.writeable = False
+    return view
+
+
+@intrinsic
+def _fused(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a × b + c, rounded once."""
+    return a(a, b, c), lambda _, builder, __, arguments: builder.fma(*arguments)
+
+
+@inlined
+def _times(factor: float, high: float, low: float) -> tuple[float, float]:
+    rounded = factor * high
+    return rounded, _fused(factor, low, _fused(factor, high, -rounded))
+
+
+@exact_kernel
+def _add_term(given: tuple[Array, ...], weight: float, sums: Array, losses: Array) -> None:
+    indptr, indices, values, target, row_weights, high, low = given
+    for row in range(indptr.size - 1):
+        entries = range(unsigned(indptr[row]), unsigned(indptr[row + 1]))
+        misfit, rest = target[row] if target.size else 0.0, 0.0
+        for entry in entries:
+            column = unsigned(indices[entry])
+            term, lost = _times(-values[entry], high[column], low[column] if low.size else 0.0)
+            misfit, carry = _two_sum(misfit, term)
+            rest += carry + lost
+        misfit, rest = _times(weight, misfit, rest)
+        if row_weights.size:
+            misfit, rest = _times(row_weights[row], misfit, rest)
+        for entry in entries:
+            column = unsigned(indices[entry])
+            term, lost = _times(values[entry], misfit, rest)
+            sums[column], carry = _two_sum(sums[column], term)
+            losses[column] += carry + lost

@@ -1,0 +1,185 @@
+"""Factors by CHOLMOD, and by SciPy's SuperLU in symmetric mode, with their orderings."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import SuperLU, spilu, splu
+
+from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.linalg.pattern import Factor, with_values
+from lsqfront_server.engine.method import Unsuited
+
+_SYMMETRIC = {"diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
+_COUNTS, _ORDER = attrgetter("colcount"), methodcaller("get_perm")
+
+
+class ByCholmod:
+    bytes_per_entry = 14
+
+    def __init__(self, structure: Sparse, quasi_definite: bool) -> None:
+        self._structure, self._quasi_definite = structure, quasi_definite
+        mode = "simplicial" if quasi_definite else "auto"
+        try:
+            self._symbolic = _cholmod().CholeskyFactor(
+                _filled(structure, 1.0), supernodal_mode=mode, order="amd"
+            )
+        except _cholmod().CholmodError:
+            raise Unsuited("its factor would be too large") from None
+        self.counts = _read(self._symbolic, _COUNTS)
+
+    @property
+    def order(self) -> Array:
+        return _read(self._symbolic, _ORDER)
+
+    def factor(self, values: Array) -> Factor | None:
+        matrix, scale = _balanced(self._structure, values, self._quasi_definite)
+        if scale is None:
+            return None
+        # Refactoring a used factor is many times slower than starting from the analysis.
+        factor = self._symbolic.copy()
+        try:
+            factor.factorize(matrix, ldl=self._quasi_definite)
+        except _cholmod().CholmodError:
+            return None
+        return _Scaled(factor, scale, None, self.bytes_per_entry * int(self.counts.sum()))
+
+
+class BySuperLU:
+    """SuperLU predicts no fill: without a given order and its counts, a full factor is assumed."""
+
+    bytes_per_entry = 28
+
+    def __init__(
+        self, structure: Sparse, quasi_definite: bool, counted: tuple[Array, Array] | None = None
+    ) -> None:
+        self._structure, self._quasi_definite = structure, quasi_definite
+        self._order, self.counts = counted or (None, np.arange(structure.shape[0], 0, -1))
+
+    @property
+    def order(self) -> Array:
+        return superlu_order(self._structure) if self._order is None else self._order
+
+    def factor(self, values: Array) -> Factor | None:
+        matrix, scale = _balanced(self._structure, values, self._quasi_definite)
+        if scale is None:
+            return None
+        ordering = "MMD_AT_PLUS_A"
+        if self._order is not None:
+            matrix, ordering = matrix[self._order][:, self._order], "NATURAL"
+        try:
+            factor = splu(matrix, permc_spec=ordering, **_SYMMETRIC)
+        except (RuntimeError, MemoryError):
+            return None
+        if not self._quasi_definite and not (factor.U.diagonal() > 0).all():
+            return None
+        return _Scaled(factor, scale, self._order, self.bytes_per_entry // 2 * factor.nnz)
+
+
+def amd_order(structure: Sparse) -> Array:
+    from sksparse.amd import amd
+
+    return np.asarray(amd(_filled(structure, 1.0)))
+
+
+def superlu_order(structure: Sparse) -> Array:
+    """Minimum degree, with the long columns last: among the rest they would take quadratic time."""
+    size = structure.shape[0]
+    is_long = np.diff(structure.indptr) > max(10 * size**0.5, 200)
+    short = np.flatnonzero(~is_long)
+    if not short.size:
+        return np.arange(size)
+    if short.size < size:
+        structure = structure[short][:, short]
+    # SciPy offers this ordering only as part of a factor, so make an empty one.
+    dominant = _filled(structure, 1e-12) + sp.eye_array(short.size, format="csc")
+    empty = spilu(
+        dominant, 1.0, 1.0, permc_spec="MMD_AT_PLUS_A", panel_size=1, relax=1, **_SYMMETRIC
+    )
+    return np.concatenate([short[np.argsort(empty.perm_c)], np.flatnonzero(is_long)])
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    """A factor of S A S, where the diagonal S brings A's diagonal near ±1."""
+
+    backend: Any
+    scale: Array
+    order: Array | None
+    nbytes: int
+
+    def solve(self, rhs: Array) -> Array:
+        scale = self.scale if rhs.ndim == 1 else self.scale[:, None]
+        scaled = rhs * scale
+        if self.order is None:
+            # The methods measure their own error, so scikit-sparse's guess at it is only noise.
+            warnings.filterwarnings("ignore", "Matrix is nearly singular", module=__name__)
+            scaled = self.backend.solve(scaled).reshape(rhs.shape)
+        else:
+            scaled[self.order] = self.backend.solve(scaled[self.order])
+        scaled *= scale
+        return np.asarray(scaled)
+
+    def pivots(self) -> Array:
+        if isinstance(self.backend, SuperLU):
+            order, pivots = np.argsort(self.backend.perm_c), self.backend.U.diagonal()
+        else:
+            order, pivots = _read(self.backend, _ORDER), self.backend.L.diagonal() ** 2
+        return np.asarray(
+            pivots / self.scale[order if self.order is None else self.order[order]] ** 2
+        )
+
+
+def _filled(structure: Sparse, value: float) -> Sparse:
+    return with_values(structure, np.full(structure.nnz, value)).T
+
+
+def _balanced(
+    structure: Sparse, values: Array, quasi_definite: bool
+) -> tuple[Sparse, Array | None]:
+    """S A S as CSC, and S; or None for S, if A's diagonal already rules a factor out."""
+    diagonal = with_values(structure, values).diagonal()
+    if not (diagonal != 0 if quasi_definite else diagonal > 0).all():
+        return None, None
+    scale = np.ldexp(1.0, -(np.frexp(diagonal)[1] // 2))
+    scaled = np.repeat(scale, np.diff(structure.indptr))
+    scaled *= values
+    scaled *= scale[structure.indices]
+    return with_values(structure, scaled).T, scale
+
+
+@cache
+def _cholmod() -> Any:
+    from sksparse import cholmod
+
+    # CHOLMOD reports each singular matrix on standard output, where a command's results go.
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(cholmod.__file__).SuiteSparse_config_printf_func_set(None)
+    return cholmod
+
+
+def _read(factor: Any, part: Callable[[Any], Any]) -> Array:
+    """Copies a view of a CHOLMOD factor, and drops the references that the view leaks."""
+    value = np.array(part(factor))
+    for _ in range(_stray_references(part)):
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(factor))
+    return value
+
+
+@cache
+def _stray_references(part: Callable[[Any], Any]) -> int:
+    """scikit-sparse 0.5 leaks one with each view. They are counted, as a later release may not."""
+    factor = _cholmod().cho_factor(sp.eye_array(2, format="csc"))
+    before = sys.getrefcount(factor)
+    part(factor)
+    return sys.getrefcount(factor) - before

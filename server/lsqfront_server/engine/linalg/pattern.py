@@ -1,0 +1,124 @@
+"""Symmetric sparse matrices as values on one pattern, and what a factor of one offers.
+
+Both triangles are stored, so CSR and CSC are the same arrays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import scipy.sparse as sp
+
+from lsqfront.arrays import Array, Sparse
+
+
+class Factor(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    def solve(self, rhs: Array) -> Array:
+        """A⁻¹ rhs, for a vector or for columns."""
+
+    def pivots(self) -> Array:
+        """The pivots of a definite matrix, in the order of elimination."""
+
+
+class Elimination(Protocol):
+    """A way to factor the matrices of one pattern."""
+
+    counts: Array
+    """The entries in each column of a factor."""
+    bytes_per_entry: int
+
+    @property
+    def order(self) -> Array:
+        """The columns as they are eliminated."""
+
+    def factor(self, values: Array) -> Factor | None:
+        """The factor of these finite values on the pattern; None if a pivot fails."""
+
+
+class Pattern:
+    """The union of some symmetric patterns and the diagonal, with their values laid out on it."""
+
+    def __init__(self, matrices: Sequence[Sparse]) -> None:
+        matrices = [_canonical(matrix) for matrix in matrices]
+        # The fullest matrix usually contains all the rest, which spares forming the union.
+        fullest = max(matrices, key=lambda matrix: matrix.nnz)
+        self.structure = _marked(fullest, True)
+        if not self.structure.diagonal().all():
+            self.structure += sp.eye_array(fullest.shape[0], format="csr", dtype=bool)
+        try:
+            self._terms = [self._laid_out(matrix) for matrix in matrices]
+        except ValueError:
+            self.structure = sum((_marked(matrix, True) for matrix in matrices), self.structure)
+            self._terms = [self._laid_out(matrix) for matrix in matrices]
+
+    def spread(self, matrix: Sparse) -> Array:
+        """The matrix's value at each entry of the pattern, which must contain it."""
+        places, given = self._laid_out(_canonical(matrix))
+        if isinstance(places, slice):
+            return given
+        values = np.zeros(self.structure.nnz)
+        values[places] = given
+        return values
+
+    def matrix(self, values: Array) -> Sparse:
+        return with_values(self.structure, values)
+
+    def combine(self, weights: Sequence[float] | Array) -> Sparse:
+        """Σ weight × matrix. A weight of zero leaves the pattern whole."""
+        total = None
+        pairs = sorted(zip(weights, self._terms, strict=True), key=lambda pair: -pair[1][1].size)
+        for weight, (places, values) in pairs:
+            if total is None and isinstance(places, slice):
+                total = weight * values
+            else:
+                total = np.zeros(self.structure.nnz) if total is None else total
+                total[places] += weight * values
+        assert total is not None
+        return self.matrix(total)
+
+    def _laid_out(self, matrix: Sparse) -> tuple[Array | slice, Array]:
+        """Where in the pattern a matrix's entries lie, and their values."""
+        values = np.asarray(matrix.data, dtype=float)
+        if has_same_pattern(matrix, self.structure):
+            return slice(None), values
+        marks = _marked(matrix, np.int8(2)) + self.structure
+        if marks.nnz != self.structure.nnz:
+            raise ValueError("The matrix has entries outside the analysed pattern.")
+        return np.flatnonzero(marks.data == 3), values
+
+
+def envelope_counts(structure: Sparse) -> Array:
+    """For each column, the rows from the diagonal down whose first entry is not beyond it."""
+    size = structure.shape[0]
+    firsts = structure.indices[structure.indptr[:-1]]
+    return np.cumsum(np.bincount(firsts, minlength=size)) - np.arange(size)
+
+
+def has_same_pattern(one: Sparse, other: Sparse) -> bool:
+    pairs = (one.indptr, other.indptr), (one.indices, other.indices)
+    return all(
+        a.__array_interface__ == b.__array_interface__ or np.array_equal(a, b) for a, b in pairs
+    )
+
+
+def _canonical(matrix: Sparse) -> Sparse:
+    matrix = matrix.T if matrix.format == "csc" else matrix.tocsr()
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix
+
+
+def with_values(matrix: Sparse, values: Array) -> Sparse:
+    result = sp.csr_array((values, matrix.indices, matrix.indptr), shape=matrix.shape)
+    result.has_canonical_format = True
+    return result
+
+
+def _marked(matrix: Sparse, mark: bool | np.int8) -> Sparse:
+    return with_values(matrix, np.full(matrix.nnz, mark))

@@ -1,0 +1,112 @@
+"""The compiled paths of the sparse factor methods, made to serve small problems."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.sparse as sp
+
+import lsqfront as lf
+from lsqfront_server.engine.direct import normal
+from lsqfront_server.engine.linalg import cholesky
+from lsqfront_server.engine.linalg.library_factors import superlu_order
+from tests.direct.common import assert_close, grid_differences
+from tests.direct.test_properties import is_solved, random_case
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    monkeypatch.setattr(cholesky, "_COMPILED_FROM", 0)
+    monkeypatch.setattr(normal, "_COMPILED_FROM", 0)
+
+
+def narrow_rows(kind, size=300):
+    random = np.random.default_rng(0)
+    offsets = {"tridiagonal": [0, 1], "ragged": [0, 1, 4, 7]}.get(kind, [0, 1, 2])
+    rows = sp.diags_array([random.standard_normal(size - k) for k in offsets], offsets=offsets)
+    rows = rows.toarray()
+    if kind == "ragged":
+        rows *= random.random(rows.shape) < 0.6
+    if kind == "periodic":
+        rows[-1, :2] = 1.0
+    if kind == "shared parameter":
+        rows[:, -1] = 1.0
+    return sp.csr_array(rows)
+
+
+@pytest.mark.parametrize("kind", ["tridiagonal", "ragged", "periodic", "shared parameter"])
+def test_narrow_factors_agree_with_dense_algebra(compiled, kind):
+    rows = narrow_rows(kind)
+    analysis = cholesky.Analysis(rows.T @ rows, sp.eye_array(300))
+    assert analysis.is_narrow
+    matrix = analysis.pattern.combine([2.0, 0.1])
+    dense, rhs = 2 * (rows.T @ rows).toarray() + 0.1 * np.eye(300), np.eye(300)[:, ::40]
+    factor = analysis.factor(matrix)
+    assert_close(factor.solve(rhs), np.linalg.solve(dense, rhs))
+    assert_close(factor.pivots(), np.linalg.cholesky(dense).diagonal() ** 2)
+    with pytest.raises(cholesky.NotDefinite):
+        analysis.factor(analysis.pattern.combine([2.0, -0.5]))
+
+
+@pytest.mark.parametrize("count", [8, 9, 70])
+def test_multifrontal_factor_solves_many_columns(compiled, count):
+    rows = grid_differences(22)
+    matrix = rows.T @ rows + sp.eye_array(484)
+    assert not cholesky.Analysis(matrix).is_narrow
+    rhs = np.random.default_rng(0).standard_normal((count, 484)).T
+    assert_close(cholesky.factorize(matrix).solve(rhs), np.linalg.solve(matrix.toarray(), rhs))
+
+
+def test_superlu_orders_long_columns_last():
+    star = sp.lil_array(sp.eye_array(900))
+    star[5], star[:, 5] = 1.0, 1.0
+    order = superlu_order(star.tocsr())
+    assert order[-1] == 5
+    assert sorted(order) == list(range(900))
+
+
+def test_compiled_gradient_refines_a_tiny_coefficient_to_rounding(compiled):
+    rows = sp.csr_array(np.round(8 * narrow_rows("periodic").toarray()) + 90 * np.eye(300))
+    planted = np.where(np.arange(300) % 2, 2.0**20, 2.0**-20)
+    weights = np.arange(1.0, 301.0) / 7
+    problem = lf.Problem({"fit": lf.Term(rows, rows @ planted, 0.3, weights)})
+    with lf.local() as solver:
+        np.testing.assert_allclose(solver.solve(problem, method="cholesky").x, planted, rtol=1e-15)
+
+
+def test_compiled_paths_mark_no_wrong_answer_solved(compiled):
+    assert sum(is_solved(random_case(seed), "cholesky") for seed in range(60)) > 3
+
+
+def test_narrow_sweep_over_sixteen_decades(compiled):
+    rows, weights = narrow_rows("ragged"), np.logspace(-8, 8, 17)
+    data = np.random.default_rng(1).standard_normal(300)
+    problem = lf.Problem({"fit": lf.Term(sp.eye_array(300), data), "rough": lf.Term(rows)})
+    _, singular, right = np.linalg.svd(rows.toarray())
+    with lf.local() as solver:
+        for point in solver.sweep(problem, "rough", weights, method="cholesky"):
+            exact = (right @ data / (1 + point.weights["rough"] * singular**2)) @ right
+            assert np.linalg.norm(point.x - exact) <= 1e-8 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("repeats", [1, 2])
+@pytest.mark.parametrize("unit", [1.0, 1e-7])
+def test_constrained_sweep_agrees_with_the_null_space_method(repeats, unit):
+    random = np.random.default_rng(2)
+    rough, data = grid_differences(15), random.standard_normal(225)
+    C = sp.random_array((30, 225), density=0.03, rng=random).toarray() + np.eye(30, 225)
+    C[::2] *= unit
+    C, start = np.vstack([C] * repeats), random.standard_normal(225)
+    problem = lf.Problem(
+        {"fit": lf.Term(sp.eye_array(225), data), "rough": lf.Term(rough)},
+        {"held": lf.Equality(sp.csr_array(C), C @ start)},
+    )
+    free = scipy.linalg.null_space(C / np.linalg.norm(C, axis=1, keepdims=True))
+    with lf.local() as solver:
+        for point in solver.sweep(problem, "rough", np.logspace(-3, 3, 20), method="kkt"):
+            H = np.eye(225) + point.weights["rough"] * (rough.T @ rough).toarray()
+            exact = start + free @ np.linalg.solve(free.T @ H @ free, free.T @ (data - H @ start))
+            assert np.linalg.norm(point.x - exact) <= 1e-8 * np.linalg.norm(exact)
+            force = data - H @ exact
+            assert np.linalg.norm(C.T @ point.multipliers["held"] - force) <= 1e-6 * np.linalg.norm(
+                force
+            )
