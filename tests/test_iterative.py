@@ -125,7 +125,7 @@ def test_constraints_that_fix_everything(local, method):
 
 def test_a_mesh_with_few_readings_takes_few_iterations_at_any_weight(local):
     random = np.random.default_rng(2)
-    edges = lf.ops.GridDifferences((14, 15, 16)).to_sparse()
+    edges = lf.ops.GridDifferences((56, 60)).to_sparse()
     edges = sp.diags_array(random.uniform(0.5, 2, edges.shape[0])) @ edges
     seen, readings = sp.eye_array(3360, format="csr")[:3360:97], random.random(35)
     problem = fit(seen, readings).extended({"smooth": lf.Term(edges)})

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import cosdg, sindg
+import scipy
 
 from lsqfront.arrays import Array, as_finite_real, as_real, as_shape
 from lsqfront.errors import ProblemError
@@ -68,7 +68,7 @@ def line_integrals(values: Any, starts: Any, ends: Any, shape: Any) -> Problem:
 
 def _parallel_beams(degrees: Array, offsets: Array, grid: tuple[int, ...]) -> tuple[Array, Array]:
     # Sines in degrees are exact at right angles, where a ray may run along a face.
-    sines, cosines = sindg(degrees), cosdg(degrees)
+    sines, cosines = scipy.special.sindg(degrees), scipy.special.cosdg(degrees)
     across = np.stack([-sines, cosines], axis=-1)[:, None]
     along = np.stack([cosines, sines], axis=-1)[:, None] * sum(grid)
     middles = np.array(grid) // 2 + offsets[:, None] * across

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy.fft
+import scipy
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse, as_finite_real, as_shape, assign

@@ -14,10 +14,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import eigvalsh_tridiagonal
+from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.model import EPS, norm
+from lsqfront_server.engine.model import EPS, dot, norm
 
 Map = Callable[[Array], Array]
 
@@ -75,26 +75,37 @@ class PlainIteration(Iteration):
     def restart(self, x: Array) -> None:
         residual = self._residual(x)
         self._unit = norm(residual) or 1.0  # Keeps the inner products clear of overflow.
-        self._x, self._r = x, residual / self._unit
-        self._correction, self._p = np.zeros(x.size), np.zeros(x.size)
+        self._start, self._x, self._r, self._steps = x, x, residual / self._unit, 0
 
     def precondition(self) -> tuple[float, float]:
         self._z = self._precondition(self._r)
-        size = self._relative_error(self._unit * self._z, self.corrected())
-        return float(self._r @ self._z), size
+        # The size needs only a rough x, and a restart measures it afresh.
+        if self._steps in (1, 2, 4, 8) or self._steps % 16 == 15:
+            self._x = self.corrected()
+        return dot(self._r, self._z), self._unit * self._relative_error(self._z, self._x)
 
     def turn(self, beta: float) -> float:
-        self._p *= beta
-        self._p += self._z
+        if self._steps:
+            self._p *= beta
+            self._p += self._z
+        else:
+            self._p = np.array(self._z, float)
         self._q = self._product(self._p)
-        return float(self._p @ self._q)
+        return dot(self._p, self._q)
 
     def advance(self, alpha: float) -> None:
-        self._correction += alpha * self._p
-        self._r -= alpha * self._q
+        if self._steps:
+            self._correction += np.multiply(self._p, alpha, out=self._spare)
+        else:
+            self._correction: Array = alpha * self._p
+            self._spare: Array = np.empty_like(self._p)
+        self._r -= np.multiply(self._q, alpha, out=self._spare)
+        self._steps += 1
 
     def corrected(self) -> Array:
-        return self._x + self._unit * self._correction
+        x = self._unit * self._correction
+        x += self._start
+        return x
 
 
 @dataclass
@@ -152,11 +163,12 @@ def probe_smallest(
     iterations run out or H is singular.
     """
     iteration = PlainIteration(product, precondition, lambda _: noise, lambda *_: math.inf)
-    # Each eigenvector holds about 1 of rᵀM⁻¹r, so none may be left once that is far below 1.
-    iteration.reach = 1e-3 / math.sqrt(max(float(noise @ precondition(noise)), noise.size))
     iteration.restart(np.zeros(noise.size))
+    energy, size = iteration.precondition()
+    # Each eigenvector holds about 1 of rᵀM⁻¹r, so none may be left once that is far below 1.
+    iteration.reach = 1e-3 / math.sqrt(max(energy * dot(noise, noise), noise.size))
     lanczos = _Lanczos(None)
-    claim = _descend(iteration, lanczos, *iteration.precondition(), 0.0, max_iterations)
+    claim = _descend(iteration, lanczos, energy, size, 0.0, max_iterations)
     return 0.0 if claim is None else lanczos.smallest()
 
 
@@ -211,7 +223,9 @@ class _Lanczos:
         diagonal = 1 / alphas
         diagonal[1:] += betas / alphas[:-1]
         beside = np.sqrt(betas) / alphas[:-1]
-        ritz = eigvalsh_tridiagonal(diagonal, beside, select="i", select_range=(0, 0))[0]
+        ritz = diagonal[0]
+        if beside.size:  # SciPy's wrapper would take ten times as long as the bisection.
+            ritz = lapack.dstebz(diagonal, beside, 2, 0.0, 0.0, 1, 1, 0.0, "E")[1][0]
         return max(0.0, min(float(ritz), math.inf if self.known is None else self.known))
 
 

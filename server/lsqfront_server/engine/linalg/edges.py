@@ -1,166 +1,236 @@
-"""A preconditioner for a blurred image that is right at its edges and corners too.
+"""A preconditioner for a blurred image or volume that is right at its edges and corners too.
 
 No one transform diagonalises a lopsided blur with a boundary, and at small weights the mismatch
-along the edge costs hundreds of iterations. So the image is shared out by windows whose squares
-add up to 1, and M⁻¹ = Σ Wᵢ Hᵢ⁻¹ Wᵢ. The middle is solved as if periodic. A strip along an edge is
-transformed along its length, which leaves one small band matrix for each frequency. A corner is
-one band matrix.
+along the edge costs hundreds of iterations. So each axis is cut into two ends and a middle, whose
+windows W have squares that add up to 1, and M⁻¹ = Σ W H⁻¹ W over the patches that they make. A
+patch is taken as periodic on each axis where it lies in the middle. A Fourier transform along
+those axes leaves one band matrix for each frequency, over the other axes.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import scipy.fft
-from scipy.linalg import LinAlgError, cho_solve_banded, cholesky_banded
+import scipy.sparse as sp
+from scipy.linalg import LinAlgError, cholesky_banded, get_lapack_funcs
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront.ops import Identity, Operator
-from lsqfront.ops.convolution import Convolution, filtered
+from lsqfront.ops import Operator
+from lsqfront.ops.convolution import PAD_MODES, Convolution, filtered
 from lsqfront.ops.grid import GridDifferences
+from lsqfront_server.engine.linalg.cg import Map
 from lsqfront_server.engine.method import Unsuited
 
 NARROWEST, WIDEST = 16, 48
-"""A strip is twice as wide as the blur, within these bounds; a corner costs its sixth power."""
+"""An end is twice as wide as the blur, within these bounds; a corner costs its sixth power."""
 
 
 @dataclass(frozen=True)
-class _Patch:
-    place: tuple[slice, ...]
-    along: int | None
-    """The axis on which a strip is periodic; None for a corner."""
+class _Zone:
+    """An end of one axis, its middle, or all of it."""
+
+    side: int
+    taps: int
+    """Of the widest filter on this axis, so cells further apart are not coupled."""
+    cells: slice
     window: Array
-    bands: list[Array]
-    """Each term's Gram matrix, in LAPACK's lower band form."""
+    period: int = 0
+    """The length of its Fourier transform; 0 where it has a boundary."""
+
+    def couplings(self, taps: int, boundary: str) -> Sparse:
+        """Entry [(a, b), (i, k)] counts the outputs at which tap a reads cell i and b reads i + k.
+
+        The offset k runs from 1 − `self.taps`. All cells of a periodic zone are alike.
+        """
+        count, offsets = 1 if self.period else len(self.window), 2 * self.taps - 1
+        a, b = np.indices((taps, taps)).reshape(2, -1, 1)
+        if self.period:
+            own, other, is_kept = 0 * a, a - b, a >= 0
+        else:
+            side = min(self.side, count + 2 * taps)
+            first = 0 if self.cells.start is None else side - count
+            reach = (taps - 1) // 2, taps // 2
+            read = np.pad(np.arange(1, side + 1), reach, PAD_MODES[boundary]) - 1 - first
+            own, other = (read[np.arange(side) + taps - 1 - tap] for tap in (a, b))
+            is_kept = (np.minimum(own, other) >= 0) & (np.maximum(own, other) < count)
+        pairs = np.broadcast_to(a * taps + b, own.shape)[is_kept]
+        places = (own * offsets + other - own + self.taps - 1)[is_kept]
+        return sp.csr_array((np.ones(pairs.size), (pairs, places)), (taps**2, count * offsets))
 
 
-class Edges:
-    """The local Gram matrices of some shift-invariant operators on a two-dimensional grid."""
+class _Patch:
+    """One zone of each axis."""
 
-    def __init__(self, grid: tuple[int, ...], operators: list[Operator]) -> None:
-        blurs = [op for op in operators if isinstance(op, Convolution)]
-        self._taps = max([2, *(max(blur.kernel.shape) for blur in blurs)])
-        self._width = min(max(2 * self._taps + 2, NARROWEST), WIDEST, min(grid) // 3)
-        if len(grid) != 2 or self._width < self._taps:
-            raise Unsuited("the blur is too wide for the image")
-        self._grid = grid
-        self._periods = tuple(scipy.fft.next_fast_len(side, real=True) for side in grid)
-        # A small copy of the image has the same edges and corners, and a middle clear of them.
-        self._side = self._width + 2 * self._taps
-        self._cells = np.arange(self._side**2).reshape(self._side, self._side)
-        self._matrices = [self._shrunk(op).to_sparse().tocsc() for op in operators]
-        self._rise = np.sin(np.pi / 2 * (np.arange(self._width) + 0.5) / self._width)
-        self._middles = [self._middle_window(side) for side in grid]
-        self._window = np.outer(*self._middles).astype(np.float32)
-        self._spectra = [self._spectrum(matrix) for matrix in self._matrices]
-        ends = slice(None, self._width), slice(-self._width, None)
-        self._patches = [self._strip(along, end) for along in (0, 1) for end in ends]
-        self._patches += [self._corner(place) for place in itertools.product(ends, ends)]
+    def __init__(self, zones: tuple[_Zone, ...], terms: list[list[Convolution]]) -> None:
+        self._zones = zones
+        self.cells = tuple(zone.cells for zone in zones)
+        self.window = reduce(np.multiply.outer, [z.window.astype(np.float32) for z in zones])
+        self._order = sorted(range(len(zones)), key=lambda axis: not zones[axis].period)
+        self.periods = tuple(zone.period for zone in zones if zone.period)
+        self._grams = [self._gram(filters) for filters in terms]
 
     @property
     def nbytes(self) -> int:
-        return sum(band.nbytes for patch in self._patches for band in patch.bands)
+        return sum(gram.nbytes for _, gram in self._grams) + self.window.nbytes
 
-    def factors(self, weights: Array) -> list[Array]:
+    def gains(self, weights: Array) -> Array:
+        """H⁻¹ of a patch that is periodic on every axis."""
+        spectrum = sum(w * gram for w, (_, gram) in zip(weights, self._grams, strict=True) if w)
+        return np.reshape(1 / spectrum, (*self.periods[:-1], -1)).astype(np.float32)
+
+    def factor(self, weights: Array) -> Array:
+        """Found in double precision, and kept in single."""
+        first = self._grams[0][1]
+        band = np.zeros((len(first), max(d.max() for d, _ in self._grams) + 1), first.dtype)
+        for weight, (diagonals, gram) in zip(weights, self._grams, strict=True):
+            if weight:
+                band[:, diagonals if len(diagonals) < band.shape[1] else slice(None)] += weight * gram
         try:
-            return [
-                cholesky_banded(_weighted(weights, patch.bands), True, True, check_finite=False)
-                for patch in self._patches
-            ]
+            factor = cholesky_banded(band.T, overwrite_ab=True, lower=True, check_finite=False)
         except LinAlgError:
             raise Unsuited("the blur leaves the image's edge undetermined") from None
+        factor[abs(factor) < 1e-15] = 0  # Subnormal numbers are very slow.
+        return np.asarray(factor, np.complex64 if self.periods else np.float32)
 
-    def inverse(self, weights: Array, factors: list[Array]) -> Callable[[Array], Array]:
-        """M⁻¹, whose middle is in single precision. The factors may be for nearby weights."""
-        gains = (1 / _weighted(weights, self._spectra)).astype(np.float32)
-        inside = tuple(slice(side) for side in self._grid)
+    def solve(self, factor: Array, piece: Array) -> Array:
+        """H⁻¹ of a patch that has a boundary."""
+        values, axes = piece.transpose(self._order), range(len(self.periods))
+        kept = tuple(map(slice, values.shape))
+        if self.periods:
+            values = scipy.fft.rfftn(values, self.periods, axes)
+        substitute = get_lapack_funcs("pbtrs", [factor])
+        values = substitute(factor, values.ravel(), lower=True)[0].reshape(values.shape)
+        if self.periods:
+            values = scipy.fft.irfftn(values, self.periods, axes)[kept]
+        return values.transpose(np.argsort(self._order))
+
+    def _gram(self, filters: list[Convolution]) -> tuple[Array, Array]:
+        """Which diagonals of the lower band a term fills, and their entries as columns."""
+        zones = [self._zones[axis] for axis in self._order]
+        periodic, bounded = zones[: len(self.periods)], zones[len(self.periods) :]
+        shape = [n for z in zones for n in (1 if z.period else len(z.window), 2 * z.taps - 1)]
+        stencils = np.reshape(sum(self._stencils(one) for one in filters), shape)
+        # Axes: offsets along the periodic zones, then the cells and the offsets of the others.
+        cut, end = 2 * len(periodic), 2 * len(zones)
+        stencils = stencils.transpose(*range(cut), *range(cut, end, 2), *range(cut + 1, end, 2))
+        distances = np.zeros(1, int)
+        for zone in bounded:
+            offsets = np.arange(1 - zone.taps, zone.taps)
+            distances = np.add.outer(distances * len(zone.window), offsets).ravel()
+        stencils = stencils.reshape(-1, distances.size)
+        used = np.flatnonzero((distances == 0) | ((distances > 0) & stencils.any(axis=0)))
+        diagonals, places = np.unique(distances[used], return_inverse=True)
+        merge = sp.csr_array((np.ones(used.size), (used, places)), (distances.size, diagonals.size))
+        gram = (stencils @ merge).reshape(*(2 * zone.taps - 1 for zone in periodic), -1)
+        for axis, zone in reversed(list(enumerate(periodic))):
+            count = zone.period // 2 + 1 if axis == len(periodic) - 1 else zone.period
+            turns = np.outer(np.arange(count), np.arange(1 - zone.taps, zone.taps)) / zone.period
+            gram = np.moveaxis(np.tensordot(np.exp(-2j * np.pi * turns), gram, (1, axis)), 0, axis)
+        return diagonals, (gram if bounded else gram.real.clip(0)).reshape(-1, diagonals.size)
+
+    def _stencils(self, one: Convolution) -> Array:
+        """Its Gram matrix, with an axis for the cell and offset of each zone, periodic first."""
+        kernel = one.kernel.transpose(self._order)
+        pairs = np.kron(kernel, kernel)
+        for axis, taps in zip(self._order, kernel.shape, strict=True):
+            couplings = self._zones[axis].couplings(taps, one.boundary)
+            pairs = (couplings.T @ pairs.reshape(taps**2, -1)).T
+        return np.asarray(pairs)
+
+
+class Edges:
+    """The local Gram matrices of blurs, differences and identities on one grid."""
+
+    def __init__(self, grid: tuple[int, ...], operators: list[Operator]) -> None:
+        self._grid = grid
+        terms = [_as_filters(operator, grid) for operator in operators]
+        blurs = [operator for operator in operators if isinstance(operator, Convolution)]
+        patches = [_Patch(zones, terms) for zones in itertools.product(*_zones(grid, blurs))]
+        self._middle = patches.pop(0) if len(patches[0].periods) == len(grid) else None
+        self._patches = patches
+
+    @property
+    def nbytes(self) -> int:
+        return sum(patch.nbytes for patch in (self._middle, *self._patches) if patch)
+
+    def factors(self, weights: Array) -> list[Array]:
+        return [patch.factor(weights) for patch in self._patches]
+
+    def inverse(self, weights: Array, factors: list[Array], scale: float) -> Map:
+        """M⁻¹, in single precision. The factors are for about `weights / scale`."""
+        middle, inside = self._middle, tuple(map(slice, self._grid))
+        gains = middle.gains(weights) if middle else np.zeros(0)
 
         def apply(residual: Array) -> Array:
-            image = residual.reshape(self._grid)
-            middle = np.zeros(self._periods, np.float32)
-            np.multiply(image, self._window, out=middle[inside], dtype=np.float32)
-            result = np.multiply(filtered(middle, gains)[inside], self._window, dtype=float)
+            image = residual.reshape(self._grid).astype(np.float32)
+            if middle:
+                result = filtered(image * middle.window, gains, middle.periods)[inside]
+                result *= middle.window
+            else:
+                result = np.zeros_like(image)
             for patch, factor in zip(self._patches, factors, strict=True):
-                local = self._solved(patch, factor, patch.window * image[patch.place])
-                result[patch.place] += patch.window * local
+                local = patch.solve(factor, patch.window * image[patch.cells] / scale)
+                result[patch.cells] += patch.window * local
             return result.ravel()
 
         return apply
 
-    def _solved(self, patch: _Patch, factor: Array, piece: Array) -> Array:
-        def solve(values: Array) -> Array:
-            flat = cho_solve_banded((factor, True), values.ravel(), check_finite=False)
-            return np.asarray(flat).reshape(values.shape)
 
-        if patch.along is None:
-            return solve(piece)
-        period, length = self._periods[patch.along], self._grid[patch.along]
-        waves = scipy.fft.rfft(np.moveaxis(piece, patch.along, 0), period, axis=0)
-        return np.moveaxis(scipy.fft.irfft(solve(waves), period, axis=0)[:length], 0, patch.along)
-
-    def _shrunk(self, operator: Operator) -> Operator:
-        if isinstance(operator, Convolution | GridDifferences):
-            return replace(operator, grid=(self._side, self._side))
-        return Identity(self._side**2)
-
-    def _middle_window(self, side: int) -> Array:
-        return np.concatenate([self._rise, np.ones(side - 2 * self._width), self._rise[::-1]])
-
-    def _edge_window(self, end: slice) -> Array:
-        return self._rise[::-1] if end.start is None else self._rise
-
-    def _phases(self, axis: int, count: int) -> Array:
-        """Turns couplings to the small image's middle line into this many frequencies."""
-        offsets = np.arange(self._side) - self._side // 2
-        return np.exp(2j * np.pi / self._periods[axis] * np.outer(np.arange(count), offsets))
-
-    def _couplings(self, matrix: Sparse, cells: Array) -> Array:
-        """Some rows of the Gram matrix, each as a small image."""
-        rows = (matrix[:, cells].T @ matrix).toarray()
-        return np.asarray(rows).reshape(len(cells), self._side, self._side)
-
-    def _spectrum(self, matrix: Sparse) -> Array:
-        middle = self._side // 2
-        stencil = self._couplings(matrix, self._cells[middle, [middle]])[0]
-        rows, columns = self._periods
-        waves = self._phases(0, rows) @ stencil @ self._phases(1, columns // 2 + 1).T
-        return np.asarray(waves.real.clip(0))
-
-    def _strip(self, along: int, end: slice) -> _Patch:
-        cells = np.moveaxis(self._cells, along, 0)[self._side // 2, end]
-        phases = self._phases(along, self._periods[along] // 2 + 1)
-        bands = []
-        for matrix in self._matrices:
-            couplings = np.moveaxis(self._couplings(matrix, cells), 1 + along, 0)[:, :, end]
-            band = np.tensordot(phases, _band(couplings, self._taps), 1)
-            bands.append(band.reshape(-1, self._taps).T)
-        window = np.outer(self._middles[along], self._edge_window(end))
-        if along == 0:
-            return _Patch((slice(None), end), along, window, bands)
-        return _Patch((end, slice(None)), along, window.T, bands)
-
-    def _corner(self, place: tuple[slice, ...]) -> _Patch:
-        bands = []
-        for matrix in self._matrices:
-            block = matrix[:, self._cells[place].ravel()]
-            if block.nnz > 30 * block.shape[1]:
-                block = block[np.unique(block.indices)].toarray()
-                gram = block.T @ block
-            else:
-                gram = (block.T @ block).toarray()
-            bands.append(_band(gram, (self._taps - 1) * self._width + self._taps).T)
-        return _Patch(place, None, np.outer(*map(self._edge_window, place)), bands)
+def edge_costs(grid: tuple[int, ...], blurs: list[Convolution]) -> tuple[float, float]:
+    """The multiplications in `Edges.factors`, and the entries of the bands and the set-up."""
+    if len(grid) > 3 or len({blur.boundary == "wrap" for blur in blurs}) > 1:
+        return math.inf, math.inf
+    axes = _zones(grid, blurs)
+    products, entries = 0.0, float(max(max(blur.kernel.shape) ** 3 for blur in blurs))
+    for zones in itertools.product(*axes):
+        band = 0
+        for zone in zones:
+            band = band if zone.period else band * len(zone.window) + zone.taps - 1
+        filled = band * math.prod(len(zone.window) for zone in zones)
+        products, entries = products + filled * (band + 100), entries + filled
+    return products, entries + max(blur.kernel.size**2 for blur in blurs) / 4
 
 
-def _band(matrices: Array, diagonals: int) -> Array:
-    """Entry [..., j, k] is matrices[..., j + k, j], and zero past the last row."""
-    columns = np.arange(matrices.shape[-1])[:, None]
-    rows = columns + np.arange(diagonals)
-    return np.asarray(matrices[..., rows.clip(max=columns[-1]), columns] * (rows <= columns[-1]))
+def _zones(grid: tuple[int, ...], blurs: list[Convolution]) -> list[list[_Zone]]:
+    """For each axis, its middle and then its ends."""
+    axes = []
+    for axis, side in enumerate(grid):
+        taps = max(2, *(blur.kernel.shape[axis] for blur in blurs))
+        width = min(max(2 * taps + 2, NARROWEST), WIDEST)
+        if any(blur.boundary == "wrap" for blur in blurs):
+            axes.append([_Zone(side, taps, slice(None), np.ones(side), side)])
+        elif side <= width:
+            axes.append([_Zone(side, taps, slice(None), np.ones(side))])
+        else:
+            width = min(width, side // 2)
+            rise = np.sin(np.pi / 2 * (np.arange(width) + 0.5) / width)
+            middle = np.concatenate([rise, np.ones(side - 2 * width), rise[::-1]])
+            axes.append(
+                [
+                    _Zone(side, taps, slice(None), middle, scipy.fft.next_fast_len(side, True)),
+                    _Zone(side, taps, slice(None, width), rise[::-1]),
+                    _Zone(side, taps, slice(-width, None), rise),
+                ]
+            )
+    return axes
 
 
-def _weighted(weights: Array, arrays: list[Array]) -> Array:
-    return np.asarray(sum(w * array for w, array in zip(weights, arrays, strict=True) if w))
+def _as_filters(operator: Operator, grid: tuple[int, ...]) -> list[Convolution]:
+    """Convolutions whose Gram matrices add up to the operator's, or nearly so with diagonals."""
+    if isinstance(operator, Convolution):
+        return [operator]
+    if not isinstance(operator, GridDifferences):
+        return [Convolution(grid, np.ones((1,) * len(grid)))]
+    filters = []
+    for step in itertools.product((1, 0, -1), repeat=len(grid)):
+        if step > (0,) * len(grid) and (operator.diagonals or np.count_nonzero(step) == 1):
+            kernel = np.zeros(np.abs(step) + 1)
+            kernel[tuple(int(move > 0) for move in step)] = 1
+            kernel[tuple(int(move < 0) for move in step)] = -1
+            filters.append(Convolution(grid, kernel, "nearest"))
+    return filters

@@ -9,7 +9,8 @@ reading covers, which get a multigrid cycle of their own.
 from __future__ import annotations
 
 import math
-from functools import cached_property, lru_cache
+from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 import scipy.fft
@@ -21,22 +22,23 @@ from lsqfront.ops import Identity
 from lsqfront.ops.convolution import Convolution, fft_workers
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
+from lsqfront_server.engine.linalg.budget import DENSE_PRODUCT, iteration_seconds
 from lsqfront_server.engine.linalg.cg import Map
-from lsqfront_server.engine.linalg.edges import Edges
+from lsqfront_server.engine.linalg.edges import Edges, edge_costs
 from lsqfront_server.engine.linalg.preconditioning import (
+    MULTIGRID_REACH,
+    Nearby,
     Preconditioner,
     multigrid_cycle,
-    rescaling,
-    snapped,
 )
 from lsqfront_server.engine.linalg.products import SAMPLES, Products
 from lsqfront_server.engine.method import Unsuited
-from lsqfront_server.engine.model import EPS, Model
+from lsqfront_server.engine.model import EPS, Model, norm
 
 SINGLE_PRECISION_UP_TO = 1e8
 """The condition number of M up to which it is applied in float32, which is twice as quick."""
-EDGES_UP_TO = 30.0
-"""Where the other terms outweigh the blur by more, its edges no longer matter."""
+EDGE_REACH = 1.6
+"""Factors of the edges serve weights within this factor; at 3 they would double the iterations."""
 HOLE = 0.25
 """A cell lies in a hole if the readings cover it less than this share of the average."""
 
@@ -52,50 +54,55 @@ def grid_of(model: Model) -> tuple[int, ...] | None:
 
 
 class Fourier:
-    def __init__(self, grid: tuple[int, ...], terms: list[Products]) -> None:
-        self._grid, self._terms = grid, terms
+    def __init__(self, model: Model, grid: tuple[int, ...], terms: list[Products]) -> None:
+        self._model, self._grid, self._terms = model, grid, terms
         self._spectra = [self._spectrum(term) for term in terms]
         self._peaks = np.array([spectrum.max() for spectrum in self._spectra])
         self._means: list[float | Array] = [float(spectrum.mean()) for spectrum in self._spectra]
         self._strengths = np.array([term.strength for term in terms])
         self._is_local = np.array([isinstance(t.core, GridDifferences | Identity) for t in terms])
-        self._edge_factors = lru_cache(maxsize=8)(self._new_edge_factors)
-        self._hole_cycle = lru_cache(maxsize=8)(self._new_hole_cycle)
-        self._balanced_condition = lru_cache(self._new_balanced_condition)
-        self.nbytes = sum(spectrum.nbytes for spectrum in self._spectra)
+        self._edges: Edges | None = None
+        self._edge_factors: Nearby[list[Array]] = Nearby(EDGE_REACH, capacity=16)
+        self._hole_cycles: Nearby[Map | None] = Nearby(MULTIGRID_REACH, capacity=8)
+        self._conditions: dict[bytes, float] = {}
 
-    def at(self, weights: Array) -> Preconditioner:
-        condition = self._balanced_condition(tuple(weights > 0))
+    @property
+    def nbytes(self) -> int:
+        factors = [factor for _, factors in self._edge_factors.kept for factor in factors]
+        held = sum(array.nbytes for array in (*self._spectra, *factors))
+        return held + (self._edges.nbytes if self._edges else 0)
+
+    def at(self, weights: Array) -> Iterator[Preconditioner]:
+        condition = self._balanced_condition(weights > 0)
         if not condition < 1e13:
             raise Unsuited("some waves are all but invisible to every term")
         spectrum = self._combined(self._stiffened(weights))
-        peak = float(spectrum.max())
-        gains = peak / spectrum
+        unit = float(spectrum.max())  # At this scale, float32 can hold H and its inverse.
+        gains = unit / spectrum
         is_mild = float(gains.max()) < SINGLE_PRECISION_UP_TO
-        gain = float(np.linalg.norm(gains.ravel())) / math.sqrt(gains.size) / peak
+        gain = norm(gains.ravel()) / math.sqrt(gains.size) / unit
         local, wide = (weights * self._peaks @ side for side in (self._is_local, ~self._is_local))
-        if is_mild and local < EDGES_UP_TO * wide and self._edges is not None:
-            # The factors are for weights at which H is about 1, which float32 can hold.
-            factors, scale = self._edge_factors(snapped(weights)), rescaling(weights)
-            unit = scale * self._peak_at(snapped(weights))
-            kind, core = "edges", self._edges.inverse(weights * self._strengths / unit, factors)
+        if is_mild and (edges := self._edges_if_quicker(local, wide)):
+            strengths = weights * self._strengths / unit
+            factors, scale, slack = self._edge_factors.at(strengths, edges.factors)
+            kind, core = "edges", edges.inverse(strengths, factors, scale)
         else:
-            kind, core, unit = "cosine", self._cosine(gains, is_mild), peak
-        fill = self._hole_cycle(snapped(weights)) if local < wide else None
+            kind, core, slack = "cosine", self._cosine(gains, is_mild), 1.0
+        fill = None
+        if local < wide:
+            fill, fill_scale, _ = self._hole_cycles.at(weights, self._new_hole_cycle)
 
         def apply(residual: Array) -> Array:
-            step = core(residual)
-            step *= 1 / unit
+            step = np.multiply(core(residual), 1 / unit, dtype=float)
             if fill is not None:
-                step[self._holes] += fill(residual[self._holes]) / rescaling(weights)
+                step[self._holes] += fill(residual[self._holes]) / fill_scale
             return step
 
         def root(vector: Array) -> Array:
             return self._cosine(np.sqrt(spectrum), is_mild=False)(vector)
 
-        return Preconditioner(
-            kind, apply, root, gain, self._means, max(100 * EPS * condition, 1e-12)
-        )
+        least = max(100 * EPS * condition, 1e-12)
+        yield Preconditioner(kind, apply, root, gain, self._means, least, slack=slack)
 
     def _stiffened(self, weights: Array) -> Array:
         """Weights with enough smoothing to blunt projections from too few angles.
@@ -116,13 +123,12 @@ class Fourier:
     def _combined(self, weights: Array) -> Array:
         return np.asarray(sum(w * s for w, s in zip(weights, self._spectra, strict=True) if w))
 
-    def _peak_at(self, weights: tuple[float, ...]) -> float:
-        return float(self._peaks @ weights)
-
-    def _new_balanced_condition(self, used: tuple[bool, ...]) -> float:
+    def _balanced_condition(self, used: Array) -> float:
         """The condition number of M with the terms in use made equally strong."""
-        spectrum = self._combined(np.array(used) / np.where(self._peaks > 0, self._peaks, 1))
-        return float(spectrum.max() / spectrum.min()) if spectrum.min() > 0 else math.inf
+        if (key := used.tobytes()) not in self._conditions:
+            spectrum = self._combined(used / np.where(self._peaks > 0, self._peaks, 1))
+            self._conditions[key] = spectrum.max() / spectrum.min() if spectrum.all() else math.inf
+        return self._conditions[key]
 
     def _cosine(self, gains: Array, is_mild: bool) -> Map:
         gains = gains.astype(np.float32 if is_mild else float)
@@ -131,7 +137,7 @@ class Fourier:
         def apply(residual: Array) -> Array:
             waves = scipy.fft.dctn(residual.reshape(self._grid).astype(gains.dtype), **options)
             waves *= gains
-            return np.asarray(scipy.fft.idctn(waves, **options), float).ravel()
+            return np.asarray(scipy.fft.idctn(waves, **options)).ravel()
 
         return apply
 
@@ -147,8 +153,18 @@ class Fourier:
         waves = (scipy.fft.dctn(s.reshape(self._grid), norm="ortho") for s in term.samples())
         return np.asarray(uniform_filter(sum(wave**2 for wave in waves) / SAMPLES, 5)).clip(0)
 
+    def _edges_if_quicker(self, local: float, wide: float) -> Edges | None:
+        # Measured: the cosine transform's iterations grow as the cube root of the blur's lead.
+        spared = 37 * (wide / max(local, 1e-6 * wide)) ** (1 / 3) - 20
+        seconds = self._edge_seconds * (1 if self._edges else 3)
+        if spared * iteration_seconds(self._model) < seconds:
+            return None
+        self._edges = self._edges or Edges(self._grid, [term.core for term in self._terms])
+        return self._edges
+
     @cached_property
-    def _edges(self) -> Edges | None:
+    def _edge_seconds(self) -> float:
+        """What one factor of the edges takes; infinite where they do not suit the terms."""
         cores = [term.core for term in self._terms]
         blurs = [core for core in cores if isinstance(core, Convolution)]
         is_uniform = all(
@@ -157,17 +173,10 @@ class Fourier:
             for core in cores
         )
         if not is_uniform or all(blur.is_cosine_diagonal(1e-6) for blur in blurs):
-            return None
-        try:
-            edges = Edges(self._grid, cores)
-        except Unsuited:
-            return None
-        self.nbytes += 4 * edges.nbytes
-        return edges
-
-    def _new_edge_factors(self, weights: tuple[float, ...]) -> list[Array]:
-        assert self._edges is not None
-        return self._edges.factors(self._strengths * weights / self._peak_at(weights))
+            return math.inf
+        products, entries = edge_costs(self._grid, blurs)
+        fits = 100 * entries < self._model.memory_bytes
+        return DENSE_PRODUCT * products + 0.004 if fits else math.inf
 
     @cached_property
     def _coverage(self) -> Array:
@@ -189,8 +198,8 @@ class Fourier:
         is_masked_blur = isinstance(term.core, Convolution) and term.part.row_weights is not None
         return is_masked_blur or isinstance(term.core, Rays)
 
-    def _new_hole_cycle(self, weights: tuple[float, ...]) -> Map | None:
-        shares = np.array(weights) * self._is_local
+    def _new_hole_cycle(self, weights: Array) -> Map | None:
+        shares = weights * self._is_local
         if not shares.any() or not any(map(self._may_have_holes, self._terms)):
             return None
         if not self._holes.size:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Generic, TypeVar
 
 import numpy as np
 import scipy.sparse as sp
@@ -17,6 +21,12 @@ from lsqfront_server.engine.model import EPS, Model, norm
 MULTIGRID_FROM = 2000
 MULTIGRID_SHIFT = 1e-10
 """Keeps M definite, so that a null vector of H shows as a tiny eigenvalue of M⁻¹H."""
+MULTIGRID_REACH = 4.0
+"""A hierarchy serves weights whose ratios are within this factor of its own."""
+DIAGONAL_TRIAL = 100
+"""If a probe with the diagonal needs more iterations, multigrid repays its set-up."""
+
+Built = TypeVar("Built")
 
 
 @dataclass(frozen=True)
@@ -33,20 +43,35 @@ class Preconditioner:
     """A smaller eigenvalue of M⁻¹H may be the rounding error of zero."""
     patience: int = 10**9
     """Needing more iterations than this shows that it does not suit H."""
+    slack: float = 1.0
+    """Its set-up is for nearby weights, which may change an eigenvalue by this factor."""
 
 
-def snapped(weights: Array) -> tuple[float, ...]:
-    """The weights at which dear set-up is done: their ratios are rounded to powers of ten."""
-    first = weights[np.flatnonzero(weights)[0]]
-    with np.errstate(divide="ignore"):
-        ratios = 10 ** np.round(np.log10(weights / first))
-    return tuple((ratios / ratios.max()).tolist())
+def log_ratios(weights: Array, others: Array) -> Array:
+    """For the terms in use; infinitely spread if those differ."""
+    used = weights > 0
+    if (used != (others > 0)).any():
+        return np.array([0.0, math.inf])
+    return np.asarray(np.log(weights[used]) - np.log(others[used]))
 
 
-def rescaling(weights: Array) -> float:
-    """The factor between `snapped(weights)` and weights of the given size."""
-    first = np.flatnonzero(weights)[0]
-    return float(weights[first] / snapped(weights)[first])
+class Nearby(Generic[Built]):
+    """The latest few results of a dear set-up, each of which serves the weights near its own."""
+
+    def __init__(self, reach: float, capacity: int) -> None:
+        self._reach = reach
+        self.kept: deque[tuple[Array, Built]] = deque(maxlen=capacity)
+
+    def at(self, weights: Array, build: Callable[[Array], Built]) -> tuple[Built, float, float]:
+        """A result, the factor from its weights to these, and the slack in that factor."""
+        options = [(log_ratios(weights, own), built) for own, built in self.kept]
+        if options:
+            ratios, built = min(options, key=lambda option: np.ptp(option[0]))
+            if np.ptp(ratios) <= math.log(self._reach):
+                slack = math.exp(np.ptp(ratios) / 2)
+                return built, math.exp(ratios.min()) * slack, slack
+        self.kept.append((weights, build(weights)))
+        return self.kept[-1][1], 1.0, 1.0
 
 
 def multigrid_cycle(matrix: Sparse) -> Map:
@@ -75,40 +100,40 @@ class Algebraic:
 
     def __init__(self, model: Model, terms: list[Products]) -> None:
         self._model, self._terms = model, terms
-        self._cycle = lru_cache(maxsize=2)(self._new_cycle)
+        self._cycles: Nearby[Map] = Nearby(MULTIGRID_REACH, capacity=3)
         self.nbytes = 0
 
-    def at(self, weights: Array) -> Preconditioner:
+    def at(self, weights: Array) -> Iterator[Preconditioner]:
+        """Those worth trying, the cheapest first."""
         pairs = list(zip(weights, self._terms, strict=True))
         diagonals: list[float | Array] = [term.diagonal if w else 0.0 for w, term in pairs]
         total = np.asarray(sum(w * term.diagonal for w, term in pairs if w))
         if not total.all() and not self._model.constraints:
             raise Unsuited("some unknowns are in no term, so x is not unique")
-        if total.all() and self._suits_multigrid(weights, total):
-            cycle, scale = self._cycle(snapped(weights)), 1 / rescaling(weights)
-            roots = np.sqrt(total)
-            noise = np.random.default_rng(0).standard_normal(total.size)
-            gain = scale * norm(roots * cycle(roots * noise)) / norm(noise) / total
-            return Preconditioner(
-                "multigrid",
-                lambda r: scale * cycle(r),
-                lambda r: roots * r,
-                gain,
-                diagonals,
-                1e-4,
-                patience=500,
-            )
         gains = 1 / np.where(total > 0, total, total.max() or 1.0)
-        return Preconditioner(
-            "diagonal", lambda r: gains * r, lambda r: r / np.sqrt(gains), gains, diagonals
-        )
-
-    def _suits_multigrid(self, weights: Array, diagonal: Array) -> bool:
-        if self._constant_costs is None:
-            return False
+        roots = 1 / np.sqrt(gains)
+        plain = Preconditioner("diagonal", gains.__mul__, roots.__mul__, gains, diagonals)
+        if not total.all() or self._constant_costs is None:
+            yield plain
+            return
         # Scaled by its diagonal, H has an eigenvalue no larger than a constant vector's quotient.
-        quotient = (weights @ self._constant_costs) / diagonal.sum()
-        return bool(1e3 * EPS < quotient < 0.01 or self._has_bare_regions(weights, diagonal))
+        quotient = (weights @ self._constant_costs) / total.sum()
+        if not (1e3 * EPS < quotient < 0.01 or self._has_bare_regions(weights, total)):
+            yield plain
+            return
+        if quotient > 1e-3:
+            yield replace(plain, patience=DIAGONAL_TRIAL)
+        cycle, scale, slack = self._cycles.at(weights, self._new_cycle)
+        noise = np.random.default_rng(0).standard_normal(total.size)
+        yield replace(
+            plain,
+            kind="multigrid",
+            apply=lambda residual: cycle(residual) / scale,
+            gain=norm(roots * cycle(roots * noise)) / norm(noise) / scale * gains,
+            least=1e-4,
+            patience=500,
+            slack=slack,
+        )
 
     def _has_bare_regions(self, weights: Array, diagonal: Array) -> bool:
         """Whether many unknowns are held only by their neighbours, as in a hole."""
@@ -131,7 +156,7 @@ class Algebraic:
             return None
         return np.array([sums.sum() for sums in self._row_sums])
 
-    def _new_cycle(self, weights: tuple[float, ...]) -> Map:
+    def _new_cycle(self, weights: Array) -> Map:
         pairs = zip(weights, self._model.terms, strict=True)
         matrix: Sparse = sum(w * part.gram for w, part in pairs if w)
         self.nbytes = 100 * matrix.nnz

@@ -7,16 +7,19 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg.threads import summing_kernel
+from lsqfront_server.engine.linalg.threads import inlined, summing_kernel
 
 LANES = 8
 
+_VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _VALUES = types.Array(types.float64, 1, "C", readonly=True)
 _INDICES = types.Array(types.uint32, 1, "C", readonly=True)
 _OUT = types.float64[::1]
+_BY_ROWS = _INDICES, _INDICES, _INDICES, _VALUES
 _BY_LANES = types.void(_INDICES, _INDICES, _VALUES, _INDICES, _VALUES, _OUT)
 
 
@@ -36,6 +39,18 @@ _intrinsic: Any = intrinsic  # Its stub counts the typing context as an argument
 
 
 @_intrinsic
+def _new_lanes(_: Any) -> Any:
+    """Zeros on the stack, which the compiler can then keep in registers."""
+    pointer = types.CPointer(types.float64)
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        lanes = cgutils.alloca_once(builder, _VECTOR, zfill=True)
+        return builder.bitcast(lanes, context.get_value_type(pointer))
+
+    return pointer(), generate
+
+
+@_intrinsic
 def _add_lanes(_: Any, out: Any, i: Any, values: Any, j: Any, factor: Any) -> Any:
     """Row i of `out` += factor × row j of `values`, for flat arrays with rows of `LANES`.
 
@@ -43,14 +58,14 @@ def _add_lanes(_: Any, out: Any, i: Any, values: Any, j: Any, factor: Any) -> An
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector = ir.VectorType(ir.DoubleType(), LANES)
-
         def row(place: int) -> Any:
-            array = context.make_array(signature.args[place])(context, builder, arguments[place])
-            rows = builder.bitcast(array.data, vector.as_pointer())
+            kind, start = signature.args[place], arguments[place]
+            if isinstance(kind, types.Array):
+                start = context.make_array(kind)(context, builder, start).data
+            rows = builder.bitcast(start, _VECTOR.as_pointer())
             return builder.gep(rows, [arguments[place + 1]])
 
-        factors = ir.Constant(vector, None)
+        factors = ir.Constant(_VECTOR, None)
         for lane in range(LANES):
             factors = builder.insert_element(factors, arguments[4], ir.IntType(32)(lane))
         scaled = builder.fmul(factors, builder.load(row(2), align=8), flags=["contract"])
@@ -60,13 +75,75 @@ def _add_lanes(_: Any, out: Any, i: Any, values: Any, j: Any, factor: Any) -> An
     return types.void(out, types.intp, values, types.intp, factor), generate
 
 
+@inlined
+def _row_times(first: int, stop: int, columns: Array, values: Array, x: Array) -> float:
+    total = 0.0
+    for k in range(first, stop):
+        total += values[k] * x[columns[k]]
+    return total
+
+
+@inlined
+def _add_row(
+    first: int, stop: int, columns: Array, values: Array, factor: float, out: Array
+) -> None:
+    for k in range(first, stop):
+        out[columns[k]] += factor * values[k]
+
+
+@_compiled(types.void(*_BY_ROWS, _VALUES, _OUT))
+def multiply_rows(
+    rows: Array, pointers: Array, columns: Array, values: Array, x: Array, out: Array
+) -> None:
+    """Sets some rows of Ax, for a CSR matrix."""
+    for row in rows:
+        out[row] = _row_times(pointers[row], pointers[row + 1], columns, values, x)
+
+
+@_compiled(types.void(*_BY_ROWS, _VALUES, _OUT))
+def add_rows(
+    rows: Array, pointers: Array, columns: Array, values: Array, y: Array, out: Array
+) -> None:
+    """Adds those rows' share of Aᵀy."""
+    for row in rows:
+        _add_row(pointers[row], pointers[row + 1], columns, values, y[row], out)
+
+
+@_compiled(types.float64(*_BY_ROWS, _VALUES, _VALUES, _VALUES, types.float64, _OUT))
+def add_row_gradients(
+    rows: Array,
+    pointers: Array,
+    columns: Array,
+    values: Array,
+    x: Array,
+    target: Array,
+    row_weights: Array,
+    weight: float,
+    out: Array,
+) -> float:
+    """Adds those rows' share of weight × AᵀW(Ax − b) in one pass, and returns their cost.
+
+    An empty `target` stands for zeros, and empty `row_weights` for ones.
+    """
+    cost = 0.0
+    for row in rows:
+        first, stop = pointers[row], pointers[row + 1]
+        misfit = _row_times(first, stop, columns, values, x)
+        if target.size:
+            misfit -= target[row]
+        pull = misfit * row_weights[row] if row_weights.size else misfit
+        cost += pull * misfit
+        _add_row(first, stop, columns, values, weight * pull, out)
+    return cost
+
+
 @_compiled(_BY_LANES)
 def spread_columns(
     pointers: Array, rows: Array, values: Array, sources: Array, x: Array, out: Array
 ) -> None:
     """Adds CSC columns to `out` in each lane; in lane j, column c takes x[sources[8c + j]]."""
-    lanes = np.empty(LANES)
     for column in range(pointers.size - 1):
+        lanes = _new_lanes()
         for lane in range(LANES):
             lanes[lane] = x[sources[LANES * column + lane]]
         for k in range(pointers[column], pointers[column + 1]):
@@ -78,26 +155,30 @@ def gather_columns(
     pointers: Array, rows: Array, values: Array, sources: Array, y: Array, out: Array
 ) -> None:
     """The adjoint of `spread_columns`."""
-    lanes = np.empty(LANES)
     for column in range(pointers.size - 1):
-        for lane in range(LANES):
-            lanes[lane] = 0.0
+        lanes = _new_lanes()
         for k in range(pointers[column], pointers[column + 1]):
             _add_lanes(lanes, 0, y, rows[k], values[k])
         for lane in range(LANES):
             out[sources[LANES * column + lane]] += lanes[lane]
 
 
-@_compiled(types.void(_VALUES, _VALUES, _OUT))
-def add_projections(directions: Array, x: Array, out: Array) -> None:
-    """Adds the part of x along each of some unit vectors, reading them from memory once."""
-    for start in range(0, directions.size, x.size):
-        direction = directions[start : start + x.size]
-        length = 0.0
+@_compiled(types.void(types.intp, types.intp, types.float64[:, ::1], _VALUES, _VALUES, _OUT, _OUT))
+def add_projections(
+    first: int, stop: int, directions: Array, x: Array, y: Array, of_x: Array, of_y: Array
+) -> None:
+    """Adds the parts of x and of y along some unit vectors, which it takes four at a time."""
+    for row in range(first, stop, 4):
+        a, b, c, d = directions[row], directions[row + 1], directions[row + 2], directions[row + 3]
+        ax = bx = cx = dx = ay = by = cy = dy = 0.0
         for k in range(x.size):
-            length += direction[k] * x[k]
+            ax, bx, cx, dx = ax + a[k] * x[k], bx + b[k] * x[k], cx + c[k] * x[k], dx + d[k] * x[k]
+            ay, by, cy, dy = ay + a[k] * y[k], by + b[k] * y[k], cy + c[k] * y[k], dy + d[k] * y[k]
         for k in range(x.size):
-            out[k] += length * direction[k]
+            along_x = ax * a[k] + bx * b[k] + cx * c[k] + dx * d[k]
+            along_y = ay * a[k] + by * b[k] + cy * c[k] + dy * d[k]
+            of_x[k] += along_x
+            of_y[k] += along_y
 
 
 @_compiled(types.float64(_VALUES, types.intp, types.intp, types.float64, _OUT))

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -17,14 +16,14 @@ from lsqfront.ops.convolution import Convolution
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
 from lsqfront_server.engine.linalg.blur_gram import BlurGram
-from lsqfront_server.engine.method import Unsuited
-from lsqfront_server.engine.model import Model, Part
+from lsqfront_server.engine.model import Model, Part, Targets, dot
 
-BIG = 500_000
-"""A matrix with fewer entries is multiplied quickly enough without threads or numba."""
+if TYPE_CHECKING:
+    from lsqfront_server.engine.linalg.sparse_products import SparseRows
+
+KERNELS_FROM = 100_000
+"""An operator with fewer entries is multiplied quickly enough without threads or numba."""
 SAMPLES = 16
-WORK = 1e11
-"""About a minute of products, counted in matrix entries."""
 
 
 class Multiplier(Protocol):
@@ -45,11 +44,6 @@ class Products:
             self.factor *= self.core.factor
             self.core = self.core.operator
 
-    @property
-    def is_stored(self) -> bool:
-        """Whether its products read a matrix entry by entry."""
-        return isinstance(self.core, Matrix | Rays)
-
     @cached_property
     def observed_rows(self) -> int:
         weights = self.part.row_weights
@@ -64,42 +58,26 @@ class Products:
     def add_gradient(
         self, total: Array | None, weight: float, x: Array, target: Array | None, is_rough: bool
     ) -> tuple[Array, float]:
-        """`total`, which may be overwritten, plus `weight` times the gradient; and the cost."""
-        grid = self.part.operator
-        is_plain = target is None and self.part.row_weights is None and x.size >= BIG / 10
-        if isinstance(grid, GridDifferences) and is_plain and not grid.diagonals:
-            from lsqfront_server.engine.linalg.product_kernels import add_differences
+        """`total`, which may be overwritten, plus `weight` times the gradient; and the cost.
 
+        `is_rough` allows a quicker way, which rounds in proportion to b and not to the misfit.
+        """
+        operator, row_weights = self.part.operator, self.part.row_weights
+        if self._sparse_rows is not None:
             total = np.zeros(x.size) if total is None else total
-            spans = [math.prod(grid.grid[axis:]) for axis in range(len(grid.grid) + 1)]
-            x = np.ascontiguousarray(x)
-            return total, sum(add_differences(x, *axis, weight, total) for axis in pairwise(spans))
-        gradient, cost = self.gradient(x, target, is_rough)
+            return total, self._sparse_rows.add_gradient(total, weight, x, target)
+        is_plain = target is None and row_weights is None and operator.entries >= KERNELS_FROM
+        if isinstance(operator, GridDifferences) and is_plain and not operator.diagonals:
+            total = np.zeros(x.size) if total is None else total
+            return total, _add_differences(operator.grid, total, weight, x)
+        gradient, cost = self._by_blur_gram(x, target, is_rough) or self._by_misfit(x, target)
         if weight != 1:
             gradient *= weight
         return gradient if total is None else np.add(total, gradient, out=total), cost
 
-    def gradient(
-        self, x: Array, target: Array | None = None, is_rough: bool = False
-    ) -> tuple[Array, float]:
-        """AᵀW(Ax − b) as a new array, and the cost.
-
-        `is_rough` allows a quicker way, which rounds in proportion to b and not to the misfit.
-        """
-        if self._blur_gram is not None and (target is None or is_rough):
-            gradient = self._blur_gram(x)
-            if target is None:
-                return gradient, float(x @ gradient)
-            if self._pulled is None or self._pulled[0] is not target:
-                self._pulled = target, self.part.pull_back(target), float(target @ target)
-            _, pulled, energy = self._pulled
-            gradient -= pulled
-            cost = float(x @ gradient - x @ pulled) + energy
-            if cost > 1e-5 * energy:
-                return gradient, cost
-        misfit = self.quick.apply(x) if target is None else self.quick.apply(x) - target
-        pull = self.part.weigh(misfit)
-        return self.quick.adjoint(pull), float(pull @ misfit)
+    def gradient(self, x: Array, target: Array | None = None) -> tuple[Array, float]:
+        """AᵀW(Ax − b) as a new array, and the cost."""
+        return self.add_gradient(None, 1.0, x, target, False)
 
     def samples(self) -> Iterator[Array]:
         """Random vectors whose covariance is AᵀWA."""
@@ -114,18 +92,51 @@ class Products:
         if isinstance(self.core, Matrix | Identity | Diagonal):
             matrix = self.core.values if isinstance(self.core, Matrix) else self.core.to_sparse()
             weights = self.part.weight_diagonal()
-            return self.factor**2 * np.asarray(weights @ (matrix * matrix))
+            return self.factor**2 * np.asarray(weights @ matrix**2)
         return np.asarray(sum(sample**2 for sample in self.samples())) / SAMPLES
 
     @cached_property
     def quick(self) -> Multiplier:
         """The products of A, without W."""
-        is_dense = isinstance(self.core, Matrix) and self.core.is_dense
-        if not self.is_stored or is_dense or self.core.entries < BIG:
-            return self.part.operator
-        from lsqfront_server.engine.linalg.quick_products import quickest
+        return self._symmetric_rays or self._sparse_rows or self.part.operator
 
-        return quickest(self.part.operator)
+    def _by_misfit(self, x: Array, target: Array | None) -> tuple[Array, float]:
+        misfit = self.quick.apply(x) if target is None else self.quick.apply(x) - target
+        pull = self.part.weigh(misfit)
+        return self.quick.adjoint(pull), dot(pull, misfit)
+
+    def _by_blur_gram(
+        self, x: Array, target: Array | None, is_rough: bool
+    ) -> tuple[Array, float] | None:
+        if self._blur_gram is None or not (target is None or is_rough):
+            return None
+        gradient = self._blur_gram(x)
+        if target is None:
+            return gradient, dot(x, gradient)
+        if self._pulled is None or self._pulled[0] is not target:
+            self._pulled = target, self.part.pull_back(target), dot(target, target)
+        _, pulled, energy = self._pulled
+        gradient -= pulled
+        cost = dot(x, gradient) - dot(x, pulled) + energy
+        return (gradient, cost) if cost > 1e-5 * energy else None
+
+    @cached_property
+    def _symmetric_rays(self) -> Multiplier | None:
+        rays = self.part.operator
+        if not isinstance(rays, Rays) or rays.entries < 3 * KERNELS_FROM:
+            return None
+        from lsqfront_server.engine.linalg.ray_products import symmetric_rays
+
+        return symmetric_rays(rays)
+
+    @cached_property
+    def _sparse_rows(self) -> SparseRows | None:
+        is_sparse = self.part.is_sparse_matrix or isinstance(self.core, Rays)
+        if not is_sparse or not KERNELS_FROM <= self.core.entries < 2**31 or self._symmetric_rays:
+            return None
+        from lsqfront_server.engine.linalg.sparse_products import SparseRows
+
+        return SparseRows(self.part.matrix, self.part.row_weights)
 
     @cached_property
     def _blur_gram(self) -> BlurGram | None:
@@ -138,38 +149,27 @@ class Products:
         return BlurGram(blur) if is_large else None
 
 
-def traced_bytes(model: Model) -> int:
-    """The memory of the matrices that rays turn into."""
-    return int(12 * sum(op.entries for op in model.operators() if isinstance(op, Rays)))
-
-
-def require_room(model: Model) -> None:
-    vectors = 20 * model.size + 4 * sum(part.rows for part in model.parts)
-    needed = traced_bytes(model) + 8 * vectors
-    if needed > model.memory_bytes:
-        raise Unsuited(f"it needs {needed / 1e9:.1f} GB, over {model.memory_bytes / 1e9:.1f} GB")
-
-
-def iteration_limit(model: Model, is_limit: bool) -> int:
-    """When to give up. A limit of the weights gets less, being often singular or nearly so."""
-    affordable = max(WORK / _iteration_work(model), 2000)
-    return int(min(affordable / (40 if is_limit else 1), 50 * model.size + 200))
-
-
-def worth_of_a_factor(model: Model) -> int:
-    """The iterations after which even a full factor would have been quicker."""
-    if any(part.operator.entries == math.inf for part in model.parts):
-        return sys.maxsize
-    return int(max(model.size**3 / 60 / _iteration_work(model), 1000))
-
-
-def _iteration_work(model: Model) -> float:
-    stored = sum(op.entries for op in model.operators() if isinstance(op, Matrix | Rays))
-    return stored + 50 * model.size + 1e6
+def weighted_gradient(
+    terms: Sequence[Products],
+    weights: Array,
+    x: Array,
+    targets: Targets | None = None,
+    is_rough: bool = False,
+) -> tuple[Array, Array]:
+    """Σ λAᵀW(Ax − b), and the costs of the terms that have any weight, as some must."""
+    total, costs = None, np.zeros(len(terms))
+    for index in np.flatnonzero(weights):
+        target = targets.terms[index] if targets else None
+        total, costs[index] = terms[index].add_gradient(total, weights[index], x, target, is_rough)
+    assert total is not None
+    return total, costs
 
 
 def error_within(model: Model, bound: float, x: Array, scales: Array | None = None) -> float:
     """The worst relative error of x, given a bound on the norm of its error over `scales`."""
+    if not model.blocks:
+        largest = bound if scales is None else bound * scales.max()
+        return model.relative_error(np.array([largest]), x)
     scales = np.ones(x.size) if scales is None else scales
     worst = 0.0
     for block in (slice(0, x.size), *model.blocks):
@@ -178,3 +178,11 @@ def error_within(model: Model, bound: float, x: Array, scales: Array | None = No
             change[block][0] = bound * scales[block].max()
             worst = max(worst, model.relative_error(change, x))
     return worst
+
+
+def _add_differences(grid: tuple[int, ...], total: Array, weight: float, x: Array) -> float:
+    from lsqfront_server.engine.linalg.product_kernels import add_differences
+
+    spans = [math.prod(grid[axis:]) for axis in range(len(grid) + 1)]
+    x = np.ascontiguousarray(x)
+    return float(sum(add_differences(x, *axis, weight, total) for axis in pairwise(spans)))

@@ -9,33 +9,28 @@ smallest eigenvalue of M⁻¹H. Where that fails x may not be unique, and the me
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.linalg.cg import PlainIteration, conjugate_gradients, probe_smallest
 from lsqfront_server.engine.linalg.feasible import Conflict, FeasibleSet
 from lsqfront_server.engine.linalg.flattened import Flattened, flat_directions
 from lsqfront_server.engine.linalg.fourier import Fourier, grid_of
-from lsqfront_server.engine.linalg.preconditioning import Algebraic
-from lsqfront_server.engine.linalg.products import (
-    Products,
-    error_within,
-    iteration_limit,
-    require_room,
-    traced_bytes,
-    worth_of_a_factor,
-)
+from lsqfront_server.engine.linalg.preconditioning import Algebraic, Preconditioner
+from lsqfront_server.engine.linalg.probes import Probes
+from lsqfront_server.engine.linalg.products import Products, error_within, weighted_gradient
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
-from lsqfront_server.engine.model import EPS, Model, Targets, norm
+from lsqfront_server.engine.model import EPS, Model, Targets, dot, norm
 from lsqfront_server.engine.weights import Weights
 
-PROBE_REACH = 12.0
-"""A probe serves weights whose ratios are within this factor of its own."""
 OVERSHOOT = 0.2
 """A start that fails goes this far below the tolerance, which spares its neighbours."""
+SHORTEST_TRIAL = 30
+"""The iterations that a probe gets, however quick a factor would be."""
 
 
 class ConjugateGradients(Method):
@@ -43,13 +38,15 @@ class ConjugateGradients(Method):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        require_room(model)
+        budget.require_room(model)
         self.terms = [Products(part) for part in model.terms]
         self.feasible = FeasibleSet(model)
         grid = grid_of(model)
-        self.preconditioners = Fourier(grid, self.terms) if grid else Algebraic(model, self.terms)
-        self.probes: dict[str, list[tuple[Array, float]]] = {}
-        """For each kind of preconditioner: weights, and the smallest eigenvalue found there."""
+        self.preconditioners = (
+            Fourier(model, grid, self.terms) if grid else Algebraic(model, self.terms)
+        )
+        self.probes: dict[str, Probes] = defaultdict(Probes)
+        """For each kind of preconditioner."""
 
     def at(self, weights: Weights) -> System:
         tiers = weights.tiers()
@@ -63,15 +60,14 @@ class ConjugateGradients(Method):
         if weights.is_limit and self.feasible.rows and math.inf in weights.values:
             raise Unsuited("it cannot find the multipliers at an infinite weight")
         # Where the first tier alone fixes x, the later ones have no say.
-        limit = min(iteration_limit(self.model, weights.is_limit), worth_of_a_factor(self.model))
-        return _Iterated(self, tiers[0], limit)
+        return _Iterated(self, tiers[0], budget.iteration_limit(self.model, weights.is_limit))
 
     def gram_product(self, term: int, x: Array) -> Array:
-        return self.terms[term].add_gradient(None, 1.0, x, None, False)[0]
+        return self.terms[term].gradient(x)[0]
 
     @property
     def nbytes(self) -> int:
-        return traced_bytes(self.model) + self.feasible.nbytes + self.preconditioners.nbytes
+        return budget.traced_bytes(self.model) + self.feasible.nbytes + self.preconditioners.nbytes
 
 
 class _Iterated(System):
@@ -85,11 +81,9 @@ class _Iterated(System):
         rows = sum(self._method.terms[index].observed_rows for index in self._used)
         if rows + self._feasible.rows < self._model.size:
             raise Unsuited("there are fewer rows than unknowns, so x is not unique")
-        self._inverse = method.preconditioners.at(self._weights)
-        self._means = np.array([np.mean(diagonal) for diagonal in self._inverse.diagonals])
-        gain = self._inverse.gain
-        self._scales = np.sqrt(gain) if isinstance(gain, np.ndarray) else None
-        self._limit = min(limit, self._inverse.patience)
+        self._limit = limit
+        self._smallest = 0.0
+        """A lower bound on the smallest eigenvalue of M⁻¹H, once `_prepare` has chosen M."""
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         start = np.zeros(self._model.size) if goal.start is None else goal.start
@@ -99,11 +93,11 @@ class _Iterated(System):
             return Answer(np.zeros(start.size), math.inf, conflicts=conflict.rows)
         if moved is not start and self._model.relative_error(moved - start, start) > 100 * EPS:
             start = moved
-        smallest = self._smallest
-        if not smallest:
-            raise Unsuited(f"x is not unique, or {self._limit} iterations are too few to find it")
+        self._prepare(self._limit if goal.is_forced else self._trial(goal))
+        smallest, limit = self._smallest, min(self._limit, 4 * self._inverse.patience)
         latest: list[Array] = []
-        magnified = np.max(self._inverse.gain) * np.max(self._weights * self._means) / smallest
+        means = [np.mean(diagonal) for diagonal in self._inverse.diagonals]
+        magnified = np.max(self._inverse.gain) * np.max(self._weights * means) / smallest
         is_rough = bool(1e4 * EPS * magnified < goal.tol)
 
         def residual(x: Array) -> Array:
@@ -117,9 +111,7 @@ class _Iterated(System):
             iteration = PlainIteration(
                 self._product, self._precondition, residual, self._relative_size
             )
-            outcome = conjugate_gradients(
-                iteration, start, goal.tol, smallest, self._limit, OVERSHOOT
-            )
+            outcome = conjugate_gradients(iteration, start, goal.tol, smallest, limit, OVERSHOOT)
             # A start far larger than the answer can stall the iteration, as when x is zero.
             if (
                 outcome.error > goal.tol
@@ -135,31 +127,16 @@ class _Iterated(System):
         for index in set(range(len(costs))) - set(self._used):
             part = self._model.terms[index]
             misfit = part.misfit(answer.x, targets.terms[index])
-            costs[index] = misfit @ part.weigh(misfit)
+            costs[index] = dot(misfit, part.weigh(misfit))
         answer.costs = costs
         if self._model.constraints:
             answer.multipliers = self._feasible.multipliers(-self._unit * gradient)
         return answer
 
-    def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
-        size = norm(gradient) or 1.0
-        step = self._precondition(self._feasible.project(gradient / size)) * (size / self._unit)
-        if not self._model.constraints:
-            return step, ()
-        return step, self._feasible.multipliers(gradient - self._unit * self._gradient(step)[0])
-
     def _gradient(
         self, x: Array, targets: Targets | None = None, is_rough: bool = False
     ) -> tuple[Array, Array]:
-        """Half the gradient of the weighted cost, and the cost of each term in use."""
-        total, costs = None, np.zeros(len(self._weights))
-        for index in self._used:
-            term, target = self._method.terms[index], targets.terms[index] if targets else None
-            total, costs[index] = term.add_gradient(
-                total, self._weights[index], x, target, is_rough
-            )
-        assert total is not None
-        return total, costs
+        return weighted_gradient(self._method.terms, self._weights, x, targets, is_rough)
 
     def _product(self, x: Array) -> Array:
         return self._feasible.project(self._gradient(x)[0])
@@ -167,20 +144,40 @@ class _Iterated(System):
     def _precondition(self, residual: Array) -> Array:
         return self._feasible.project(self._inverse.apply(residual))
 
-    @cached_property
-    def _smallest(self) -> float:
-        """The smallest eigenvalue of M⁻¹H, from probes here or nearby; 0 if it may be zero."""
-        if self._feasible.is_point:
-            return 1.0
-        probes = self._method.probes.setdefault(self._inverse.kind, [])
-        smallest = _bound_from(probes, self._weights)
-        if smallest < self._inverse.least:
-            noise = self._inverse.root(np.random.default_rng(0).standard_normal(self._model.size))
-            noise = self._feasible.project(noise)
-            smallest = probe_smallest(self._product, self._precondition, noise, self._limit)
-            if smallest < self._inverse.least:
-                return 0.0
-            probes.append((self._weights, smallest))
+    def _trial(self, goal: Goal) -> int:
+        """The iterations of a probe beyond which a factor would be quicker."""
+        if not budget.can_factor(self._model):
+            return self._limit
+        worth = budget.factor_seconds(self._model) / budget.iteration_seconds(self._model)
+        # The solve takes twice as many as the probe, and a sweep takes several solves.
+        return int(min(max(worth / (3 if goal.polish else 8), SHORTEST_TRIAL), self._limit))
+
+    def _prepare(self, limit: int) -> None:
+        """Takes the first preconditioner that a probe here or nearby finds sound."""
+        if self._smallest:
+            return
+        for inverse in self._method.preconditioners.at(self._weights):
+            self._inverse: Preconditioner = inverse
+            self._scales = np.sqrt(inverse.gain) if isinstance(inverse.gain, np.ndarray) else None
+            self._smallest = 1.0 if self._feasible.is_point else self._probed(limit)
+            if self._smallest:
+                return
+        raise Unsuited(f"x is not unique, or {limit} iterations are too few to find it")
+
+    def _probed(self, limit: int) -> float:
+        """The smallest eigenvalue of M⁻¹H; 0 if it may be zero."""
+        inverse, probes = self._inverse, self._method.probes[self._inverse.kind]
+        limit = min(limit, inverse.patience)
+        if (bound := probes.bound(self._weights) / inverse.slack) >= inverse.least:
+            return bound
+        has_alternative = limit < self._limit
+        if has_alternative and probes.would_fail(self._weights, limit):
+            return 0.0
+        noise = inverse.root(np.random.default_rng(0).standard_normal(self._model.size))
+        noise = self._feasible.project(noise)
+        smallest = probe_smallest(self._product, self._precondition, noise, limit)
+        smallest = smallest if smallest >= inverse.least else 0.0
+        probes.record(self._weights, smallest / inverse.slack, limit)
         return smallest
 
     def _rounding(self, x: Array, gradient: Array, costs: Array) -> float:
@@ -200,31 +197,3 @@ class _Iterated(System):
         if self._scales is None:
             return self._model.relative_error(step, x)
         return error_within(self._model, norm(step / self._scales), x, self._scales)
-
-
-def _bound_from(probes: list[tuple[Array, float]], weights: Array) -> float:
-    """A lower bound on the smallest eigenvalue of M⁻¹H; 0 if no probe is near these weights.
-
-    H and M are both linear in the weights. So the eigenvalue changes by no more than the spread
-    of the weights' ratios, and between two probes on a line it is no less than at both.
-    """
-    used = weights > 0
-    shifts, values = [], []
-    for other, smallest in probes:
-        if ((other > 0) == used).all():
-            shift = np.log(other[used] / weights[used])
-            shifts.append(shift - shift[0])
-            values.append(smallest)
-    spreads = [float(np.ptp(shift)) for shift in shifts]
-    if min(spreads, default=math.inf) > math.log(PROBE_REACH):
-        return 0.0
-    bounds = [value * math.exp(-spread) for value, spread in zip(values, spreads, strict=True)]
-    for axis in np.eye(used.sum()):
-        line = axis - axis[0]
-        sides = [0.0, 0.0]
-        for shift, value in zip(shifts, values, strict=True):
-            step = shift @ line / (line @ line or 1.0)
-            if np.allclose(shift, step * line, rtol=0, atol=1e-9):
-                sides[int(step > 0)] = max(sides[int(step > 0)], value)
-        bounds.append(min(sides))
-    return max(bounds)

@@ -16,21 +16,17 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy.fft
-from scipy.linalg import solve_banded
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Identity
 from lsqfront.ops.convolution import fft_workers
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
-from lsqfront_server.engine.linalg.products import (
-    Products,
-    error_within,
-    require_room,
-    traced_bytes,
-)
+from lsqfront_server.engine.linalg.budget import require_room, traced_bytes
+from lsqfront_server.engine.linalg.krylov_space import KrylovSpace
+from lsqfront_server.engine.linalg.products import Products, error_within
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
-from lsqfront_server.engine.model import EPS, Model, Targets, norm
+from lsqfront_server.engine.model import EPS, Model, Targets, dot, norm
 from lsqfront_server.engine.weights import Weights
 
 MAX_STEPS = 3000
@@ -78,6 +74,9 @@ class Lanczos(Method):
             raise Unsuited("the weights are too far apart")
         return _Shifted(self, self.pencil, weight)
 
+    def gram_product(self, term: int, x: Array) -> Array:
+        return self.terms[term].gradient(x)[0]
+
     @property
     def nbytes(self) -> int:
         spaces = self.pencil.spaces.values() if self.pencil else ()
@@ -89,7 +88,7 @@ class _Pencil:
 
     def __init__(self, method: Lanczos, shares: Array) -> None:
         self.shares, self._grid = shares, method.grid
-        self.spaces: WeakKeyDictionary[Targets, _KrylovSpace] = WeakKeyDictionary()
+        self.spaces: WeakKeyDictionary[Targets, KrylovSpace] = WeakKeyDictionary()
         spectrum = np.zeros(self._grid)
         for index in np.flatnonzero(shares):
             spectrum += shares[index] * self._spectrum(method.terms[index])
@@ -103,7 +102,7 @@ class _Pencil:
         """The image of a constant."""
         if not self.flat.any():
             raise Unsuited("no ray crosses the grid")
-        rays = np.count_nonzero(self.flat)
+        rays, self._flat_energy = np.count_nonzero(self.flat), dot(self.flat, self.flat)
         self.ray_strength = norm(self.flat) / math.sqrt(rays) * (spectrum.size / rays - 0.5)
         """About the length of a ray, and more the fewer they are."""
         self.reach = math.sqrt(self._gains.max())
@@ -123,9 +122,13 @@ class _Pencil:
         waves *= self._gains
         return np.asarray(scipy.fft.idctn(waves, **options)).ravel()
 
+    def product(self, u: Array) -> Array:
+        """Ku."""
+        return self.deflated(self.forward(self.backward(self.deflated(u))))
+
     def level(self, rows: Array) -> float:
         """The constant whose image is nearest to these rows, if R leaves it free."""
-        return _dot(self.flat, rows) / _dot(self.flat, self.flat) if self.is_singular else 0.0
+        return dot(self.flat, rows) / self._flat_energy if self.is_singular else 0.0
 
     def deflated(self, rows: Array) -> Array:
         return rows - self.level(rows) * self.flat
@@ -138,49 +141,6 @@ class _Pencil:
             if isinstance(core, GridDifferences) and core.grid == self._grid and not core.diagonals:
                 return term.strength * core.spectrum()
         raise Unsuited(f"the cosine transform does not diagonalise {term.part.name!r}")
-
-
-class _KrylovSpace:
-    """An orthonormal basis in which K is tridiagonal, grown from b as far as it is needed."""
-
-    def __init__(self, b: Array, capacity: int) -> None:
-        self._length = norm(b)
-        self._vectors = np.empty((capacity + 1, b.size))  # Unwritten rows take no memory.
-        self._vectors[0] = b / (self._length or 1.0)
-        self._diagonal, self._beside = np.zeros(capacity), np.zeros(capacity)
-        self.steps, self.capacity = 0, capacity if self._length else 0
-
-    @property
-    def nbytes(self) -> int:
-        return int(self._vectors[: self.steps + 1].nbytes)
-
-    def grow(self, pencil: _Pencil, steps: int) -> None:
-        while self.steps < min(steps, self.capacity):
-            k, vectors = self.steps, self._vectors
-            fresh = pencil.deflated(pencil.forward(pencil.backward(vectors[k])))
-            self._diagonal[k], size = _dot(fresh, vectors[k]), math.sqrt(_dot(fresh, fresh))
-            fresh -= self._diagonal[k] * vectors[k]
-            if k:
-                fresh -= self._beside[k - 1] * vectors[k - 1]
-            fresh = pencil.deflated(fresh - _projection(vectors[: k + 1], fresh))
-            self._beside[k] = math.sqrt(_dot(fresh, fresh))
-            self.steps += 1
-            if self._beside[k] <= 1e3 * EPS * size:
-                self.capacity = self.steps  # The space is invariant.
-            else:
-                vectors[k + 1] = fresh / self._beside[k]
-
-    def coefficients(self, weight: float, steps: int) -> tuple[Array, float]:
-        """u in the first vectors of the basis, and the norm that its residual should have."""
-        if not steps:
-            return np.zeros(0), 0.0
-        beside = self._beside[:steps]
-        bands = [np.roll(beside, 1), self._diagonal[:steps] + weight, beside]
-        y = solve_banded((1, 1), bands, np.eye(1, steps)[0] * self._length, check_finite=False)
-        return y, float(abs(beside[-1] * y[-1]))
-
-    def combined(self, coefficients: Array) -> Array:
-        return np.asarray(coefficients @ self._vectors[: len(coefficients)])
 
 
 class _Shifted(System):
@@ -199,54 +159,50 @@ class _Shifted(System):
         space, steps, error = self._space(targets, b), 0, math.inf
         size = norm(b) / norm(pencil.flat) * math.sqrt(self._model.size)  # A first guess at ‖x‖.
         for _ in range(4):
-            y = self._converged(space, steps, 0.7 * goal.tol * size / self._magnification)
+            wanted, previous = 0.7 * goal.tol * size / self._magnification, error
+            y, claimed = self._converged(space, steps, wanted)
             u = space.combined(y)
-            x = pencil.backward(u)
-            miss = b - pencil.forward(x)
-            x += pencil.level(miss)
-            miss = pencil.deflated(miss)
-            bound = self._magnification * norm(miss - self._weight * u)
-            previous = error
-            error = error_within(self._model, bound + 100 * EPS * norm(x), x)
+            x, miss, residual, error = self._checked(b, u)
+            if error > goal.tol and len(y) and norm(residual) > 2 * claimed:
+                u += space.correction(self._weight, len(y), residual)
+                x, miss, residual, error = self._checked(b, u)
             if error <= goal.tol or len(y) == steps or error > previous / 2:
                 break
             steps, size = len(y), size * goal.tol / error / 3
         costs = np.zeros(len(self._model.terms))
         for index, (part, target) in enumerate(zip(self._model.terms, targets.terms, strict=True)):
             misfit = miss if index == fit else part.misfit(x, target)
-            costs[index] = _dot(misfit, misfit if index == fit else part.weigh(misfit))
+            costs[index] = dot(misfit, misfit if index == fit else part.weigh(misfit))
         return Answer(x, error, costs, iterations=len(y))
 
-    def _space(self, targets: Targets, b: Array) -> _KrylovSpace:
+    def _checked(self, b: Array, u: Array) -> tuple[Array, Array, Array, float]:
+        """The x of this u, its misfit b − Ax, the residual of u, and the bound on x's error."""
+        pencil, u = self._pencil, self._pencil.deflated(u)
+        x = pencil.backward(u)
+        miss = b - pencil.forward(x)
+        x += pencil.level(miss)
+        miss = pencil.deflated(miss)
+        residual = miss - self._weight * u
+        bound = self._magnification * norm(residual) + 100 * EPS * norm(x)
+        return x, miss, residual, error_within(self._model, bound, x)
+
+    def _space(self, targets: Targets, b: Array) -> KrylovSpace:
         pencil = self._pencil
         if targets not in pencil.spaces:
             if self._weight * pencil.peak > WEAK_UP_TO * pencil.ray_strength:
                 raise Unsuited("the penalty is strong enough to precondition with")
             room = (self._model.memory_bytes - self._method.nbytes) // (16 * b.size)
             capacity = max(min(MAX_STEPS, b.size, self._model.size, room), 1)
-            pencil.spaces[targets] = _KrylovSpace(pencil.deflated(b), capacity)
+            pencil.spaces[targets] = KrylovSpace(pencil.deflated(b), capacity)
         return pencil.spaces[targets]
 
-    def _converged(self, space: _KrylovSpace, steps: int, residual: float) -> Array:
-        """The coefficients of the fewest steps, beyond `steps`, that reach this residual."""
+    def _converged(self, space: KrylovSpace, steps: int, residual: float) -> tuple[Array, float]:
+        """`KrylovSpace.coefficients` of the fewest steps beyond `steps` to reach this residual."""
         while True:
             # Steps that exist already cost little, so they are taken in longer strides.
             steps = max(steps + STRIDE, min(steps * 5 // 4, space.steps))
-            space.grow(self._pencil, steps)
+            space.grow(self._pencil.product, steps)
             steps = min(steps, space.steps)
             y, reached = space.coefficients(self._weight, steps)
             if reached <= residual or steps == space.capacity:
-                return y
-
-
-def _dot(one: Array, other: Array) -> float:
-    # BLAS would leave its threads spinning on the cores that the products need.
-    return float(np.einsum("i,i", one, other))
-
-
-def _projection(directions: Array, x: Array) -> Array:
-    if directions.size < 1_000_000:
-        return np.asarray((directions @ x) @ directions)
-    from lsqfront_server.engine.linalg.quick_products import projection
-
-    return projection(directions, x)
+                return y, reached
