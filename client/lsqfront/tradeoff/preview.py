@@ -41,6 +41,7 @@ def preview(problem: AnyProblem, point: Solution) -> Array | None:
         series = [name for name, block in problem.blocks.items() if block.shape]
         name = "position" if "position" in series else next(iter(series), None)
         values = point.x if name is None else point[name]
-        places = np.linspace(0, len(values) - 1, min(len(values), LINE_SAMPLES)).round()
-        values = values[places.astype(int)].reshape(len(places), -1)[:, :MAX_LINES]
+        values = values.reshape(len(values), -1)[:, :MAX_LINES]
+        if len(values) > LINE_SAMPLES:
+            values = values[np.linspace(0, len(values) - 1, LINE_SAMPLES).round().astype(int)]
     return np.array(np.abs(values) if values.dtype.kind == "c" else values)

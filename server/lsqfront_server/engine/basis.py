@@ -14,7 +14,7 @@ from scipy.linalg import lapack
 from lsqfront.arrays import Array
 from lsqfront_server.engine.linalg.vectors import Vectors
 from lsqfront_server.engine.method import Method
-from lsqfront_server.engine.model import Model, Targets, norm
+from lsqfront_server.engine.model import Model, Targets, dot, norm
 
 MAX_VECTORS = 1000
 SINGLE_PRECISION_BELOW = 1e6
@@ -100,7 +100,7 @@ class _ProjectedTerm:
         gram = np.empty((len(row), len(row)))
         gram[:-1, :-1] = self.gram
         gram[-1] = gram[:, -1] = row
-        pull = 0.0 if self._gradient is None else np.einsum("i,i", vector, self._gradient)
+        pull = 0.0 if self._gradient is None else dot(vector, self._gradient)
         self.gram, self.pull = gram, np.append(self.pull, pull)
 
 

@@ -31,8 +31,7 @@ class Weights:
 
     def tiers(self) -> list[Array]:
         """Finite weights for each round of minimisation, first round first; none is all zero."""
-        values = self.array
-        first = np.isinf(values)
-        last = np.isin(np.arange(values.size), list(self.vanishing))
-        tiers = (first.astype(float), np.where(first, 0.0, values), last.astype(float))
-        return [tier for tier in tiers if tier.any()]
+        first = [value == math.inf for value in self.values]
+        finite = [0.0 if value == math.inf else value for value in self.values]
+        last = [index in self.vanishing for index in range(len(self.values))]
+        return [np.array(tier, dtype=float) for tier in (first, finite, last) if any(tier)]
