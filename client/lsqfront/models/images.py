@@ -6,12 +6,10 @@ import math
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
 from lsqfront import ops
 from lsqfront.arrays import Array, as_finite_real, as_numbers, as_real, frozen, require_finite
 from lsqfront.errors import ProblemError
-from lsqfront.ops.grid import GridDifferences
 from lsqfront.problem import Problem, Term
 
 
@@ -46,16 +44,15 @@ def restore_image(
 
     size = math.prod(grid)
     fit: ops.Operator = ops.Identity(size) if psf is None else ops.Convolution(grid, psf)
-    smooth: ops.Operator = GridDifferences(grid, diagonals)
+    smooth: ops.Operator = ops.GridDifferences(grid, diagonals)
     weights = weights.reshape(size, -1)
     target = pixels.reshape(size, -1) if colour else pixels.ravel()
     if not colour or (weights == weights[:, :1]).all():
         weights = weights[:, 0]
     else:
         # Channels with their own gaps share no matrix, so all of them become one long x.
-        channels = sp.eye_array(pixels.shape[-1])
-        smooth = ops.Matrix(sp.kron(smooth.to_sparse(), channels, format="csr"))
-        fit = ops.Matrix(sp.kron(fit.to_sparse(), channels, format="csr"))
+        smooth = ops.Channels(smooth, pixels.shape[-1])
+        fit = ops.Identity(pixels.size) if psf is None else ops.Channels(fit, pixels.shape[-1])
         grid, size, target, weights = pixels.shape, pixels.size, pixels.ravel(), weights.ravel()
     is_uniform = weights.dtype == bool and weights.all()
     terms = {

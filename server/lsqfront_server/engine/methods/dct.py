@@ -8,36 +8,28 @@ problem in one unknown, so every weight and limit is exact and the costs need no
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy.fft
 
 from lsqfront.arrays import Array
-from lsqfront.ops import Identity
-from lsqfront.ops.convolution import Convolution, fft_workers
-from lsqfront.ops.grid import GridDifferences
+from lsqfront.ops import Convolution, GridDifferences, Identity
+from lsqfront.ops.convolution import fft_workers
+from lsqfront_server.engine.linalg.cosine import TRANSFORM_ERROR, Filtered, Spectrum
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
-from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
+from lsqfront_server.engine.model import Model, Part, Targets, norm
 from lsqfront_server.engine.weights import Weights
 
+if TYPE_CHECKING:
+    from lsqfront_server.engine.linalg.denoising import Denoiser
+
 CHUNK = 65_536
-"""Frequencies handled at a time, so that NumPy's temporaries stay in the cache."""
-TRANSFORM_ERROR = 8 * EPS
-"""Of a fast transform, relative to the norm of its input."""
-
-
-@dataclass(frozen=True)
-class _Spectrum:
-    """A term's operator in the cosine basis, with the term's uniform row weight."""
-
-    values: Array | float
-    row_weight: float
-    uncertainty: float = 0.0
-    """The absolute error of a value. Zero means that each is right to rounding."""
+"""Frequencies handled at a time, so that NumPy's temporaries stay in the cache. A grid of up to
+this many cells loads no compiled kernels and starts no threads."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +55,9 @@ class CosineTransform(Method):
         if 8 * model.size * (2 * len(model.terms) + 2) > model.memory_bytes:
             raise Unsuited("the spectra would not fit in memory")
         self.grid = grids.pop()
-        row_weights = [_uniform_row_weight(term) for term in model.terms]
-        self.spectra = list(map(_spectrum, model.terms, row_weights))
+        self.spectra = list(map(Spectrum, model.terms))
+        self.row_weights = np.array([spectrum.row_weight for spectrum in self.spectra])
+        self._denoisers: WeakKeyDictionary[Targets, Denoiser] = WeakKeyDictionary()
         self._data: WeakKeyDictionary[Targets, list[_Data | None]] = WeakKeyDictionary()
 
     def at(self, weights: Weights) -> System:
@@ -72,7 +65,7 @@ class CosineTransform(Method):
 
     @property
     def nbytes(self) -> int:
-        arrays = sum(np.ndim(spectrum.values) for spectrum in self.spectra)
+        arrays = len(self._denoisers) + sum(spectrum.is_stored for spectrum in self.spectra)
         arrays += sum(data is not None for held in self._data.values() for data in held)
         return 8 * self.model.size * arrays
 
@@ -83,6 +76,22 @@ class CosineTransform(Method):
                 for term, target in enumerate(targets.terms)
             ]
         return self._data[targets]
+
+    def filtered(
+        self, targets: Targets, roles: tuple[int, int], pull: float, drag: float
+    ) -> tuple[Filtered, Callable[[Array], Array]]:
+        """The minimiser of pull · fit + smooth + drag · ‖x‖², and the way from its waves to x."""
+        from lsqfront_server.engine.linalg import deconvolving, denoising
+
+        fit, smooth = roles
+        if isinstance(self.model.terms[fit].operator, Identity):
+            if targets not in self._denoisers:
+                image = np.asarray(targets.terms[fit]).reshape(self.grid)
+                self._denoisers[targets] = denoising.Denoiser(image)
+            return self._denoisers[targets].solve(pull, drag), self._denoisers[targets].cells
+        (data,) = filter(None, self.data(targets))
+        spectra = self.spectra[fit], self.spectra[smooth]
+        return deconvolving.deconvolved(data.waves, *spectra, pull, drag), self.cells
 
     def cells(self, waves: Array) -> Array:
         """The inverse transform, which may overwrite its input."""
@@ -113,79 +122,129 @@ class CosineTransform(Method):
 class _Filter(System):
     def __init__(self, method: CosineTransform, weights: Weights) -> None:
         self._method = method
-        row_weights = np.array([spectrum.row_weight for spectrum in method.spectra])
-        self._tiers = [_centred(_centred(tier) * row_weights) for tier in weights.tiers()]
+        self._tiers = [_centred(_centred(tier) * method.row_weights) for tier in weights.tiers()]
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
-        method, model = self._method, self._method.model
-        data = method.data(targets)
-        waves, costs = np.zeros(model.size), np.zeros(len(data))
-        noise, doubt, rank = 0.0, 0.0, model.size
-        for span, values, weights, stiffness, inverse in self._chunks():
-            rank -= int(np.count_nonzero(stiffness[-1]))
-            shares = {}
-            for k, given in enumerate(data):
-                if given is not None:
-                    gain = weights[k] * values[k] * inverse
-                    shares[k] = gain * given.waves[span]
-                    waves[span] += shares[k]
-                    if span.start == 0:
-                        noise, gain = max(noise, given.mean_size * abs(gain[0])), gain[1:]
-                    noise = max(noise, given.size * _largest(gain))
-            for k, given in enumerate(data):
-                misfit = waves[span] if given is None else _others(shares, k)
-                misfit = misfit if np.ndim(values[k]) == 0 else values[k] * misfit
-                if given is not None:
-                    # The term's own share is left out of both sides, since it would cancel.
-                    rest = _others(dict(enumerate(stiffness)), k) * inverse
-                    misfit = misfit - rest * given.waves[span]
-                costs[k] += misfit @ misfit
-                if uncertainty := method.spectra[k].uncertainty:
-                    moved = np.abs(misfit) + np.abs(values[k] * waves[span])
-                    doubt = math.hypot(doubt, uncertainty * norm(weights[k] * inverse * moved))
-        for k, given in enumerate(data):
-            costs[k] += 0.0 if given is None else given.unreachable
-            costs[k] *= method.spectra[k].row_weight
-
-        size = norm(waves)
-        slip = TRANSFORM_ERROR * (len(data) * noise + size) + doubt
-        x = method.cells(waves) if goal.needs_x or model.blocks else None
-        if x is not None and model.blocks:
-            size = min(norm(x[block]) for block in model.blocks)
-        error = 0.0 if slip == 0 else slip / size if 0 < size < math.inf else math.inf
-        return Answer(x, error, costs, rank=rank)
+        answer = self._compiled(targets, goal)
+        return answer if answer and answer.error <= goal.tol else self._general(targets, goal)
 
     def freedom(self, term: int) -> float | None:
-        model = self._method.model
-        if not self._method.spectra[term].row_weight:
-            return 0.0
-        unexplained = sum(
-            float(np.sum(_others(dict(enumerate(stiffness)), term) * inverse))
-            for *_, stiffness, inverse in self._chunks()
-        )
-        return model.terms[term].rows - model.size + unexplained
+        def unexplained(span: slice) -> float:
+            *_, stiffness, inverse = self._balance(span)
+            return float(np.sum(_others(dict(enumerate(stiffness)), term) * inverse))
 
-    def _chunks(self) -> Iterator[tuple[slice, list[Any], list[Any], list[Any], Array]]:
-        """For each run of frequencies: the terms' values, weights and stiffnesses, and 1 / Σ.
+        model = self._method.model
+        if not self._method.row_weights[term]:
+            return 0.0
+        return model.terms[term].rows - model.size + sum(_over_chunks(unexplained, model.size))
+
+    def _compiled(self, targets: Targets, goal: Goal) -> Answer | None:
+        """A quicker way for the usual terms at finite weights: a fit, differences and ‖x‖²."""
+        method, terms = self._method, self._method.model.terms
+        roles = _fit_and_smooth(terms, targets)
+        if method.model.size <= CHUNK or len(self._tiers) != 1 or roles is None:
+            return None
+        (weights,), (fit, smooth) = self._tiers, roles
+        pull, stiffness = float(weights[fit]), float(weights[smooth])
+        drag = float(np.delete(weights, roles).sum())
+        if not 1e-100 * (stiffness + drag) < pull < 1e100 * stiffness:
+            return None
+        found, cells = method.filtered(targets, roles, pull / stiffness, drag / stiffness)
+        costs = np.full(len(terms), found.size)
+        costs[fit], costs[smooth] = found.fit, found.roughness
+        x = cells(found.waves) if goal.needs_x or method.model.blocks else None
+        error = self._relative(found.slip, math.sqrt(found.size), x)
+        return Answer(x, error, costs * method.row_weights, rank=method.model.size)
+
+    def _general(self, targets: Targets, goal: Goal) -> Answer:
+        method, model = self._method, self._method.model
+        data, waves = method.data(targets), np.empty(model.size)
+        chunks = _over_chunks(lambda span: self._filter(span, data, waves[span]), model.size)
+        costs, sizes, noises, doubts, ranks = zip(*chunks, strict=True)
+        unreachable = [0.0 if given is None else given.unreachable for given in data]
+        size = math.hypot(*sizes)
+        slip = TRANSFORM_ERROR * (len(data) * max(noises) + size) + math.hypot(*doubts)
+        x = method.cells(waves) if goal.needs_x or model.blocks else None
+        error, total = self._relative(slip, size, x), np.sum([*costs, unreachable], axis=0)
+        return Answer(x, error, total * method.row_weights, rank=sum(ranks))
+
+    def _relative(self, slip: float, size: float, x: Array | None) -> float:
+        if x is not None:
+            size = min((norm(x[block]) for block in self._method.model.blocks), default=size)
+        return 0.0 if slip == 0 else slip / size if 0 < size < math.inf else math.inf
+
+    def _filter(
+        self, span: slice, data: list[_Data | None], waves: Array
+    ) -> tuple[Array, float, float, float, int]:
+        """Sets a run of waves. Returns their costs, norm, noise, doubt and rank.
+
+        The noise is the data's size times its largest gain. The doubt is what the uncertainty
+        of a blur's spectrum may do to the waves.
+        """
+        values, weights, stiffness, inverse = self._balance(span)
+        shares, noise, doubt, costs = {}, 0.0, 0.0, np.zeros(len(data))
+        for k, given in enumerate(data):
+            if given is not None:
+                gain = weights[k] * values[k] * inverse
+                shares[k] = gain * given.waves[span]
+                if span.start == 0:
+                    noise, gain = max(noise, given.mean_size * abs(gain[0])), gain[1:]
+                noise = max(noise, given.size * _largest(gain))
+        waves[:] = _others(shares, -1)
+        size = norm(waves)
+        for k, given in enumerate(data):
+            misfit = values[k] * waves if given is None and np.ndim(values[k]) else waves
+            if given is not None:
+                # The term's own share is left out of both sides, since it would cancel.
+                misfit = _others(dict(enumerate(stiffness)), k) * inverse * given.waves[span]
+                if len(shares) > 1:
+                    misfit -= values[k] * _others(shares, k)
+            length = size if misfit is waves else norm(misfit)
+            costs[k] = length * length
+            if uncertainty := self._method.spectra[k].uncertainty:
+                response = weights[k] * inverse
+                moved = norm(response * values[k] * waves) + norm(response * misfit)
+                doubt = math.hypot(doubt, uncertainty * moved)
+        return costs, size, noise, doubt, waves.size - int(np.count_nonzero(stiffness[-1]))
+
+    def _balance(self, span: slice) -> tuple[list[Any], list[Any], list[Any], Array]:
+        """For a run of frequencies: the terms' values, weights and stiffnesses, and 1 / Σ.
 
         A frequency takes its weights from the first tier that constrains it. A last stiffness,
         that of ‖x‖², is 1 where no tier does.
         """
-        size, spectra = self._method.model.size, self._method.spectra
-        for start in range(0, size, CHUNK):
-            span = slice(start, min(start + CHUNK, size))
-            values = [s.values if isinstance(s.values, float) else s.values[span] for s in spectra]
-            weights: list[Any] = [0.0] * len(values)
-            stiffness: list[Any] = [0.0] * len(values)
-            total = np.zeros(span.stop - start)
-            free: Any = 1.0
-            for tier in self._tiers:
-                for k in np.flatnonzero(tier):
-                    weights[k] = tier[k] * free
-                    stiffness[k] = weights[k] * values[k] * values[k]
-                    total += stiffness[k]
-                free = 0.0 if total.min() > 0 else (total == 0).astype(float)
-            yield span, values, weights, [*stiffness, free], 1 / (total + free)
+        spectra = self._method.spectra
+        values = [s.values if isinstance(s.values, float) else s.values[span] for s in spectra]
+        weights: list[Any] = [0.0] * len(values)
+        stiffness: list[Any] = [0.0] * len(values)
+        total = np.zeros(span.stop - span.start)
+        free: Any = 1.0
+        for tier in self._tiers:
+            for k in np.flatnonzero(tier):
+                weights[k] = tier[k] * free
+                stiffness[k] = weights[k] * values[k] * values[k]
+                total += stiffness[k]
+            free = 0.0 if total.min() > 0 else (total == 0).astype(float)
+        return values, weights, [*stiffness, free], 1 / (total + free)
+
+
+def _fit_and_smooth(terms: tuple[Part, ...], targets: Targets) -> tuple[int, int] | None:
+    """The only term with data and the only differences, if the other terms are identities."""
+    given = [k for k, target in enumerate(targets.terms) if target is not None]
+    kinds = {k: type(term.operator) for k, term in enumerate(terms)}
+    others = [k for k, kind in kinds.items() if kind is not Identity and k not in given]
+    differences = [k for k, kind in kinds.items() if kind is GridDifferences]
+    if len(given) == len(others) == 1 and others == differences:
+        return given[0], others[0]
+    return None
+
+
+def _over_chunks(work: Callable[[slice], Any], size: int) -> list[Any]:
+    if size <= CHUNK:
+        return [work(slice(0, size))]
+    from lsqfront_server.engine.linalg.threads import over_ranges
+
+    return over_ranges(lambda *ends: work(slice(*ends)), [*range(0, size, CHUNK), size])
 
 
 def _others(parts: dict[int, Any], term: int) -> Any:
@@ -204,39 +263,3 @@ def _centred(weights: Array) -> Array:
     if roots.size and roots.max() * 1e-200 > roots.min():
         raise Unsuited("the weights span more than 400 decades")
     return weights / roots.max() / roots.min() if roots.size else weights
-
-
-def _uniform_row_weight(term: Part) -> float:
-    weights = term.row_weights
-    if weights is None or weights.size == 0:
-        return 1.0
-    if weights.min() != weights.max():
-        raise Unsuited(f"the rows of {term.name!r} differ in weight")
-    return float(weights[0])
-
-
-def _spectrum(term: Part, row_weight: float) -> _Spectrum:
-    operator = term.operator
-    if isinstance(operator, Identity):
-        return _Spectrum(1.0, row_weight)
-    if isinstance(operator, GridDifferences) and not operator.diagonals:
-        return _Spectrum(np.sqrt(operator.spectrum()).ravel(), row_weight)
-    if isinstance(operator, Convolution) and operator.is_cosine_diagonal(4 * EPS):
-        total = float(np.abs(operator.kernel).sum())
-        if 1e-40 < total < 1e40:
-            values = _blur_eigenvalues(operator).ravel()
-            values[np.abs(values) <= 2 * EPS * total] = 0
-            return _Spectrum(values, row_weight, TRANSFORM_ERROR * total)
-    raise Unsuited(f"the cosine transform does not make {term.name!r} diagonal")
-
-
-def _blur_eigenvalues(blur: Convolution) -> Array:
-    """Reflection makes the grid periodic at twice its size, where the kernel's FFT is real."""
-    values = blur.kernel
-    for side in blur.grid:
-        taps = len(values)
-        wrapped = np.zeros((2 * side, *values.shape[1:]))
-        np.add.at(wrapped, (np.arange(taps) - taps // 2) % (2 * side), values)
-        waves = scipy.fft.rfft(wrapped, axis=0, workers=fft_workers(wrapped.size))
-        values = np.moveaxis(waves[:side].real, 0, -1)
-    return np.ascontiguousarray(values)

@@ -1,45 +1,48 @@
 """Minimises λ‖Dx − c‖² + Σₖ λₖ Σᵢ wₖᵢ(xᵢ − bₖᵢ)² for grid differences D, by multigrid inside CG.
 
 The terms on single cells merge into one mass and target for each cell, so the normal equations
-are (diag(mass) + DᵀD) x = mass · target + Dᵀc. In a limit, cells that are settled before D has
-a say get an infinite mass, and terms that come after it only choose the constant in x.
+are (diag(mass) + DᵀD) x = mass · target + Dᵀc. Cells that a constraint pins, or that a limit
+settles before D has a say, get an infinite mass. Terms that come after D only choose the
+constant in x. A few further constraints may involve any cells.
 """
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront.ops import Identity
-from lsqfront.ops.grid import GridDifferences
-from lsqfront_server.engine.linalg.cg import EigenvalueMemory, conjugate_gradients
-from lsqfront_server.engine.linalg.multigrid.field import Equation, Field, merged, overlaid
-from lsqfront_server.engine.linalg.multigrid.iteration import GridIteration, GridLayout
+from lsqfront.ops import GridDifferences, Identity
+from lsqfront_server.engine.linalg.cg import EigenvalueMemory
+from lsqfront_server.engine.linalg.multigrid.field import Equation, Field, Sums, merged, overlaid
+from lsqfront_server.engine.linalg.multigrid.layout import GridLayout
+from lsqfront_server.engine.linalg.multigrid.reading import (
+    GridConstraints,
+    acts_on_single_cells,
+    field_of,
+)
+from lsqfront_server.engine.linalg.multigrid.solver import GridSolver
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
-from lsqfront_server.engine.model import EPS, Model, Targets
+from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
 from lsqfront_server.engine.weights import Weights
 
-BYTES_PER_CELL = 100
-MAX_ITERATIONS = 200
-SINGLE_PRECISION_SIDE = 16_384
-"""The condition number grows as the square of the longest side; beyond this it needs double."""
+BYTES_PER_CELL = 200
+MULTIPLIER_SLACK = 1e3
+"""Multipliers may be this many times less accurate than x."""
 
 
 class Multigrid(Method):
-    sharing = Sharing.STARTS
-
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.smooth, differences = _find_differences(model)
         self.layout = GridLayout(differences.grid, differences.diagonals)
+        self.constraints = GridConstraints(model, self.layout)
+        self.sharing = Sharing.NONE if self.layout.is_thin else Sharing.STARTS
+        self.solver = GridSolver(self.layout)
         self.eigenvalues = EigenvalueMemory()
-        self._idle: dict[type, list[GridIteration]] = defaultdict(list)
         self._fields: WeakKeyDictionary[Targets, dict[int, Field]] = WeakKeyDictionary()
 
     def at(self, weights: Weights) -> System:
@@ -47,41 +50,22 @@ class Multigrid(Method):
 
     def gram_product(self, term: int, x: Array) -> Array:
         if term == self.smooth:
-            return self.layout.laplacian(x)
-        return self.model.terms[term].weigh(x)
+            return self.layout.flatten(self.layout.bends(self.layout.spread(x)))
+        part = self.model.terms[term]
+        if isinstance(part.operator, Identity):
+            return part.weigh(x)
+        return super().gram_product(term, x)
 
     @property
     def nbytes(self) -> int:
-        held = sum(iteration.nbytes for idle in self._idle.values() for iteration in idle)
-        return held + 8 * self.model.size * sum(map(len, self._fields.values()))
+        fields = 8 * self.model.size * sum(map(len, self._fields.values()))
+        return self.solver.nbytes + self.constraints.nbytes + fields
 
     def field(self, term: int, targets: Targets) -> Field:
         fields = self._fields.setdefault(targets, {})
         if term not in fields:
-            size, spread = self.model.size, self.layout.spread
-            weights, target = self.model.terms[term].row_weights, targets.terms[term]
-            if target is None:
-                target = np.zeros(size)
-            elif weights is not None:
-                target = target * (weights > 0)
-            weights = np.ones(size, bool) if weights is None else weights
-            fields[term] = Field(spread(weights), spread(target))
+            fields[term] = field_of(self.model.terms[term], targets.terms[term], self.layout)
         return fields[term]
-
-    def towards_zero(self) -> Field:
-        """The field of ‖x‖²."""
-        size, spread = self.model.size, self.layout.spread
-        return Field(spread(np.ones(size, bool)), spread(np.zeros(size)))
-
-    @contextmanager
-    def borrowed(self, precision: type) -> Iterator[GridIteration]:
-        """Work arrays that no other thread is using. Fresh memory costs as much as a solve."""
-        try:
-            iteration = self._idle[precision].pop()
-        except IndexError:
-            iteration = GridIteration(self.layout, precision)
-        yield iteration
-        self._idle[precision].append(iteration)
 
 
 class _GridSystem(System):
@@ -89,33 +73,47 @@ class _GridSystem(System):
         self._method, self._weights = method, weights
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
-        smooth = self._method.smooth
+        posed = self._posed(targets)
+        answer = self._solved(posed, targets, goal)
+        stricter = self._strictness(answer, targets)
+        if answer.error <= goal.tol < stricter * answer.error:
+            tol = max(0.9 * goal.tol / stricter, 100 * EPS)
+            closer = self._solved(posed, targets, replace(goal, tol=tol, start=answer.x))
+            closer.iterations += answer.iterations
+            answer = closer if closer.error < answer.error else answer
+            stricter = self._strictness(answer, targets)
+        answer.error *= stricter
+        return answer
+
+    def _posed(self, targets: Targets) -> Equation | Array | float:
+        """The equation, or x itself where that is a weighted mean of the data."""
+        method = self._method
         tiers = iter(self._weights.tiers())
-        pins: Field | None = None
+        pins, has_rows = method.constraints.pins(targets), bool(method.constraints.rows.size)
         for tier in tiers:
             field, weight = self._merged(tier, targets)
-            if tier[smooth]:
-                scale = weight / float(tier[smooth])
+            if tier[method.smooth]:
+                scale = min(weight / float(tier[method.smooth]), 1e300)
                 break
             if field is not None:
                 pins = (field if pins is None else overlaid(pins, field, 1.0)).support()
         else:
-            return self._settled(0.0 if pins is None else pins.target)
+            return 0.0 if pins is None else pins.target
 
         if pins is None and field is None:
             later = (self._merged(tier, targets)[0] for tier in tiers)
-            field = next(filter(None, later), None) or self._method.towards_zero()
+            field = next(filter(None, later), None) or self._towards_zero()
         elif pins is not None and pins.weights.all():
-            return self._settled(pins.target)
+            return pins.target
         elif pins is not None and field is not None:
             field, scale = overlaid(pins, field, scale), 1.0
         elif pins is not None:
-            field, scale = pins, math.inf
+            field, scale = pins, 1e300
         assert field is not None
         source = self._source(targets)
-        if source is None and (scale == 0 or field.peak == 0):
-            return self._settled(field.mean)
-        return self._iterated(Equation(field, min(scale, 1e300), source), targets, goal)
+        if source is None and not has_rows and (scale == 0 or field.peak == 0):
+            return field.mean
+        return Equation(field, scale, source)
 
     def _merged(self, tier: Array, targets: Targets) -> tuple[Field | None, float]:
         """The tier's terms on single cells as one field, and the weight of that field."""
@@ -124,6 +122,9 @@ class _GridSystem(System):
         pairs = [(field, weight) for field, weight in pairs if field.total > 0]
         return merged(pairs) if pairs else (None, 0.0)
 
+    def _towards_zero(self) -> Field:
+        return field_of(Part("norm", Identity(self._method.model.size)), None, self._method.layout)
+
     def _source(self, targets: Targets) -> Array | None:
         """Dᵀc, unless that is zero."""
         method = self._method
@@ -131,58 +132,87 @@ class _GridSystem(System):
         source = None if slopes is None else method.model.terms[method.smooth].pull_back(slopes)
         return method.layout.spread(source) if source is not None and source.any() else None
 
-    def _settled(self, cells: Array | float) -> Answer:
-        """An x that is a weighted mean of the data, and so needs no iteration."""
-        layout = self._method.layout
-        return Answer(layout.flatten(np.full(layout.shape, cells)), 64 * EPS)
-
-    def _iterated(self, equation: Equation, targets: Targets, goal: Goal) -> Answer:
-        """Tries single precision and the given start, and falls back on double and its own."""
-        is_long = max(self._method.layout.shape) > SINGLE_PRECISION_SIDE
-        answer = self._descend(equation, targets, goal, np.float64 if is_long else np.float32)
-        if answer.error <= goal.tol or (is_long and goal.start is None):
-            return answer
-        again = self._descend(equation, targets, Goal(goal.tol), np.float64)
-        again.iterations += answer.iterations
-        return again if again.error < answer.error else answer
-
-    def _descend(self, equation: Equation, targets: Targets, goal: Goal, precision: type) -> Answer:
-        method, layout = self._method, self._method.layout
-        start = layout.flatten(equation.guess()) if goal.start is None else goal.start
+    def _solved(self, posed: Equation | Array | float, targets: Targets, goal: Goal) -> Answer:
+        method, layout, constraints = self._method, self._method.layout, self._method.constraints
+        forces, sums = np.zeros(0), None
+        if not isinstance(posed, Equation):
+            if constraints.rows.size:
+                raise Unsuited("no cell is left for the differences to move")
+            x = layout.flatten(np.full(layout.shape, posed))
+            return self._constrained(Answer(x, 64 * EPS), targets, forces)
         smallest = method.eigenvalues.recall(self._weights.values) or _assumed_eigenvalue(layout)
-        with method.borrowed(precision) as iteration:
-            iteration.pose(equation)
-            outcome = conjugate_gradients(iteration, start, goal.tol, smallest, MAX_ITERATIONS)
-            costs = self._costs(iteration, equation.field, targets, outcome.x)
+        if constraints.rows.size:
+            rows = constraints.rows, constraints.sides(targets)
+            outcome, forces = method.solver.solve_bordered(
+                posed, rows, goal.start, goal.tol, smallest
+            )
+        else:
+            outcome, sums = method.solver.solve(posed, goal.start, goal.tol, smallest)
         if outcome.iterations and outcome.error <= goal.tol:
             method.eigenvalues.record(self._weights.values, outcome.smallest)
-        return Answer(
+        answer = Answer(
             outcome.x,
             outcome.error,
-            costs,
             iterations=outcome.iterations,
             out_of_iterations=outcome.out_of_iterations,
         )
+        if sums is not None and not method.model.constraints:
+            answer.costs = self._costs(sums, posed.field, targets, outcome.x)
+        return self._constrained(answer, targets, forces)
 
-    def _costs(self, iteration: GridIteration, field: Field, targets: Targets, x: Array) -> Array:
+    def _constrained(self, answer: Answer, targets: Targets, forces: Array) -> Answer:
+        """Makes the pins exact, and adds the multipliers, which have no limit at infinite λ."""
+        method, weights = self._method, self._weights.array
+        if method.model.constraints and answer.x is not None:
+            answer.x = method.constraints.with_pins(answer.x, targets)
+            if (stiffness := weights[method.smooth]) < math.inf:
+                finite = np.where(np.isinf(weights), 0.0, weights)
+                gradient, answer.costs = method.model.descent(finite, targets, answer.x)
+                answer.multipliers = method.constraints.multipliers(gradient, stiffness * forces)
+        return answer
+
+    def _strictness(self, answer: Answer, targets: Targets) -> float:
+        """How much smaller the error of all x must be, for the blocks and multipliers."""
+        method, model, weights = self._method, self._method.model, self._weights.values
+        if answer.x is None or not (model.blocks or model.constraints):
+            return 1.0
+        size = norm(answer.x)
+        blocks = [norm(answer.x[block]) for block in model.blocks if block.stop > block.start]
+        factor = size / max(min(blocks, default=size), EPS * size) if size else 1.0
+        if answer.multipliers and size:
+            # A multiplier is λ times differences of x, which a heavy λ leaves tiny beside x.
+            pull = sum(
+                weight * method.field(term, targets).total / model.size
+                for term, weight in enumerate(weights)
+                if term != method.smooth and weight
+            )
+            force = method.constraints.typical_force(answer.multipliers)
+            held = max(pull, force * math.sqrt(model.size) / size) if pull else math.inf
+            factor = max(factor, weights[method.smooth] / held / MULTIPLIER_SLACK)
+        return factor
+
+    def _costs(self, sums: Sums, field: Field, targets: Targets, x: Array) -> Array:
         """Takes what it can from the sums of the last residual."""
         method = self._method
         costs = np.zeros(len(targets.terms))
         for index, (term, target) in enumerate(zip(method.model.terms, targets.terms, strict=True)):
-            if target is None and term.row_weights is None:
-                costs[index] = iteration.roughness if index == method.smooth else iteration.size
-            elif index != method.smooth and method.field(index, targets) is field:
-                costs[index] = iteration.fit
+            is_plain, is_identity = target is None, isinstance(term.operator, Identity)
+            if index == method.smooth and is_plain:
+                costs[index] = sums.roughness
+            elif is_identity and is_plain and term.row_weights is None:
+                costs[index] = sums.size
+            elif is_identity and method.field(index, targets) is field:
+                costs[index] = sums.fit
             else:
                 misfit = term.misfit(x, target)
-                costs[index] = misfit @ term.weigh(misfit)
+                costs[index] = np.einsum("i,i", misfit, term.weigh(misfit))
         return costs
 
 
 def _assumed_eigenvalue(layout: GridLayout) -> float:
     """The smallest eigenvalue of the preconditioned operator, until CG measures less.
 
-    The cycle only imitates diagonals, to within a factor of 3. A thin grid gets the same margin,
+    The cycle only imitates diagonals, to within a factor of 3. A long grid gets the same margin,
     because a few smooth modes carry its error, and the cycle's step gauges those less surely.
     """
     *_, second, longest = sorted(layout.shape)
@@ -190,13 +220,11 @@ def _assumed_eigenvalue(layout: GridLayout) -> float:
 
 
 def _find_differences(model: Model) -> tuple[int, GridDifferences]:
-    """The one term that is no identity, if the model has the form that this method solves."""
-    if model.constraints or model.blocks:
-        raise Unsuited("it takes no constraints and no named blocks")
-    others = [k for k, term in enumerate(model.terms) if not isinstance(term.operator, Identity)]
+    """The one term that joins cells, if the model has the form that this method solves."""
+    others = [k for k, term in enumerate(model.terms) if not acts_on_single_cells(term)]
     term = model.terms[others[0]] if len(others) == 1 else None
     if term is None or not isinstance(term.operator, GridDifferences):
-        raise Unsuited("it needs one term of grid differences, and identities for the rest")
+        raise Unsuited("it needs one term of grid differences, and the rest on single cells")
     if term.row_weights is not None:
         raise Unsuited("the differences have row weights")
     if not 1 <= sum(side > 1 for side in term.operator.grid) <= 3:

@@ -9,73 +9,89 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg.multigrid.line import solve_line
+from lsqfront_server.engine.linalg.multigrid.band import Band
+from lsqfront_server.engine.linalg.multigrid.layout import GridLayout
+from lsqfront_server.engine.linalg.multigrid.relaxation import Level, prepare, relax
 from lsqfront_server.engine.linalg.multigrid.slabs import over_slabs
-from lsqfront_server.engine.linalg.threads import inlined, kernel, summing_kernel, unsigned
 
-RED = 0
-MARGIN = 8
-"""Zeros at each end of a row in the rings. One would do, but eight keep the loads aligned."""
 SWEEPS = (1, 1, 2)
 """Sweeps on each level; the last holds for all coarser ones. A hole whose edges follow those of
 the coarse cells looks too wide from there, and the extra sweeps damp the overshoot."""
 
 
-class Level(NamedTuple):
-    """One grid. Its rows are padded to an even length, with cells that nothing links to."""
-
-    mass: Array
-    residual: Array
-    step: Array
-    inverses: Array
-    """One over the diagonal, indexed by [slab, row, colour, column // 2]."""
-    slabs: Array
-    """For each slab its width, and its conductances to the slabs before and after."""
-    rows: Array
-    columns: Array
-    """As `slabs`, but indexed by [parity, quantity, column // 2]."""
-
-
 class Cycle:
-    """The levels of a grid, down to one line. Fill `finest.mass`, then call `coarsen`."""
+    """The levels of a grid, down to a narrow band. Fill `finest.mass`, then call `coarsen`."""
 
-    def __init__(self, shape: tuple[int, ...], stiffness: list[float], dtype: Any) -> None:
-        widths = [np.ones(side) for side in shape]
+    def __init__(self, layout: GridLayout, dtype: Any) -> None:
+        widths, stiffness = [np.ones(side) for side in layout.shape], layout.stiffness
         self._levels = [_level(widths, stiffness, dtype)]
-        while sum(axis.size > 1 for axis in widths) > 1:
+        while len(self._levels) == 1 or not _is_coarsest([axis.size for axis in widths]):
             widths = [np.add.reduceat(axis, np.arange(0, axis.size, 2)) for axis in widths]
             self._levels.append(_level(widths, stiffness, dtype))
-        line = int(np.argmax([axis.size for axis in widths]))
-        area = math.prod(axis[0] for other, axis in enumerate(widths) if other != line)
-        self._links = np.r_[area * _conductances(widths[line], stiffness[line]), 0.0]
-        self._stride = 1 if line == 2 else 2
-        self.finest = self._levels[0]
+        self.finest, self._width = self._levels[0], layout.shape[2]
         sweeps = itertools.chain(SWEEPS, itertools.repeat(SWEEPS[-1]))
         self._visits = list(zip(self._levels, self._levels[1:], sweeps, strict=False))
+        order = np.argsort([-axis.size for axis in widths], kind="stable")
+        self._coarsest = [a[..., : widths[2].size].transpose(order) for a in self._levels[-1][:3]]
+        links = _band_links([widths[axis] for axis in order], [stiffness[axis] for axis in order])
+        self._band = Band(links, len(links))
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for level in self._levels for array in level)
+        return self._band.nbytes + sum(array.nbytes for level in self._levels for array in level)
 
-    def coarsen(self) -> None:
+    def coarsen(self, floats: bool = False) -> None:
+        """A grid that `floats` has next to no mass, and its steps are right up to a constant."""
         for level, coarse, _ in self._visits:
-            over_slabs(_prepare, level.mass.shape, level, coarse.mass)
+            over_slabs(prepare, level.mass.shape, level, coarse.mass)
+        self._solve_coarsest = self._band.inverse(self._coarsest[0].ravel(), floats)
 
-    def run(self, floats: bool) -> tuple[float, float]:
+    def run(self) -> tuple[float, float]:
         """Sets the finest `step` from its `residual`. Returns residual·step and step·step."""
         for level, coarse, sweeps in self._visits:
-            over_slabs(_relax, level.mass.shape, level, coarse.residual, sweeps, False)
-        line = (cells.ravel() for cells in self._levels[-1][:3])
-        sums = [solve_line(*line, self._links, self._stride, floats)]
+            over_slabs(relax, level.mass.shape, level, coarse.residual, sweeps, False)
+        _, residual, step = self._coarsest
+        step[...] = self._solve_coarsest(residual.ravel()).reshape(step.shape)
         for level, coarse, sweeps in reversed(self._visits):
-            sums = over_slabs(_relax, level.mass.shape, level, coarse.step, sweeps, True)
+            sums = over_slabs(relax, level.mass.shape, level, coarse.step, sweeps, True)
         energy, squares = map(sum, zip(*sums, strict=True))
         return energy, squares
+
+    def inverse(self, masses: Array) -> Callable[[Array], Array]:
+        """The cycle at these masses, as a map of flat vectors."""
+        mass, residual, step = (cells[..., : self._width] for cells in self.finest[:3])
+        mass[...] = masses.reshape(mass.shape)
+        self.coarsen()
+
+        def apply(vector: Array) -> Array:
+            residual[...] = vector.reshape(residual.shape)
+            self.run()
+            return step.astype(float).ravel()
+
+        return apply
+
+
+def _is_coarsest(sides: list[int]) -> bool:
+    """A line, or a grid so small that one more level would cost more than eliminating it."""
+    cells = math.prod(sides)
+    return cells == max(sides) or (cells <= 8 * max(sides) and cells <= 500)
+
+
+def _band_links(widths: list[Array], stiffness: list[float]) -> Array:
+    """Each cell's conductances to the cells that follow it, as `Band` takes them."""
+    sides = [axis.size for axis in widths]
+    links = np.zeros((*sides, math.prod(sides[1:])))
+    for axis, own in enumerate(widths):
+        factors = list(widths)
+        factors[axis] = np.append(_conductances(own, stiffness[axis]), 0.0)
+        links[..., math.prod(sides[axis + 1 :]) - 1] += math.prod(np.ix_(*factors))
+    return links.reshape(-1, links.shape[-1])
 
 
 def _conductances(widths: Array, stiffness: float) -> Array:
@@ -95,129 +111,3 @@ def _level(widths: list[Array], stiffness: list[float], dtype: Any) -> Level:
     inverses = np.zeros((*shape[:2], 2, shape[2] // 2), dtype)
     by_parity = np.stack([columns[:, ::2], columns[:, 1::2]])
     return Level(mass, residual, step, inverses, slabs, rows, by_parity)
-
-
-@kernel
-def _prepare(first: int, stop: int, level: Level, coarse: Array) -> None:
-    """Inverts the diagonal, and sums the coarse masses, each in series with the links round it.
-
-    However heavy one cell is, it holds its surroundings only through those links. A plain sum
-    would pin the whole coarse cell, and scattered pixels would take half as many cycles again.
-    """
-    mass, _, _, inverses, slabs, rows, columns = level
-    one, tiny = mass.dtype.type(1), mass.dtype.type(1e-30)
-    coarse[first // 2 : (stop + 1) // 2] = 0
-    for i in range(first, stop):
-        for j in range(mass.shape[1]):
-            area = slabs[0, i] * rows[0, j]
-            across = rows[0, j] * (slabs[1, i] + slabs[2, i])
-            across += slabs[0, i] * (rows[1, j] + rows[2, j])
-            for parity in range(2):
-                colour = (i + j + parity) & 1
-                for k in range(columns.shape[2]):
-                    own = mass[i, j, unsigned(2 * k + parity)]
-                    along = columns[parity, 1, k] + columns[parity, 2, k]
-                    links = across * columns[parity, 0, k] + area * along + tiny
-                    inverses[i, j, colour, k] = one / (own + links)
-                    coarse[i // 2, j // 2, k] += own * ((links + links) / (own + links + links))
-
-
-@kernel
-def _relax(
-    first: int, stop: int, level: Level, coarse: Array, sweeps: int, upward: bool
-) -> tuple[float, float]:
-    """Half a cycle on one level, in one pass through memory.
-
-    Stages relax red and black in turn, starting from zero. They follow each other one slab
-    apart, through rings of slabs that stay in the cache and hold each colour contiguously.
-    Downward, only the residual is kept, in `coarse`. Upward, the same stages run again, which
-    is quicker than storing them; red then gains the coarse step, and as many stages follow.
-    """
-    _, residual, step, inverses, slabs, rows, columns = level
-    count, height, _, half = inverses.shape
-    last = 4 * sweeps - 2 if upward else 2 * sweeps
-    size = 4 * sweeps  # A power of two, so that masking a slab's number finds its place.
-    values = np.zeros((2, size, height + 2, half + 2 * MARGIN), step.dtype)
-    sources = np.empty((2, size, height, half), step.dtype)
-    # Where all columns are alike, their width and conductance need no loads.
-    is_even = columns[0, 0, 0] == columns[1, 0, half - 1]
-    usual = columns[0, 0, 0] if is_even else step.dtype.type(0), columns[0, 2, 0]
-    energy = squares = 0.0
-    if not upward:
-        coarse[first // 2 : (stop + 1) // 2] = 0
-    for lead in range(max(first - last, 0), stop + last):
-        for stage in range(last + 1):
-            i, colour = lead - stage, stage & 1
-            if not max(first - last + stage, 0) <= i < count:
-                continue
-            ring = i & (size - 1)
-            for j in range(height):
-                even, odd = (i + j) & 1, (i + j + 1) & 1
-                at = _neighbourhood(slabs, rows, size, colour, i, j)
-                if stage == 0:
-                    for k in range(half):
-                        sources[even, ring, j, k] = residual[i, j, unsigned(2 * k)]
-                        sources[odd, ring, j, k] = residual[i, j, unsigned(2 * k + 1)]
-                    for k in range(half):
-                        total = sources[RED, ring, j, k]
-                        values[RED, ring, j + 1, k + MARGIN] = inverses[i, j, RED, k] * total
-                elif upward or stage < last:
-                    for k in range(half):
-                        total = sources[colour, ring, j, k] + _pull(values, columns, usual, at, k)
-                        values[colour, ring, j + 1, k + MARGIN] = inverses[i, j, colour, k] * total
-                else:
-                    # Black has no residual left. After one sweep, red's is the pull alone.
-                    for k in range(half):
-                        coarse[i // 2, j // 2, k] += _pull(values, columns, usual, at, k)
-                    if sweeps > 1:
-                        for k in range(half):
-                            held = values[RED, ring, j + 1, k + MARGIN] / inverses[i, j, RED, k]
-                            coarse[i // 2, j // 2, k] += sources[RED, ring, j, k] - held
-                if upward and stage == 2 * sweeps - 2:
-                    for k in range(half):
-                        values[RED, ring, j + 1, k + MARGIN] += coarse[i // 2, j // 2, k]
-                if upward and stage == last:
-                    for k in range(half):
-                        pair = (
-                            values[even, ring, j + 1, k + MARGIN],
-                            values[odd, ring, j + 1, k + MARGIN],
-                        )
-                        step[i, j, unsigned(2 * k)], step[i, j, unsigned(2 * k + 1)] = pair
-                    row_energy, row_squares = _products(residual, step, i, j)
-                    energy += row_energy
-                    squares += row_squares
-    return energy, squares
-
-
-@kernel
-def _neighbourhood(slabs: Array, rows: Array, size: int, colour: int, i: int, j: int) -> Any:
-    """What `_pull` needs for one colour of one row: places in the rings, and conductances."""
-    rings = i & (size - 1), (i - 1) & (size - 1), (i + 1) & (size - 1)
-    slab, row = slabs[0, i], rows[0, j]
-    links = slab * row, row * slabs[1, i], row * slabs[2, i], slab * rows[1, j], slab * rows[2, j]
-    return 1 - colour, (i + j + colour) & 1, j + 1, rings, links
-
-
-@inlined
-def _pull(values: Array, columns: Array, usual: Any, at: Any, k: int) -> Any:
-    """The sum of conductance times neighbour, over one cell's six neighbours."""
-    other, parity, j, (ring, before, after), (area, back, ahead, up, down) = at
-    here = k + MARGIN
-    across = back * values[other, before, j, here] + ahead * values[other, after, j, here]
-    if values.shape[2] > 3:
-        across += up * values[other, ring, j - 1, here] + down * values[other, ring, j + 1, here]
-    left, right = values[other, ring, j, here + parity - 1], values[other, ring, j, here + parity]
-    width, link = usual
-    if width > 0:
-        return width * across + area * link * (left + right)
-    along = columns[parity, 1, k] * left + columns[parity, 2, k] * right
-    return columns[parity, 0, k] * across + area * along
-
-
-@summing_kernel
-def _products(residual: Array, step: Array, i: int, j: int) -> tuple[float, float]:
-    energy = squares = step.dtype.type(0)
-    for k in range(step.shape[2]):
-        energy += residual[i, j, k] * step[i, j, k]
-        squares += step[i, j, k] * step[i, j, k]
-    return energy, squares

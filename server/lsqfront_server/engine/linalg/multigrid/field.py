@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -67,6 +68,14 @@ class Equation:
         field = self.field
         is_light = self.scale * field.total < 1e-3 * field.target.size
         return np.full(field.target.shape, field.mean) if is_light else field.target
+
+
+class Sums(NamedTuple):
+    """What a residual yields in passing: the field's cost, xᵀLx and xᵀx."""
+
+    fit: float
+    roughness: float
+    size: float
 
 
 def merged(pairs: list[tuple[Field, float]]) -> tuple[Field, float]:

@@ -15,47 +15,10 @@ from lsqfront.arrays import Array, frozen
 from lsqfront_server.engine.linalg.cg import Iteration
 from lsqfront_server.engine.linalg.multigrid import passes
 from lsqfront_server.engine.linalg.multigrid.cycle import Cycle
-from lsqfront_server.engine.linalg.multigrid.field import Equation
+from lsqfront_server.engine.linalg.multigrid.field import Equation, Sums
+from lsqfront_server.engine.linalg.multigrid.layout import GridLayout
 from lsqfront_server.engine.linalg.multigrid.slabs import over_slabs
 from lsqfront_server.engine.model import EPS
-
-SHORT_ROW = 48
-
-
-class GridLayout:
-    """Maps flat vectors to the kernels' three axes, with rows long enough to vectorise."""
-
-    def __init__(self, grid: tuple[int, ...], diagonals: bool) -> None:
-        self._sides = [side for side in grid if side > 1]
-        self._order = list(range(len(self._sides)))
-        if self._sides[-1] < min(SHORT_ROW, max(self._sides) / 2):
-            self._order.append(self._order.pop(int(np.argmax(self._sides))))
-        self._turned = [self._sides[axis] for axis in self._order]
-        *outer, width = self._turned
-        slabs, rows, *_ = *outer, 1, 1
-        self.shape = slabs, rows, width
-        self.diagonals = diagonals and len(self._sides) > 1
-
-    @property
-    def stiffness(self) -> list[float]:
-        """How many links join two layers, per cell. The cycle has these for the diagonals."""
-        reach = [3 - 2 / side if self.diagonals else 1.0 for side in self.shape]
-        return [math.prod(reach) / own for own in reach]
-
-    def spread(self, flat: Array) -> Array:
-        """Always read-only, since Numba would compile a kernel again for a writable array."""
-        cells = np.ascontiguousarray(flat.reshape(self._sides).transpose(self._order))
-        cells = cells.reshape(self.shape)
-        cells.flags.writeable = False
-        return cells
-
-    def flatten(self, cells: Array) -> Array:
-        return cells.reshape(self._turned).transpose(np.argsort(self._order)).ravel()
-
-    def laplacian(self, x: Array) -> Array:
-        out = np.empty(self.shape)
-        over_slabs(passes.laplacian, self.shape, self.spread(x), self.diagonals, out)
-        return self.flatten(out)
 
 
 class GridIteration(Iteration):
@@ -64,7 +27,7 @@ class GridIteration(Iteration):
     def __init__(self, layout: GridLayout, dtype: Any) -> None:
         self.reach = 3e-6 if dtype == np.float32 else 1e-13
         self._layout, self._shape = layout, layout.shape
-        self._cycle = Cycle(layout.shape, layout.stiffness, dtype)
+        self._cycle = Cycle(layout, dtype)
         self._mass, self._r, self._z = self._cycle.finest[:3]
         self._p, self._q, self._change = (np.zeros(self._r.shape, dtype) for _ in range(3))
         self._cells = math.prod(self._shape)
@@ -89,9 +52,7 @@ class GridIteration(Iteration):
         self._x, self._change_norm, self._steps = self._layout.spread(x), 0.0, 0
         self._unit = self._peak
         balance, fit, roughness, size, squares = self._measure()
-        self.fit, self.roughness, self.size = (
-            cost * self._unit * self._unit for cost in (fit, max(roughness, 0.0), size)
-        )
+        self.sums = Sums(*(s * self._unit * self._unit for s in (fit, max(roughness, 0.0), size)))
         typical = math.sqrt(squares / self._cells)
         if 0 < typical < 1e-9:  # Its squares would leave the range of single precision.
             self._unit *= max(typical, 1e-100)
@@ -102,11 +63,11 @@ class GridIteration(Iteration):
         if self.floats:
             self._r -= (balance * self._scale) * self._shares
         if not self._is_coarsened:
-            self._cycle.coarsen()
+            self._cycle.coarsen(self.floats)
             self._is_coarsened = True
 
     def precondition(self) -> tuple[float, float]:
-        energy, squares = self._cycle.run(self.floats)
+        energy, squares = self._cycle.run()
         if self.floats:
             self._unpadded(self._z)[...] -= np.einsum("ijk,ijk", self._shares, self._z)
             squares = float(np.einsum("ijk,ijk", self._z, self._z))

@@ -1,0 +1,105 @@
+"""CG on a grid whose x must also meet a few dense rows, Gx = d.
+
+The preconditioner M is bordered by G, so every step keeps Gx as it is and CG converges as fast as
+without it (Gould, Hribar and Nocedal, SIAM J. Sci. Comput. 23, 2001). That costs one
+application of M⁻¹ for each row and weight.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg.cg import Map, Outcome, PlainIteration, conjugate_gradients
+from lsqfront_server.engine.linalg.multigrid.field import IMMOVABLE, Equation
+from lsqfront_server.engine.linalg.multigrid.layout import GridLayout
+from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.model import EPS, norm
+
+MAX_CONDITION = 1e12
+
+
+class Bordered:
+    """The rows have length 1. Vectors are flat, in the order of the layout."""
+
+    def __init__(
+        self, layout: GridLayout, equation: Equation, rows: Array, invert: Callable[[Array], Map]
+    ) -> None:
+        self._layout, self._rows = layout, rows
+        with np.errstate(over="ignore"):
+            self._masses = np.minimum(equation.scale * equation.field.weights.ravel(), IMMOVABLE)
+        self._target = equation.field.target.ravel()
+        self._source = 0.0 if equation.source is None else equation.source.ravel()
+        self._inverse = invert(self._masses + self._harmless_mass())
+        responses = np.array([self._inverse(row) for row in rows])
+        inverse_schur, self._condition = _inverted(responses @ rows.T)
+        self._lifts = inverse_schur @ responses
+        """Row j is the smoothest change to x that adds 1 to row j of Gx, and 0 to the others."""
+
+    def solve(
+        self, sides: Array, start: Array, tol: float, smallest: float, max_iterations: int
+    ) -> Outcome:
+        """Its x is `start` itself if that is within `tol`."""
+        feasible = start + (sides - self._rows @ start) @ self._lifts
+        feasible += (sides - self._rows @ feasible) @ self._lifts
+        iteration = PlainIteration(
+            lambda p: self._unopposed(self._masses * p + self._layout.bends(p)),
+            self._precondition,
+            lambda x: self._unopposed(self._residual(x)),
+            _relative,
+        )
+        outcome = conjugate_gradients(iteration, feasible, 0.8 * tol, smallest, max_iterations)
+        x = outcome.x
+        misses = np.abs(sides - self._rows @ x) + 4 * EPS * norm(x)
+        reaches = np.sqrt(np.einsum("ij,ij->i", self._lifts, self._lifts))
+        outcome.error += _relative(misses @ reaches[:, None], x) + EPS * self._condition
+        if x is feasible and outcome.error + (moved := _relative(x - start, x)) <= tol:
+            outcome.x, outcome.error = start, outcome.error + moved
+        return outcome
+
+    def multipliers(self, x: Array) -> Array:
+        return np.asarray(self._lifts @ self._residual(x))
+
+    def _residual(self, x: Array) -> Array:
+        return np.asarray(
+            self._masses * (self._target - x) + (self._source - self._layout.bends(x))
+        )
+
+    def _unopposed(self, force: Array) -> Array:
+        """What is left of a force once the constraints have pushed back."""
+        return np.asarray(force - (self._lifts @ force) @ self._rows)
+
+    def _precondition(self, residual: Array) -> Array:
+        step = self._inverse(residual)
+        return np.asarray(step - (self._rows @ step) @ self._lifts)
+
+    def _harmless_mass(self) -> float:
+        """A mass that keeps M regular, and is well below the least eigenvalue where Gx = 0.
+
+        That eigenvalue is at least (2 cos / side)², for the angle between a row and a constant.
+        """
+        cosine = np.abs(self._rows.sum(axis=1)).max() / math.sqrt(self._masses.size)
+        side = max(self._layout.shape)
+        mass = 0.3 * float(cosine / side) ** 2
+        if mass + self._masses.mean() < 1e-9 / side**2:
+            raise Unsuited("neither the terms nor the constraints fix the mean of x")
+        return mass
+
+
+def _inverted(schur: Array) -> tuple[Array, float]:
+    """The inverse of G M⁻¹ Gᵀ, and its condition number once it is balanced."""
+    if not (schur.diagonal() > 1e10 / IMMOVABLE).all():
+        raise Unsuited("a constraint moves only cells that are held fast")
+    scales = np.outer(*[schur.diagonal() ** -0.5] * 2)
+    values, vectors = np.linalg.eigh(schur * scales)
+    if not values[0] * MAX_CONDITION > values[-1]:
+        raise Unsuited("the constraints are dependent, or nearly so")
+    return (vectors / values) @ vectors.T * scales, float(values[-1] / values[0])
+
+
+def _relative(change: Array, x: Array) -> float:
+    size = norm(x)
+    return norm(change) / size if 0 < size < math.inf else math.inf
