@@ -125,3 +125,22 @@ def test_each_factor_agrees_with_a_dense_solve(build, width):
         gram.update(jacobian)
         expected = np.linalg.solve((jacobian.T @ jacobian).toarray() + np.diag(shift), rhs)
         assert_allclose(gram.factor(shift)(rhs), expected, rtol=1e-9, atol=1e-12)
+
+
+def test_steps_follow_a_narrow_curved_valley():
+    """Straight steps along this valley take about 1,000."""
+    problem = lf.NonlinearProblem("1e4 * (y - x**2), 1 - x", {"x": -1.2, "y": 1.44})
+    with lf.local() as solver:
+        solution = solver.solve(problem, max_iterations=120)
+    np.testing.assert_allclose(solution.x, [1.0, 1.0], rtol=1e-8)
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e3])
+def test_a_tall_fit_is_right_whether_or_not_its_columns_are_nearly_parallel(offset):
+    t = offset + np.linspace(0, 1, 20_000)
+    data = {"t": t, "y": np.log(2 + 3 * t + t**2 / 2)}
+    problem = lf.NonlinearProblem("log(a + b*t + c*t**2) - y", dict.fromkeys("abc", 1.0), data=data)
+    with lf.local() as solver:
+        np.testing.assert_allclose(
+            solver.solve(problem).x, [2, 3, 0.5], rtol=1e-3 if offset else 1e-9
+        )

@@ -45,7 +45,7 @@ class Normal(System):
         result = self.solve_columns(columns)
         terms = self._terms((None,) * len(self.weights))
         for _ in range(int(np.log(1e-7) / np.log(self.contraction))):
-            pulls = [_descent(terms, column, None) for column in result.T]
+            pulls = [exact_descent(terms, column, None) for column in result.T]
             result += self.solve_columns(columns + np.column_stack(pulls))
         return result
 
@@ -62,7 +62,7 @@ class Normal(System):
             x, low = self.solve_columns(sum(pulls[1:], pulls[0])), None
             sizes = [np.inf]
             while True:
-                step = self.solve_columns(_descent(terms, x, low))
+                step = self.solve_columns(exact_descent(terms, x, low))
                 earlier, x = x, x + (step if low is None else step + low)
                 sizes.append(norm(step * self.scale))
                 stalled = not sizes[-1] < sizes[-2] / 4
@@ -82,7 +82,7 @@ class Normal(System):
         ]
 
 
-def _descent(
+def exact_descent(
     terms: Sequence[tuple[float, Part, Array | None]], high: Array, low: Array | None
 ) -> Array:
     """Σ λAᵀW(b − Ax) at x = high + low, computed in extended precision."""

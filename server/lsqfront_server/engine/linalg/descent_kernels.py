@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numba.extending import intrinsic
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.linalg import extended
+from lsqfront_server.engine.linalg.extended_kernels import frozen, times
 from lsqfront_server.engine.linalg.threads import exact_kernel, inlined, unsigned
 from lsqfront_server.engine.model import Part
 
@@ -28,27 +27,13 @@ def descent(
             None if term.row_weights is None else term.row_weights.astype(float, copy=False)
         )
         given = matrix.indptr, matrix.indices, matrix.data, target, row_weights, high, low
-        _add_term(tuple(map(_frozen, given)), float(weight), sums[0], sums[1])
+        _add_term(
+            tuple(frozen(_ABSENT if array is None else array) for array in given),
+            float(weight),
+            sums[0],
+            sums[1],
+        )
     return np.add(*sums, out=sums[0])
-
-
-def _frozen(array: Array | None) -> Array:
-    """Read-only, so that one compiled signature serves every caller."""
-    view = np.ascontiguousarray(_ABSENT if array is None else array).view()
-    view.flags.writeable = False
-    return view
-
-
-@intrinsic
-def _fused(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """a × b + c, rounded once."""
-    return a(a, b, c), lambda _, builder, __, arguments: builder.fma(*arguments)
-
-
-@inlined
-def _times(factor: float, high: float, low: float) -> tuple[float, float]:
-    rounded = factor * high
-    return rounded, _fused(factor, low, _fused(factor, high, -rounded))
 
 
 @exact_kernel
@@ -59,14 +44,14 @@ def _add_term(given: tuple[Array, ...], weight: float, sums: Array, losses: Arra
         misfit, rest = target[row] if target.size else 0.0, 0.0
         for entry in entries:
             column = unsigned(indices[entry])
-            term, lost = _times(-values[entry], high[column], low[column] if low.size else 0.0)
+            term, lost = times(-values[entry], high[column], low[column] if low.size else 0.0)
             misfit, carry = _two_sum(misfit, term)
             rest += carry + lost
-        misfit, rest = _times(weight, misfit, rest)
+        misfit, rest = times(weight, misfit, rest)
         if row_weights.size:
-            misfit, rest = _times(row_weights[row], misfit, rest)
+            misfit, rest = times(row_weights[row], misfit, rest)
         for entry in entries:
             column = unsigned(indices[entry])
-            term, lost = _times(values[entry], misfit, rest)
+            term, lost = times(values[entry], misfit, rest)
             sums[column], carry = _two_sum(sums[column], term)
             losses[column] += carry + lost

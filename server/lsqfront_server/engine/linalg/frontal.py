@@ -129,10 +129,8 @@ class FrontalFactor:
             return self._solve_columns(rhs)
         fronts, layout = self._fronts, self._fronts.layout
         size, trunk = rhs.size, rhs.size - layout.trunk_start
-        x = np.empty(size + SHARES * trunk)
-        np.take(rhs.astype(float, copy=False), layout.order, out=x[:size], mode="clip")
-        x[size:] = 0.0
-        data = layout, self._panels, x
+        x, result = np.zeros(size + SHARES * trunk), np.array(rhs, float)
+        data = layout, self._panels, x, result
 
         def forward(share: int, after: int) -> None:
             frontal_kernels.forward(fronts.edges[share], fronts.edges[after], *data, after * trunk)
@@ -142,7 +140,7 @@ class FrontalFactor:
         frontal_kernels.forward(*fronts.trunk, *data, 0)
         frontal_kernels.backward(*fronts.trunk, *data)
         over_ranges(frontal_kernels.backward, fronts.edges, *data)
-        return np.take(x, layout.place, mode="clip")
+        return result
 
     def _solve_columns(self, rhs: Array) -> Array:
         """The threads share out the columns, which go through BLAS together."""

@@ -139,16 +139,18 @@ def factor(
 
 
 @summing_kernel
-def forward(first: int, stop: int, layout: Any, panels: Array, x: Array, shift: int) -> None:
-    """Solves with L. Each share's changes to the trunk land further on in x, in private space."""
+def forward(
+    first: int, stop: int, layout: Any, panels: Array, x: Array, rhs: Array, shift: int
+) -> None:
+    """x = L⁻¹ rhs, from x = 0. A share's changes to the trunk land further on, in its own space."""
     rows, row_starts, columns = layout.rows, layout.row_starts, layout.column_starts
-    work, trunk = np.empty(layout.tallest), layout.trunk_start
+    work, trunk, order = np.empty(layout.tallest), layout.trunk_start, layout.order
     for node in range(first, stop):
         start, width = columns[node], columns[node + 1] - columns[node]
         below = row_starts[node + 1] - row_starts[node]
         height, at = width + below, layout.panel_starts[node]
         for i in range(uint64(width)):
-            work[i] = x[uint64(start) + i]
+            work[i] = x[uint64(start) + i] + rhs[order[uint64(start) + i]]
         _clear(work, width, below)
         j = 0
         while j + 4 <= width:
@@ -175,10 +177,10 @@ def forward(first: int, stop: int, layout: Any, panels: Array, x: Array, shift: 
 
 
 @summing_kernel
-def backward(first: int, stop: int, layout: Any, panels: Array, x: Array) -> None:
-    """Solves with Lᵀ."""
+def backward(first: int, stop: int, layout: Any, panels: Array, x: Array, out: Array) -> None:
+    """Solves with Lᵀ in place, and writes x to `out` in the original order."""
     rows, row_starts, columns = layout.rows, layout.row_starts, layout.column_starts
-    work = np.empty(layout.tallest)
+    work, order = np.empty(layout.tallest), layout.order
     for node in range(stop - 1, first - 1, -1):
         start, width = columns[node], columns[node + 1] - columns[node]
         below = row_starts[node + 1] - row_starts[node]
@@ -211,7 +213,7 @@ def backward(first: int, stop: int, layout: Any, panels: Array, x: Array) -> Non
                 work[k] = total / panels[p + uint64(k)]
             end = j
         for i in range(uint64(width)):
-            x[uint64(start) + i] = work[i]
+            x[uint64(start) + i] = out[order[uint64(start) + i]] = work[i]
 
 
 @summing_kernel

@@ -123,7 +123,8 @@ class Differenced(Calls):
             increments = np.where(faint, np.copysign(grown, increments), increments)
             increments[broken] *= -1
         self._increments = np.abs(increments)
-        return np.asarray(changes / layout.spread(np.where(offsets == 0, 1.0, offsets)))
+        changes /= layout.spread(np.where(offsets == 0, 1.0, offsets))
+        return changes
 
     def _central(self, x: Array, values: Array) -> Array:
         if self._tuned is not None:
@@ -159,12 +160,11 @@ class Differenced(Calls):
             layout.spread(np.where(is_held, 2.0, far)),
         )
         one, other = self._changes(x, values, near) / a, self._changes(x, values, far) / b
-        one, other = (
-            np.where(np.isfinite(one), one, other),
-            np.where(np.isfinite(other), other, one),
-        )
-        entries = (b * one - a * other) / (b - a)
-        doubts = column_norms(layout.matrix(one - other)) / column_norms(layout.matrix(entries))
+        np.copyto(one, other, where=~np.isfinite(one))
+        np.copyto(other, one, where=~np.isfinite(other))
+        gaps = np.subtract(one, other, out=other)
+        entries = np.add(one, a / (b - a) * gaps, out=one)
+        doubts = column_norms(layout.matrix(gaps)) / column_norms(layout.matrix(entries))
         return entries, np.where(np.isnan(doubts), np.inf, doubts)
 
     def _offsets(self, x: Array, increments: Array) -> Array:
@@ -179,11 +179,13 @@ class Differenced(Calls):
         groups = self._layout.groups
         numbers = np.arange(groups.max() + 1)[:, None]
         batch = max(1, _BATCH_ENTRIES // (x.size + values.size))
-        tables = [
-            self.at_each(x + (groups == numbers[first : first + batch]) * offsets)
-            for first in range(0, len(numbers), batch)
-        ]
-        return self._layout.entries((tables[0] if len(tables) == 1 else np.vstack(tables)) - values)
+        changes = np.empty((len(numbers), values.size))
+        for first in range(0, len(numbers), batch):
+            some = slice(first, first + batch)
+            np.subtract(
+                self.at_each(x + (groups == numbers[some]) * offsets), values, changes[some]
+            )
+        return self._layout.entries(changes)
 
 
 def _greedy_groups(pattern: Sparse) -> Array:

@@ -32,6 +32,8 @@ _SMALL_ITERATIONS, _LARGE_ITERATIONS = 2000, 300
 _MOST_TRIALS = 60
 _MOST_ESCAPES = 5
 _CAUTION = 3.0
+_POOR_GAIN, _POOR_COST = 0.25, 0.01
+"""A step that misses its predicted cost by either share is tried again with a bend."""
 
 
 class Ending(enum.Enum):
@@ -158,23 +160,20 @@ class Run:
                 return Ending.DIVERGED if self.is_plain else Ending.SETTLED, model
             is_spent = self.iterations >= self.max_iterations and self.x.size > SMALL
             if is_spent and step.gain > 1e4 * negligible:
-                return (
-                    Ending.OUT_OF_STEPS,
-                    model,
-                )  # Too far off to be worth a factor for a last check.
+                # Too far off to be worth a factor for a last check.
+                return Ending.OUT_OF_STEPS, model
 
     def _advance(self, model: Linearised, control: Control, step: Step, blur: float) -> bool:
         """Damps the step until it can be kept, or until its gain is lost in rounding."""
         self.obstacle = ""
         for _ in range(1 if self.is_plain else _MOST_TRIALS):
-            values = self.objective.values(step.x)
-            cost = float(values @ values)
+            end, values, cost = self._trial(model, step)
             is_finite = math.isfinite(cost)
             if not is_finite:
                 self.obstacle = diagnosis.bad_residual(values) + " just beyond this point."
             agreement = (self.cost - cost) / step.gain if is_finite and step.gain > 0 else -math.inf
             if control.keeps(model, step, agreement):
-                if self._move(step.x, values, isinstance(control, TrustRegion)):
+                if self._move(end, values, isinstance(control, TrustRegion)):
                     self.iterations += 1
                     self._report()
                     return True
@@ -183,6 +182,20 @@ class Run:
                 break
             step = model.step(control.damping(model))
         return False
+
+    def _trial(self, model: Linearised, step: Step) -> tuple[Array, Array, float]:
+        """A step's end, residuals and cost; bent round a curved valley, if that is better."""
+        values = self.objective.values(step.x)
+        cost = float(values @ values)
+        shortfall = cost - (self.cost - step.gain)
+        is_poor = shortfall > min(_POOR_GAIN * step.gain, _POOR_COST * cost)
+        if self.is_plain or not is_poor or (end := model.curved(step, values)) is None:
+            return step.x, values, cost
+        curved = self.objective.values(end)
+        if (lower := float(curved @ curved)) < cost:
+            return end, curved, lower
+        # A Jacobian is taken where the values were last, which matters only if the step is kept.
+        return step.x, self.objective.values(step.x) if cost < self.cost else values, cost
 
     def _try(self, x: Array, highest_cost: float) -> bool:
         values = self.objective.values(x)

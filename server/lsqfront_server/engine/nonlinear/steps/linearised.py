@@ -10,9 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.model import norm
 from lsqfront_server.engine.nonlinear.residual import Matrix
 
 _ACTIVE_SET_ROUNDS = 4
+_MOST_BEND = 0.5
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,23 @@ class Linearised(ABC):
     @abstractmethod
     def solve(self, damping: float, held: Array | None) -> Array:
         """The step that leaves the `held` unknowns alone and ignores other bounds."""
+
+    def respond(self, residuals: Array, damping: float) -> Array | None:
+        """The step that other residuals would call for, where that takes no new factor."""
+        return None
+
+    def curved(self, step: Step, reached: Array) -> Array | None:
+        """The end of a step that also undoes what the residuals `reached` show of curvature.
+
+        This is geodesic acceleration (Transtrum and Sethna, 2012), from the trial point's values.
+        """
+        point = self.point
+        bend = self.respond(reached - point.residuals - point.jacobian @ step.change, step.damping)
+        if bend is None or not norm(point.scale * bend) <= _MOST_BEND * norm(
+            point.scale * step.change
+        ):
+            return None
+        return self.domain.clip(step.x + bend)
 
     def unresolved(self) -> float:
         """The share of the undamped step that lies in directions too weak for this solver."""

@@ -61,6 +61,11 @@ class NormalSteps(Linearised):
         self._latest = inverse, shift, change
         return change
 
+    def respond(self, residuals: Array, damping: float) -> Array | None:
+        """Damped steps are left straight: where they were bent, large problems took longer."""
+        assert self._latest is not None
+        return None if damping else self._latest[0](-(residuals @ self.point.jacobian))
+
     def unresolved(self) -> float:
         assert self._latest is not None
         inverse, shift, change = self._latest

@@ -14,6 +14,10 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.model import EPS
 from lsqfront_server.engine.nonlinear.steps.linearised import Linearised, as_dense, unit_rows
 
+_GRAM_FROM = 10_000
+"""From this many entries the spectrum comes much quicker from JᵀJ, if that is accurate."""
+_WELL_CONDITIONED = 1e-9
+
 
 class Spectrum(NamedTuple):
     squares: Array
@@ -35,6 +39,11 @@ class SingularSteps(Linearised):
         squares, slopes, directions, _ = (
             self.spectrum if held is self.held else self._decompose(held)
         )
+        return np.asarray((slopes / (-damping - squares)) @ directions / self.point.scale)
+
+    def respond(self, residuals: Array, damping: float) -> Array:
+        squares, _, directions, _ = self.spectrum
+        slopes = directions @ (residuals @ self.point.jacobian / self.point.scale)
         return np.asarray((slopes / (-damping - squares)) @ directions / self.point.scale)
 
     def free_directions(self) -> list[Array]:
@@ -62,7 +71,15 @@ class SingularSteps(Linearised):
 
     def _decompose(self, held: Array | None) -> Spectrum:
         point = self.point
-        scaled, basis = as_dense(point.jacobian) / point.scale, None
+        jacobian = as_dense(point.jacobian)
+        is_free = self.domain.constraints is None and (held is None or not held.any())
+        if is_free and jacobian.size >= _GRAM_FROM:
+            squares, vectors = np.linalg.eigh(
+                jacobian.T @ jacobian / point.scale / point.scale[:, None]
+            )
+            if squares[0] > _WELL_CONDITIONED * squares[-1] > 0:
+                return Spectrum(squares, point.gradient / point.scale @ vectors, vectors.T, None)
+        scaled, basis = jacobian / point.scale, None
         if self.domain.constraints is not None:
             rows = unit_rows(self.domain.constraints.toarray() / point.scale)
             basis = scipy.linalg.null_space(rows)
