@@ -6,22 +6,20 @@ A fault counts only with evidence that it broke the sweep, such as a retry or a 
 from __future__ import annotations
 
 import itertools
-import socket
 import time
-import urllib.request
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import numpy as np
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 import lsqfront as lf
 from lsqfront.launch import server_process
 from lsqfront.requests import Axis, SweepRequest
 from stress import cases
-from stress.proxy import LOOPBACK, Proxy
+from stress.metrics import Metrics
+from stress.proxy import Proxy
 
 UNKNOWNS = 100_000
 POINTS = 40
@@ -38,9 +36,8 @@ class Server(ExitStack):
 
     def start(self) -> None:
         self.close()
-        with socket.create_server((LOOPBACK, 0)) as free:
-            self._metrics = f"{LOOPBACK}:{free.getsockname()[1]}"
-        launch = server_process(*SERVER_FLAGS, "--drain", "0", "--metrics", self._metrics)
+        self._metrics = Metrics()
+        launch = server_process(*SERVER_FLAGS, "--drain", "0", "--metrics", self._metrics.address)
         self.address, self.process = self.enter_context(launch)
         self.port = int(self.address.rpartition(":")[2])
 
@@ -49,10 +46,7 @@ class Server(ExitStack):
             worker.kill()
 
     def retries(self) -> float:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{self._metrics}/metrics", timeout=10) as page:
-            families = text_string_to_metric_families(page.read().decode())
-        return next(f.samples[0].value for f in families if f.name == "lsqfront_retries")
+        return self._metrics.counter("retries")
 
 
 class Trial:

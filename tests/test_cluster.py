@@ -11,6 +11,7 @@ import pytest
 import lsqfront as lf
 from lsqfront.launch import server_process
 from lsqfront_server.service.turns import Lane, Turns
+from stress.metrics import Metrics
 from tests.dask_cluster import DaskCluster, until
 from tests.test_service_calls import shrinkage
 from tests.test_service_faults import LARGE, WEIGHTS, B, assert_each_point_once, worker_held
@@ -25,6 +26,8 @@ def cluster(tmp_path_factory):
         cluster.add_worker()
         cluster.add_worker()
         flags = "--scheduler", cluster.address, "--workers", "2", "--warm-up", "0"
+        cluster.metrics = Metrics()
+        flags += "--metrics", cluster.metrics.address
         with server_process(*flags) as (cluster.front, cluster.server):
             yield cluster
 
@@ -57,6 +60,19 @@ def test_a_sweep_is_split_into_a_range_for_each_worker(cluster, client):
         frozen.resume()
     late = sorted(point.weights["size"] for point in sweep)
     assert sorted([early, late]) == [list(WEIGHTS[:50]), list(WEIGHTS[50:])]
+
+
+def test_data_goes_once_to_the_server_and_once_to_each_worker(cluster, client):
+    def moved():
+        return np.array([cluster.metrics.counter(f"{k}_bytes") for k in ("uploaded", "fetched")])
+
+    b, identity = -B, lf.ops.Identity(B.size)
+    problem, before = lf.Problem({"fit": lf.Term(identity, b), "size": lf.Term(identity)}), moved()
+    for scale in (1, 2):
+        front = client.sweep(problem, "size", scale * WEIGHTS[:32], solutions=False).front()
+        assert len(front) == 32
+    np.testing.assert_allclose(client.solve(problem).x, b / 2)
+    assert list(moved() - before) == [b.nbytes, 2 * b.nbytes]
 
 
 def test_a_split_grid_keeps_repeated_weights(client):

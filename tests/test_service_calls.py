@@ -106,6 +106,18 @@ def test_bytes_that_are_no_request(channel):
     assert "needs a problem" in failure(lambda: call(b""))[1]
 
 
+def test_a_problem_in_several_parts_is_not_mistaken_for_another(channel):
+    def solved(*parts):
+        request = b"".join(pb.SolveRequest(**part).SerializeToString() for part in parts)
+        (reply,) = channel.unary_stream("/lsqfront.v1.SolverService/Solve")(request)
+        return list(pb.SolveResponse.FromString(reply).solution.x.values)
+
+    fit, size = ({"problem": {"terms": [term]}} for term in (FIT, SIZE))
+    assert solved(fit, size) == pytest.approx([1, 2])
+    # The other member of the oneof clears what came before it.
+    assert solved(fit, {"nonlinear_problem": {}}, size) == [0, 0]
+
+
 def test_an_upload_is_checked_against_its_hash_and_then_known(stub):
     data = np.array([6.0, 8.5]).tobytes()
     handle = hashlib.sha256(data).hexdigest()

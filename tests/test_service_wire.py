@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from google.protobuf import descriptor_pb2, json_format
+from google.protobuf import descriptor_pb2, json_format, wrappers_pb2
+from google.protobuf.message import DecodeError
 from scipy.sparse.linalg import aslinearoperator
 
 import lsqfront as lf
@@ -172,3 +173,22 @@ def test_chunks_are_ordinary_messages_that_reassemble():
     np.testing.assert_array_equal(assembler.take()["x"].view(float), array)
     with pytest.raises(lf.ProblemError, match="out of order"):
         assembler.add(array_pb2.Chunk(handle="x", size=16, offset=8, data=bytes(8)))
+
+
+def test_a_chunk_is_read_as_protobuf_reads_it():
+    def message(**fields):
+        return service_pb2.UploadRequest(chunk=fields).SerializeToString()
+
+    whole = message(handle="é", size=1 << 40, offset=300, data=bytes(range(200)))
+    unknown = wrappers_pb2.DoubleValue(value=1).SerializeToString()
+    for serialized in (b"", whole, message(data=b"abc") + message(size=3) + unknown):
+        chunk = service_pb2.UploadRequest.FromString(serialized).chunk
+        assert chunks.parse_chunk(serialized) == (
+            chunk.handle,
+            chunk.size,
+            chunk.offset,
+            chunk.data,
+        )
+    for length in range(1, len(whole)):
+        with pytest.raises(DecodeError):
+            chunks.parse_chunk(whole[:length])

@@ -62,7 +62,7 @@ def smooth(
         write_table(
             output,
             [*(label.name for label in labels), series.name, "smoothed"],
-            [*(times if c.is_numeric else c.cells for c in labels), samples, smoothed],
+            [*(table.numbers(c) if c.is_numeric else c.cells for c in labels), samples, smoothed],
         )
     if plot:
         across = np.arange(1, len(samples) + 1) if times is None else times

@@ -89,7 +89,8 @@ class _Exchange:
         try:
             if conversation.finished:  # It was cancelled while the call was being made.
                 return None
-            conversation.prepare()
+            if conversation.expects_bulk:
+                conversation.prepare()
             while True:
                 # Only the read is guarded: the user's own functions may raise RpcError too.
                 try:

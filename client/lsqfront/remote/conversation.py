@@ -111,6 +111,7 @@ class Conversation:
         is_plain_solve = self.method == "Solve" and self.callback is None and progress is None
         self.is_small = self._unknowns <= SMALL_UNKNOWNS
         self.in_one_response = is_plain_solve and self.is_small
+        self.expects_bulk = self._unknowns in LARGE_UNKNOWNS and getattr(request, "solutions", True)
         self.needs_upload = False
         self.finished = False
         """No more solutions are due, so an error in the rest of the call does not matter."""
@@ -148,9 +149,8 @@ class Conversation:
         return pb.ExchangeRequest(**{self.method.lower(): message}).SerializeToString()
 
     def prepare(self) -> None:
-        """Uses the wait for the first reply."""
-        if self._unknowns in LARGE_UNKNOWNS and getattr(self._request, "solutions", True):
-            self._assembler.expect(8 * self._unknowns)
+        """Uses the wait for the first reply, where that `expects_bulk`."""
+        self._assembler.expect(8 * self._unknowns)
 
     def inventory(self) -> bytes:
         """The FindMissing request for the last opening."""
@@ -171,7 +171,7 @@ class Conversation:
             for chunk in response.chunks:
                 self._assembler.add(chunk)
         elif is_chunk(reply):
-            self._assembler.add(*parse_chunk(reply))
+            self._assembler.add(parse_chunk(reply))
             return None
         else:
             response = pb.ExchangeResponse.FromString(reply)

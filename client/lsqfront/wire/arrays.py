@@ -56,8 +56,8 @@ def write_array(message: Any, values: Any, store: Store | None, plain: bool) -> 
         message.data = array.tobytes()
 
 
-def read_array(message: Any, load: Load | None) -> Array:
-    """An inline array is a fresh copy; one behind a handle shares the bytes that `load` gives."""
+def read_array(message: Any, load: Load | None, writable: bool) -> Array:
+    """An array behind a handle shares the bytes that `load` gives. `writable` is for the rest."""
     dtype = _DTYPES.get(message.dtype)
     if dtype is None:
         raise ProblemError(f"An array has the unknown dtype {message.dtype}.")
@@ -67,7 +67,7 @@ def read_array(message: Any, load: Load | None) -> Array:
     if values:
         flat = _from_numbers(np.array(values, dtype=np.float64), dtype)
     elif not handle:
-        flat = _from_bytes(np.frombuffer(data, np.uint8).copy(), dtype)
+        flat = _from_bytes(np.frombuffer(bytearray(data) if writable else data, np.uint8), dtype)
     elif load is None:
         raise ProblemError(f"The array {handle[:64]!r} is stored elsewhere, and was not given.")
     else:
@@ -93,10 +93,11 @@ def write_sparse(message: Any, matrix: Sparse, store: Store | None, plain: bool)
         write_array(getattr(message, name), getattr(matrix, name), store, plain)
 
 
-def read_sparse(message: Any, load: Load | None) -> Sparse:
+def read_sparse(message: Any, load: Load | None, writable: bool) -> Sparse:
     """Checks every index first, since SciPy's compiled code trusts them."""
-    indptr, indices = (_as_indices(read_array(m, load)) for m in (message.indptr, message.indices))
-    data, columns = read_array(message.data, load), message.columns
+    parts = message.indptr, message.indices, message.data
+    indptr, indices, data = (read_array(part, load, writable) for part in parts)
+    indptr, indices, columns = _as_indices(indptr), _as_indices(indices), message.columns
     if data.ndim != 1 or data.size != indices.size:
         raise _broken(f"it has {indices.size} indices for data of shape {data.shape}")
     ends = indptr[[0, -1]].tolist() if indptr.size else None

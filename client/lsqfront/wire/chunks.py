@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.v1.array_pb2 import Chunk
-from lsqfront.v1.service_pb2 import UploadRequest
 from lsqfront.wire.arrays import raw_bytes
+from lsqfront.wire.fields import fields, head, nested
 
 CHUNK_BYTES = 1 << 20
 INLINE_BYTES = 1 << 20
 """The most array bytes in one message: far enough below gRPC's default limit of 4 MiB."""
 LARGEST_INLINE = 1 << 18
 
-_CHUNK_TAG = b"\x1a"  # Field 3, which is the chunk in every stream's message.
-_DATA_TAG = b"\x22"  # Field 4 of a Chunk.
-_HEAD_TAGS = b"\x0a\x10\x18"  # Its handle, size and offset.
-_HEAD_BYTES = 1024
+_CHUNK_FIELD = 3  # In every stream's message.
+_CHUNK_TAG = head(_CHUNK_FIELD, 0)[:1]
+_NOTHING = memoryview(b"")
 _PAGE_BYTES = 4096
 
 Pieces: TypeAlias = tuple[bytes, memoryview]
 """A serialized message in two parts, so that its bulk need not be copied to put it together."""
+
+
+class ChunkView(NamedTuple):
+    """The fields of a `Chunk`, in their order."""
+
+    handle: str
+    size: int
+    offset: int
+    data: memoryview
 
 
 def content_hash(array: Array) -> str:
@@ -60,18 +68,18 @@ def split(arrays: Mapping[str, Array]) -> Iterator[Pieces]:
         data = raw_bytes(array)
         for offset in range(0, len(data), CHUNK_BYTES):
             piece = data[offset : offset + CHUNK_BYTES]
-            head = Chunk(handle=handle, size=len(data), offset=offset).SerializeToString()
-            head += _DATA_TAG + _varint(len(piece))
-            yield _CHUNK_TAG + _varint(len(head) + len(piece)) + head, piece
+            label = Chunk(handle=handle, size=len(data), offset=offset).SerializeToString()
+            label += head(Chunk.DATA_FIELD_NUMBER, len(piece))
+            yield head(_CHUNK_FIELD, len(label) + len(piece)) + label, piece
 
 
 def serialized_chunks(arrays: Mapping[str, Array]) -> Iterator[bytes]:
-    return (head + piece for head, piece in split(arrays))
+    return (label + piece for label, piece in split(arrays))
 
 
 def as_first_field(*parts: bytes) -> bytes:
     """A message whose field 1 is the message that these serialized parts make together."""
-    return b"".join([b"\x0a", _varint(sum(map(len, parts))), *parts])
+    return b"".join([head(1, sum(map(len, parts))), *parts])
 
 
 def is_chunk(message: bytes) -> bool:
@@ -79,19 +87,13 @@ def is_chunk(message: bytes) -> bool:
     return message.startswith(_CHUNK_TAG)
 
 
-def parse_chunk(message: bytes) -> tuple[Chunk, bytes | memoryview]:
-    """A chunk from a server, and its data: without a copy, where `split` laid it out."""
-    if len(message) > _HEAD_BYTES:
-        _, start = _read_varint(message, 1)
-        end = start
-        while message[end] in _HEAD_TAGS:
-            number, after = _read_varint(message, end + 1)
-            end = after + (number if message[end] == _HEAD_TAGS[0] else 0)
-        length, after = _read_varint(message, end + 1)
-        if message[end] == _DATA_TAG[0] and after + length == len(message):
-            return Chunk.FromString(message[start:end]), memoryview(message)[after:]
-    chunk = UploadRequest.FromString(message).chunk
-    return chunk, chunk.data
+def parse_chunk(message: bytes) -> ChunkView:
+    """The chunk in a serialized message of any of the streams. Its data is not copied."""
+    found = dict(fields(nested(message, _CHUNK_FIELD)))
+    match found.get(1, _NOTHING), found.get(2, 0), found.get(3, 0), found.get(4, _NOTHING):
+        case memoryview() as handle, int(size), int(offset), memoryview() as data:
+            return ChunkView(str(handle, errors="replace"), size, offset, data)
+    raise DecodeError("A field of the chunk is of the wrong type.")
 
 
 class Assembler:
@@ -111,14 +113,15 @@ class Assembler:
 
     def expect(self, size: int) -> None:
         """Faults in the memory for an array now, while there is nothing else to do."""
+        # Once it has freed a block this large, glibc stops handing back each chunk's memory.
+        np.empty(16 * CHUNK_BYTES, np.uint8)
         if size not in self._spare:
             self._spare[size] = np.empty(size, np.uint8)
             self._spare[size][::_PAGE_BYTES] = 0
 
-    def add(self, chunk: Any, data: bytes | memoryview | None = None) -> Array:
+    def add(self, chunk: Chunk | ChunkView) -> Array:
         """Copies a chunk into place, and returns that part of its array."""
-        handle, size, offset = chunk.handle, chunk.size, chunk.offset
-        data = chunk.data if data is None else data
+        handle, size, offset, data = chunk.handle, chunk.size, chunk.offset, chunk.data
         if offset == 0:
             if self._admit is not None:
                 self._admit(size)
@@ -153,17 +156,3 @@ def loader(arrays: Mapping[str, Array]) -> Callable[[str], Array]:
         return arrays[handle]
 
     return load
-
-
-def _read_varint(message: bytes, start: int) -> tuple[int, int]:
-    """The number at `start`, and where it ends."""
-    end = next(i for i in itertools.count(start) if message[i] < 0x80) + 1
-    return sum((byte & 0x7F) << 7 * i for i, byte in enumerate(message[start:end])), end
-
-
-def _varint(number: int) -> bytes:
-    groups = bytearray()
-    while number > 0x7F:
-        groups.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes([*groups, number])

@@ -37,7 +37,7 @@ def encode(value: Any, store: Store | None = None) -> Any:
 
 def decode(message: Any, load: Load | None = None) -> Any:
     """The checked problem, request or solution that a message describes."""
-    return Decoder(load).read(message)
+    return Decoder(load, writable=True).read(message)
 
 
 class Encoder:
@@ -101,7 +101,8 @@ class Encoder:
 class Decoder:
     """`callback` makes the stand-in for a client's function, given whether it has a Jacobian.
 
-    `inspect` sees each object as it is made, innermost first, and may refuse it.
+    `inspect` sees each object as it is made, innermost first, and may refuse it. Without
+    `writable`, inline arrays are read-only, which spares a problem two copies of them.
     """
 
     def __init__(
@@ -109,16 +110,18 @@ class Decoder:
         load: Load | None = None,
         callback: Callable[[bool], Callback] | None = None,
         inspect: Callable[[Any], None] | None = None,
+        writable: bool = False,
     ) -> None:
         self._load, self._callback, self._inspect = load, callback, inspect
+        self._writable = writable
 
     def read(self, message: Any, **known: Any) -> Any:
         """`known` gives attributes that are decoded already."""
         name = type(message).__name__
         if name == "Array":
-            return read_array(message, self._load)
+            return read_array(message, self._load, self._writable)
         if name == "SparseMatrix":
-            return read_sparse(message, self._load)
+            return read_sparse(message, self._load, self._writable)
         if name == "Bounds":
             given = {field.name: self.read(side) for field, side in message.ListFields()}
             return given.get("lower"), given.get("upper")

@@ -15,6 +15,8 @@ from google.protobuf.message import DecodeError
 from lsqfront.errors import ProblemError
 from lsqfront.remote.endpoint import SERVICE
 from lsqfront.v1 import service_pb2 as pb
+from lsqfront.wire.chunks import parse_chunk
+from lsqfront.wire.fields import nested
 from lsqfront_server.service import metrics
 from lsqfront_server.service.access import Gate
 from lsqfront_server.service.dispatch import Dispatcher
@@ -26,6 +28,7 @@ from lsqfront_server.service.uploads import Uploads
 Handler: TypeAlias = Callable[[Any, Any, str], Awaitable[bytes | None]]
 """Takes the request or stream of requests, the gRPC context and the tenant."""
 
+_MALFORMED = "The message is not what {} takes, or is nested too deep."
 _DETAIL_BYTES = 2000  # A status travels in a header, and clients refuse long ones.
 
 log = structlog.get_logger()
@@ -41,10 +44,10 @@ class SolverService:
     def handler(self) -> Any:
         streaming = grpc.unary_stream_rpc_method_handler
         calls: dict[str, tuple[Any, Handler]] = {
-            "Solve": (streaming, partial(self._compute, pb.SolveRequest)),
+            "Solve": (streaming, partial(self._serve, pb.SolveRequest)),
             "SolveOnce": (grpc.unary_unary_rpc_method_handler, self._solve_once),
-            "Sweep": (streaming, partial(self._compute, pb.SweepRequest)),
-            "Choose": (streaming, partial(self._compute, pb.ChooseRequest)),
+            "Sweep": (streaming, partial(self._serve, pb.SweepRequest)),
+            "Choose": (streaming, partial(self._serve, pb.ChooseRequest)),
             "Exchange": (grpc.stream_stream_rpc_method_handler, self._exchange),
             "Upload": (grpc.stream_unary_rpc_method_handler, self._upload),
             "FindMissing": (grpc.unary_unary_rpc_method_handler, self._find_missing),
@@ -62,9 +65,10 @@ class SolverService:
                 response = await handler(request, context, tenant)
                 code = grpc.StatusCode.OK
                 return response
-            except (ProblemError, CallError) as error:
+            except (ProblemError, DecodeError, CallError) as error:
                 code = getattr(error, "code", grpc.StatusCode.INVALID_ARGUMENT)
-                details = str(error).encode()[:_DETAIL_BYTES].decode(errors="ignore")
+                text = _MALFORMED.format(method) if isinstance(error, DecodeError) else str(error)
+                details = text.encode()[:_DETAIL_BYTES].decode(errors="ignore")
                 context.set_code(code)
                 context.set_details(details)
                 context.set_trailing_metadata(getattr(error, "metadata", ()))
@@ -76,9 +80,6 @@ class SolverService:
 
         return call
 
-    async def _compute(self, kind: Any, serialized: bytes, context: Any, tenant: str) -> None:
-        await self._serve(_parsed(kind, serialized), context, tenant, context.write)
-
     async def _solve_once(self, serialized: bytes, context: Any, tenant: str) -> bytes:
         response = bytearray()
 
@@ -87,37 +88,42 @@ class SolverService:
             if len(response) > MAX_RESPONSE_BYTES:
                 raise ProblemError("The answer is too large for SolveOnce; call Solve.")
 
-        await self._serve(_parsed(pb.SolveOnceRequest, serialized).solve, context, tenant, gather)
+        solve = nested(serialized, pb.SolveOnceRequest.SOLVE_FIELD_NUMBER)
+        await self._serve(pb.SolveRequest, solve, context, tenant, gather)
         return bytes(response)
 
     async def _exchange(self, stream: AsyncIterator[bytes], context: Any, tenant: str) -> None:
         replies = aiter(stream)
-        first = _parsed(pb.ExchangeRequest, await anext(replies, b""))
+        first = pb.ExchangeRequest.FromString(await anext(replies, b""))
         kind = first.WhichOneof("content")
         if kind not in ("solve", "sweep", "choose"):
             raise ProblemError("An exchange begins with a solve, a sweep or a choose.")
-        await self._serve(getattr(first, kind), context, tenant, context.write, replies)
+        request = getattr(first, kind)
+        await self._serve(
+            type(request), request.SerializeToString(), context, tenant, None, replies
+        )
 
     async def _serve(
         self,
-        request: Any,
+        kind: Any,
+        serialized: bytes | memoryview,
         context: Any,
         tenant: str,
-        write: Callable[[bytes], Awaitable[None]],
+        write: Callable[[bytes], Awaitable[None]] | None = None,
         replies: AsyncIterator[bytes] | None = None,
     ) -> None:
+        request = kind.FromString(serialized)
         survey = Survey.of(request, self._limits)
         with self._uploads.using(tenant, survey.handles) as arrays:
-            order = Order.of(request, survey, arrays, (tenant, context.peer()), replies)
-            await self._dispatcher.serve(order, write)
+            order = Order.of(request, serialized, survey, arrays, (tenant, context.peer()), replies)
+            await self._dispatcher.serve(order, write or context.write)
 
     async def _upload(self, stream: AsyncIterator[bytes], context: Any, tenant: str) -> bytes:
-        chunks = (_parsed(pb.UploadRequest, message).chunk async for message in stream)
-        await self._uploads.receive(tenant, chunks)
+        await self._uploads.receive(tenant, (parse_chunk(message) async for message in stream))
         return b""
 
     async def _find_missing(self, serialized: bytes, context: Any, tenant: str) -> bytes:
-        handles = _parsed(pb.FindMissingRequest, serialized).handles
+        handles = pb.FindMissingRequest.FromString(serialized).handles
         if len(handles) > MAX_PARTS:
             raise ProblemError(f"FindMissing takes at most {MAX_PARTS} handles.")
         missing = self._uploads.missing(tenant, handles)
@@ -128,10 +134,3 @@ def _record(method: str, code: str, tenant: str | None, seconds: float) -> None:
     metrics.CALL_SECONDS.labels(method).observe(seconds)
     metrics.CALLS.labels(method, code).inc()
     log.info("call", method=method, code=code, tenant=tenant, seconds=round(seconds, 6))
-
-
-def _parsed(kind: Any, serialized: bytes) -> Any:
-    try:
-        return kind.FromString(serialized)
-    except DecodeError:
-        raise ProblemError(f"The message is no {kind.__name__}, or is nested too deep.") from None

@@ -10,20 +10,19 @@ from typing import Any
 
 import click
 import grpc
-import psutil
 import structlog
 import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from lsqfront.remote.endpoint import DEFAULT_ADDRESS, Endpoint
+from lsqfront_server.service import machine
 from lsqfront_server.service.errors import StartError
 from lsqfront_server.service.limits import JOB_MEMORY_SHARE
 from lsqfront_server.service.process import reuse_freed_memory
 from lsqfront_server.service.server import serve
 from lsqfront_server.service.settings import Settings
 
-_CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-_MEMORY_MB = psutil.virtual_memory().total >> 20
+_CORES, _MEMORY_MB = machine.cores(), machine.memory_bytes() >> 20
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _COUNT, _SIZE, _SECONDS = click.IntRange(1), click.IntRange(0), click.FloatRange(0, 86400)
 _ANY_HOST = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}

@@ -16,13 +16,8 @@ import structlog
 from lsqfront.errors import ProblemError
 from lsqfront_server.service import metrics, shares
 from lsqfront_server.service.errors import CallError
-from lsqfront_server.service.executor import (
-    Executor,
-    Frame,
-    Job,
-    Kind,
-    WorkerLostError,
-)
+from lsqfront_server.service.executor import Executor
+from lsqfront_server.service.jobs import Frame, Job, Kind, WorkerLostError
 from lsqfront_server.service.order import Order
 from lsqfront_server.service.outbox import Outbox
 from lsqfront_server.service.relay import Run
@@ -86,25 +81,22 @@ class Dispatcher:
 
     async def _complete(self, run: Run) -> None:
         with closing(run):
-            await self._repeat(run)
-
-    async def _repeat(self, run: Run) -> None:
-        while True:
-            try:
-                outcome = await self._attempt(run)
-            except WorkerLostError:
-                run.note_crash()
-            else:
-                if outcome.kind is not Kind.STOPPED:
-                    return _require_done(outcome)
-                metrics.PAUSES.inc()
-            await run.caught_up()
+            while True:
+                try:
+                    outcome = await self._attempt(run)
+                except WorkerLostError:
+                    run.note_crash()
+                else:
+                    if outcome.kind is not Kind.STOPPED:
+                        return _require_done(outcome)
+                    metrics.PAUSES.inc()
+                await run.caught_up()
 
     async def _attempt(self, run: Run) -> Frame:
         order, loop = run.order, asyncio.get_running_loop()
         async with (
             self._turns.turn(order.lane) as express,
-            self._executor.run(run.remainder(), order.arrays, express) as task,
+            self._executor.run(run.remainder(), order.arrays, express) as worker,
         ):
             alarm: asyncio.TimerHandle
 
@@ -112,13 +104,13 @@ class Dispatcher:
             def watch() -> None:
                 nonlocal alarm
                 if self._turns.wanted(express) and run.should_yield(TURN_SECONDS[express]):
-                    run.pause(task)
+                    run.pause(worker)
                 else:
                     alarm = loop.call_later(WATCH_SECONDS, watch)
 
             alarm = loop.call_later(WATCH_SECONDS, watch)
             try:
-                return await run.relay(task)
+                return await run.relay(worker)
             finally:
                 alarm.cancel()
 

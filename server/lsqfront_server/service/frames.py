@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import struct
 from collections import deque
 from typing import Any
 
 from lsqfront.wire.chunks import CHUNK_BYTES
-from lsqfront_server.service.executor import Frame, Kind, WorkerLostError
+from lsqfront_server.service.jobs import HEADER, Frame, Kind, WorkerLostError
 
-HEADER = struct.Struct("<BQ")
 _BUFFER_BYTES = CHUNK_BYTES + 4096
 
 

@@ -16,4 +16,5 @@ PAUSES = Counter("lsqfront_pauses", "Sweeps that gave up their worker to a waiti
 RETRIES = Counter("lsqfront_retries", "Jobs whose worker died.")
 WORKER_RESTARTS = Counter("lsqfront_worker_restarts", "Workers replaced after a crash or cancel.")
 UPLOADED_BYTES = Counter("lsqfront_uploaded_bytes", "Bytes received by Upload.")
+FETCHED_BYTES = Counter("lsqfront_fetched_bytes", "Bytes of uploads sent on to workers.")
 STORED_BYTES = Gauge("lsqfront_stored_bytes", "Bytes of uploads in memory.")

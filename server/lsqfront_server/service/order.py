@@ -9,13 +9,15 @@ from typing import Any
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
-from lsqfront_server.service.executor import Job
+from lsqfront.wire.fields import fields, nested
+from lsqfront_server.service.jobs import Job
 from lsqfront_server.service.limits import Survey
 from lsqfront_server.service.turns import Lane
 
 SMALL_SIZE = 1000
 SMALL_PARTS = 200
 SMALL_BYTES = 1 << 20
+_PROBLEM_FIELDS = (1, 2)
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Order:
     def of(
         cls,
         request: Any,
+        serialized: bytes | memoryview,
         survey: Survey,
         arrays: Mapping[str, Array],
         caller: tuple[str, str],
@@ -42,13 +45,14 @@ class Order:
         kind = request.WhichOneof("problem_kind")
         if kind is None:
             raise ProblemError("The request needs a problem or a nonlinear_problem.")
+        if sum(number in _PROBLEM_FIELDS for number, _ in fields(serialized)) > 1:
+            serialized = request.SerializeToString()  # A later field may have replaced an earlier.
         has_callback = request.nonlinear_problem.HasField("callback")
         if has_callback and replies is None:
             raise ProblemError("A residual that is a function needs the Exchange call.")
         method = type(request).__name__.removesuffix("Request")
-        serialized = request.SerializeToString()
         key = hashlib.sha256(f"{caller[0]} {kind} ".encode())
-        key.update(getattr(request, kind).SerializeToString())
+        key.update(nested(serialized, request.DESCRIPTOR.fields_by_name[kind].number))
         small = (
             survey.largest_size <= SMALL_SIZE
             and survey.parts <= SMALL_PARTS

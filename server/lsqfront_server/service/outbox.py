@@ -7,7 +7,7 @@ import time
 from collections import deque
 
 from lsqfront.v1 import service_pb2 as pb
-from lsqfront_server.service.executor import Frame, Kind
+from lsqfront_server.service.jobs import Frame, Kind
 
 ROOM_BYTES = 2 << 20
 HEARTBEAT_SECONDS = 5.0

@@ -16,8 +16,8 @@ from functools import partial
 import structlog
 
 from lsqfront.arrays import Array
-from lsqfront_server.service.executor import Job
 from lsqfront_server.service.frames import FrameSocket
+from lsqfront_server.service.jobs import Job
 from lsqfront_server.service.limits import Limits
 from lsqfront_server.service.seat import Seat, Worker
 

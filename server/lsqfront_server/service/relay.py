@@ -15,9 +15,10 @@ from lsqfront.v1 import service_pb2 as pb
 from lsqfront.wire.chunks import is_chunk
 from lsqfront_server.service import metrics
 from lsqfront_server.service.errors import CallError
-from lsqfront_server.service.executor import FINAL, Frame, Job, Kind, Task, WorkerLostError
+from lsqfront_server.service.jobs import FINAL, Frame, Job, Kind, WorkerLostError
 from lsqfront_server.service.order import Order
 from lsqfront_server.service.outbox import Outbox
+from lsqfront_server.service.seat import Worker
 
 ATTEMPTS = 3
 """How many workers in a row may die on one solution."""
@@ -38,7 +39,7 @@ class Run:
         self._job, self._outbox, self._kept = job, outbox, kept
         self._delivered: list[tuple[float, ...]] = []
         self._crashes = 0
-        self._task: Task | None = None
+        self._worker: Worker | None = None
         self._began = self._first_solved = self._asked = math.inf
         self._pausing: asyncio.Task[None] | None = None
         self._answering: asyncio.Task[None] | None = None
@@ -49,14 +50,14 @@ class Run:
             return self._job
         return replace(self._job, delivered=tuple(self._delivered))
 
-    async def relay(self, task: Task) -> Frame:
+    async def relay(self, worker: Worker) -> Frame:
         """Passes on one attempt's frames, and returns its final one."""
-        self._task, self._began, self._first_solved = task, time.monotonic(), math.inf
+        self._worker, self._began, self._first_solved = worker, time.monotonic(), math.inf
         self._outbox.stage = "working"
         between_points = False
         chunks: list[Frame] = []
         try:
-            while (frame := await task.receive()).kind not in FINAL:
+            while (frame := await worker.receive()).kind not in FINAL:
                 if frame.kind is Kind.SOLUTION:
                     self._note_solution(frame)
                     between_points = True
@@ -78,7 +79,7 @@ class Run:
                 raise
             return Frame(Kind.DONE)
         finally:
-            self._task = None
+            self._worker = None
             if self._pausing is not None:
                 self._pausing.cancel()
                 self._pausing = None
@@ -93,11 +94,11 @@ class Run:
         turn_seconds = max(turn_seconds, self._first_solved - self._began)
         return self.order.can_take_turns and now - self._first_solved > turn_seconds
 
-    def pause(self, task: Task) -> None:
+    def pause(self, worker: Worker) -> None:
         """Ends the attempt after the point in hand, whether or not the client is reading."""
 
         async def ask() -> None:
-            await task.send(Frame(Kind.PAUSE))
+            await worker.send(Frame(Kind.PAUSE))
             self._outbox.lift_bound(self)
 
         self._pausing = asyncio.create_task(ask())
@@ -152,8 +153,8 @@ class Run:
         try:
             async with asyncio.timeout(EVALUATION_SECONDS):
                 async for reply in self.order.replies:
-                    if self._task is not None:
-                        await self._task.send(Frame(Kind.REPLY, reply))
+                    if self._worker is not None:
+                        await self._worker.send(Frame(Kind.REPLY, reply))
                     if not is_chunk(reply):
                         return
         except TimeoutError:

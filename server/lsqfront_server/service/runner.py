@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any
 
 import numpy as np
 from cachetools import LRUCache
@@ -19,33 +18,22 @@ from lsqfront.requests import AnyProblem, Request, SweepRequest
 from lsqfront.solution import Progress
 from lsqfront.v1 import service_pb2 as pb
 from lsqfront.wire import Decoder, Encoder, decode
-from lsqfront.wire.chunks import LARGEST_INLINE, Assembler, Parcel, loader, split
+from lsqfront.wire.chunks import (
+    LARGEST_INLINE,
+    Assembler,
+    Parcel,
+    is_chunk,
+    loader,
+    parse_chunk,
+    split,
+)
 from lsqfront.wire.schema import MESSAGES, Evaluate
 from lsqfront_server.engine import Engine
-from lsqfront_server.service.executor import PROBLEMS_KEPT, Frame, Job, Kind
+from lsqfront_server.service.jobs import PROBLEMS_KEPT, Frame, Job, Kind
 from lsqfront_server.service.limits import Limits
-
-Outgoing: TypeAlias = tuple[Kind, Sequence[bytes | memoryview]]
-"""A frame whose body is still in pieces."""
+from lsqfront_server.service.link import Cancelled, Link, Outgoing
 
 _EVENTS = {Kind.SOLUTION: "solution", Kind.PROGRESS: "progress", Kind.QUESTION: "evaluate"}
-
-
-class Link(Protocol):
-    """A runner's connection to the front end, for one job."""
-
-    def send(self, frames: Sequence[Outgoing]) -> None:
-        """Sends in order. It may return early, but blocks while an earlier batch is unsent."""
-
-    def receive(self, wait: bool) -> Frame | None:
-        """The next REPLY, PAUSE or CANCEL; None if there is none and `wait` is false."""
-
-    def fetch(self, handle: str) -> Array:
-        """The bytes of one of the job's uploads."""
-
-
-class Cancelled(BaseException):
-    """Unwinds the engine. It is no `Exception`, so that no fallback in there catches it."""
 
 
 class Runner:
@@ -150,12 +138,12 @@ class _Client:
             if frame is None or frame.kind is not Kind.REPLY:
                 continue
             try:
-                reply = pb.ExchangeRequest.FromString(frame.body)
+                if not is_chunk(frame.body):
+                    reply = pb.ExchangeRequest.FromString(frame.body)
+                    return decode(reply.evaluation, loader(assembler.take()))
+                assembler.add(parse_chunk(frame.body))
             except DecodeError:
                 raise ProblemError("The answer to an Evaluate is no ExchangeRequest.") from None
-            if not reply.HasField("chunk"):
-                return decode(reply.evaluation, loader(assembler.take()))
-            assembler.add(reply.chunk)
 
     def _listen(self, wait: bool) -> Frame | None:
         frame = self.link.receive(wait)

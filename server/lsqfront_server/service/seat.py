@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from lsqfront.arrays import Array
 from lsqfront.wire.arrays import raw_bytes
 from lsqfront_server.service import metrics
-from lsqfront_server.service.executor import FINAL, PROBLEMS_KEPT, Frame, Job, Kind, WorkerLostError
+from lsqfront_server.service.jobs import FINAL, PROBLEMS_KEPT, Frame, Job, Kind, WorkerLostError
 
 CANCEL_SECONDS = 0.2
 """How long a cancelled job has to stop by itself, which keeps its worker's caches."""
@@ -42,7 +42,7 @@ class Line(Protocol):
 
 
 class Worker:
-    """One process, and a `Task` for whichever job it holds."""
+    """One process, and whichever job it holds. If its frames are not taken, it soon blocks."""
 
     def __init__(self, link: Line) -> None:
         self.link = link
@@ -55,16 +55,19 @@ class Worker:
         self.problems[job.problem_key] = True
         fields = vars(job) | {"threads": threads}
         del fields["request"]
-        self.link.send(Kind.JOB, json.dumps(fields).encode() + b"\n", job.request)
+        self.link.send(Kind.JOB, json.dumps(fields).encode())
+        self.link.send(Kind.REQUEST, job.request)
 
     async def receive(self) -> Frame:
         while (frame := await self.link.receive()).kind is Kind.FETCH:
             if (array := self._arrays.get(frame.body.decode())) is not None:
                 self.link.send(Kind.ARRAY, raw_bytes(array))
+                metrics.FETCHED_BYTES.inc(array.nbytes)
         self._running = frame.kind not in FINAL
         return frame
 
     async def send(self, frame: Frame) -> None:
+        """Passes on a REPLY or a PAUSE."""
         self.link.send(frame.kind, frame.body)
         await self.link.drain()
 

@@ -24,7 +24,8 @@ from lsqfront_server.service.access import Gate
 from lsqfront_server.service.calls import SolverService
 from lsqfront_server.service.dispatch import Dispatcher
 from lsqfront_server.service.errors import StartError
-from lsqfront_server.service.executor import Executor, WorkerLostError
+from lsqfront_server.service.executor import Executor
+from lsqfront_server.service.jobs import WorkerLostError
 from lsqfront_server.service.limits import MAX_MESSAGE_BYTES
 from lsqfront_server.service.pool import ProcessPool
 from lsqfront_server.service.settings import Settings

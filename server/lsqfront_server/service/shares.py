@@ -11,7 +11,7 @@ from lsqfront.nonlinear import merge_starts
 from lsqfront.v1 import service_pb2 as pb
 from lsqfront.wire import Encoder, decode
 from lsqfront.wire.chunks import Assembler, Parcel, loader, serialized_chunks
-from lsqfront_server.service.executor import Frame, Job, Kind
+from lsqfront_server.service.jobs import Frame, Job, Kind
 from lsqfront_server.service.order import Order
 
 LEAST_SHARE = 4

@@ -9,13 +9,12 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import grpc
 
 from lsqfront.arrays import Array, frozen
 from lsqfront.errors import ProblemError
-from lsqfront.wire.chunks import Assembler
+from lsqfront.wire.chunks import Assembler, ChunkView
 from lsqfront_server.service import metrics
 from lsqfront_server.service.errors import CallError, busy
 
@@ -61,7 +60,7 @@ class Uploads:
                 entry.users -= 1
                 self._touch(tenant, handle)
 
-    async def receive(self, tenant: str, chunks: AsyncIterator[Any]) -> None:
+    async def receive(self, tenant: str, chunks: AsyncIterator[ChunkView]) -> None:
         """Stores the arrays of one Upload call."""
         total = reserved = 0
 
@@ -119,7 +118,7 @@ class Uploads:
         self._bytes = needed
 
 
-async def _next_in_time(chunks: AsyncIterator[Any]) -> Any:
+async def _next_in_time(chunks: AsyncIterator[ChunkView]) -> ChunkView | None:
     try:
         async with asyncio.timeout(SILENCE_SECONDS):
             return await anext(chunks, None)

@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager, suppress
 from distributed.comm import Comm
 from distributed.protocol import to_serialize
 
-from lsqfront_server.service.executor import Frame, Kind, WorkerLostError
+from lsqfront_server.service.jobs import Frame, Kind, WorkerLostError
 
 WINDOW_BYTES = 4 << 20
 """A frame is sent only while less than this is on its way."""

@@ -23,7 +23,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.service.cluster import host
 from lsqfront_server.service.cluster.channel import Channel
 from lsqfront_server.service.errors import CallError, StartError
-from lsqfront_server.service.executor import Job, WorkerLostError
+from lsqfront_server.service.jobs import Job, WorkerLostError
 from lsqfront_server.service.limits import Limits
 from lsqfront_server.service.pool import ProcessPool
 from lsqfront_server.service.seat import Seat, Worker

@@ -17,7 +17,7 @@ from distributed.core import Status
 
 import lsqfront
 from lsqfront_server.service.cluster.channel import Channel
-from lsqfront_server.service.executor import WorkerLostError
+from lsqfront_server.service.jobs import WorkerLostError
 from lsqfront_server.service.limits import JOB_MEMORY_SHARE, Limits
 from lsqfront_server.service.pool import worker_process
 from lsqfront_server.service.seat import Line
