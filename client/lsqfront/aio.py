@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any, Self, cast
 
 import grpc
@@ -12,17 +13,11 @@ import grpc
 from lsqfront.remote.conversation import Conversation, Session
 from lsqfront.remote.endpoint import Endpoint, Stubs
 from lsqfront.requests import (
-    AnyProblem,
-    ChooseRequest,
-    Options,
     Request,
-    SolveRequest,
     SweepRequest,
-    sweep_axes,
 )
-from lsqfront.rules import Rule
 from lsqfront.solution import Solution
-from lsqfront.solver import OnProgress, vouched
+from lsqfront.solver import Calls, OnProgress, vouched
 from lsqfront.sweep import SweepRecord
 from lsqfront.tradeoff.front import Front
 from lsqfront.wire.schema import Evaluate
@@ -30,55 +25,13 @@ from lsqfront.wire.schema import Evaluate
 __all__ = ["AsyncSolver", "AsyncSweep", "connect"]
 
 
-class AsyncSolver:
+class AsyncSolver(Calls[Coroutine[Any, Any, Solution], "AsyncSweep"]):
     """The tasks of one event loop may share it. Cancelling a task cancels its job."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._session = Session(endpoint)
         self._channel = endpoint.open(grpc.aio)
         self._stubs = Stubs(self._channel)
-
-    async def solve(
-        self,
-        problem: AnyProblem,
-        weights: Mapping[str, float] | None = None,
-        *,
-        progress: OnProgress | None = None,
-        **options: Any,
-    ) -> Solution:
-        """As `Solver.solve`."""
-        request = SolveRequest(problem, {} if weights is None else weights, Options(**options))
-        return vouched(await _only(self.run(request, progress)))
-
-    def sweep(
-        self,
-        problem: AnyProblem,
-        term: str | Mapping[str, Any],
-        weights: Any = None,
-        fixed: Mapping[str, float] | None = None,
-        solutions: bool = True,
-        *,
-        progress: OnProgress | None = None,
-        **options: Any,
-    ) -> AsyncSweep:
-        """As `Solver.sweep`."""
-        axes = sweep_axes(term, weights)
-        request = SweepRequest(problem, axes, fixed or {}, Options(**options), solutions)
-        return AsyncSweep(request, lambda asked: self.run(asked, progress))
-
-    async def choose(
-        self,
-        problem: AnyProblem,
-        term: str,
-        rule: Rule,
-        fixed: Mapping[str, float] | None = None,
-        *,
-        progress: OnProgress | None = None,
-        **options: Any,
-    ) -> Solution:
-        """As `Solver.choose`."""
-        request = ChooseRequest(problem, term, rule, fixed or {}, Options(**options))
-        return vouched(await _only(self.run(request, progress)))
 
     async def run(
         self, request: Request, progress: OnProgress | None = None
@@ -108,6 +61,14 @@ class AsyncSolver:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    async def _answer(
+        self, request: Callable[[], Request], progress: OnProgress | None
+    ) -> Solution:
+        return vouched(await _only(self.run(request(), progress)))
+
+    def _points(self, request: SweepRequest, progress: OnProgress | None) -> AsyncSweep:
+        return AsyncSweep(request, partial(self.run, progress=progress))
+
     async def _attempt(self, conversation: Conversation) -> AsyncGenerator[Any, None]:
         """Yields one call's solutions, and last its error if it has one."""
         try:
@@ -119,6 +80,8 @@ class AsyncSolver:
             yield conversation.hear(call)
             return
         try:
+            if conversation.expects_bulk:
+                await asyncio.to_thread(conversation.prepare)
             while isinstance(reply := await _read(call), bytes):
                 event = conversation.hear(reply)
                 if isinstance(event, Evaluate):
@@ -156,9 +119,6 @@ class AsyncSweep:
         self._run, self._points = run, run(request)
         self._record = SweepRecord(request)
         self._step: asyncio.Future[Solution | None] | None = None
-        self._cancelled = False
-        self._failure: BaseException | None = None
-        self._front: Front | None = None
 
     def __aiter__(self) -> Self:
         return self
@@ -169,8 +129,9 @@ class AsyncSweep:
         try:
             point = await self._step
         except BaseException as failure:
-            if not self._cancelled or cast(asyncio.Task[Any], asyncio.current_task()).cancelling():
-                self._failure = failure
+            reader = cast(asyncio.Task[Any], asyncio.current_task())
+            if not self._record.cancelled or reader.cancelling():
+                self._record.failure = failure
                 raise
             point = None
         if point is None:
@@ -180,24 +141,23 @@ class AsyncSweep:
 
     async def cancel(self) -> None:
         """Stops the sweep. `front()` then holds the points that had arrived."""
-        self._cancelled = True
+        self._record.cancelled = True
         if self._step is not None and self._step.cancel():
             await asyncio.wait([self._step])
         await self._points.aclose()
 
     async def front(self) -> Front:
         """Waits for the points still to come, and returns them all, ordered by weight."""
-        if self._failure is not None and not self._cancelled:
-            raise RuntimeError("The sweep was cut short; cancel() accepts that.") from self._failure
-        if self._front is None:
-            async for _ in self:
-                pass
-            knee = None
-            with suppress(ConnectionError):  # As in `Sweep.front`.
-                if request := self._record.knee_request():
-                    knee = await _only(self._run(request))
-            self._front = self._record.front(knee)
-        return self._front
+        self._record.require_whole()
+        if self._record.front is not None:
+            return self._record.front
+        async for _ in self:
+            pass
+        knee = None
+        with suppress(ConnectionError):  # As in `Sweep.front`.
+            if request := self._record.knee_request():
+                knee = await _only(self._run(request))
+        return self._record.finish(knee)
 
     async def __aenter__(self) -> Self:
         return self

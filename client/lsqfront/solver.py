@@ -1,10 +1,11 @@
-"""The interface that `local()` and `connect()` share."""
+"""The interface that `local()`, `connect()` and `aio.connect()` share."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
-from typing import Any, Self, TypeAlias
+from functools import partial
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 from lsqfront.errors import SolveError
 from lsqfront.requests import (
@@ -21,6 +22,8 @@ from lsqfront.solution import Progress, Solution
 from lsqfront.sweep import Sweep
 
 OnProgress: TypeAlias = Callable[[Progress], None]
+Answer = TypeVar("Answer")
+Points = TypeVar("Points")
 
 
 def vouched(solution: Solution) -> Solution:
@@ -30,18 +33,8 @@ def vouched(solution: Solution) -> Solution:
     return solution
 
 
-class Solver(ABC):
+class Calls(ABC, Generic[Answer, Points]):
     """Solves, sweeps and chooses. Keyword `options` are the fields of `Options`."""
-
-    @abstractmethod
-    def run(
-        self, request: Request, progress: OnProgress | None = None
-    ) -> Generator[Solution, None, None]:
-        """Yields a request's solutions as they are ready. Closing the generator cancels it."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Frees the caches or the connection."""
 
     def solve(
         self,
@@ -50,11 +43,10 @@ class Solver(ABC):
         *,
         progress: OnProgress | None = None,
         **options: Any,
-    ) -> Solution:
+    ) -> Answer:
         """The minimiser at these weights. A weight of 0 drops its term; `inf` puts it first."""
-        request = SolveRequest(problem, {} if weights is None else weights, Options(**options))
-        (solution,) = self.run(request, progress)
-        return vouched(solution)
+        given = {} if weights is None else weights
+        return self._answer(lambda: SolveRequest(problem, given, Options(**options)), progress)
 
     def sweep(
         self,
@@ -66,11 +58,11 @@ class Solver(ABC):
         *,
         progress: OnProgress | None = None,
         **options: Any,
-    ) -> Sweep:
+    ) -> Points:
         """The trade-off as the weight of `term` varies; a dict of terms sweeps a surface."""
         axes = sweep_axes(term, weights)
         request = SweepRequest(problem, axes, fixed or {}, Options(**options), solutions)
-        return Sweep(request, lambda asked: self.run(asked, progress))
+        return self._points(request, progress)
 
     def choose(
         self,
@@ -81,14 +73,42 @@ class Solver(ABC):
         *,
         progress: OnProgress | None = None,
         **options: Any,
-    ) -> Solution:
+    ) -> Answer:
         """The solution at the weight of `term` that `rule` picks."""
-        request = ChooseRequest(problem, term, rule, fixed or {}, Options(**options))
-        (solution,) = self.run(request, progress)
-        return vouched(solution)
+        return self._answer(
+            lambda: ChooseRequest(problem, term, rule, fixed or {}, Options(**options)), progress
+        )
+
+    @abstractmethod
+    def _answer(self, request: Callable[[], Request], progress: OnProgress | None) -> Answer:
+        """The one solution. The request is made here, so a coroutine can raise when awaited."""
+
+    @abstractmethod
+    def _points(self, request: SweepRequest, progress: OnProgress | None) -> Points: ...
+
+
+class Solver(Calls[Solution, Sweep]):
+    """Solves, sweeps and chooses, and waits for the answers."""
+
+    @abstractmethod
+    def run(
+        self, request: Request, progress: OnProgress | None = None
+    ) -> Generator[Solution, None, None]:
+        """Yields a request's solutions as they are ready. Closing the generator cancels it."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Frees the caches or the connection."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _answer(self, request: Callable[[], Request], progress: OnProgress | None) -> Solution:
+        (solution,) = self.run(request(), progress)
+        return vouched(solution)
+
+    def _points(self, request: SweepRequest, progress: OnProgress | None) -> Sweep:
+        return Sweep(request, partial(self.run, progress=progress))

@@ -24,6 +24,10 @@ class SweepRecord:
     """What has arrived so far. It does no I/O, so the blocking and asyncio sweeps share it."""
 
     def __init__(self, request: SweepRequest) -> None:
+        self.cancelled = False
+        self.failure: BaseException | None = None
+        self.front: Front | None = None
+        """Set by `finish`."""
         self._request = request
         self._entries: list[tuple[Solution, Array | None]] = []
         self._preview_bytes = 0
@@ -51,14 +55,26 @@ class SweepRecord:
             )
         self._entries.append((kept, likeness))
 
+    def require_whole(self) -> None:
+        if self.failure is not None and not self.cancelled:
+            raise RuntimeError(
+                "The sweep was cut short. Call cancel() to accept the points that had arrived."
+            ) from self.failure
+
     def knee_request(self) -> SolveRequest | None:
         """The solve that fetches the knee's x, where that was too large to keep."""
-        knee = self.front().knee
-        if knee is None or knee.x is not None or not self._request.solutions:
+        if not self._request.solutions or all(point.x is not None for point, _ in self._entries):
+            return None
+        knee = self._assembled(None).knee
+        if knee is None or knee.x is not None:
             return None
         return SolveRequest(self._request.problem, knee.weights, self._request.options)
 
-    def front(self, knee: Solution | None = None) -> Front:
+    def finish(self, knee: Solution | None) -> Front:
+        self.front = self._assembled(knee)
+        return self.front
+
+    def _assembled(self, knee: Solution | None) -> Front:
         terms = self._request.terms
         entries = sorted(self._entries, key=lambda entry: [entry[0].weights[t] for t in terms])
         points = [point for point, _ in entries]
@@ -84,49 +100,43 @@ class Sweep:
         self._run = run
         self._record = SweepRecord(request)
         self._points = run(request)
-        self._cancelled = False
-        self._failure: BaseException | None = None
-        self._front: Front | None = None
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Solution:
-        if self._cancelled:
+        if self._record.cancelled:
             self._points.close()
         try:
             point = next(self._points)
         except StopIteration:
             raise
         except BaseException as failure:
-            self._failure = failure
+            self._record.failure = failure
             raise
         self._record.add(point)
         return point
 
     def cancel(self) -> None:
         """Stops the sweep. `front()` then holds the points that had arrived."""
-        self._cancelled = True
+        self._record.cancelled = True
         # From another thread, a generator in mid-step is closed when it next yields.
         if not getattr(self._points, "gi_running", False):
             self._points.close()
 
     def front(self) -> Front:
         """Waits for the points still to come, and returns them all, ordered by weight."""
-        if self._failure is not None and not self._cancelled:
-            raise RuntimeError(
-                "The sweep was cut short. Call cancel() to accept the points that had arrived."
-            ) from self._failure
-        if self._front is None:
-            for _ in self:
-                pass
-            knee = None
-            # With the solver closed the front is still whole; only its knee has no x.
-            with suppress(ConnectionError):
-                if request := self._record.knee_request():
-                    (knee,) = self._run(request)
-            self._front = self._record.front(knee)
-        return self._front
+        self._record.require_whole()
+        if self._record.front is not None:
+            return self._record.front
+        for _ in self:
+            pass
+        knee = None
+        # With the solver closed the front is still whole; only its knee has no x.
+        with suppress(ConnectionError):
+            if request := self._record.knee_request():
+                (knee,) = self._run(request)
+        return self._record.finish(knee)
 
     def __enter__(self) -> Self:
         return self
