@@ -33,7 +33,7 @@ class Chain:
             method = self._prepared(planned)
             if forced and isinstance(method, str):
                 raise ProblemError(f"Method {forced!r} cannot solve this problem: {method}")
-            quicker = () if forced or isinstance(method, str) else method.quicker
+            quicker = () if forced or isinstance(method, str) else method.quicker(many)
             for name in (*quicker, planned):
                 if name not in seen and isinstance(method := self._prepared(name), Method):
                     seen.add(name)

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg.products import products_of
 from lsqfront_server.engine.model import Model, Targets
 from lsqfront_server.engine.weights import Weights
 
@@ -105,8 +106,6 @@ class Method(ABC):
     sharing = Sharing.NONE
     takes_columns = False
     """Whether its systems have `solve_columns`, which serves many right-hand sides at once."""
-    quicker: tuple[str, ...] = ()
-    """Methods that its set-up showed to be likely quicker here, and that go before it."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -115,10 +114,13 @@ class Method(ABC):
     def at(self, weights: Weights) -> System:
         """Raises `Unsuited` for weights at which it cannot find the least-norm minimiser."""
 
+    def quicker(self, many: bool) -> tuple[str, ...]:
+        """Methods that its set-up showed to be likely quicker here, and that go before it."""
+        return ()
+
     def gram_product(self, term: int, x: Array) -> Array:
         """AᵀWA x for one term. The basis calls it once a vector; override it to be quicker."""
-        part = self.model.terms[term]
-        return part.pull_back(part.operator.apply(x))
+        return products_of(self.model)[term].gradient(x)[0]
 
     @property
     def nbytes(self) -> int:

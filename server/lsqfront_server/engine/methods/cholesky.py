@@ -24,7 +24,7 @@ from lsqfront_server.engine.weights import Weights
 
 MAX_CONTRACTION = 0.01
 """The most that one pass through a factor may be expected to leave of an error."""
-DEAR = 60_000
+DEAR_ONCE, DEAR_IN_A_SWEEP = 15_000, 150_000
 """Flops for each entry of the matrix beyond which, as on 3-D meshes, iteration is quicker."""
 
 
@@ -63,8 +63,6 @@ class Cholesky(Method):
             self.flops = self._analysis.flops
             if self._analysis.is_narrow:
                 self.sharing = Sharing.NONE
-            if self.flops > max(DEAR * self._analysis.pattern.structure.nnz, 2e9):
-                self.quicker = ("cg",)
         self._tested: tuple[Array, float] | None = None
 
     @property
@@ -97,6 +95,12 @@ class Cholesky(Method):
         if not contraction < MAX_CONTRACTION:
             raise Unsuited("the normal equations are singular or too ill-conditioned")
         return Normal(self.model, weights.array, border, scale, contraction, nbytes + border.nbytes)
+
+    def quicker(self, many: bool) -> tuple[str, ...]:
+        if self._analysis is None:
+            return ()
+        limit = (DEAR_IN_A_SWEEP if many else DEAR_ONCE) * self._analysis.pattern.structure.nnz
+        return ("cg",) if self.flops > max(limit, 2e9) else ()
 
     def gram_product(self, term: int, x: Array) -> Array:
         if self._long[term].size:
