@@ -12,7 +12,19 @@ from tests.direct.random_problems import random_case
 
 COUNT = int(os.environ.get("LSQFRONT_PROBLEMS", "100"))
 TOL = 1e-8
-GENERAL_METHODS = ["dense", "spectral", "cholesky", "kkt", "qr", "cg", "lsqr", "lsmr"]
+GENERAL_METHODS = [
+    "dense",
+    "spectral",
+    "ridge",
+    "cholesky",
+    "least-norm",
+    "kkt",
+    "qr",
+    "cg",
+    "cgls",
+    "lsqr",
+    "lsmr",
+]
 
 
 def is_solved(case, method=None):

@@ -40,6 +40,26 @@ class Part:
         return isinstance(core, Matrix) and not core.is_dense
 
     @cached_property
+    def curvature(self) -> Array | None:
+        """The diagonal of AᵀWA, where A is square and diagonal."""
+        rows, columns = self.operator.shape
+        if rows != columns or not self.operator.entries <= (rows**2 if self.is_dense else rows):
+            return None
+        matrix = self.dense_or_csr()
+        if (matrix != 0).sum() > np.count_nonzero(diagonal := matrix.diagonal()):
+            return None
+        with np.errstate(over="ignore", under="ignore"):
+            squares = self.weigh(diagonal**2)
+        is_in_range = ((squares > 1e-200) & (squares < 1e200)) | (self.weigh(diagonal != 0) == 0)
+        return squares if is_in_range.all() else None
+
+    @cached_property
+    def ridge_weight(self) -> float:
+        """The c for which AᵀWA is c times the identity, where A is diagonal; otherwise 0."""
+        curvature = self.curvature
+        return 0.0 if curvature is None or np.ptp(curvature) else float(curvature[0])
+
+    @cached_property
     def matrix(self) -> Sparse:
         """A as CSR, without W. Its arrays may be read-only."""
         return self.operator.to_sparse()
@@ -123,36 +143,20 @@ class Model:
             pending.extend(operator.parts)
             yield operator
 
+    @property
+    def is_mostly_dense(self) -> bool:
+        """Whether a tenth or more of all the rows are in dense arrays."""
+        dense = sum(part.rows for part in self.parts if part.is_dense)
+        return 10 * dense >= sum(part.rows for part in self.parts)
+
     @cached_property
     def is_tangled(self) -> bool:
-        """Whether steps through the sparse matrices lead from one unknown to ever more of them.
+        """Whether the terms have a random pattern, whose factor would be nearly full."""
+        return _is_tangled(self.terms, self.size)
 
-        A mesh grows slowly and has small separators; a random pattern has none, so its factor
-        is nearly full. A few long rows or columns also spread fast, but cause little fill, so
-        the steps avoid them.
-        """
-        terms = [term for term in self.terms if term.is_sparse_matrix]
-        stored = sum(term.operator.entries for term in terms)
-        if stored <= sum(term.operator.entries for term in self.terms if term.is_dense):
-            return False
-        matrices = [term.matrix for term in terms if term.matrix.nnz > term.rows]
-        if not matrices:
-            return False
-        counts = sum(np.bincount(matrix.indices, minlength=self.size) for matrix in matrices)
-        columns = np.asarray(counts) < max(self.size, *(m.shape[0] for m in matrices)) / 10
-        short_rows = [np.diff(matrix.indptr) < self.size / 10 for matrix in matrices]
-        reached, count = np.zeros(self.size), 0
-        marks = np.random.default_rng(0).random(self.size)  # Equal marks could cancel.
-        for matrix in matrices:
-            starts = matrix.indices[matrix.nnz // 2 :][:4]
-            reached[starts] = marks[starts]
-        enough = min(self.size / 2, 50_000)
-        while 1.9 * count <= (grown := int(np.count_nonzero(reached))) < enough:
-            pairs, count = zip(matrices, short_rows, strict=True), grown
-            with np.errstate(all="ignore"):
-                spread = sum(m.T @ (rows * (m @ (columns * reached))) for m, rows in pairs)
-            reached = np.where(spread != 0, marks, reached)
-        return grown >= enough
+    @cached_property
+    def has_tangled_constraints(self) -> bool:
+        return _is_tangled(self.constraints, self.size)
 
     def costs(self, targets: Targets, x: Array) -> Array:
         """Each term's cost, without its weight."""
@@ -166,7 +170,7 @@ class Model:
             misfit = term.misfit(x, target)
             weighted = term.weigh(misfit)
             with np.errstate(over="ignore"):  # A cost beyond float64 is inf, and x is still right.
-                costs[index] = misfit @ weighted
+                costs[index] = dot(misfit, weighted)
             if weights[index]:
                 gradient -= weights[index] * term.operator.adjoint(weighted)
         return gradient, costs
@@ -184,10 +188,46 @@ class Model:
         return max(errors) if np.isfinite([size, *errors]).all() else np.inf
 
 
+def _is_tangled(parts: tuple[Part, ...], size: int) -> bool:
+    """Whether steps through the sparse matrices lead from one unknown to ever more of them.
+
+    A mesh grows slowly and has small separators; a random pattern has none, so its factor
+    is nearly full. A few long rows or columns also spread fast, but cause little fill, so
+    the steps avoid them.
+    """
+    sparse = [part for part in parts if part.is_sparse_matrix]
+    stored = sum(part.operator.entries for part in sparse)
+    if stored <= sum(part.operator.entries for part in parts if part.is_dense):
+        return False
+    matrices = [part.matrix for part in sparse if part.matrix.nnz > part.rows]
+    if not matrices:
+        return False
+    counts = sum(np.bincount(matrix.indices, minlength=size) for matrix in matrices)
+    columns = np.asarray(counts) < max(size, *(m.shape[0] for m in matrices)) / 10
+    short_rows = [np.diff(matrix.indptr) < size / 10 for matrix in matrices]
+    reached, count = np.zeros(size), 0
+    marks = np.random.default_rng(0).random(size)  # Equal marks could cancel.
+    for matrix in matrices:
+        starts = matrix.indices[matrix.nnz // 2 :][:4]
+        reached[starts] = marks[starts]
+    enough = min(size / 2, 50_000)
+    while 1.9 * count <= (grown := int(np.count_nonzero(reached))) < enough:
+        pairs, count = zip(matrices, short_rows, strict=True), grown
+        with np.errstate(all="ignore"):
+            spread = sum(m.T @ (rows * (m @ (columns * reached))) for m, rows in pairs)
+        reached = np.where(spread != 0, marks, reached)
+    return grown >= enough
+
+
+def dot(one: Array, other: Array) -> float:
+    """On long vectors, BLAS would leave its threads spinning on the cores that kernels need."""
+    return float(one @ other if one.size < 10_000 else np.einsum("i,i", one, other))
+
+
 def norm(vector: Array) -> float:
     """The 2-norm, also where the squares would overflow or underflow."""
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-        squared = float(vector @ vector)
+        squared = dot(vector, vector)
         if 1e-280 < squared < 1e280:
             return float(squared**0.5)
         peak = float(np.abs(vector).max(initial=0.0))

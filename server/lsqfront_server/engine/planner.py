@@ -5,19 +5,31 @@ from __future__ import annotations
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from lsqfront.errors import ProblemError
-from lsqfront.ops import Convolution, Differences, Dynamics, GridDifferences, Operator, Rays
+from lsqfront.ops import (
+    Channels,
+    Convolution,
+    Differences,
+    Dynamics,
+    GridDifferences,
+    Operator,
+    Rays,
+)
+from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.method import Method
-from lsqfront_server.engine.model import Model
+from lsqfront_server.engine.model import Model, norm
 
 SMALL = 200
 """Up to this many unknowns, dense linear algebra beats setting up anything else."""
 LARGE = 1000
 """Beyond this many unknowns, sparse QR beats dense QR, and iteration can beat a full factor."""
-FULL_FACTOR_UP_TO = 5000
-"""Up to this many unknowns a full factor is quicker than running LSQR to rounding level."""
+FULL_FACTOR_UP_TO, KKT_FACTOR_UP_TO = 15_000, 5000
+"""Up to this many unknowns a full factor takes under a minute, with no constraints or some."""
 
 
 @dataclass(frozen=True)
@@ -31,70 +43,119 @@ class Case:
         return any(isinstance(operator, kinds) for operator in self.model.operators())
 
     @property
+    def has_bounds(self) -> bool:
+        return self.model.bounds is not None
+
+    @property
+    def is_bounded_curve(self) -> bool:
+        """Whether a long, stiff curve has bounds, on which a guessed face settles too slowly."""
+        return (
+            self.has_bounds
+            and self.model.size > LARGE
+            and any(isinstance(op, Differences) and op.order > 1 for op in self.model.operators())
+        )
+
+    @property
     def is_small(self) -> bool:
         return self.model.size <= SMALL
+
+    @property
+    def has_wide_term(self) -> bool:
+        """Whether a stored matrix with a full or small AAᵀ has fewer rows than columns."""
+        model = self.model
+        return not self.is_small and any(
+            term.rows < model.size
+            and (
+                term.is_dense
+                or (term.is_sparse_matrix and (term.rows < LARGE or self.is_tangled()))
+            )
+            for term in model.terms
+        )
+
+    @property
+    def has_sparse_constraints(self) -> bool:
+        return bool(self.model.constraints) and not self.model.is_mostly_dense
+
+    @property
+    def has_tangled_constraints(self) -> bool:
+        return self.model.size > LARGE and self.model.has_tangled_constraints
+
+    @property
+    def ignores_constants(self) -> bool:
+        """Whether each row adds up to zero, as in a graph's Laplacian or incidence matrix."""
+        parts, size = self.model.parts, self.model.size
+        return (
+            not self.is_small
+            and all(part.is_sparse_matrix for part in parts)
+            and all(
+                norm(part.matrix @ np.ones(size)) <= 1e-12 * norm(part.matrix.data)
+                for part in parts
+            )
+        )
 
     @property
     def has_dense_term(self) -> bool:
         return any(term.is_dense for term in self.model.terms)
 
-    @property
-    def is_mostly_dense(self) -> bool:
-        """Whether a quarter or more of the stacked rows were given as dense arrays."""
-        parts = self.model.parts
-        stored = sum(part.operator.entries for part in parts if part.is_dense)
-        return 4 * stored >= self.model.size * sum(part.rows for part in parts)
-
     def is_tangled(self, beyond: int = LARGE) -> bool:
         return self.model.size > beyond and self.model.is_tangled
 
     @property
+    def has_dear_factor(self) -> bool:
+        """Whether even several runs of LSQR to rounding level should come before a factor."""
+        beyond = KKT_FACTOR_UP_TO if self.model.constraints else FULL_FACTOR_UP_TO
+        return self.is_tangled(beyond) or not self.can_factor
+
+    @cached_property
     def can_factor(self) -> bool:
-        """A wide blur or a projection on a large image would take minutes to factor."""
-        size = self.model.size
-        return size <= 20_000 or not any(
-            isinstance(operator, Convolution | Rays)
-            and operator.entries > 30 * size
-            and max(operator.grid) < size
-            for operator in self.model.operators()
-        )
+        return budget.can_factor(self.model)
 
 
 class Route(NamedTuple):
     name: str
-    path: str
-    """The module in `engine.methods` and its class, which is imported on first use."""
+    kind: str
+    """Its class, in the module of `engine.methods` that has its name. Imported on first use."""
     suits: Callable[[Case], bool] = lambda _: True
     keeps_bounds: bool = False
 
 
 ROUTES = (
-    Route("active-set", "active_set:ActiveSet", keeps_bounds=True),
-    Route("interior-point", "interior_point:InteriorPoint", keeps_bounds=True),
-    Route("riccati", "riccati:Riccati", lambda c: c.has(Dynamics)),
-    # Dense factors load no compiled kernels, so a small problem skips the other structure.
+    Route("channels", "SeparateChannels", lambda c: c.has(Channels), keeps_bounds=True),
     Route(
-        "spectral", "spectral:Spectral", lambda c: c.is_sweep and (c.is_small or c.has_dense_term)
+        "interior-point",
+        "interior_point:InteriorPoint",
+        lambda c: c.is_bounded_curve,
+        keeps_bounds=True,
     ),
-    Route("dense", "dense:Dense", lambda c: c.is_small),
-    Route("dct", "dct:CosineTransform", lambda c: c.has(GridDifferences)),
-    Route("multigrid", "multigrid:Multigrid", lambda c: c.has(GridDifferences)),
-    Route("banded", "banded:Banded", lambda c: c.has(Differences)),
+    Route("active-set", "ActiveSet", lambda c: c.has_bounds, keeps_bounds=True),
+    Route("interior-point", "InteriorPoint", lambda c: c.has_bounds, keeps_bounds=True),
+    Route("riccati", "Riccati", lambda c: c.has(Dynamics)),
+    Route("ridge", "Ridge", lambda c: c.has_wide_term or (c.is_sweep and c.is_tangled())),
+    # Dense factors load no compiled kernels, so a small problem skips the other structure.
+    Route("spectral", "Spectral", lambda c: c.is_sweep and (c.is_small or c.has_dense_term)),
+    Route("dense", "Dense", lambda c: c.is_small),
+    Route("dct", "CosineTransform", lambda c: c.has(GridDifferences)),
+    Route("multigrid", "Multigrid", lambda c: c.has(GridDifferences)),
+    Route("banded", "Banded", lambda c: c.has(Differences)),
     # A blur, a projection or a tangled pattern fills a factor in, so iteration goes first.
-    Route("lanczos", "lanczos:Lanczos", lambda c: c.is_sweep and c.has(Rays)),
-    Route("cg", "cg:ConjugateGradients", lambda c: c.has(Convolution, Rays) or c.is_tangled()),
-    Route("lsqr", "lsqr:LSQR", lambda c: c.is_tangled(FULL_FACTOR_UP_TO) or not c.can_factor),
+    Route("lanczos", "Lanczos", lambda c: c.has(Rays)),
+    Route("cg", "ConjugateGradients", lambda c: c.has(Convolution, Rays) or c.is_tangled()),
+    Route("cgls", "CGLS", lambda c: c.is_tangled() or c.has_tangled_constraints),
+    Route("lsqr", "LSQR", lambda c: c.has_dear_factor),
     # General factors, from the quickest to the sturdiest.
-    Route("cholesky", "cholesky:Cholesky", lambda c: c.can_factor),
-    Route("dense", "dense:Dense", lambda c: c.is_mostly_dense),
-    Route("kkt", "kkt:KKT", lambda c: c.can_factor),
-    Route("dense", "dense:Dense", lambda c: c.model.size <= LARGE),
-    Route("qr", "qr:SparseQR", lambda c: c.can_factor),
-    Route("dense", "dense:Dense", lambda c: c.can_factor),
+    Route("least-norm", "LeastNorm", lambda c: c.ignores_constants),
+    Route("cholesky", "Cholesky", lambda c: c.can_factor),
+    Route("least-norm", "LeastNorm", lambda c: c.can_factor and not c.has_sparse_constraints),
+    Route("dense", "Dense", lambda c: c.model.is_mostly_dense or c.is_tangled(SMALL)),
+    Route("qr", "SparseQR", lambda c: c.can_factor and c.is_tangled()),
+    Route("kkt", "KKT", lambda c: c.can_factor),
+    Route("dense", "Dense", lambda c: c.model.size <= LARGE),
+    Route("qr", "SparseQR", lambda c: c.can_factor),
+    Route("dense", "Dense", lambda c: c.can_factor),
     # Iteration, where no factor fits.
-    Route("cg", "cg:ConjugateGradients"),
-    Route("lsqr", "lsqr:LSQR"),
-    Route("lsmr", "lsqr:LSMR", lambda _: False),
+    Route("cg", "ConjugateGradients"),
+    Route("lsqr", "LSQR"),
+    Route("lsmr", "LSMR", lambda _: False),
 )
 """A method is tried at the first of its routes that suits the case, and may still decline."""
 _BY_NAME = {route.name: route for route in ROUTES}
@@ -104,14 +165,15 @@ def plan(model: Model, many: bool = False, forced: str | None = None) -> list[st
     """The names of the methods to try in turn. `many` says that a sweep follows."""
     if forced is not None:
         return [_checked(forced, model)]
-    case, has_bounds = Case(model, many), model.bounds is not None
-    routes = [route for route in ROUTES if route.keeps_bounds == has_bounds]
+    case = Case(model, many)
+    routes = [route for route in ROUTES if route.keeps_bounds or not case.has_bounds]
     return list(dict.fromkeys(route.name for route in routes if route.suits(case)))
 
 
 def build(name: str, model: Model) -> Method:
     """Prepares a method for a model, or raises `Unsuited`."""
-    kind = pkgutil.resolve_name(f"lsqfront_server.engine.methods.{_BY_NAME[name].path}")
+    module = f"lsqfront_server.engine.methods.{name.replace('-', '_')}"
+    kind = pkgutil.resolve_name(f"{module}:{_BY_NAME[name].kind}")
     method: Method = kind(model)
     return method
 
@@ -120,6 +182,6 @@ def _checked(name: str, model: Model) -> str:
     if name not in _BY_NAME:
         raise ProblemError(f"Unknown method {name!r}; the methods are {', '.join(_BY_NAME)}.")
     if model.bounds is not None and not _BY_NAME[name].keeps_bounds:
-        able = " or ".join(route.name for route in ROUTES if route.keeps_bounds)
+        able = " or ".join(plan(model))
         raise ProblemError(f"Method {name!r} cannot keep bounds; use {able}.")
     return name

@@ -14,6 +14,7 @@ from lsqfront.arrays import Array, Sparse
 
 _COMPILED_FROM = 50_000
 """Sparse entries from which a compiled loop repays loading it."""
+_DENSE_COMPILED_FROM = 200_000
 _CHUNK = 12_000
 """Dense entries handled at a time, so that the temporaries stay in cache."""
 
@@ -83,14 +84,12 @@ def product(matrix: Array | Sparse, x: Pair, transposed: bool = False) -> Pair:
     size = matrix.shape[transposed]
     if not x.high.any():
         return Pair.of(np.zeros(size))
-    if isinstance(matrix, np.ndarray):
-        high, low = _dense_product(matrix, x.high, transposed)
-    elif matrix.nnz < _COMPILED_FROM:
-        high, low = _sparse_product(matrix, x.high, transposed)
-    else:
+    is_dense = isinstance(matrix, np.ndarray)
+    if matrix.size >= (_DENSE_COMPILED_FROM if is_dense else _COMPILED_FROM):
         from lsqfront_server.engine.linalg import extended_kernels
 
         return Pair(*extended_kernels.product(matrix, x.high, x.low, transposed))
+    high, low = (_dense_product if is_dense else _sparse_product)(matrix, x.high, transposed)
     return Pair(*two_sum(high, low + (matrix.T if transposed else matrix) @ x.low))
 
 

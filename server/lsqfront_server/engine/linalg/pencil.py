@@ -2,42 +2,94 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import scipy.linalg
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
-from lsqfront.arrays import Array
+from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.model import EPS
+
+WEAK = 1e-3
+"""An eigenvalue below this share of the largest has lost digits that may matter."""
+PROBES = 8
+PROBE_CAUTION = 6.0
+"""Eight probes fall short by this factor once in 170,000 tries."""
 
 
 class Pencil:
-    """Columns Z with Zᵀ(aF + bS)Z diagonal, spanning all but the null space that F and S share."""
+    """Columns Z with Zᵀ(aF + bS)Z diagonal, spanning all but the null space that F and S share.
+
+    `values` has a row for each of F and S.
+    """
 
     def __init__(self, first: Array, second: Array) -> None:
         if _is_positive_diagonal(second):
-            self.vectors, self.first = _against_diagonal(first, second.diagonal())
-            self.second = np.ones(len(first))
+            self.vectors, values = _against_diagonal(first, second.diagonal())
+            self.values = np.array([values, np.ones(len(first))])
         elif _is_positive_diagonal(first):
-            self.vectors, self.second = _against_diagonal(second, first.diagonal())
-            self.first = np.ones(len(first))
+            self.vectors, values = _against_diagonal(second, first.diagonal())
+            self.values = np.array([np.ones(len(first)), values])
         else:
             balance = (np.trace(first) or 1.0) / (np.trace(second) or 1.0)
-            self.vectors, self.first = _against_definite(first, first + balance * second)
-            # Not 1 − first, which would cancel exactly where a large weight needs the digits.
-            self.second = np.maximum(np.sum(self.vectors * (second @ self.vectors), axis=0), 0)
+            self.vectors, values = _against_definite(first, first + balance * second)
+            others = (1 - values) / balance
+            # That difference cancels exactly where a large weight needs the digits.
+            weak = self.vectors[:, values > 1 - WEAK]
+            others[values > 1 - WEAK] = np.einsum("ij,ij->j", weak, second @ weak)
+            self.values = np.maximum([values, others], 0)
 
     def spectrum(self, first_weight: float, second_weight: float) -> Array:
-        return np.asarray(first_weight * self.first + second_weight * self.second)
+        return np.asarray(first_weight * self.values[0] + second_weight * self.values[1])
 
     def freedom(self, first_weight: float, second_weight: float, rows: int) -> float:
         """Rows − trace H for the first term, as a sum of terms that are never negative."""
-        reached = np.argsort(-self.first)[:rows]
-        second = second_weight * self.second[reached]
-        return (
-            rows
-            - len(reached)
-            + float(np.sum(second / (first_weight * self.first[reached] + second)))
-        )
+        first, second = self.values[:, np.argsort(-self.values[0])[:rows]]
+        shares = second_weight * second / (first_weight * first + second_weight * second)
+        return rows - len(shares) + float(shares.sum())
+
+
+class ProbedPencil(Pencil):
+    """The pencil of two matrices' Gram matrices, with an estimate of what is off the diagonal."""
+
+    def __init__(self, matrices: Sequence[Array | Sparse], grams: Sequence[Array]) -> None:
+        super().__init__(*grams)
+        noise = np.random.default_rng(0).standard_normal((self.vectors.shape[1], PROBES))
+        mixed = self.vectors @ noise
+        misses = [
+            self.vectors.T @ (matrix.T @ (matrix @ mixed)) - values[:, None] * noise
+            for matrix, values in zip(matrices, self.values, strict=True)
+        ]
+        self._row_squares = np.mean(np.square(misses), axis=2)
+
+    def coupling(self, weights: Array) -> float:
+        """A bound on ‖D^-½ (ZᵀHZ − D) D^-½‖, where D is the spectrum."""
+        inverse = 1 / self.spectrum(*weights)
+        return float(PROBE_CAUTION * weights @ np.sqrt(self._row_squares @ inverse * inverse.max()))
+
+
+class SharpPencil(Pencil):
+    """A pencil whose small eigenvalues come from the matrices A, and not from their squares.
+
+    An eigenvalue of AᵀA errs by ε, which hides singular values below √ε. So the vectors that A
+    shrinks are turned by an SVD of their images, and all that is off the diagonal is measured.
+    """
+
+    def __init__(self, matrices: Sequence[Array | Sparse], rough: Pencil) -> None:
+        self.vectors = rough.vectors.copy()
+        for matrix, values in zip(matrices, rough.values, strict=True):
+            if (weak := values < WEAK * values.max()).any():
+                triangle = np.linalg.qr(matrix @ self.vectors[:, weak], mode="r")
+                self.vectors[:, weak] = self.vectors[:, weak] @ np.linalg.svd(triangle)[2].T
+        grams = [image.T @ image for image in (matrix @ self.vectors for matrix in matrices)]
+        self.values = np.array([gram.diagonal() for gram in grams])
+        self._squares = [(gram - np.diag(gram.diagonal())) ** 2 for gram in grams]
+
+    def coupling(self, weights: Array) -> float:
+        """As for `ProbedPencil`."""
+        inverse = 1 / self.spectrum(*weights)
+        return float(weights @ np.sqrt([inverse @ squares @ inverse for squares in self._squares]))
 
 
 def _is_positive_diagonal(matrix: Array) -> bool:
@@ -46,19 +98,32 @@ def _is_positive_diagonal(matrix: Array) -> bool:
 
 def _against_diagonal(matrix: Array, diagonal: Array) -> tuple[Array, Array]:
     scale = diagonal[:, None] ** -0.5
-    values, vectors = scipy.linalg.eigh(matrix * scale * scale.T, driver="evd", overwrite_a=True)
-    return vectors * scale, np.maximum(values, 0)
+    values, vectors = scipy.linalg.eigh(_scaled(matrix, scale), driver="evd", overwrite_a=True)
+    vectors *= scale
+    return vectors, np.maximum(values, 0)
 
 
 def _against_definite(matrix: Array, total: Array) -> tuple[Array, Array]:
     """Pivoted Cholesky picks the variables on which `total` is definite."""
+    size = len(total)
     if not total.any():
-        return np.zeros((len(total), 0)), np.zeros(0)
+        return np.zeros((size, 0)), np.zeros(0)
     scale = np.where(total.diagonal() > 0, total.diagonal(), np.inf)[:, None] ** -0.5
-    factor, pivots, rank, _ = lapack.dpstrf(total * scale * scale.T, tol=10 * len(total) * EPS)
-    kept, upper = pivots[:rank] - 1, np.asfortranarray(factor[:rank, :rank])
-    reduced, _ = lapack.dsygst((matrix * scale * scale.T)[np.ix_(kept, kept)], upper)
-    values, rotation = scipy.linalg.eigh(reduced, lower=False, driver="evd", overwrite_a=True)
-    vectors = np.zeros((len(total), rank))
-    vectors[kept] = scipy.linalg.solve_triangular(upper, rotation, check_finite=False)
-    return vectors * scale, np.maximum(values, 0)
+    factor, pivots, rank, _ = lapack.dpstrf(
+        _scaled(total, scale), 10 * size * EPS, lower=True, overwrite_a=True
+    )
+    kept, lower = pivots[:rank] - 1, np.asfortranarray(factor[:rank, :rank])
+    chosen = _scaled(matrix[kept].take(kept, axis=1), scale[kept])
+    reduced, _ = lapack.dsygst(chosen, lower, lower=True, overwrite_a=True)
+    values, rotation = scipy.linalg.eigh(reduced, driver="evd", overwrite_a=True)
+    vectors = np.zeros((size, rank))
+    vectors[kept] = blas.dtrsm(1.0, lower, rotation, lower=True, trans_a=True, overwrite_b=True)
+    vectors *= scale
+    return vectors, values
+
+
+def _scaled(symmetric: Array, scale: Array) -> Array:
+    """Times a column of scales on both sides, in the layout that LAPACK takes without a copy."""
+    result = symmetric * scale
+    result *= scale.T
+    return np.asarray(result.T)

@@ -27,13 +27,17 @@ from lsqfront_server.engine.linalg.householder import (
 from lsqfront_server.engine.linalg.saddle import has_redundant_rows, leaves_x_free
 from lsqfront_server.engine.method import Method, Unsuited
 from lsqfront_server.engine.model import EPS, Model
+from lsqfront_server.engine.planner import SMALL
 from lsqfront_server.engine.weights import Weights
 
 MAX_WORK = 2e11
 """Rows × columns × the lesser of them: about 4,500 unknowns with twice as many rows."""
 MAX_ZEROS = 5e7
 """How many zeros of sparse matrices are worth storing."""
-PLAIN_CONDITION = 1e9
+PREDICTABLE_CONDITION = 1e9
+"""Below this, the condition number says how fast refinement converges."""
+PLAIN_CONDITION = 1e13
+"""Below this, the rank is full beyond doubt."""
 
 
 class Dense(Method):
@@ -52,9 +56,11 @@ class Dense(Method):
 
     def _builders(self, weights: Weights) -> Iterator[Callable[[], Attempt]]:
         if not self.model.constraints and not weights.is_limit:
-            if sum(term.rows for term in self.model.terms) >= self.model.size:
+            rows_in_all = sum(term.rows for term in self.model.terms)
+            if self.model.size <= min(rows_in_all, SMALL):  # Larger ones have met `cholesky`.
                 yield partial(Gram, self.model, weights)
-            yield partial(_plain, Rows(self.model, weights, dense=True, balance=False))
+            if rows_in_all >= self.model.size:
+                yield partial(_plain, Rows(self.model, weights, dense=True, balance=False))
         rows = Rows(self.model, weights, dense=True)
         yield partial(_pivoted, rows)
         if heavy := rows.heavy_terms():
@@ -87,7 +93,9 @@ def _plain(rows: Rows) -> Rounds:
         raise Unsuited("the matrix needs pivoting")
     fixed = np.arange(0)
     only = Round(saddle_for(rows, fixed, tier), factor, fixed, tier)
-    return Rounds(rows, [only], rows.model.size, condition)
+    if condition < PREDICTABLE_CONDITION:
+        return Rounds(rows, [only], rows.model.size, condition)
+    return Rounds(rows, [_tested(only)], rows.model.size)
 
 
 def _pivoted(rows: Rows) -> Rounds:

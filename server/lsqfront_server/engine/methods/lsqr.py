@@ -1,9 +1,8 @@
-"""Minimises Σ λₖ‖Aₖx − bₖ‖² subject to Cx = d by LSQR or LSMR on the stacked rows √λₖAₖ.
+"""Minimises Σ λₖ‖Aₖx − bₖ‖² subject to Cx = d by LSQR on the stacked rows √λₖAₖ.
 
-Paige and Saunders, ACM Transactions on Mathematical Software, 1982; Fong and Saunders, SIAM
-Journal on Scientific Computing, 2011. Both reach the least-norm minimiser from zero, so a start
-is ignored. Their own stopping rules say nothing of the error in x, so every run goes on to
-rounding level, and the error is bounded from a measured smallest singular value.
+Paige and Saunders, ACM Transactions on Mathematical Software, 1982. It reaches the least-norm
+minimiser from zero, so a start is ignored. Its own stopping rule says nothing of the error in x, so
+every run goes on to rounding level, and the error is bounded from a measured least singular value.
 """
 
 from __future__ import annotations
@@ -12,17 +11,12 @@ import math
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator, lsmr, lsqr
+from scipy.sparse.linalg import LinearOperator, lsqr
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg.budget import iteration_limit, require_room, traced_bytes
 from lsqfront_server.engine.linalg.feasible import Conflict, FeasibleSet
-from lsqfront_server.engine.linalg.products import (
-    Products,
-    error_within,
-    iteration_limit,
-    require_room,
-    traced_bytes,
-)
+from lsqfront_server.engine.linalg.products import Products, error_within
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
 from lsqfront_server.engine.weights import Weights
@@ -53,12 +47,6 @@ class LSQR(Method):
     @property
     def nbytes(self) -> int:
         return traced_bytes(self.model) + self.feasible.nbytes
-
-
-class LSMR(LSQR):
-    def run(self, matrix: LinearOperator, b: Array, limit: int) -> tuple[Array, int, float]:
-        result = lsmr(matrix, b, 0, BACKWARD_ERROR, BACKWARD_ERROR, conlim=0, maxiter=limit)
-        return result[0], result[2], result[5]
 
 
 class _Stacked:

@@ -1,0 +1,119 @@
+"""The least-norm minimiser of Σ λ‖Ax − b‖² for wide or rank-deficient terms, with no factor.
+
+With B the stacked rows, independent rows give x = Bᵀu with BBᵀu = b (Craig's method), and
+otherwise conjugate gradients on BᵀB reach the least-norm x from zero. Random probes first find the
+least singular value that is not zero, which turns a residual into a bound on the error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.ops import Matrix
+from lsqfront_server.engine.linalg.cg import Map, Outcome, PlainIteration, conjugate_gradients
+from lsqfront_server.engine.linalg.null_probes import probed_nullity
+from lsqfront_server.engine.linalg.products import Products
+from lsqfront_server.engine.linalg.stack import (
+    Found,
+    Stack,
+    StackSystem,
+    require_stackable,
+    rounding_bound,
+    worthwhile_steps,
+)
+from lsqfront_server.engine.method import Method, System, Unsuited
+from lsqfront_server.engine.model import Model, Part, dot, norm
+from lsqfront_server.engine.weights import Weights
+
+LEAST_EIGENVALUE = 1e-10
+"""Of the Gram matrix scaled to a unit diagonal. A smaller one may be the rounding error of zero."""
+
+
+class CGLS(Method):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        require_stackable(model)
+
+    def at(self, weights: Weights) -> System:
+        with np.errstate(all="ignore"):
+            stack = Stack(self.model, weights)
+            return _Probed(stack, worthwhile_steps(self.model, stack.size))
+
+
+class _Probed(StackSystem):
+    def __init__(self, stack: Stack, limit: int) -> None:
+        self._tall, self._limit = Products(Part("stack", Matrix(stack.tall))), limit
+        self._lengths, self._gains = stack.lengths, stack.lengths**-2.0
+        self._smallest: float | None = None
+        """The least eigenvalue that is not zero, of the Gram matrix scaled to a unit diagonal."""
+        super().__init__(
+            stack, probed_nullity(stack.tall, stack.lengths, self._towards_null_space, 2)
+        )
+
+    def find(self, b: Array, tol: float, polish: bool) -> Found:
+        assert self._smallest is not None
+        least = math.sqrt(self._smallest)
+        if self.nullity != 0:
+            return self._at_low_rank(b, tol, least * self._lengths.min())
+        return (self._by_rows if self.stack.is_wide else self._by_columns)(b, tol, least)
+
+    def _by_rows(self, b: Array, tol: float, least: float) -> Found:
+        def size(step: Array, u: Array) -> float:
+            squared = dot(u, b)  # ‖y‖², once u is near.
+            return least * norm(step * self._lengths) / squared**0.5 if squared > 0 else math.inf
+
+        run = self._run(np.zeros(b.size), lambda u: b - self._gram(u), size, tol)
+        y, unit = self._tall.quick.apply(run.x), norm(b / self._lengths) or 1.0
+        bound = run.error * norm(y) + unit * rounding_bound(1.0, least, norm(y) / unit, 0.0)
+        return Found(y, bound, 1 / least, run.x, run.iterations)
+
+    def _by_columns(self, b: Array, tol: float, least: float) -> Found:
+        unit = self._lengths.min()
+        run = self._run(
+            np.zeros(self.stack.size),
+            lambda y: -self._tall.gradient(y, b)[0],
+            lambda step, y: _ratio(step * self._lengths, y) / unit,
+            tol,
+        )
+        rounding = rounding_bound(1.0, least, norm(run.x * self._lengths), 1.0) / unit
+        return Found(run.x, run.error * norm(run.x) + rounding, 1 / least, None, run.iterations)
+
+    def _at_low_rank(self, b: Array, tol: float, least: float) -> Found:
+        """Scaling would change which minimiser has the least norm, so this has none."""
+        stack, peak = self.stack, self._lengths.max()
+        rows = Products(Part("stack", Matrix(stack.tall.T))) if stack.is_wide else self._tall
+        iteration = PlainIteration(
+            lambda y: rows.gradient(y)[0], lambda r: r, lambda y: -rows.gradient(y, b)[0], _ratio
+        )
+        start = np.zeros(rows.part.operator.shape[1])
+        run = conjugate_gradients(iteration, start, tol, least**2, self._limit)
+        bound = run.error * norm(run.x) + rounding_bound(peak, least, norm(run.x), 1.0)
+        return Found(run.x, bound, peak / least, None, run.iterations)
+
+    def _towards_null_space(self, probe: Array, share: float) -> Array:
+        lengths = self._lengths
+        unit = norm(probe * lengths)
+        outcome = self._run(
+            probe, lambda x: -self._gram(x), lambda step, _: norm(step * lengths) / unit, share
+        )
+        self._smallest = outcome.smallest
+        if outcome.out_of_iterations or not (self._smallest or 0.0) > LEAST_EIGENVALUE:
+            raise Unsuited("it is too ill-conditioned to iterate on")
+        return outcome.x
+
+    def _run(
+        self, start: Array, residual: Map, size: Callable[[Array, Array], float], tol: float
+    ) -> Outcome:
+        iteration = PlainIteration(self._gram, lambda r: self._gains * r, residual, size)
+        return conjugate_gradients(iteration, start, tol, self._smallest, self._limit)
+
+    def _gram(self, x: Array) -> Array:
+        return self._tall.gradient(x)[0]
+
+
+def _ratio(step: Array, x: Array) -> float:
+    return norm(step) / size if (size := norm(x)) else math.inf

@@ -1,0 +1,174 @@
+"""The least-norm minimiser of Σ λ‖Ax − b‖² for any shape and rank, by one Cholesky factor.
+
+Let T be the stacked rows or their transpose, whichever is tall. The factor is of TᵀT plus a shift
+a little above rounding, and refinement against T takes the shift back out (Riley, 1955). Rounding
+also puts null vectors into each step, so the null part of the result is then found and removed.
+The singular values that are not zero must be above about 1e-6 of the largest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.linalg import lapack
+
+from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.linalg.cholesky import NotDefinite, factorize
+from lsqfront_server.engine.linalg.null_probes import probed_nullity
+from lsqfront_server.engine.linalg.stack import (
+    Found,
+    Stack,
+    StackSystem,
+    require_stackable,
+    rounding_bound,
+)
+from lsqfront_server.engine.method import Method, System, Unsuited
+from lsqfront_server.engine.model import EPS, Model, norm
+from lsqfront_server.engine.weights import Weights
+
+SHIFT = 256 * EPS
+"""Relative to the norm of TᵀT."""
+DENSE_UP_TO = 1000
+"""A dense factor of this size is cheap, and gives the rank."""
+
+
+class LeastNorm(Method):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        require_stackable(model)
+
+    def at(self, weights: Weights) -> System:
+        with np.errstate(all="ignore"):
+            stack = Stack(self.model, weights)
+            try:
+                return _Shifted(stack)
+            except Unsuited:
+                if stack.lengths.max() < 16 * stack.lengths.min():
+                    raise
+            stack.balance()
+            return _Shifted(stack)
+
+
+class _Shifted(StackSystem):
+    def __init__(self, stack: Stack) -> None:
+        self._tall, self._wide = stack.tall, stack.tall.T
+        gram = _gram(stack)
+        self._shift = SHIFT * float(abs(gram).sum(axis=0).max())
+        self._triangle: Array | None = None
+        self._inverse = self._factor(gram, stack.model.memory_bytes)
+        probes = 2 if sp.issparse(stack.tall) else 4
+        nullity = probed_nullity(stack.tall, stack.lengths, self._towards_null_space, probes)
+        self._smallest = self._least_singular_value()
+        if not self._smallest**2 > self._shift:
+            raise Unsuited("it is too ill-conditioned for its shift")
+        super().__init__(stack, self._counted_nullity() if nullity is None else nullity)
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self._factor_bytes
+
+    def find(self, b: Array, tol: float, polish: bool) -> Found:
+        peak, u = self.stack.lengths.max(), None
+        share = min(tol / 4, 1e-13 if polish else 1.0)
+        if self.stack.is_wide:
+            reachable, slip = self._range_part(b, share * self._smallest / peak)
+            u = np.zeros(b.size)
+            y, bound = _refined(self._preimages(reachable, u), share)
+            bound, misfit = bound + slip / self._smallest, norm(b - reachable)
+        else:
+            fitted, bound = _refined(self._fits(b), share)
+            y, slip = self._range_part(fitted, share)
+            bound, misfit = bound + slip, norm(b - self._tall @ fitted)
+        bound += rounding_bound(peak, self._smallest, norm(y), misfit)
+        return Found(y, bound, peak / self._smallest, u)
+
+    def _range_part(self, vector: Array, share: float) -> tuple[Array, float]:
+        """The vector without its part in the null space of T, and a bound on the error."""
+        return (vector, 0.0) if self.nullity == 0 else _refined(self._splits(vector), share)
+
+    def _fits(self, b: Array) -> Iterator[tuple[Array, float]]:
+        """Ever better minimisers of ‖Tx − b‖, with bounds on the errors that T can see."""
+        x, misfit = np.zeros(self.stack.size), b
+        while True:
+            x = x + self._inverse(self._wide @ misfit)
+            earlier, misfit = misfit, b - self._tall @ x
+            yield x, norm(misfit - earlier) / self._smallest
+
+    def _preimages(self, b: Array, u: Array) -> Iterator[tuple[Array, float]]:
+        """Ever better least-norm solutions of Tᵀx = b, which must have one. `u` gathers x = Tu."""
+        x, misfit = np.zeros(self._tall.shape[0]), b
+        while True:
+            step = self._inverse(misfit)
+            u += step
+            x = x + self._tall @ step
+            misfit = b - self._wide @ x
+            yield x, norm(misfit) / self._smallest
+
+    def _splits(self, vector: Array) -> Iterator[tuple[Array, float]]:
+        """Splits the vector ever more exactly into a null vector of T and some Tᵀw."""
+        null, w = np.zeros(vector.size), np.zeros(self._tall.shape[0])
+        rest, image = vector, w
+        while True:
+            step = self._inverse(self._shift * rest - self._wide @ image)
+            null = null + step
+            w = w + self._tall @ self._inverse(rest - step)
+            rest, image = vector - null - self._wide @ w, self._tall @ null
+            yield vector - null, norm(rest) + norm(image) / self._smallest
+
+    def _towards_null_space(self, probe: Array, _: float) -> Array:
+        return probe - self._inverse(self._wide @ (self._tall @ probe))
+
+    def _least_singular_value(self) -> float:
+        """Of those that are not zero, by inverse iteration, with a margin."""
+        rows: Array = np.random.default_rng(1).standard_normal(self._tall.shape[0])
+        for _ in range(2):
+            columns = self._inverse(self._wide @ rows)
+            rows = self._tall @ self._inverse(columns / norm(columns))
+        return 0.5 / norm(rows)
+
+    def _factor(self, gram: Array | Sparse, memory_bytes: int) -> Callable[[Array], Array]:
+        size = gram.shape[0]
+        if sp.issparse(gram):
+            shifted = gram + self._shift * sp.eye_array(size)
+            factor = factorize(shifted, memory_bytes=memory_bytes)
+            self._factor_bytes = factor.nbytes
+            return factor.solve
+        gram.flat[:: size + 1] += self._shift
+        triangle, failed = lapack.dpotrf(gram.T, lower=True, overwrite_a=True)
+        if failed:
+            raise NotDefinite
+        self._triangle, self._factor_bytes = triangle, triangle.nbytes
+        return lambda vector: np.asarray(lapack.dpotrs(triangle, vector, lower=True)[0])
+
+    def _counted_nullity(self) -> int | None:
+        """The shift times the inverse keeps null vectors, and all but removes the others."""
+        if self._triangle is None:
+            return None
+        trace = self._shift * norm(lapack.dtrtri(self._triangle, lower=True)[0].ravel("K")) ** 2
+        return round(trace) if abs(trace - round(trace)) < 0.1 < trace else None
+
+
+def _gram(stack: Stack) -> Array | Sparse:
+    tall, size = stack.tall, stack.size
+    if isinstance(tall, np.ndarray):
+        return tall.T @ tall
+    lengths = np.diff(tall.indptr).astype(float)
+    if size > DENSE_UP_TO and lengths.max() ** 2 > 100 * tall.nnz:
+        raise Unsuited("a long row would fill in the normal equations")
+    if 40 * min(lengths @ lengths, size**2) > stack.model.memory_bytes:
+        raise Unsuited("the normal equations would not fit in memory")
+    gram = tall.T.tocsr() @ tall
+    return gram.toarray() if size <= DENSE_UP_TO else gram
+
+
+def _refined(steps: Iterator[tuple[Array, float]], share: float) -> tuple[Array, float]:
+    """The first vector whose bound is within this share of it, or has stopped falling."""
+    previous = math.inf
+    while True:
+        vector, bound = next(steps)
+        if bound <= share * norm(vector) or not bound < previous / 2:
+            return vector, bound
+        previous = bound

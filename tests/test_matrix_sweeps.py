@@ -1,0 +1,88 @@
+"""Sweeps of plain matrices share one decomposition, down to weights that AᵀA cannot resolve."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.sparse as sp
+
+import lsqfront as lf
+from lsqfront_server.engine.linalg.extended import Pair, product
+from tests.direct.common import differences
+from tests.direct.oracle import minimiser
+from tests.test_least_norm import integers, noise, scattered
+
+WEIGHTS = np.logspace(-12, 4, 9)
+CORE = scattered(3000, 1100)
+REPEATED = sp.hstack([CORE, CORE[:, :10]], format="csr")
+
+
+def ridge(A, b, row_weights=None):
+    size = lf.Term(lf.ops.Identity(A.shape[1]))
+    return lf.Problem({"fit": lf.Term(A, b, 1, row_weights), "size": size})
+
+
+def assert_within_its_error(point, expected):
+    assert point.status is lf.Status.SOLVED
+    assert np.linalg.norm(point.x - expected) <= (point.error + 1e-12) * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    "A",
+    [CORE, CORE.T, REPEATED, REPEATED.T, integers(0, 40, 300), scattered(100, 2000)],
+    ids=["tall", "wide", "repeated columns", "repeated rows", "dense", "few rows"],
+)
+def test_a_ridge_sweep_matches_the_filtered_spectrum(local, A):
+    b, roots = noise(A.shape[0]), np.linspace(0.5, 1, A.shape[0])
+    weighted = sp.diags_array(roots) @ sp.csr_array(A)
+    is_wide = A.shape[0] < A.shape[1]
+    tall = weighted.T if is_wide else weighted
+    values, vectors = scipy.linalg.eigh((tall.T @ tall).toarray(), driver="evd")
+    values, vectors = values[values > 1e-9], vectors[:, values > 1e-9]
+    pull = (roots * b if is_wide else tall.T @ (roots * b)) @ vectors
+    for point in local.sweep(ridge(A, b, roots**2), "size", WEIGHTS):
+        x = vectors @ (pull / (values + point.weights["size"]))
+        x = tall @ x if is_wide else x
+        assert point.method == "ridge"
+        assert_within_its_error(point, x)
+        assert point.costs["size"] == pytest.approx(x @ x)
+        assert point.costs["fit"] == pytest.approx(np.sum((weighted @ x - roots * b) ** 2))
+
+
+@pytest.mark.parametrize("weight", [1e-10, 1e-3, 10])
+def test_a_wide_ridge_fit_with_uneven_rows(local, weight):
+    A, u = sp.diags_array(np.logspace(0, -3, 1100)) @ CORE.T, noise(1100)
+    solution = local.solve(ridge(A, A @ (A.T @ u) + weight * u), {"size": weight})
+    assert solution.method == "ridge"
+    assert_within_its_error(solution, A.T @ u)
+
+
+def test_cross_validation_of_a_wide_fit_finds_the_least_score(local):
+    A = integers(1, 60, 250) * np.logspace(0, -6, 250)
+    b = A @ noise(250) + 3 * noise(60)
+    left, values, _ = np.linalg.svd(A, full_matrices=False)
+    weights = np.logspace(-4, 5, 2000)
+    shares = weights[:, None] / (values**2 + weights[:, None])
+    scores = np.sum((shares * (b @ left)) ** 2, axis=1) / shares.sum(axis=1) ** 2
+    chosen = local.choose(ridge(A, b), "size", lf.GCV())
+    assert chosen.weights["size"] == pytest.approx(weights[scores.argmin()], rel=0.1)
+
+
+@pytest.mark.parametrize("order", [0, 1, 2])
+def test_an_ill_posed_sweep_reaches_weights_far_below_rounding(local, order):
+    A, D, b = scipy.linalg.hilbert(16), differences(16, order).toarray(), noise(16)
+    problem = lf.Problem({"fit": lf.Term(A, b), "smooth": lf.Term(D)})
+    for point in local.sweep(problem, "smooth", [1e-20, 1e-15, 1e-8, 1, 1e15]):
+        penalty = D, np.zeros(len(D)), point.weights["smooth"], 1.0
+        assert point.method == "spectral"
+        assert_within_its_error(point, minimiser([(A, b, 1.0, 1.0), penalty]))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_large_dense_products_are_exact_on_integers(transposed, order):
+    random = np.random.default_rng(0)
+    matrix = random.integers(-(2**40), 2**40, (701, 333))
+    x = random.integers(-(2**40), 2**40, matrix.shape[not transposed])
+    found = product(np.asarray(matrix, float, order), Pair.of(1.0 * x), transposed)
+    exact = (matrix.T if transposed else matrix).astype(object) @ x.astype(object)
+    assert [int(a) + int(b) for a, b in zip(found.high, found.low, strict=True)] == list(exact)
