@@ -173,3 +173,18 @@ def test_a_large_uniform_fit_has_a_planted_answer(local, shape, psf):
             bend * gain**2 * np.sum(wave**2), rel=1e-5, abs=0
         )
         assert point.costs["size"] == pytest.approx(np.sum(expected**2))
+
+
+@pytest.mark.parametrize("shape", [(134, 3), (20, 21)])
+@pytest.mark.parametrize("tied", [False, True])
+def test_rounding_in_the_gradients_does_not_pass_for_a_pull_on_the_mean(local, shape, tied):
+    image, known = picture(shape) - 100, scattered(shape, 0.02)
+    differences = lf.ops.GridDifferences(shape, diagonals=True)
+    slopes = np.random.default_rng(4).standard_normal(differences.shape[0])
+    ties = {"tie": lf.Equality(constraint_rows("a tie", image.size), multipliers=False)}
+    problem = restore_image(image, known)
+    problem = problem.extended({"smooth": lf.Term(differences, slopes)}, ties if tied else {})
+    for weight in (1e8, 1e10, 1e12):
+        x = local.solve(problem, {"smooth": weight}).x
+        # Differences and ties ignore a constant, so the misfits sum to zero at any weight.
+        assert abs(np.mean((x - image)[known])) < 1e-8 * np.abs(x).max()

@@ -33,7 +33,8 @@ class Bordered:
             self._masses = np.minimum(equation.scale * equation.field.weights.ravel(), IMMOVABLE)
         self._target = equation.field.target.ravel()
         self._source = 0.0 if equation.source is None else equation.source.ravel()
-        self._inverse = invert(self._masses + self._harmless_mass())
+        lifted = self._masses + self._harmless_mass()
+        self._inverse, self._drift = invert(lifted), equation.source_rounding / lifted.mean()
         responses = np.array([self._inverse(row) for row in rows])
         inverse_schur, self._condition = _inverted(responses @ rows.T)
         self._lifts = inverse_schur @ responses
@@ -55,7 +56,7 @@ class Bordered:
         x = outcome.x
         misses = np.abs(sides - self._rows @ x) + 4 * EPS * norm(x)
         reaches = np.sqrt(np.einsum("ij,ij->i", self._lifts, self._lifts))
-        outcome.error += _relative(misses @ reaches[:, None], x) + EPS * self._condition
+        outcome.error += _relative(misses @ reaches[:, None] + self._drift, x) + EPS * self._condition
         if x is feasible and outcome.error + (moved := _relative(x - start, x)) <= tol:
             outcome.x, outcome.error = start, outcome.error + moved
         return outcome

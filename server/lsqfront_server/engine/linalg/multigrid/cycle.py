@@ -23,6 +23,7 @@ from lsqfront_server.engine.linalg.multigrid.slabs import over_slabs
 SWEEPS = (1, 1, 2)
 """Sweeps on each level; the last holds for all coarser ones. A hole whose edges follow those of
 the coarse cells looks too wide from there, and the extra sweeps damp the overshoot."""
+ONE_SLAB_UP_TO = 70_000
 
 
 class Cycle:
@@ -36,7 +37,7 @@ class Cycle:
             self._levels.append(_level(widths, stiffness, dtype))
         self.finest, self._width = self._levels[0], layout.shape[2]
         sweeps = itertools.chain(SWEEPS, itertools.repeat(SWEEPS[-1]))
-        self._visits = list(zip(self._levels, self._levels[1:], sweeps, strict=False))
+        self._visits = list(map(_visit, self._levels, self._levels[1:], sweeps))
         order = np.argsort([-axis.size for axis in widths], kind="stable")
         self._coarsest = [a[..., : widths[2].size].transpose(order) for a in self._levels[-1][:3]]
         links = _band_links([widths[axis] for axis in order], [stiffness[axis] for axis in order])
@@ -75,6 +76,18 @@ class Cycle:
             return step.astype(float).ravel()
 
         return apply
+
+
+def _visit(level: Level, coarse: Level, sweeps: int) -> tuple[Level, Level, int]:
+    """A small image is viewed as one slab, since starting a slab costs as much as a short row."""
+    if level.mass.shape[1] > 1 or level.mass.size > ONE_SLAB_UP_TO:
+        return level, coarse, sweeps
+    return _as_one_slab(level), _as_one_slab(coarse), sweeps
+
+
+def _as_one_slab(level: Level) -> Level:
+    mass, residual, step, inverses = (cells.swapaxes(0, 1) for cells in level[:4])
+    return Level(mass, residual, step, inverses, level.rows, level.slabs, level.columns)
 
 
 def _is_coarsest(sides: list[int]) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from lsqfront.arrays import Array, frozen
 from lsqfront_server.engine.linalg.extended import two_product
+from lsqfront_server.engine.model import EPS, norm
 
 IMMOVABLE = 1e40
 """A mass that holds its cell to rounding, whatever the neighbours do."""
@@ -63,11 +64,23 @@ class Equation:
     scale: float
     source: Array | None = None
 
+    @property
+    def mean_mass(self) -> float:
+        return self.scale * self.field.total / self.field.target.size
+
+    @cached_property
+    def source_rounding(self) -> float:
+        """How far the source may be off along one smooth unit vector. No residual shows that."""
+        source = self.source
+        return 0.0 if source is None else 4 * EPS * norm(source.ravel()) / math.sqrt(source.size)
+
     def guess(self) -> Array:
         """The data where they have weight enough to hold x, and otherwise their mean."""
         field = self.field
-        is_light = self.scale * field.total < 1e-3 * field.target.size
-        return np.full(field.target.shape, field.mean) if is_light else field.target
+        if self.mean_mass >= 1e-3:
+            return field.target
+        rough_mean = np.einsum("ijk,ijk", field.weights / field.total, field.target)
+        return np.full(field.target.shape, rough_mean)
 
 
 class Sums(NamedTuple):

@@ -43,7 +43,8 @@ class GridIteration(Iteration):
         self._field, self._scale, self._is_coarsened = field, scale, False
         # With next to no mass, rounding in the residual would swamp the mean of x. The mean then
         # comes from Σw(target − x) = 0, and CG is deflated so as to leave that sum alone.
-        self.floats = scale * field.total < 0.01 * self._cells / max(self._shape) ** 2
+        self.floats = equation.mean_mass < 0.01 / max(self._shape) ** 2
+        self._drift = 0.0 if self.floats else equation.source_rounding / equation.mean_mass
         if self.floats:
             self._shares = np.zeros_like(self._r)
             np.divide(field.weights, field.total, out=self._unpadded(self._shares))
@@ -58,9 +59,10 @@ class GridIteration(Iteration):
             self._unit *= max(typical, 1e-100)
             balance, fit, _, size, _ = self._measure()
         self._x_norm = math.sqrt(size)
-        self._noise = EPS * math.sqrt(fit / self._field.total * self._cells) if self.floats else 0
+        self._noise = self._drift / self._unit
         self._shift = balance / self._field.total if self.floats else 0.0
         if self.floats:
+            self._noise = EPS * math.sqrt(fit / self._field.total * self._cells)
             self._r -= (balance * self._scale) * self._shares
         if not self._is_coarsened:
             self._cycle.coarsen(self.floats)

@@ -11,7 +11,9 @@ from lsqfront_server.engine.linalg.multigrid import passes
 from lsqfront_server.engine.linalg.multigrid.band import REACHES
 from lsqfront_server.engine.linalg.multigrid.slabs import over_slabs
 
-SHORT_ROW = 48
+SHORT_ROW = 200
+FEW_SLABS = 32
+"""Too few to share among threads."""
 
 
 class GridLayout:
@@ -32,6 +34,9 @@ class GridLayout:
             self._order.insert(0, self._order.pop(longest))
         elif self._given[-1] < min(SHORT_ROW, max(self._given) / 2):
             self._order.append(self._order.pop(longest))
+        outer = [self._given[axis] for axis in self._order[:-1]]
+        if outer and outer[0] < min(FEW_SLABS, outer[-1] / 2):
+            self._order[:2] = self._order[1::-1]
         self.sides = [self._given[axis] for axis in self._order]
         *outer, width = self.sides
         slabs, rows, *_ = *outer, 1, 1

@@ -68,7 +68,8 @@ def relax(
     _, residual, step, inverses, slabs, rows, columns = level
     count, height, _, half = inverses.shape
     last = 4 * sweeps - 2 if upward else 2 * sweeps
-    size = 4 * sweeps  # A power of two, so that masking a slab's number finds its place.
+    # A power of two, so that masking a slab's number finds its place.
+    size = 4 * sweeps if count > 1 else 1
     values = np.zeros((2, size, height + 2, half + 2 * MARGIN), step.dtype)
     sources = np.empty((2, size, height, half), step.dtype)
     # Where all columns are alike, their width and conductance need no loads.

@@ -73,9 +73,9 @@ class GridSolver:
         return outcome, multipliers
 
     def _precision(self, equation: Equation) -> type:
-        mean_mass = equation.scale * equation.field.total / equation.field.target.size
         is_short = max(self._layout.shape) <= SINGLE_PRECISION_SPAN
-        return np.float32 if is_short or mean_mass > SINGLE_PRECISION_SPAN**-2 else np.float64
+        is_held = equation.mean_mass > SINGLE_PRECISION_SPAN**-2
+        return np.float32 if is_short or is_held else np.float64
 
     def _descend(
         self, equation: Equation, start: Array | None, tol: float, smallest: float, precision: type

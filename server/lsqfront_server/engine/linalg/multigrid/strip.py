@@ -91,7 +91,8 @@ class _Half:
 
     def eliminate(self, equation: Equation) -> None:
         _load(*self._given(equation), self.band.masses, self.x)
-        self._add_source(equation, self.x)
+        if equation.source is not None:
+            self.x[: self._owned] += self._own(equation.source)
         self.band.eliminate(0, self._outer)
         self.band.forward(0, self._outer, self.x)
 
@@ -100,7 +101,9 @@ class _Half:
         self.band.backward(0, self._outer, self.x)
         fit, size = _pull_of_masses(*self._given(equation), self.x, self.step, whole_x)
         roughness = self.band.add_flows(self._owned, self.x, self.step)
-        self._add_source(equation, self.step)
+        if equation.source is not None:
+            self.step[: self._owned] += (source := self._own(equation.source))
+            self.step[: self._owned] += EPS * np.abs(source)  # Its rounding, at its worst.
         self.band.forward(0, self._outer, self.step)
         return Sums(fit, roughness, size)
 
@@ -118,10 +121,8 @@ class _Half:
             equation.scale,
         )
 
-    def _add_source(self, equation: Equation, pull: Array) -> None:
-        if equation.source is not None:
-            source = equation.source.ravel()[:: -1 if self._is_far else 1]
-            pull[: self._owned] += source[: self._owned]
+    def _own(self, cells: Array) -> Array:
+        return cells.ravel()[:: -1 if self._is_far else 1][: self._owned]
 
 
 def _links_of_a_layer(layout: GridLayout) -> Array:
