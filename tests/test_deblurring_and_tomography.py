@@ -50,11 +50,19 @@ def check(problem, point):
 
 def test_a_deblurring_sweep(solver):
     problem = lf.models.restore_image(convolve(scene((49, 55)), SLANTED), psf=SLANTED)
-    points = list(solver.sweep(problem, "smooth", np.logspace(-4, 4, 25)))
+    points = list(solver.sweep(problem, "smooth", np.logspace(-4, 4, 25), method="cg"))
     for point in points[::6]:
         check(problem, point)
-    assert {point.method for point in points} == {"cg"}
     assert max(point.iterations for point in points) < 60
+
+
+@pytest.mark.parametrize(("weight", "method"), [(0.1, "cg"), (1e-7, "cholesky")])
+def test_a_motion_blur_is_factored_where_iteration_would_crawl(local, weight, method):
+    psf = np.eye(9) / 9
+    problem = lf.models.restore_image(convolve(scene((120, 111)), psf), psf=psf)
+    solution = local.solve(problem, {"smooth": weight})
+    check(problem, solution)
+    assert solution.method == method
 
 
 @pytest.mark.parametrize("boundary", ["mirror", "nearest", "wrap", "constant"])
@@ -126,6 +134,15 @@ def test_a_tomography_sweep(solver, angles, method, term, fixed):
     for point in points:
         check(problem, point)
     assert method in {point.method for point in points}
+
+
+@pytest.mark.parametrize(("turn", "method"), [(80, "lanczos"), (180, "cg")])
+def test_one_weight_on_a_scan_of_a_limited_turn(local, turn, method):
+    degrees = np.linspace(0, turn, 40, endpoint=False)
+    problem = lf.models.tomography(radon(scene((40, 40)), degrees, False).T, degrees, (40, 40))
+    solution = local.solve(problem, {"smooth": 10})
+    check(problem, solution)
+    assert solution.method == method
 
 
 @pytest.mark.parametrize("center", [None, 55.5, 50.3])

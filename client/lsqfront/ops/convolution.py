@@ -27,7 +27,7 @@ PAD_MODES: dict[str, Any] = {
 
 def fft_workers(size: int) -> int:
     """Threads for one transform: small ones lose more by sharing than they gain."""
-    return -1 if size >= 200_000 else 1
+    return -1 if size >= 60_000 else 1
 
 
 def filtered(values: Array, gains: Array, periods: tuple[int, ...] | None = None) -> Array:
@@ -85,18 +85,18 @@ class Convolution(Operator):
         padded = np.zeros(self._padded_shape)
         padded[self._inside] = x.reshape(self.grid)
         for axis, margin in enumerate(self._margins):
-            layers = np.moveaxis(padded, axis, 0)
+            layers = padded.swapaxes(axis, 0)
             layers[margin[0]] = layers[margin[1]]
-        return filtered(padded, self._spectra[0])[self._inside].ravel()
+        return self._convolved(padded)[self._inside].ravel()
 
     def adjoint(self, y: Array) -> Array:
         if np.iscomplexobj(y):
             return self.adjoint(y.real) + 1j * self.adjoint(y.imag)
         padded = np.zeros(self._padded_shape)
         padded[self._inside] = y.reshape(self.grid)
-        padded = filtered(padded, self._spectra[1])
+        padded = self._convolved(padded, backwards=True)
         for axis, margin in enumerate(self._margins):
-            layers = np.moveaxis(padded, axis, 0)
+            layers = padded.swapaxes(axis, 0)
             for outside, source in zip(*margin, strict=True):
                 layers[source] += layers[outside]
         return padded[self._inside].ravel()
@@ -135,12 +135,15 @@ class Convolution(Operator):
         np.add.at(wrapped, np.ix_(*places), self.kernel)
         return np.asarray(scipy.fft.rfftn(wrapped))
 
+    def _convolved(self, padded: Array, backwards: bool = False) -> Array:
+        return filtered(padded, self._spectra[backwards])
+
     @property
     def _reach(self) -> list[tuple[int, int]]:
         """How far an output looks back and ahead along each axis."""
         return [((taps - 1) // 2, taps // 2) for taps in self.kernel.shape]
 
-    @property
+    @cached_property
     def _inside(self) -> tuple[slice, ...]:
         pairs = zip(self.grid, self._reach, strict=True)
         return tuple(slice(back, back + size) for size, (back, _) in pairs)

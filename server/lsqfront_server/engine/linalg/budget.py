@@ -9,15 +9,19 @@ import numpy as np
 from lsqfront.ops import Convolution, Matrix, Rays
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import Model
+from lsqfront_server.engine.weights import Weights
 
 PATIENCE = 100.0
 """The seconds of iteration after which a solve is taken to be out of reach."""
 QUICK_FACTOR = 5.0
 """A factor of fewer seconds is always worth trying."""
-STORED_ENTRY, UNKNOWN, ITERATION = 1e-9, 5e-8, 1e-4
+BLUR_SET_UP = 0.07
+"""The seconds that CG takes on even a small blur."""
+SHORTEST_TRIAL = 30
+STORED_ENTRY, UNKNOWN, ITERATION = 7e-10, 4e-8, 2e-4
 """The seconds that each adds to one iteration."""
-DENSE_PRODUCT, SPARSE_PRODUCT, ORDERING = 4e-11, 2e-9, 2e-6
-"""The seconds of one multiplication in BLAS, of one in forming AᵀA, and to order one unknown."""
+DENSE_PRODUCT, SPARSE_PRODUCT, ANALYSIS = 4e-11, 2e-9, 8e-8
+"""The seconds for a multiplication in BLAS, for one in forming AᵀA, and for an entry of that."""
 
 
 def traced_bytes(model: Model) -> int:
@@ -34,13 +38,29 @@ def require_room(model: Model) -> None:
 
 def iteration_seconds(model: Model) -> float:
     stored = sum(op.entries for op in model.operators() if isinstance(op, Matrix | Rays))
-    return STORED_ENTRY * stored + UNKNOWN * model.size + ITERATION
+    passes = 2 if _blurs(model) else 1  # Its transforms take as long as all the rest.
+    return STORED_ENTRY * stored + passes * (UNKNOWN * model.size + ITERATION)
 
 
-def iteration_limit(model: Model, is_limit: bool) -> int:
-    """When to give up. A limit of the weights gets less, being often singular or nearly so."""
-    affordable = max(PATIENCE / (iteration_seconds(model) + 1e-3), 2000)
-    return int(min(affordable / (40 if is_limit else 1), 50 * model.size + 200))
+def trial_iterations(model: Model, is_sweep: bool) -> float:
+    """How long CG's probe may run before a factor would have been quicker; 0 if it always is."""
+    if not can_factor(model):
+        return math.inf
+    seconds = factor_seconds(model)
+    if _blurs(model) and seconds < BLUR_SET_UP * (3 if is_sweep else 1):
+        return 0
+    # The solve takes twice as many as the probe, and a sweep takes several solves.
+    return max(seconds / iteration_seconds(model) / (6 if is_sweep else 3), SHORTEST_TRIAL)
+
+
+def iteration_limit(model: Model, weights: Weights | None = None) -> int:
+    """When to give up, which is sooner at weights that often leave x all but undetermined."""
+    affordable = max(PATIENCE / (iteration_seconds(model) + 1e-3), 3000)
+    if weights is not None:
+        used = [term for term, weight in zip(model.terms, weights.values, strict=True) if weight]
+        is_bare = all(isinstance(term.operator, Convolution | Rays) for term in used)
+        affordable /= 40 if weights.is_limit else 20 if is_bare else 1
+    return int(min(affordable, 50 * model.size + 200))
 
 
 def can_factor(model: Model) -> bool:
@@ -58,11 +78,16 @@ def factor_seconds(model: Model) -> float:
     """For the normal equations, whose factor is taken to be full unless a blur sets its pattern."""
     size, operators = model.size, [part.operator for part in model.parts]
     gram = sum(op.entries**2 / max(op.shape[0], 1) for op in operators if _is_sparse(op))
-    products = size**3 / 3
-    blurs = [op for op in model.operators() if isinstance(op, Convolution)]
+    products, pattern = size**3 / 3, min(size**2, gram)
+    blurs = _blurs(model)
     if blurs and not any(isinstance(op, Rays) for op in model.operators()):
         products = min(products, max(map(_dissection_products, blurs)))
-    return DENSE_PRODUCT * products + SPARSE_PRODUCT * gram + ORDERING * size
+        pattern = min(pattern, 2 * sum(blur.entries for blur in blurs))
+    return DENSE_PRODUCT * products + SPARSE_PRODUCT * gram + ANALYSIS * (pattern + 20 * size)
+
+
+def _blurs(model: Model) -> list[Convolution]:
+    return [op for op in model.operators() if isinstance(op, Convolution)]
 
 
 def _is_sparse(operator: object) -> bool:

@@ -71,6 +71,7 @@ class PlainIteration(Iteration):
     ) -> None:
         self._product, self._precondition = product, precondition
         self._residual, self._relative_error = residual, relative_error
+        self._p = self._correction = self._spare = np.zeros(0)
 
     def restart(self, x: Array) -> None:
         residual = self._residual(x)
@@ -79,10 +80,14 @@ class PlainIteration(Iteration):
 
     def precondition(self) -> tuple[float, float]:
         self._z = self._precondition(self._r)
-        # The size needs only a rough x, and a restart measures it afresh.
-        if self._steps in (1, 2, 4, 8) or self._steps % 16 == 15:
-            self._x = self.corrected()
-        return dot(self._r, self._z), self._unit * self._relative_error(self._z, self._x)
+        energy = dot(self._r, self._z)
+        # A restart measures the size afresh, so a long run may follow it roughly.
+        if self._steps < 8 or self._steps % 8 == 0 or not energy > 0:
+            if self._steps in (1, 2, 4) or (self._steps and self._steps % 8 == 0):
+                self._x = self.corrected()
+            self._measured = energy, self._unit * self._relative_error(self._z, self._x)
+            return self._measured
+        return energy, self._measured[1] * math.sqrt(energy / self._measured[0])
 
     def turn(self, beta: float) -> float:
         if self._steps:
@@ -97,8 +102,7 @@ class PlainIteration(Iteration):
         if self._steps:
             self._correction += np.multiply(self._p, alpha, out=self._spare)
         else:
-            self._correction: Array = alpha * self._p
-            self._spare: Array = np.empty_like(self._p)
+            self._correction, self._spare = alpha * self._p, np.empty_like(self._p)
         self._r -= np.multiply(self._q, alpha, out=self._spare)
         self._steps += 1
 
@@ -247,7 +251,7 @@ def _descend(
         energy, size = iteration.precondition()
         if energy <= iteration.reach**2 * first:
             return 0.0
-        if lanczos.steps % 64 == 0 and lanczos.is_singular():
+        if lanczos.steps % (8 if lanczos.steps < 256 else 64) == 0 and lanczos.is_singular():
             return None  # H is singular to working precision, so going on would never end.
         beta = energy / before
         # The few smooth modes that fill ‖z‖ can cancel by chance, which rᵀz cannot.

@@ -26,8 +26,8 @@ from lsqfront.ops.grid import GridDifferences
 from lsqfront_server.engine.linalg.cg import Map
 from lsqfront_server.engine.method import Unsuited
 
-NARROWEST, WIDEST = 16, 48
-"""An end is twice as wide as the blur, within these bounds; a corner costs its sixth power."""
+NARROWEST, WIDEST = {1: 48, 2: 16, 3: 10}, 48
+"""Bounds on the width of an end, by dimension. An image's corner costs the sixth power of it."""
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,17 @@ class _Zone:
     period: int = 0
     """The length of its Fourier transform; 0 where it has a boundary."""
 
-    def couplings(self, taps: int, boundary: str) -> Sparse:
+    @property
+    def count(self) -> int:
+        """The cells that differ in their couplings. Those of a periodic zone are all alike."""
+        return 1 if self.period else len(self.window)
+
+    def couplings(self, taps: int, boundary: str, widest: int) -> Sparse:
         """Entry [(a, b), (i, k)] counts the outputs at which tap a reads cell i and b reads i + k.
 
-        The offset k runs from 1 − `self.taps`. All cells of a periodic zone are alike.
+        The offset k runs from 1 − `widest`.
         """
-        count, offsets = 1 if self.period else len(self.window), 2 * self.taps - 1
+        count, offsets = self.count, 2 * widest - 1
         a, b = np.indices((taps, taps)).reshape(2, -1, 1)
         if self.period:
             own, other, is_kept = 0 * a, a - b, a >= 0
@@ -59,7 +64,7 @@ class _Zone:
             own, other = (read[np.arange(side) + taps - 1 - tap] for tap in (a, b))
             is_kept = (np.minimum(own, other) >= 0) & (np.maximum(own, other) < count)
         pairs = np.broadcast_to(a * taps + b, own.shape)[is_kept]
-        places = (own * offsets + other - own + self.taps - 1)[is_kept]
+        places = (own * offsets + other - own + widest - 1)[is_kept]
         return sp.csr_array((np.ones(pairs.size), (pairs, places)), (taps**2, count * offsets))
 
 
@@ -78,6 +83,9 @@ class _Patch:
     def nbytes(self) -> int:
         return sum(gram.nbytes for _, gram in self._grams) + self.window.nbytes
 
+    def windowed(self, image: Array) -> Array:
+        return np.multiply(image[self.cells], self.window, dtype=np.float32)
+
     def gains(self, weights: Array) -> Array:
         """H⁻¹ of a patch that is periodic on every axis."""
         spectrum = sum(w * gram for w, (_, gram) in zip(weights, self._grams, strict=True) if w)
@@ -89,7 +97,9 @@ class _Patch:
         band = np.zeros((len(first), max(d.max() for d, _ in self._grams) + 1), first.dtype)
         for weight, (diagonals, gram) in zip(weights, self._grams, strict=True):
             if weight:
-                band[:, diagonals if len(diagonals) < band.shape[1] else slice(None)] += weight * gram
+                band[:, diagonals if len(diagonals) < band.shape[1] else slice(None)] += (
+                    weight * gram
+                )
         try:
             factor = cholesky_banded(band.T, overwrite_ab=True, lower=True, check_finite=False)
         except LinAlgError:
@@ -112,35 +122,35 @@ class _Patch:
     def _gram(self, filters: list[Convolution]) -> tuple[Array, Array]:
         """Which diagonals of the lower band a term fills, and their entries as columns."""
         zones = [self._zones[axis] for axis in self._order]
-        periodic, bounded = zones[: len(self.periods)], zones[len(self.periods) :]
-        shape = [n for z in zones for n in (1 if z.period else len(z.window), 2 * z.taps - 1)]
-        stencils = np.reshape(sum(self._stencils(one) for one in filters), shape)
-        # Axes: offsets along the periodic zones, then the cells and the offsets of the others.
-        cut, end = 2 * len(periodic), 2 * len(zones)
-        stencils = stencils.transpose(*range(cut), *range(cut, end, 2), *range(cut + 1, end, 2))
+        kernels = [one.kernel.transpose(self._order) for one in filters]
+        widest = np.max([kernel.shape for kernel in kernels], axis=0).tolist()
+        pairs = zip(kernels, filters, strict=True)
+        stencils = reduce(np.add, [_stencils(k, f.boundary, zones, widest) for k, f in pairs])
+        offsets, periodic = [np.arange(1 - taps, taps) for taps in widest], len(self.periods)
         distances = np.zeros(1, int)
-        for zone in bounded:
-            offsets = np.arange(1 - zone.taps, zone.taps)
-            distances = np.add.outer(distances * len(zone.window), offsets).ravel()
+        for zone, steps in zip(zones[periodic:], offsets[periodic:], strict=True):
+            distances = np.add.outer(distances * zone.count, steps).ravel()
         stencils = stencils.reshape(-1, distances.size)
         used = np.flatnonzero((distances == 0) | ((distances > 0) & stencils.any(axis=0)))
         diagonals, places = np.unique(distances[used], return_inverse=True)
         merge = sp.csr_array((np.ones(used.size), (used, places)), (distances.size, diagonals.size))
-        gram = (stencils @ merge).reshape(*(2 * zone.taps - 1 for zone in periodic), -1)
-        for axis, zone in reversed(list(enumerate(periodic))):
-            count = zone.period // 2 + 1 if axis == len(periodic) - 1 else zone.period
-            turns = np.outer(np.arange(count), np.arange(1 - zone.taps, zone.taps)) / zone.period
-            gram = np.moveaxis(np.tensordot(np.exp(-2j * np.pi * turns), gram, (1, axis)), 0, axis)
-        return diagonals, (gram if bounded else gram.real.clip(0)).reshape(-1, diagonals.size)
+        gram = (stencils @ merge).reshape(*map(len, offsets[:periodic]), -1)
+        for axis, period in reversed(list(enumerate(self.periods))):
+            frequencies = np.arange(period // 2 + 1 if axis == periodic - 1 else period) / period
+            phases = np.exp(-2j * np.pi * np.outer(frequencies, offsets[axis]))
+            gram = np.moveaxis(np.tensordot(phases, gram, (1, axis)), 0, axis)
+        gram = gram.real.clip(0) if periodic == len(zones) else gram
+        return diagonals, gram.reshape(-1, diagonals.size)
 
-    def _stencils(self, one: Convolution) -> Array:
-        """Its Gram matrix, with an axis for the cell and offset of each zone, periodic first."""
-        kernel = one.kernel.transpose(self._order)
-        pairs = np.kron(kernel, kernel)
-        for axis, taps in zip(self._order, kernel.shape, strict=True):
-            couplings = self._zones[axis].couplings(taps, one.boundary)
-            pairs = (couplings.T @ pairs.reshape(taps**2, -1)).T
-        return np.asarray(pairs)
+
+def _stencils(kernel: Array, boundary: str, zones: list[_Zone], widest: list[int]) -> Array:
+    """A filter's Gram matrix, by the periodic zones' offsets, the others' cells, their offsets."""
+    pairs, shape = np.kron(kernel, kernel), []
+    for zone, taps, reach in zip(zones, kernel.shape, widest, strict=True):
+        pairs = pairs.reshape(taps**2, -1).T @ zone.couplings(taps, boundary, reach)
+        shape += [zone.count, 2 * reach - 1]
+    cut, end = 2 * sum(zone.period > 0 for zone in zones), len(shape)
+    return pairs.reshape(shape).transpose(*range(cut), *range(cut, end, 2), *range(cut + 1, end, 2))
 
 
 class Edges:
@@ -161,29 +171,29 @@ class Edges:
     def factors(self, weights: Array) -> list[Array]:
         return [patch.factor(weights) for patch in self._patches]
 
-    def inverse(self, weights: Array, factors: list[Array], scale: float) -> Map:
-        """M⁻¹, in single precision. The factors are for about `weights / scale`."""
+    def inverse(self, weights: Array, factors: list[Array], scale: float, unit: float) -> Map:
+        """`unit` × M⁻¹, worked in single precision. The factors are for about `weights / scale`."""
         middle, inside = self._middle, tuple(map(slice, self._grid))
         gains = middle.gains(weights) if middle else np.zeros(0)
 
         def apply(residual: Array) -> Array:
-            image = residual.reshape(self._grid).astype(np.float32)
+            image = residual.reshape(self._grid)
             if middle:
-                result = filtered(image * middle.window, gains, middle.periods)[inside]
+                result = filtered(middle.windowed(image), gains, middle.periods)[inside]
                 result *= middle.window
             else:
-                result = np.zeros_like(image)
+                result = np.zeros(self._grid, np.float32)
             for patch, factor in zip(self._patches, factors, strict=True):
-                local = patch.solve(factor, patch.window * image[patch.cells] / scale)
-                result[patch.cells] += patch.window * local
-            return result.ravel()
+                local = patch.solve(factor, patch.windowed(image))
+                result[patch.cells] += patch.window * local / scale
+            return np.multiply(result, unit, dtype=float).ravel()
 
         return apply
 
 
 def edge_costs(grid: tuple[int, ...], blurs: list[Convolution]) -> tuple[float, float]:
     """The multiplications in `Edges.factors`, and the entries of the bands and the set-up."""
-    if len(grid) > 3 or len({blur.boundary == "wrap" for blur in blurs}) > 1:
+    if len(grid) not in NARROWEST or len({blur.boundary == "wrap" for blur in blurs}) > 1:
         return math.inf, math.inf
     axes = _zones(grid, blurs)
     products, entries = 0.0, float(max(max(blur.kernel.shape) ** 3 for blur in blurs))
@@ -201,7 +211,7 @@ def _zones(grid: tuple[int, ...], blurs: list[Convolution]) -> list[list[_Zone]]
     axes = []
     for axis, side in enumerate(grid):
         taps = max(2, *(blur.kernel.shape[axis] for blur in blurs))
-        width = min(max(2 * taps + 2, NARROWEST), WIDEST)
+        width = min(max(int(1.6 * taps) + 2, NARROWEST[len(grid)]), WIDEST)
         if any(blur.boundary == "wrap" for blur in blurs):
             axes.append([_Zone(side, taps, slice(None), np.ones(side), side)])
         elif side <= width:

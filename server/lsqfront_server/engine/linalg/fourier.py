@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import scipy.fft
@@ -35,10 +35,10 @@ from lsqfront_server.engine.linalg.products import SAMPLES, Products
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Model, norm
 
-SINGLE_PRECISION_UP_TO = 1e8
-"""The condition number of M up to which it is applied in float32, which is twice as quick."""
-EDGE_REACH = 1.6
-"""Factors of the edges serve weights within this factor; at 3 they would double the iterations."""
+EDGES_UP_TO = 1e8
+"""The condition number of M up to which `Edges`, which works in float32, is of use."""
+CLOSE_REACH, LOOSE_REACH = 1.6, 3.0
+"""Factors of the edges serve weights this far off, which at 3 doubles the iterations."""
 HOLE = 0.25
 """A cell lies in a hole if the readings cover it less than this share of the average."""
 
@@ -53,6 +53,14 @@ def grid_of(model: Model) -> tuple[int, ...] | None:
     return next((g for g in grids if math.prod(g) == model.size), None) if is_wide else None
 
 
+def cosine_filtered(gains: Array, x: Array) -> Array:
+    """Multiplies each cosine wave of a flat x by its gain. The gains have the grid's shape."""
+    options = {"norm": "ortho", "workers": fft_workers(x.size)}
+    waves = scipy.fft.dctn(x.reshape(gains.shape), **options)
+    waves *= gains
+    return np.asarray(scipy.fft.idctn(waves, overwrite_x=True, **options)).ravel()
+
+
 class Fourier:
     def __init__(self, model: Model, grid: tuple[int, ...], terms: list[Products]) -> None:
         self._model, self._grid, self._terms = model, grid, terms
@@ -62,8 +70,8 @@ class Fourier:
         self._strengths = np.array([term.strength for term in terms])
         self._is_local = np.array([isinstance(t.core, GridDifferences | Identity) for t in terms])
         self._edges: Edges | None = None
-        self._edge_factors: Nearby[list[Array]] = Nearby(EDGE_REACH, capacity=16)
-        self._hole_cycles: Nearby[Map | None] = Nearby(MULTIGRID_REACH, capacity=8)
+        self._edge_factors: Nearby[list[Array]] = Nearby(capacity=16)
+        self._hole_cycles: Nearby[Map | None] = Nearby(capacity=8)
         self._conditions: dict[bytes, float] = {}
 
     @property
@@ -77,32 +85,33 @@ class Fourier:
         if not condition < 1e13:
             raise Unsuited("some waves are all but invisible to every term")
         spectrum = self._combined(self._stiffened(weights))
-        unit = float(spectrum.max())  # At this scale, float32 can hold H and its inverse.
-        gains = unit / spectrum
-        is_mild = float(gains.max()) < SINGLE_PRECISION_UP_TO
-        gain = norm(gains.ravel()) / math.sqrt(gains.size) / unit
+        gains = 1 / spectrum
+        peak, gain = float(spectrum.max()), norm(gains.ravel()) / math.sqrt(gains.size)
         local, wide = (weights * self._peaks @ side for side in (self._is_local, ~self._is_local))
-        if is_mild and (edges := self._edges_if_quicker(local, wide)):
-            strengths = weights * self._strengths / unit
-            factors, scale, slack = self._edge_factors.at(strengths, edges.factors)
-            kind, core = "edges", edges.inverse(strengths, factors, scale)
-        else:
-            kind, core, slack = "cosine", self._cosine(gains, is_mild), 1.0
+        core: Map = partial(cosine_filtered, gains)
+        kind, slack = "cosine", 1.0
+        if peak * gains.max() < EDGES_UP_TO and (edges := self._edges_if_quicker(local, wide)):
+            strengths = weights * self._strengths / peak  # So float32 can hold H and its inverse.
+            is_cheap = self._edge_seconds < 3 * iteration_seconds(self._model)
+            reach = CLOSE_REACH if is_cheap else LOOSE_REACH
+            factors, scale, slack = self._edge_factors.at(strengths, reach, edges.factors)
+            kind, core = "edges", edges.inverse(strengths, factors, scale, 1 / peak)
         fill = None
         if local < wide:
-            fill, fill_scale, _ = self._hole_cycles.at(weights, self._new_hole_cycle)
+            fill, fill_scale, _ = self._hole_cycles.at(
+                weights, MULTIGRID_REACH, self._new_hole_cycle
+            )
 
         def apply(residual: Array) -> Array:
-            step = np.multiply(core(residual), 1 / unit, dtype=float)
+            step = core(residual)
             if fill is not None:
                 step[self._holes] += fill(residual[self._holes]) / fill_scale
             return step
 
-        def root(vector: Array) -> Array:
-            return self._cosine(np.sqrt(spectrum), is_mild=False)(vector)
-
         least = max(100 * EPS * condition, 1e-12)
-        yield Preconditioner(kind, apply, root, gain, self._means, least, slack=slack)
+        yield Preconditioner(
+            kind, apply, partial(_root, spectrum), gain, self._means, least, slack=slack
+        )
 
     def _stiffened(self, weights: Array) -> Array:
         """Weights with enough smoothing to blunt projections from too few angles.
@@ -130,17 +139,6 @@ class Fourier:
             self._conditions[key] = spectrum.max() / spectrum.min() if spectrum.all() else math.inf
         return self._conditions[key]
 
-    def _cosine(self, gains: Array, is_mild: bool) -> Map:
-        gains = gains.astype(np.float32 if is_mild else float)
-        options = {"norm": "ortho", "overwrite_x": True, "workers": fft_workers(gains.size)}
-
-        def apply(residual: Array) -> Array:
-            waves = scipy.fft.dctn(residual.reshape(self._grid).astype(gains.dtype), **options)
-            waves *= gains
-            return np.asarray(scipy.fft.idctn(waves, **options)).ravel()
-
-        return apply
-
     def _spectrum(self, term: Products) -> Array:
         """The diagonal of the term's AᵀWA in the cosine basis, or an estimate."""
         core = term.core
@@ -155,8 +153,8 @@ class Fourier:
 
     def _edges_if_quicker(self, local: float, wide: float) -> Edges | None:
         # Measured: the cosine transform's iterations grow as the cube root of the blur's lead.
-        spared = 37 * (wide / max(local, 1e-6 * wide)) ** (1 / 3) - 20
-        seconds = self._edge_seconds * (1 if self._edges else 3)
+        spared = 37 * (wide / max(local, 1e-6 * wide)) ** (1 / 3) - 13
+        seconds = self._edge_seconds * (1 if self._edges else 2.5)
         if spared * iteration_seconds(self._model) < seconds:
             return None
         self._edges = self._edges or Edges(self._grid, [term.core for term in self._terms])
@@ -176,7 +174,7 @@ class Fourier:
             return math.inf
         products, entries = edge_costs(self._grid, blurs)
         fits = 100 * entries < self._model.memory_bytes
-        return DENSE_PRODUCT * products + 0.004 if fits else math.inf
+        return DENSE_PRODUCT * products + 0.003 if fits else math.inf
 
     @cached_property
     def _coverage(self) -> Array:
@@ -209,6 +207,10 @@ class Fourier:
             if share:
                 matrix = matrix + share * term.part.gram[self._holes][:, self._holes]
         return multigrid_cycle(matrix) if matrix.diagonal().all() else None
+
+
+def _root(spectrum: Array, vector: Array) -> Array:
+    return cosine_filtered(np.sqrt(spectrum), vector)
 
 
 def _blur_spectrum(blur: Convolution) -> Array:

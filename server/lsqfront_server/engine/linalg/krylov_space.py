@@ -16,9 +16,9 @@ from lsqfront_server.engine.linalg.cg import Map
 from lsqfront_server.engine.model import EPS, dot, norm
 
 GROUP = 32
-LEANING = 1e-11
+LEANING = 1e-10
 """The most that is let pass. A smaller relative residual takes a `correction`."""
-KERNELS_FROM = 1_000_000
+KERNELS_FROM = 300_000
 """A basis of fewer entries stays in the cache, and all of it is used at every step."""
 
 
@@ -26,13 +26,13 @@ class KrylovSpace:
     """An orthonormal basis in which K is tridiagonal, grown from b as far as it is needed."""
 
     def __init__(self, b: Array, capacity: int) -> None:
-        self._length = norm(b)
+        self.length = norm(b)
         self._vectors = np.zeros((capacity + 1, b.size))  # Unwritten rows take no memory.
         self._sums = np.zeros((capacity // GROUP + 1, b.size))
         self._signs = np.random.default_rng(0).choice([-1.0, 1.0], capacity)
-        self._vectors[0] = b / (self._length or 1.0)
+        self._vectors[0] = b / (self.length or 1.0)
         self._diagonal, self._beside = np.zeros(capacity), np.zeros(capacity)
-        self.steps, self.capacity = 0, capacity if self._length else 0
+        self.steps, self.capacity = 0, capacity if self.length else 0
 
     @property
     def nbytes(self) -> int:
@@ -61,7 +61,7 @@ class KrylovSpace:
         """u in the first vectors of the basis, and the norm that its residual should have."""
         if not steps:
             return np.zeros(0), 0.0
-        y = self._solved(weight, np.eye(1, steps)[0] * self._length)
+        y = self._solved(weight, np.eye(1, steps)[0] * self.length)
         return y, float(abs(self._beside[steps - 1] * y[-1]))
 
     def correction(self, weight: float, steps: int, residual: Array) -> Array:

@@ -58,16 +58,20 @@ def log_ratios(weights: Array, others: Array) -> Array:
 class Nearby(Generic[Built]):
     """The latest few results of a dear set-up, each of which serves the weights near its own."""
 
-    def __init__(self, reach: float, capacity: int) -> None:
-        self._reach = reach
+    def __init__(self, capacity: int) -> None:
         self.kept: deque[tuple[Array, Built]] = deque(maxlen=capacity)
 
-    def at(self, weights: Array, build: Callable[[Array], Built]) -> tuple[Built, float, float]:
-        """A result, the factor from its weights to these, and the slack in that factor."""
+    def at(
+        self, weights: Array, reach: float, build: Callable[[Array], Built]
+    ) -> tuple[Built, float, float]:
+        """A result, the factor from its weights to these, and the slack in that factor.
+
+        It was built for weights whose ratios are within a factor of `reach` of these.
+        """
         options = [(log_ratios(weights, own), built) for own, built in self.kept]
         if options:
             ratios, built = min(options, key=lambda option: np.ptp(option[0]))
-            if np.ptp(ratios) <= math.log(self._reach):
+            if np.ptp(ratios) <= math.log(reach):
                 slack = math.exp(np.ptp(ratios) / 2)
                 return built, math.exp(ratios.min()) * slack, slack
         self.kept.append((weights, build(weights)))
@@ -100,7 +104,7 @@ class Algebraic:
 
     def __init__(self, model: Model, terms: list[Products]) -> None:
         self._model, self._terms = model, terms
-        self._cycles: Nearby[Map] = Nearby(MULTIGRID_REACH, capacity=3)
+        self._cycles: Nearby[Map] = Nearby(capacity=3)
         self.nbytes = 0
 
     def at(self, weights: Array) -> Iterator[Preconditioner]:
@@ -118,12 +122,15 @@ class Algebraic:
             return
         # Scaled by its diagonal, H has an eigenvalue no larger than a constant vector's quotient.
         quotient = (weights @ self._constant_costs) / total.sum()
-        if not (1e3 * EPS < quotient < 0.01 or self._has_bare_regions(weights, total)):
+        is_stiff = 1e3 * EPS < quotient < (1e-3 if self._model.is_tangled else 0.01)
+        if not (
+            is_stiff or (self._has_bare_regions(weights, total) and not self._model.is_tangled)
+        ):
             yield plain
             return
         if quotient > 1e-3:
             yield replace(plain, patience=DIAGONAL_TRIAL)
-        cycle, scale, slack = self._cycles.at(weights, self._new_cycle)
+        cycle, scale, slack = self._cycles.at(weights, MULTIGRID_REACH, self._new_cycle)
         noise = np.random.default_rng(0).standard_normal(total.size)
         yield replace(
             plain,
@@ -157,7 +164,16 @@ class Algebraic:
         return np.array([sums.sum() for sums in self._row_sums])
 
     def _new_cycle(self, weights: Array) -> Map:
-        pairs = zip(weights, self._model.terms, strict=True)
-        matrix: Sparse = sum(w * part.gram for w, part in pairs if w)
+        matrix: Sparse = sum(
+            weights[k] * self._coupled(k) for k in np.flatnonzero(weights).tolist()
+        )
         self.nbytes = 100 * matrix.nnz
         return multigrid_cycle(matrix)
+
+    def _coupled(self, index: int) -> Sparse:
+        """A term's Gram matrix, or its diagonal where a random pattern would defeat multigrid."""
+        term = self._terms[index]
+        is_differencing = abs(self._row_sums[index]).sum() < 1e-3 * term.diagonal.sum()
+        if is_differencing or not self._model.is_tangled:
+            return term.part.gram
+        return sp.diags_array(term.diagonal, format="csr")

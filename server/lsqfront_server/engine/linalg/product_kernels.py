@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -200,3 +199,16 @@ def add_differences(x: Array, span: int, stride: int, weight: float, out: Array)
             for k in range(earlier.size):
                 ahead[k] += weight * (later[k] - earlier[k])
     return cost
+
+
+@_compiled(types.void(types.intp, types.intp, types.intp[::1], _VALUES, _VALUES, _OUT))
+def add_shifted(first: int, stop: int, shifts: Array, taps: Array, x: Array, out: Array) -> None:
+    """out[i] += Σ taps[k] × x[i + shifts[k]], for a multiple of four taps."""
+    for start in range(first, stop, 1024):
+        sums = out[start : min(start + 1024, stop)]
+        for k in range(0, taps.size, 4):
+            a, b = x[start + shifts[k] :], x[start + shifts[k + 1] :]
+            c, d = x[start + shifts[k + 2] :], x[start + shifts[k + 3] :]
+            of_a, of_b, of_c, of_d = taps[k], taps[k + 1], taps[k + 2], taps[k + 3]
+            for i in range(sums.size):
+                sums[i] += of_a * a[i] + of_b * b[i] + of_c * c[i] + of_d * d[i]

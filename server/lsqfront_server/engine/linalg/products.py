@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from lsqfront.ops import Diagonal, Identity, Matrix, Operator, Scaled
 from lsqfront.ops.convolution import Convolution
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
-from lsqfront_server.engine.linalg.blur_gram import BlurGram
 from lsqfront_server.engine.model import Model, Part, Targets, dot
 
 if TYPE_CHECKING:
@@ -23,6 +23,12 @@ if TYPE_CHECKING:
 
 KERNELS_FROM = 100_000
 """An operator with fewer entries is multiplied quickly enough without threads or numba."""
+CELLS_FROM = 10_000
+"""The same for a grid."""
+FEW_TAPS = 125
+"""Up to this many, a blur is quicker tap by tap than by Fourier transforms."""
+BLUR_GRAM_FROM = 150_000
+"""On fewer cells, its extra transforms along the faces cost more than it saves."""
 SAMPLES = 16
 
 
@@ -66,7 +72,7 @@ class Products:
         if self._sparse_rows is not None:
             total = np.zeros(x.size) if total is None else total
             return total, self._sparse_rows.add_gradient(total, weight, x, target)
-        is_plain = target is None and row_weights is None and operator.entries >= KERNELS_FROM
+        is_plain = target is None and row_weights is None and x.size >= CELLS_FROM
         if isinstance(operator, GridDifferences) and is_plain and not operator.diagonals:
             total = np.zeros(x.size) if total is None else total
             return total, _add_differences(operator.grid, total, weight, x)
@@ -79,6 +85,10 @@ class Products:
         """AᵀW(Ax − b) as a new array, and the cost."""
         return self.add_gradient(None, 1.0, x, target, False)
 
+    def cost(self, x: Array, target: Array | None) -> float:
+        misfit = self._misfit(x, target)
+        return dot(misfit, self.part.weigh(misfit))
+
     def samples(self) -> Iterator[Array]:
         """Random vectors whose covariance is AᵀWA."""
         random, weights = np.random.default_rng(0), self.part.row_weights
@@ -89,7 +99,7 @@ class Products:
     @cached_property
     def diagonal(self) -> Array:
         """The diagonal of AᵀWA; to within about a third where the entries are not at hand."""
-        if isinstance(self.core, Matrix | Identity | Diagonal):
+        if isinstance(self.core, Matrix | Identity | Diagonal | GridDifferences):
             matrix = self.core.values if isinstance(self.core, Matrix) else self.core.to_sparse()
             weights = self.part.weight_diagonal()
             return self.factor**2 * np.asarray(weights @ matrix**2)
@@ -98,10 +108,26 @@ class Products:
     @cached_property
     def quick(self) -> Multiplier:
         """The products of A, without W."""
-        return self._symmetric_rays or self._sparse_rows or self.part.operator
+        return self._symmetric_rays or self._sparse_rows or self._direct_blur or self.part.operator
+
+    @cached_property
+    def _direct_blur(self) -> Multiplier | None:
+        blur, cells = self.part.operator, self.core.shape[1]
+        if (
+            not isinstance(blur, Convolution)
+            or cells < CELLS_FROM
+            or blur.entries > FEW_TAPS * cells
+        ):
+            return None
+        from lsqfront_server.engine.linalg.blur_products import DirectBlur
+
+        return DirectBlur(blur.grid, blur.kernel, blur.boundary)
+
+    def _misfit(self, x: Array, target: Array | None) -> Array:
+        return self.quick.apply(x) if target is None else self.quick.apply(x) - target
 
     def _by_misfit(self, x: Array, target: Array | None) -> tuple[Array, float]:
-        misfit = self.quick.apply(x) if target is None else self.quick.apply(x) - target
+        misfit = self._misfit(x, target)
         pull = self.part.weigh(misfit)
         return self.quick.adjoint(pull), dot(pull, misfit)
 
@@ -139,14 +165,24 @@ class Products:
         return SparseRows(self.part.matrix, self.part.row_weights)
 
     @cached_property
-    def _blur_gram(self) -> BlurGram | None:
+    def _blur_gram(self) -> Callable[[Array], Array] | None:
         blur = self.part.operator
         if not isinstance(blur, Convolution) or self.part.row_weights is not None:
             return None
-        is_large = all(
-            side >= 12 * taps for side, taps in zip(blur.grid, blur.kernel.shape, strict=True)
-        )
-        return BlurGram(blur) if is_large else None
+        is_narrow = (np.array(blur.grid) >= 16 * np.array(blur.kernel.shape)).all()
+        if not is_narrow or blur.shape[1] < BLUR_GRAM_FROM:
+            return None
+        from lsqfront_server.engine.linalg.blur_products import BlurGram
+
+        return BlurGram(blur)
+
+
+_SHARED: WeakKeyDictionary[Model, list[Products]] = WeakKeyDictionary()
+
+
+def products_of(model: Model) -> list[Products]:
+    """One for each term, shared by all who work on the model, so that set-up is done once."""
+    return _SHARED.setdefault(model, [Products(part) for part in model.terms])
 
 
 def weighted_gradient(
@@ -158,7 +194,7 @@ def weighted_gradient(
 ) -> tuple[Array, Array]:
     """Σ λAᵀW(Ax − b), and the costs of the terms that have any weight, as some must."""
     total, costs = None, np.zeros(len(terms))
-    for index in np.flatnonzero(weights):
+    for index in np.flatnonzero(weights).tolist():
         target = targets.terms[index] if targets else None
         total, costs[index] = terms[index].add_gradient(total, weights[index], x, target, is_rough)
     assert total is not None

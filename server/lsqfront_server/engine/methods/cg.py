@@ -22,15 +22,13 @@ from lsqfront_server.engine.linalg.flattened import Flattened, flat_directions
 from lsqfront_server.engine.linalg.fourier import Fourier, grid_of
 from lsqfront_server.engine.linalg.preconditioning import Algebraic, Preconditioner
 from lsqfront_server.engine.linalg.probes import Probes
-from lsqfront_server.engine.linalg.products import Products, error_within, weighted_gradient
+from lsqfront_server.engine.linalg.products import error_within, products_of, weighted_gradient
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
-from lsqfront_server.engine.model import EPS, Model, Targets, dot, norm
+from lsqfront_server.engine.model import EPS, Model, Targets, norm
 from lsqfront_server.engine.weights import Weights
 
 OVERSHOOT = 0.2
 """A start that fails goes this far below the tolerance, which spares its neighbours."""
-SHORTEST_TRIAL = 30
-"""The iterations that a probe gets, however quick a factor would be."""
 
 
 class ConjugateGradients(Method):
@@ -39,7 +37,7 @@ class ConjugateGradients(Method):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         budget.require_room(model)
-        self.terms = [Products(part) for part in model.terms]
+        self.terms = products_of(model)
         self.feasible = FeasibleSet(model)
         grid = grid_of(model)
         self.preconditioners = (
@@ -60,10 +58,7 @@ class ConjugateGradients(Method):
         if weights.is_limit and self.feasible.rows and math.inf in weights.values:
             raise Unsuited("it cannot find the multipliers at an infinite weight")
         # Where the first tier alone fixes x, the later ones have no say.
-        return _Iterated(self, tiers[0], budget.iteration_limit(self.model, weights.is_limit))
-
-    def gram_product(self, term: int, x: Array) -> Array:
-        return self.terms[term].gradient(x)[0]
+        return _Iterated(self, tiers[0], budget.iteration_limit(self.model, weights))
 
     @property
     def nbytes(self) -> int:
@@ -93,8 +88,8 @@ class _Iterated(System):
             return Answer(np.zeros(start.size), math.inf, conflicts=conflict.rows)
         if moved is not start and self._model.relative_error(moved - start, start) > 100 * EPS:
             start = moved
-        self._prepare(self._limit if goal.is_forced else self._trial(goal))
-        smallest, limit = self._smallest, min(self._limit, 4 * self._inverse.patience)
+        self._prepare(goal)
+        smallest, limit = self._smallest, self._limit
         latest: list[Array] = []
         means = [np.mean(diagonal) for diagonal in self._inverse.diagonals]
         magnified = np.max(self._inverse.gain) * np.max(self._weights * means) / smallest
@@ -125,9 +120,7 @@ class _Iterated(System):
         gradient, costs = latest
         assert answer.x is not None
         for index in set(range(len(costs))) - set(self._used):
-            part = self._model.terms[index]
-            misfit = part.misfit(answer.x, targets.terms[index])
-            costs[index] = dot(misfit, part.weigh(misfit))
+            costs[index] = self._method.terms[index].cost(answer.x, targets.terms[index])
         answer.costs = costs
         if self._model.constraints:
             answer.multipliers = self._feasible.multipliers(-self._unit * gradient)
@@ -144,18 +137,16 @@ class _Iterated(System):
     def _precondition(self, residual: Array) -> Array:
         return self._feasible.project(self._inverse.apply(residual))
 
-    def _trial(self, goal: Goal) -> int:
-        """The iterations of a probe beyond which a factor would be quicker."""
-        if not budget.can_factor(self._model):
-            return self._limit
-        worth = budget.factor_seconds(self._model) / budget.iteration_seconds(self._model)
-        # The solve takes twice as many as the probe, and a sweep takes several solves.
-        return int(min(max(worth / (3 if goal.polish else 8), SHORTEST_TRIAL), self._limit))
-
-    def _prepare(self, limit: int) -> None:
+    def _prepare(self, goal: Goal) -> None:
         """Takes the first preconditioner that a probe here or nearby finds sound."""
         if self._smallest:
             return
+        trial = (
+            math.inf if goal.is_forced else budget.trial_iterations(self._model, not goal.polish)
+        )
+        if not trial:
+            raise Unsuited("a factor is quicker")
+        limit = int(min(trial, self._limit))
         for inverse in self._method.preconditioners.at(self._weights):
             self._inverse: Preconditioner = inverse
             self._scales = np.sqrt(inverse.gain) if isinstance(inverse.gain, np.ndarray) else None

@@ -1,4 +1,4 @@
-"""Minimises ‖Ax − b‖² + λ xᵀRx at every λ from one Krylov space, where A holds too few rays.
+"""Minimises ‖Ax − b‖² + λ xᵀRx at every λ from one Krylov space, where A holds rays.
 
 R is a sum of grid differences and the identity, so the cosine transform inverts it. The minimiser
 is x = R⁺Aᵀu with (K + λ)u = b and K = AR⁺Aᵀ. A Lanczos basis of K is the same for every λ, so the
@@ -12,19 +12,19 @@ bound on ‖e‖. So the check needs no estimate of the condition number.
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import scipy.fft
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Identity
-from lsqfront.ops.convolution import fft_workers
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
 from lsqfront_server.engine.linalg.budget import require_room, traced_bytes
+from lsqfront_server.engine.linalg.fourier import cosine_filtered
 from lsqfront_server.engine.linalg.krylov_space import KrylovSpace
-from lsqfront_server.engine.linalg.products import Products, error_within
+from lsqfront_server.engine.linalg.products import Products, error_within, products_of
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, dot, norm
 from lsqfront_server.engine.weights import Weights
@@ -33,8 +33,12 @@ MAX_STEPS = 3000
 """Each step is orthogonalised against all the earlier ones, so their cost is quadratic."""
 STRIDE = 10
 """Steps between looks at the residual."""
-WEAK_UP_TO = 0.5
-"""With λR stronger than this, in units of `ray_strength`, conjugate gradients are quicker."""
+FEW_RAYS, MOST_RAYS = 0.8, 3.0
+"""For each cell. Between these, CG is quicker unless some directions are missing."""
+WEAK_UP_TO = 0.002
+"""With λR stronger than this, in units of `ray_strength`, one solve is quicker by CG."""
+EVEN_FROM = 0.7
+"""The `evenness` of beams that turn through 150°. Any less, and CG has no good preconditioner."""
 
 
 class Lanczos(Method):
@@ -44,15 +48,16 @@ class Lanczos(Method):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         require_room(model)
-        self.terms = [Products(part) for part in model.terms]
+        self.terms = products_of(model)
         rays = [k for k, term in enumerate(self.terms) if isinstance(term.core, Rays)]
         if len(rays) != 1 or model.constraints:
             raise Unsuited("it needs one term of rays, and no constraints")
         self.fit = rays[0]
         fit = self.terms[self.fit]
         assert isinstance(fit.core, Rays)
-        self.grid = fit.core.grid
-        if not 0 < fit.observed_rows <= 0.8 * model.size:
+        self.rays = fit.core
+        density = fit.observed_rows / model.size
+        if not 0 < density <= MOST_RAYS or (density > FEW_RAYS and self.evenness >= EVEN_FROM):
             raise Unsuited("there are enough rays to precondition")
         self.pencil: _Pencil | None = None
         self._last_shares = np.zeros(len(self.terms))
@@ -74,8 +79,21 @@ class Lanczos(Method):
             raise Unsuited("the weights are too far apart")
         return _Shifted(self, self.pencil, weight)
 
-    def gram_product(self, term: int, x: Array) -> Array:
-        return self.terms[term].gradient(x)[0]
+    @cached_property
+    def ray_strength(self) -> float:
+        """About the length of a ray, and more the fewer they are."""
+        fit = self.terms[self.fit]
+        scarcity = self.model.size / fit.observed_rows - 0.5
+        return fit.strength * self.rays.entries / fit.part.rows * scarcity
+
+    @cached_property
+    def evenness(self) -> float:
+        """1 where the rays run in all directions alike, and 0 where some direction has none."""
+        spans = self.rays.ends - self.rays.starts
+        directions = spans / np.linalg.norm(spans, axis=1, keepdims=True).clip(1e-300)
+        weighted = self.terms[self.fit].part.weigh(directions.T)
+        least, *_, most = np.repeat(np.linalg.eigvalsh(weighted @ directions), 2)
+        return float(least / most) if most > 0 else 0.0
 
     @property
     def nbytes(self) -> int:
@@ -87,7 +105,7 @@ class _Pencil:
     """K and its factors, for one mixture R of the penalties. A includes the roots of W."""
 
     def __init__(self, method: Lanczos, shares: Array) -> None:
-        self.shares, self._grid = shares, method.grid
+        self.shares, self._grid = shares, method.rays.grid
         self.spaces: WeakKeyDictionary[Targets, KrylovSpace] = WeakKeyDictionary()
         spectrum = np.zeros(self._grid)
         for index in np.flatnonzero(shares):
@@ -96,31 +114,39 @@ class _Pencil:
             raise Unsuited("the penalties are zero")
         self.peak = float(spectrum.max())
         self._gains = 1 / np.where(spectrum > 0, spectrum, np.inf)
-        self._rays, part = method.terms[method.fit].quick, method.model.terms[method.fit]
-        self.roots = np.sqrt(part.weight_diagonal())
-        self.flat = self.forward(np.ones(spectrum.size))
-        """The image of a constant."""
-        if not self.flat.any():
-            raise Unsuited("no ray crosses the grid")
-        rays, self._flat_energy = np.count_nonzero(self.flat), dot(self.flat, self.flat)
-        self.ray_strength = norm(self.flat) / math.sqrt(rays) * (spectrum.size / rays - 0.5)
-        """About the length of a ray, and more the fewer they are."""
-        self.reach = math.sqrt(self._gains.max())
-        """The largest ‖e‖ for eᵀRe = 1."""
         self.is_singular = spectrum.flat[0] == 0
-        if self.is_singular:
-            pulled = self._rays.adjoint(self.roots * self.flat)
-            self.reach *= math.sqrt(spectrum.size) * norm(pulled) / norm(self.flat) ** 2
+        self._fit = method.terms[method.fit]
+        self.roots = np.sqrt(self._fit.part.weight_diagonal())
+
+    @cached_property
+    def flat(self) -> Array:
+        """The image of a constant."""
+        flat = self.forward(np.ones(self._gains.size))
+        if not flat.any():
+            raise Unsuited("no ray crosses the grid")
+        return flat
+
+    @cached_property
+    def reach(self) -> float:
+        """The largest ‖e‖ for eᵀRe = 1."""
+        reach = math.sqrt(self._gains.max())
+        if not self.is_singular:
+            return reach
+        pulled = self._fit.quick.adjoint(self.roots * self.flat)
+        return reach * math.sqrt(pulled.size) * norm(pulled) / norm(self.flat) ** 2
+
+    def rounding(self, u: Array) -> float:
+        """The error that x takes from the rounding of Aᵀu, which the residual of u cannot show."""
+        crossings = self._fit.strength * self._fit.core.entries / self._gains.size
+        noise = EPS * norm(u) * math.sqrt(crossings / self._fit.observed_rows)
+        return self.reach * noise * math.sqrt(self._gains.sum())
 
     def forward(self, x: Array) -> Array:
-        return np.asarray(self.roots * self._rays.apply(x))
+        return np.asarray(self.roots * self._fit.quick.apply(x))
 
     def backward(self, u: Array) -> Array:
         """R⁺Aᵀu."""
-        options = {"norm": "ortho", "overwrite_x": True, "workers": fft_workers(self._gains.size)}
-        waves = scipy.fft.dctn(self._rays.adjoint(self.roots * u).reshape(self._grid), **options)
-        waves *= self._gains
-        return np.asarray(scipy.fft.idctn(waves, **options)).ravel()
+        return cosine_filtered(self._gains, self._fit.quick.adjoint(self.roots * u))
 
     def product(self, u: Array) -> Array:
         """Ku."""
@@ -128,7 +154,7 @@ class _Pencil:
 
     def level(self, rows: Array) -> float:
         """The constant whose image is nearest to these rows, if R leaves it free."""
-        return dot(self.flat, rows) / self._flat_energy if self.is_singular else 0.0
+        return dot(self.flat, rows) / dot(self.flat, self.flat) if self.is_singular else 0.0
 
     def deflated(self, rows: Array) -> Array:
         return rows - self.level(rows) * self.flat
@@ -147,7 +173,10 @@ class _Shifted(System):
     def __init__(self, method: Lanczos, pencil: _Pencil, weight: float) -> None:
         self._method, self._model = method, method.model
         self._pencil, self._weight = pencil, weight
-        self._magnification = pencil.reach / (2 * math.sqrt(weight))
+
+    @property
+    def _magnification(self) -> float:
+        return self._pencil.reach / (2 * math.sqrt(self._weight))
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         pencil, fit = self._pencil, self._method.fit
@@ -156,41 +185,46 @@ class _Shifted(System):
             raise Unsuited("a penalty has a right-hand side")
         readings = targets.terms[fit]
         b = pencil.roots * (0.0 if readings is None else readings)
-        space, steps, error = self._space(targets, b), 0, math.inf
+        space, steps, error = self._space(targets, b, goal), 0, math.inf
         size = norm(b) / norm(pencil.flat) * math.sqrt(self._model.size)  # A first guess at ‖x‖.
         for _ in range(4):
             wanted, previous = 0.7 * goal.tol * size / self._magnification, error
             y, claimed = self._converged(space, steps, wanted)
-            u = space.combined(y)
-            x, miss, residual, error = self._checked(b, u)
+            u = pencil.deflated(space.combined(y))
+            x = pencil.backward(u)
+            miss, residual, error = self._checked(b, u, x)
             if error > goal.tol and len(y) and norm(residual) > 2 * claimed:
-                u += space.correction(self._weight, len(y), residual)
-                x, miss, residual, error = self._checked(b, u)
-            if error <= goal.tol or len(y) == steps or error > previous / 2:
+                # x is corrected too, since forming it afresh would bring its rounding back.
+                change = pencil.deflated(space.correction(self._weight, len(y), residual))
+                x += pencil.backward(change)
+                miss, residual, error = self._checked(b, u + change, x)
+            is_stuck = len(y) == steps or norm(residual) > 2 * claimed or error > previous / 2
+            if error <= goal.tol or is_stuck:
                 break
             steps, size = len(y), size * goal.tol / error / 3
-        costs = np.zeros(len(self._model.terms))
-        for index, (part, target) in enumerate(zip(self._model.terms, targets.terms, strict=True)):
-            misfit = miss if index == fit else part.misfit(x, target)
-            costs[index] = dot(misfit, misfit if index == fit else part.weigh(misfit))
-        return Answer(x, error, costs, iterations=len(y))
+        costs = [
+            dot(miss, miss) if index == fit else term.cost(x, targets.terms[index])
+            for index, term in enumerate(self._method.terms)
+        ]
+        return Answer(x, error, np.array(costs), iterations=len(y))
 
-    def _checked(self, b: Array, u: Array) -> tuple[Array, Array, Array, float]:
-        """The x of this u, its misfit b − Ax, the residual of u, and the bound on x's error."""
-        pencil, u = self._pencil, self._pencil.deflated(u)
-        x = pencil.backward(u)
+    def _checked(self, b: Array, u: Array, x: Array) -> tuple[Array, Array, float]:
+        """Sets the level of x. Returns b − Ax, the residual of u, and the bound on x's error."""
+        pencil = self._pencil
         miss = b - pencil.forward(x)
         x += pencil.level(miss)
         miss = pencil.deflated(miss)
         residual = miss - self._weight * u
-        bound = self._magnification * norm(residual) + 100 * EPS * norm(x)
-        return x, miss, residual, error_within(self._model, bound, x)
+        bound = self._magnification * norm(residual) + pencil.rounding(u) + 100 * EPS * norm(x)
+        return miss, residual, error_within(self._model, bound, x)
 
-    def _space(self, targets: Targets, b: Array) -> KrylovSpace:
+    def _space(self, targets: Targets, b: Array, goal: Goal) -> KrylovSpace:
         pencil = self._pencil
         if targets not in pencil.spaces:
-            if self._weight * pencil.peak > WEAK_UP_TO * pencil.ray_strength:
-                raise Unsuited("the penalty is strong enough to precondition with")
+            is_weak = self._weight * pencil.peak < WEAK_UP_TO * self._method.ray_strength
+            is_single = goal.polish and not goal.is_forced
+            if is_single and not is_weak and self._method.evenness >= EVEN_FROM:
+                raise Unsuited("conjugate gradients are quicker at one weight")
             room = (self._model.memory_bytes - self._method.nbytes) // (16 * b.size)
             capacity = max(min(MAX_STEPS, b.size, self._model.size, room), 1)
             pencil.spaces[targets] = KrylovSpace(pencil.deflated(b), capacity)
