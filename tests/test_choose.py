@@ -104,3 +104,17 @@ def test_discrepancy_counts_only_observed_pixels(local):
 def test_a_bad_rule_is_named(local, rule):
     with pytest.raises(lf.ProblemError, match=r"rule must be|'nothing'|'size'"):
         local.choose(shrinkage(), "size", rule)
+
+
+def test_the_sharpest_of_several_corners_is_chosen(local):
+    gains, b = np.array([1e3, 30, 1, 1e-3, 1e-6]), np.array([3e2, 1e2, 30, 0.1, 0.1])
+    problem = lf.Problem({"fit": lf.Term(np.diag(gains), b), "size": lf.Term(np.eye(5))})
+    weights = np.logspace(-14, 8, 8000)[:, None]
+    fit = np.log(np.sum((weights * b / (gains**2 + weights)) ** 2, axis=1))
+    size = np.log(np.sum((gains * b / (gains**2 + weights)) ** 2, axis=1))
+    across, up = np.gradient(fit), np.gradient(size)
+    bends = (across * np.gradient(up) - up * np.gradient(across)) / np.hypot(across, up) ** 3
+    peaks = (bends[1:-1] > np.maximum(bends[:-2], bends[2:])) & (bends[1:-1] > 0.01)
+    assert peaks.sum() > 1
+    chosen = local.choose(problem, "size", lf.Knee(), method="cg")
+    assert chosen.weights["size"] == pytest.approx(weights[bends.argmax(), 0], rel=0.05)

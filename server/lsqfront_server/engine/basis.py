@@ -12,6 +12,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg.products import products_of
 from lsqfront_server.engine.linalg.vectors import Vectors
 from lsqfront_server.engine.method import Method
 from lsqfront_server.engine.model import Model, Targets, dot, norm
@@ -82,10 +83,10 @@ class Basis:
                 self._terms[index].extend(vector, row)
 
     def _gradient_at_origin(self, index: int) -> Array | None:
-        part, target = self._model.terms[index], self._targets.terms[index]
+        term, target = products_of(self._model)[index], self._targets.terms[index]
         if self._origin is not None:
-            return -part.pull_back(part.misfit(self._origin, target))
-        return None if target is None else part.pull_back(target)
+            return -term.gradient(self._origin, target)[0]
+        return None if target is None else term.quick.adjoint(term.part.weigh(target))
 
 
 class _ProjectedTerm:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from lsqfront_server.engine.anchors import REACH, Anchor
 from lsqfront_server.engine.basis import Basis
 from lsqfront_server.engine.chain import Chain
-from lsqfront_server.engine.linalg.products import Products
+from lsqfront_server.engine.linalg.products import products_of
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System
 from lsqfront_server.engine.model import Model, Targets
 from lsqfront_server.engine.weights import Weights
@@ -26,7 +26,6 @@ class Driver(Chain):
         super().__init__(model)
         self._bases: dict[Targets, Basis] = {}
         self._anchors: list[Anchor] = []
-        self._terms = [Products(term) for term in model.terms]
 
     @property
     def nbytes(self) -> int:
@@ -85,7 +84,7 @@ class Driver(Chain):
         answer = system.solve(targets, goal)
         # Where x is not unique, a projection need not be the least-norm minimiser.
         if _passed(answer, goal) and answer.rank in (None, self.model.size):
-            self._anchors.append(Anchor(method, values, system, self._terms))
+            self._anchors.append(Anchor(method, values, system, products_of(self.model)))
         return answer
 
     def _make_room(self) -> None:

@@ -80,6 +80,10 @@ class System(ABC):
         """
         raise Unsuited("it has no preconditioner")
 
+    def restoring_step(self, misses: Targets) -> Array | None:
+        """The cheapest x with Cx = d and every b zero, to about a tenth; None if there is none."""
+        return self.solve(misses, Goal(tol=0.1)).x
+
     def solve_columns(self, pulls: Array) -> Array:
         """H⁻¹ times each column, as a new array, for a method that `takes_columns`.
 

@@ -26,6 +26,8 @@ LIMITS_UP_TO = 500
 """The limits tell a plateau from the curve's end, but with more unknowns may cost a sweep each."""
 BEND_STEP = 1.03
 """Curvature is measured between weights this factor above and below."""
+STEEP = 3.0
+"""On log-log axes the swept cost falls this many times faster than the rest rises."""
 
 
 def choose(job: Job, request: ChooseRequest) -> Solution:
@@ -35,7 +37,7 @@ def choose(job: Job, request: ChooseRequest) -> Solution:
         raise ProblemError("GCV and Discrepancy need a linear problem; use Budget or Knee.")
     scan = Scan(job)
     try:
-        if (first := scan.visit(10.0**scan.centre)).status is Status.INFEASIBLE:
+        if (first := scan.visit(scan.weight(0))).status is Status.INFEASIBLE:
             return first
         if isinstance(rule, Budget):
             return _meet_cost(scan, rule.term, rule.at_most, exactly=False)
@@ -60,7 +62,7 @@ def _meet_cost(scan: Scan, name: str, level: float, exactly: bool) -> Solution:
     def excess(weight: float) -> float:
         return vouched(scan.visit(weight)).costs[name] - level
 
-    near = 10.0**scan.centre
+    near = scan.weight(0)
     is_over = excess(near) > 0
     direction = -rising if is_over else rising
     limit = 0.0 if direction < 0 else math.inf
@@ -107,14 +109,18 @@ def _corner(scan: Scan) -> Solution:
     def has_passed_corner() -> bool:
         curve = scan.curve
         weight, _ = curve.knee()
+        if weight is None or scan.is_still_quick:
+            return False
+        # A faint ripple is a corner too, but only the L's own has the steep arm below it.
+        is_steep = STEEP * curve.weights * curve.swept < curve.rest
         bends = curve.curvature()
-        return weight is not None and bool(bends[0] < np.nanmax(bends) / 3)
+        return bool(is_steep[curve.weights < weight].any() and bends[0] < np.nanmax(bends) / 2)
 
     grid = _cover(scan, has_passed_corner, per_decade=3 if scan.is_costly else 4)
     curve = Curve.through((scan.points[weight] for weight in grid), scan.term)
     weight, reason = curve.knee()
     if weight is None:
-        nearest = scan.visit(10.0**scan.centre, needs_x=True)
+        nearest = scan.visit(scan.weight(0), needs_x=True)
         message = f"{reason} Weights from {grid[0]:.3g} to {grid[-1]:.3g} were tried."
         return replace(nearest, status=Status.INFEASIBLE, message=message)
     # A chord's curvature is an average, so the sharpest point may lie beside a neighbour.
@@ -124,7 +130,7 @@ def _corner(scan: Scan) -> Solution:
 
 
 def _cross_validate(scan: Scan, fit: str, freedom: Freedom) -> Solution:
-    at_zero = cost_scales(scan.job.session.problem, scan.points[10.0**scan.centre], fit)[1]
+    at_zero = cost_scales(scan.job.session.problem, scan.points[scan.weight(0)], fit)[1]
     scores: dict[float, float] = {}
 
     def score(weight: float) -> float:
@@ -142,7 +148,7 @@ def _cross_validate(scan: Scan, fit: str, freedom: Freedom) -> Solution:
         return len(finite) < 2 or score(finite[-1]) < (1 - 1e-9) * score(finite[-2])
 
     is_quick = not scan.is_costly and scan.job.session.problem.size <= EXACT_UP_TO
-    _cover(scan, lambda: not is_falling(-1), per_decade=4 if is_quick else 1)
+    _cover(scan, lambda: not is_falling(-1), per_decade=2 if is_quick else 1)
     for direction in (-1, +1):
         # With little noise the minimum lies beyond where the costs still change much.
         for _ in range(MAX_DECADES):
@@ -169,22 +175,21 @@ def _cover(scan: Scan, is_low_enough: Callable[[], bool], per_decade: int) -> li
 
     Where points are costly, the walk down ends as soon as it may.
     """
-    if not scan.is_costly and scan.job.session.problem.size <= LIMITS_UP_TO:
+    if scan.job.session.problem.size <= LIMITS_UP_TO and scan.is_still_quick:
         for limit in scan.limits:
             scan.visit(limit)
-    for _ in scan.walk(+1):
-        pass
-    for _ in scan.walk(
-        -1, stop=lambda: scan.has_saturated(-1) or (scan.is_costly and is_low_enough())
-    ):
-        pass
-    decades = [w for w in scan.curve.weights.tolist() if 0 < w < math.inf]
-    if not decades:
-        vouched(scan.points[10.0**scan.centre])
-    for weight in decades[:-1]:
-        for step in range(1, per_decade):
-            scan.visit(weight * 10 ** (step / per_decade))
-    return [w for w in scan.curve.weights.tolist() if 0 < w < math.inf]
+    highest = len(list(scan.walk(+1)))
+    for step in range(highest * per_decade):
+        scan.visit(scan.weight(step / per_decade))
+
+    def is_done() -> bool:
+        return scan.has_saturated(-1) or (scan.is_costly and is_low_enough())
+
+    list(scan.walk(-1, stop=is_done, per_decade=per_decade))
+    solved = [w for w in scan.curve.weights.tolist() if 0 < w < math.inf]
+    if not solved:
+        vouched(scan.points[scan.weight(0)])
+    return solved
 
 
 def _minimum(measure: Callable[[float], float], grid: list[float]) -> tuple[float, float]:

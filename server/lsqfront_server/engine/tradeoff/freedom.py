@@ -16,8 +16,9 @@ import scipy.linalg
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.linalg.pencil import Pencil
+from lsqfront_server.engine.linalg.products import products_of
 from lsqfront_server.engine.method import Goal, Sharing, Unsuited
-from lsqfront_server.engine.model import Targets, norm
+from lsqfront_server.engine.model import Targets, dot, norm
 from lsqfront_server.engine.session import Job
 from lsqfront_server.engine.weights import Weights
 
@@ -99,7 +100,8 @@ class Freedom:
             if answer.x is None or not answer.error <= goal.tol:
                 return math.nan
             weighted = part.weigh(probe)
-            total -= weighted @ part.misfit(answer.x - base, probe) / (weighted @ probe)
+            fitted = products_of(self._model)[self._fit].quick.apply(answer.x - base)
+            total += dot(weighted, probe - fitted) / dot(weighted, probe)
         return self._observed * total / len(self._probes)
 
     @cached_property

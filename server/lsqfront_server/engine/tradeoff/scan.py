@@ -10,6 +10,7 @@ import numpy as np
 
 from lsqfront.solution import Progress, Solution
 from lsqfront.tradeoff.curve import Curve, rest_cost
+from lsqfront_server.engine.linalg.products import products_of
 from lsqfront_server.engine.method import Sharing
 from lsqfront_server.engine.model import norm
 from lsqfront_server.engine.session import Job
@@ -18,6 +19,7 @@ MAX_DECADES = 36
 """On either side: the square of any condition number that float64 can resolve."""
 SATURATED = 0.01
 """A side ends where this share of the change in cost is left."""
+FEW_ITERATIONS = 100
 MAX_ITERATIONS = 1500
 """A point that takes more ends its side, since the next would take longer still."""
 
@@ -44,6 +46,13 @@ class Scan:
         return Curve.through(self.points.values(), self.term)
 
     @property
+    def is_still_quick(self) -> bool:
+        """Whether the points so far are plain linear solves that took few iterations."""
+        linear = self.job.linear
+        most = max(point.iterations for point in self.points.values())
+        return linear is not None and linear.model.bounds is None and most <= FEW_ITERATIONS
+
+    @property
     def limits(self) -> tuple[float, ...]:
         """Two weights cannot both be infinite."""
         return (0.0,) if math.inf in self.job.fixed.values() else (0.0, math.inf)
@@ -59,24 +68,33 @@ class Scan:
             return solution
         return self.points[weight]
 
+    def weight(self, decades: float) -> float:
+        """This many decades above the centre."""
+        return float(10.0 ** (self.centre + decades))
+
     def walk(
-        self, direction: int, needs_x: bool = False, stop: Callable[[], bool] | None = None
+        self,
+        direction: int,
+        needs_x: bool = False,
+        stop: Callable[[], bool] | None = None,
+        per_decade: int = 1,
     ) -> Iterator[Solution]:
-        """Visits decades down (-1) or up (+1) until `stop`; by default, until the curve ends."""
-        trail = [self.visit(10.0**self.centre)]
-        for step in range(1, MAX_DECADES + 1):
-            last = trail[-1]
+        """Steps down (-1) or up (+1) until `stop`; by default, until the curve ends."""
+        last = self.visit(self.weight(0))
+        for step in range(1, MAX_DECADES * per_decade + 1):
             if (step > 1 and not last.status.ok) or last.iterations > MAX_ITERATIONS:
                 return
             if stop() if stop else self.has_saturated(direction):
                 return
-            solution = self.visit(10.0 ** (self.centre + direction * step), needs_x)
-            trail.append(self.points[solution.weights[self.term]])
-            yield solution
+            last = self.visit(self.weight(direction * step / per_decade), needs_x)
+            yield last
 
     def has_saturated(self, direction: int) -> bool:
         """Whether the cost that grows in this direction has all but reached its limit."""
-        solved = [self.points[w] for w in sorted(self.points) if self.points[w].status.ok]
+        marks = {0.0, math.inf, *map(self.weight, range(-MAX_DECADES, MAX_DECADES + 1))}
+        solved = [
+            self.points[w] for w in sorted(marks & {*self.points}) if self.points[w].status.ok
+        ]
         outward = solved[::direction]
         costs = [p.costs[self.term] if direction < 0 else rest_cost(p, self.term) for p in outward]
         if len(costs) < 2:
@@ -97,9 +115,9 @@ def _balancing_decade(job: Job) -> int:
     model = job.linear.model
     probe = np.random.default_rng(0).random(model.size) - 0.5
     sizes = {}
-    for part in model.terms:
+    for part, products in zip(model.terms, products_of(model), strict=True):
         if 0 < job.fixed.get(part.name, 1.0) < math.inf:
-            image = part.operator.apply(probe)
+            image = products.quick.apply(probe)
             sizes[part.name] = norm(part.weigh(image)) ** 0.5 * norm(image) ** 0.5
     swept = sizes.pop(job.swept[0])
     rest = math.hypot(*(job.fixed[name] ** 0.5 * size for name, size in sizes.items()))

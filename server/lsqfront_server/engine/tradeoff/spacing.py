@@ -21,7 +21,7 @@ FINEST_RATIO = 1.05
 def automatic_points(job: Job, needs_x: bool) -> Iterator[Solution]:
     """Weights are powers of ten and their repeated geometric means, so a rerun repeats them."""
     scan = Scan(job)
-    first = scan.visit(10.0**scan.centre, needs_x)
+    first = scan.visit(scan.weight(0), needs_x)
     yield first
     if first.status is Status.INFEASIBLE:
         return
