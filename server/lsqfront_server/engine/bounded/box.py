@@ -1,8 +1,7 @@
-"""One minimisation within bounds, and a guess at the face of the box that holds its answer."""
+"""One minimisation within bounds, a guess at the face of the box that holds it, and its answer."""
 
 from __future__ import annotations
 
-import enum
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,24 +9,14 @@ from functools import cached_property
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront.ops import Differences, Dynamics, GridDifferences, Identity, Outputs
 from lsqfront_server.engine.bounded.columns import ROUNDING, magnitudes
 from lsqfront_server.engine.model import Model, Targets, norm
 from lsqfront_server.engine.planner import SMALL
 from lsqfront_server.engine.weights import Weights
 
-STRUCTURED = {"Differences", "GridDifferences", "Dynamics", "Outputs"}
+STRUCTURED = (Differences, GridDifferences, Dynamics, Outputs)
 """Operators whose own methods take a further weighted identity term."""
-
-
-class Route(enum.Enum):
-    """How to solve on a face."""
-
-    COLUMNS = enum.auto()
-    """Leave out the pinned columns, and let the planner choose."""
-    ITERATION = enum.auto()
-    """Likewise, but try conjugate gradients first: they have been seen to converge quickly."""
-    SPRINGS = enum.auto()
-    """Keep the operators whole, for the methods that know their structure."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,15 +29,15 @@ class Round:
     lower: Array
     upper: Array
 
-    @property
+    @cached_property
     def fixed(self) -> Array:
         return np.asarray(self.lower == self.upper)
 
-    def route(self) -> Route:
-        kinds = {type(part.operator).__name__ for part in self.model.parts} - {"Identity"}
-        if kinds and kinds <= STRUCTURED and self.model.size > SMALL:
-            return Route.SPRINGS
-        return Route.COLUMNS
+    @cached_property
+    def is_structured(self) -> bool:
+        """Whether a face is best solved with its operators whole, and springs for its bounds."""
+        kinds = {type(part.operator) for part in self.model.parts} - {Identity}
+        return bool(kinds) and kinds <= set(STRUCTURED) and self.model.size > SMALL
 
     def clipped(self, x: Array) -> Array:
         return np.minimum(np.maximum(x, self.lower), self.upper)
@@ -111,4 +100,22 @@ class Guess:
     """A point within the bounds that is nearly optimal."""
     multipliers: list[Array] | None = None
     """Nearly right, for the constraints. They matter where the face leaves them undetermined."""
-    route: Route = Route.COLUMNS
+
+
+@dataclass(frozen=True, eq=False)
+class Optimum:
+    """The minimisers are the points within the bounds that differ from `x` only in flat directions
+    and agree with it where `firm`.
+    """
+
+    x: Array
+    error: float
+    firm: Array
+    multipliers: list[Array]
+    is_least_norm: bool
+    """If so, `x` is within the bounds; if not, it may lie outside them."""
+    faces: int
+    fits: bool = False
+    """If so, `x` is only a guess, and the minimisers are the points where every cost is zero.
+    The next round proves that there are some.
+    """

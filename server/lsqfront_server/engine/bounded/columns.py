@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,8 +21,8 @@ from lsqfront_server.engine.weights import Weights
 
 ROUNDING = 1e-13
 """A sum this far below the size of its parts counts as zero."""
-SPRING = 1e20
-"""How much stiffer than the terms a spring is."""
+
+Kept = TypeVar("Kept")
 
 
 def is_explicit(part: Part) -> bool:
@@ -29,13 +31,25 @@ def is_explicit(part: Part) -> bool:
     return isinstance(operator, Matrix) or operator.entries <= max(32 * max(operator.shape), 1e5)
 
 
+def per_part(make: Callable[[Part], Kept]) -> Callable[[Part], Kept]:
+    """Keeps what `make` returns for as long as the part lives. That must not refer to the part."""
+    kept: WeakKeyDictionary[Part, Kept] = WeakKeyDictionary()
+
+    def recall(part: Part) -> Kept:
+        if part not in kept:
+            kept[part] = make(part)
+        return kept[part]
+
+    return recall
+
+
 class Magnitudes:
     """Products with |A|, which set the scale of rounding errors. A norm stands in for an operator
     whose entries are too many to form.
     """
 
     def __init__(self, part: Part) -> None:
-        self._operator = part.operator
+        self._operator, self._row_weights = part.operator, part.row_weights
         self._entries: Sparse | Array | None = None
         if is_explicit(part):
             self._entries = abs(part.dense_or_csr())
@@ -61,6 +75,12 @@ class Magnitudes:
         return np.asarray(1 / np.where(self.rows > 0, self.rows, np.inf))
 
     @cached_property
+    def stiffest(self) -> float:
+        """About the largest eigenvalue of AᵀWA, if the columns are short."""
+        weights = 1.0 if self._row_weights is None else self._row_weights
+        return float((self.rows**2 * weights).max(initial=0.0))
+
+    @cached_property
     def _gain(self) -> float:
         x = np.random.default_rng(0).random(self._operator.shape[1])
         for _ in range(3):
@@ -68,13 +88,7 @@ class Magnitudes:
         return math.sqrt(norm(x))
 
 
-_MAGNITUDES: WeakKeyDictionary[Part, Magnitudes] = WeakKeyDictionary()
-
-
-def magnitudes(part: Part) -> Magnitudes:
-    if part not in _MAGNITUDES:
-        _MAGNITUDES[part] = Magnitudes(part)
-    return _MAGNITUDES[part]
+magnitudes = per_part(Magnitudes)
 
 
 class Restriction:
@@ -89,23 +103,25 @@ class Restriction:
         self._whole = self.model = model
         self.targets = targets
         self._rows: list[Array | slice] = [slice(None)] * len(model.constraints)
+        self._term_rows: list[Array | slice] = [slice(None)] * len(model.terms)
         self.conflicts: tuple[Array, ...] | None = None
         if self.free.size < model.size:
             self._pin(model, targets, pinned)
         self._chain = Chain(self.model)
 
-    def solve(
-        self, weights: Weights, goal: Goal, step: Targets | None = None, forced: str | None = None
-    ) -> Answer:
+    def solve(self, weights: Weights, goal: Goal, step: Targets | None = None) -> Answer:
         """The free variables, or with the targets of a `step`, their change. A start is whole."""
         if self.free.size == 0:
             return Answer(np.zeros(0), 0.0)
         goal = replace(goal, start=None if goal.start is None else goal.start[self.free])
-        return self._chain.solve(weights, step or self.targets, goal, forced=forced)
+        return self._chain.solve(weights, step or self.targets, goal)
 
     def _pin(self, model: Model, targets: Targets, pinned: Array) -> None:
-        terms = tuple(self._narrowed(term) for term in model.terms)
-        term_targets = map(self._moved, model.terms, targets.terms)
+        for k, term in enumerate(model.terms):
+            if isinstance(term.operator, Identity):  # It stays one, for the methods that look.
+                self._term_rows[k] = self.free
+        terms = tuple(map(self._narrowed, model.terms, self._term_rows))
+        term_targets = self.kept_term_rows(list(map(self._moved, model.terms, targets.terms)))
         constraints, constraint_targets, failed = [], [], []
         for k, part in enumerate(model.constraints):
             target, scale = self._moved(part, targets.constraints[k]), magnitudes(part)
@@ -126,13 +142,16 @@ class Restriction:
         self.model = Model(
             self.free.size, terms, tuple(constraints), None, blocks, model.memory_bytes
         )
-        self.targets = Targets(tuple(term_targets), tuple(constraint_targets))
+        self.targets = Targets(term_targets, tuple(constraint_targets))
 
     def widened(self, x: Array, base: Array | None = None) -> Array:
         """The free variables put in place, among the pinned values or those of `base`."""
         whole = (self.base if base is None else base).copy()
         whole[self.free] = x
         return whole
+
+    def kept_term_rows(self, values: list[Array]) -> tuple[Array, ...]:
+        return tuple(value[rows] for value, rows in zip(values, self._term_rows, strict=True))
 
     def kept_rows(self, values: list[Array]) -> tuple[Array, ...]:
         """Values by constraint row, for the rows that were not dropped."""
@@ -153,43 +172,20 @@ class Restriction:
             return -part.misfit(self.base, target)
         return np.zeros(part.rows) if target is None else target.copy()
 
-    def _narrowed(self, part: Part, rows: Array | slice = slice(None)) -> Part:
+    def _narrowed(self, part: Part, rows: Array | slice) -> Part:
         operator: Operator
-        if part.is_dense:
+        if rows is self.free and self.free.size:
+            operator = Identity(self.free.size)
+        elif part.is_dense:
             operator = Matrix(frozen(part.dense()[rows].take(self.free, axis=1)))
         elif is_explicit(part):
             matrix = part.matrix if isinstance(rows, slice) else part.matrix[rows]
             operator = Matrix(matrix[:, self.free])
         else:
             operator = Product(part.operator, Matrix(selection(self.free, self._whole.size).T))
-        return Part(part.name, operator, part.row_weights)
-
-
-class Springs(Restriction):
-    """Holds the pinned variables by a very stiff term, so that operators keep their structure."""
-
-    def solve(
-        self, weights: Weights, goal: Goal, step: Targets | None = None, forced: str | None = None
-    ) -> Answer:
-        if self.free.size in (0, self.model.size):
-            return super().solve(weights, goal, step)
-        stiffest = sum(
-            weight * (magnitudes(term).rows ** 2 * term.weight_diagonal()).max(initial=0.0)
-            for weight, term in zip(weights.values, self._whole.terms, strict=True)
+        return Part(
+            part.name, operator, None if part.row_weights is None else part.row_weights[rows]
         )
-        targets = self.targets if step is None else replace(step, terms=(*step.terms, None))
-        answer = self._chain.solve(Weights((*weights.values, SPRING * stiffest)), targets, goal)
-        if answer.x is not None:
-            x = answer.x[self.free]
-            held = self.widened(x, self.base if step is None else 0 * self.base)
-            error = answer.error + 4 * self.model.relative_error(answer.x - held, held)
-            answer.x, answer.error = x, error * norm(held) / (norm(x) or 1e-300)
-        return answer
-
-    def _pin(self, model: Model, targets: Targets, pinned: Array) -> None:
-        springs = Part("springs", Identity(model.size), pinned)
-        self.model = replace(model, terms=(*model.terms, springs))
-        self.targets = replace(targets, terms=(*targets.terms, self.base))
 
 
 def selection(indices: Array, size: int) -> Sparse:

@@ -1,105 +1,171 @@
-"""Finds the face of a problem without equality constraints by projected conjugate gradients.
+"""Projected conjugate gradients for a problem without equality constraints, with its own proof.
 
 It needs only products, and it moves many variables on or off their bounds in each step. Once
-the face stops changing it is plain conjugate gradients, scaled by the diagonal. It proves nothing.
+the face stops changing it is plain conjugate gradients, scaled by the diagonal.
+
+x is the exact answer to a problem whose gradient differs by r, the pull that no bound takes up.
+So with μ the least curvature among the variables that are not firmly pinned, x errs by at most
+‖r‖/μ, and the force on a pinned variable by at most ‖r‖/√μ.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
-from lsqfront_server.engine.bounded.box import Guess, Round, Route
-from lsqfront_server.engine.bounded.columns import is_explicit
-from lsqfront_server.engine.linalg.products import Products
-from lsqfront_server.engine.model import Part, norm
+from lsqfront_server.engine.bounded import descent_kernels as kernels
+from lsqfront_server.engine.bounded.box import Guess, Optimum, Round
+from lsqfront_server.engine.bounded.columns import per_part
+from lsqfront_server.engine.linalg.cg import CAUTION, probe_smallest
+from lsqfront_server.engine.linalg.products import Products, error_within
+from lsqfront_server.engine.model import EPS, Part, norm
 
+OTHER_UNIT = 0.7
 REVIEW = 40
 """Steps between forecasts of how many more it will take."""
+AMPLE_CURVATURE = 1e-3
+"""If the diagonal terms alone give this share of the diagonal, a probe would cost more steps."""
+
+_products = per_part(lambda part: Products(replace(part)))
 
 
-def descend(round_: Round, start: Array, tol: float, max_steps: int) -> Guess:
-    """Stops at a scaled gradient of `tol` relative to x, or when that seems out of reach."""
-    product, diagonal = _hessian(round_)
-    scaling = 1 / np.where(diagonal > 0, diagonal, np.inf)
-    lower, upper = round_.lower, round_.upper
-    x = round_.clipped(start)
-    pull = -round_.gradient(round_.misfits(x))
-    direction, last, last_energy = np.zeros(x.size), np.zeros(x.size), math.inf
-    sizes: list[float] = []
-    for step in range(max_steps):
-        low, high = x <= lower, x >= upper
-        movable = ~((low & (pull <= 0)) | (high & (pull >= 0)))
-        residual = pull * movable
-        scaled = scaling * residual
-        sizes.append(norm(scaled) / (norm(x) or 1e-300))
-        if sizes[-1] <= tol:
-            return Guess(round_.sides(x), x, route=Route.ITERATION)
-        if step and step % REVIEW == 0 and step + _forecast(sizes, tol) > 2 * max_steps:
-            break
-        energy = float(residual @ scaled)
-        direction *= max(0.0, (energy - float(scaled @ last)) / last_energy)
-        direction += scaled
-        direction *= movable & ~((low & (direction < 0)) | (high & (direction > 0)))
-        if not (slope := float(pull @ direction)) > 0:
-            direction, slope = scaled, energy
-        change = product(direction)
-        if not (0 < (curvature := float(direction @ change)) < math.inf and energy > 0):
-            break
-        last, last_energy = residual, energy
-        unclipped = x + slope / curvature * direction
-        moved = round_.clipped(unclipped)
-        if np.array_equal(moved, unclipped):
-            change *= slope / curvature
-        else:
+class Descent:
+    def __init__(self, round_: Round, start: Array | None, max_steps: int) -> None:
+        self._round, self._max_steps, size = round_, max_steps, round_.model.size
+        self._box = round_.lower.copy(), round_.upper.copy()
+        self._terms = list(
+            zip(round_.weights.values, map(_products, round_.model.terms), strict=True)
+        )
+        grams = [w * term.part.gram for w, term in self._terms if _has_small_gram(term.part)]
+        self._merged = sum(grams[1:], grams[0]) if grams else None
+        self._others = [(w, term) for w, term in self._terms if not _has_small_gram(term.part)]
+        diagonal = np.zeros(size) if self._merged is None else self._merged.diagonal()
+        self._diagonal = diagonal + sum(w * term.diagonal for w, term in self._others)
+        diagonal = diagonal + sum(w * _steady_diagonal(term) for w, term in self._others)
+        self._gains = 1 / np.where(diagonal > 0, diagonal, diagonal.max() or 1.0)
+        self.x = round_.clipped(np.zeros(size) if start is None else start)
+        self._pull = self._true_pull()
+        self._residual, self._way, self._moved = (np.zeros(size) for _ in range(3))
+        self._last_energy = math.inf
+        self._sizes: list[float] = []
+
+    @property
+    def guess(self) -> Guess:
+        return Guess(self._round.sides(self.x), self.x)
+
+    def run(self, tol: float, steps: int | None = None) -> bool:
+        """Says whether the scaled residual came within `tol` of x, or that seems out of reach."""
+        sizes = self._sizes
+        for step in range(len(sizes), len(sizes) + steps if steps else 2 * self._max_steps):
+            energy, overlap, size = kernels.project(
+                self.x, *self._box, self._pull, self._gains, self._residual
+            )
+            sizes.append(math.sqrt(energy / (size or 1e-300)))
+            if not self._step(energy, overlap) or sizes[-1] <= tol:
+                break
+            if step and step % REVIEW == 0 and step + _forecast(sizes, tol) > 2 * self._max_steps:
+                break
+        return bool(sizes) and sizes[-1] <= tol
+
+    def optimum(self, tol: float) -> Optimum | None:
+        """The proved optimum, or None where the steps or the digits do not suffice."""
+        round_, roots = self._round, np.sqrt(self._gains)
+        if not self.run(1e-2 * min(tol, 1e-6)):
+            return None
+        firm = self._forces() > min(tol, 1e-6) * norm(self.x / roots)
+        curvature = self._least_curvature(~(firm | round_.fixed), roots)
+        for _ in range(3 if curvature else 0):
+            self._pull = self._true_pull()
+            noise = 2 * norm(roots * (self._pull - self._true_pull(OTHER_UNIT) / OTHER_UNIT))
+            kernels.project(self.x, *self._box, self._pull, self._gains, self._residual)
+            unbalanced = norm(roots * self._residual) + noise
+            per_unit = error_within(round_.model, 1 / curvature, self.x, roots)
+            weakest = self._forces()[firm & ~round_.fixed].min(initial=math.inf)
+            allowed = min(tol / per_unit, weakest / (4 + 4 * curvature**-0.5))
+            if unbalanced <= allowed:
+                error = max(unbalanced * per_unit, EPS) if unbalanced else EPS
+                return Optimum(self.x, error, firm | round_.fixed, [], True, len(self._sizes))
+            if not (allowed > 2 * noise and self.run(allowed / 3 / norm(self.x / roots))):
+                break
+        return None
+
+    def _step(self, energy: float, overlap: float) -> bool:
+        x, box, way, residual = self.x, self._box, self._way, self._residual
+        beta = max(0.0, (energy - overlap) / self._last_energy)
+        slope = kernels.turn(x, *box, residual, self._gains, beta, way)
+        if not slope > 0:
+            slope = kernels.turn(x, *box, residual, self._gains, 0.0, way)
+        change = self._product(way)
+        if not (0 < (curvature := float(way @ change)) < math.inf and energy > 0):
+            return False
+        self._last_energy, moved = energy, self._moved
+        if kernels.advance(x, *box, slope / curvature, way, moved):
             shift = moved - x
-            change = product(shift)
-            gain, curvature = float(pull @ shift), float(shift @ change)
+            change = self._product(shift)
+            gain, curvature = float(self._pull @ shift), float(shift @ change)
             if gain < curvature / 2:  # The projection spoilt the step: go only as far as helps.
-                share = max(gain, 0.0) / curvature
-                moved, change, last_energy = x + share * shift, share * change, math.inf
-        x = moved
-        pull -= change
-    return Guess(round_.sides(x), x)
+                share, self._last_energy = max(gain, 0.0) / curvature, math.inf
+                moved, change = self._round.clipped(x + share * shift), share * change
+        else:
+            change *= slope / curvature
+        self.x, self._moved = moved, x
+        self._pull -= change
+        return True
+
+    def _product(self, x: Array) -> Array:
+        total = None if self._merged is None else np.asarray(self._merged @ x)
+        for weight, term in self._others:
+            total, _ = term.add_gradient(total, weight, x, None, False)
+        assert total is not None
+        return total
+
+    def _true_pull(self, unit: float = 1.0) -> Array:
+        """Through the terms as given. Another `unit` for x and the targets rounds differently."""
+        pull, x = np.zeros(self.x.size), unit * self.x
+        for (weight, term), target in zip(self._terms, self._round.targets.terms, strict=True):
+            pull -= weight * term.gradient(x, None if target is None else unit * target)[0]
+        return pull
+
+    def _forces(self) -> Array:
+        """How hard each variable presses on its bound, over the norm of its column."""
+        roots = np.sqrt(np.where(self._diagonal > 0, self._diagonal, math.inf))
+        return np.asarray(self._round.sides(self.x) * self._pull / roots)
+
+    def _least_curvature(self, loose: Array, roots: Array) -> float:
+        """Of the scaled Hessian among these variables, and cautious; 0 if it may be zero."""
+        floor = np.zeros(loose.size)
+        for weight, term in self._terms:
+            if term.part.curvature is not None:
+                floor += weight * term.part.curvature
+        if (least := (floor * self._gains)[loose].min(initial=1.0)) >= AMPLE_CURVATURE:
+            return float(least)
+        scales = roots * loose
+        noise = np.random.default_rng(0).standard_normal(loose.size) * loose
+        limit = 3 * len(self._sizes) + self._max_steps // 4
+        found = probe_smallest(lambda v: scales * self._product(scales * v), np.copy, noise, limit)
+        return max(float(least), found / CAUTION if found > 1e-12 else 0.0)
 
 
 def _forecast(sizes: list[float], tol: float) -> float:
     """Steps still needed, at the rate of the later half so far."""
     half = len(sizes) // 2
     earlier, now = min(sizes[:half]), min(sizes)
+    if now <= tol:
+        return 0.0
     return half * math.log(now / tol) / math.log(earlier / now) if now < earlier else math.inf
 
 
-def _hessian(round_: Round) -> tuple[Callable[[Array], Array], Array]:
-    """The product with Σ λAᵀWA, and its diagonal. Small Gram matrices are added up in advance."""
-    pairs = list(zip(round_.weights.values, round_.model.terms, strict=True))
-    grams = [weight * term.gram for weight, term in pairs if _has_small_gram(term)]
-    merged = sum(grams[1:], grams[0]) if grams else None
-    others = [(weight, Products(term)) for weight, term in pairs if not _has_small_gram(term)]
-
-    def product(x: Array) -> Array:
-        total = np.zeros(x.size) if merged is None else np.asarray(merged @ x)
-        for weight, term in others:
-            total += weight * term.gradient(x)[0]
-        return total
-
-    diagonal = np.zeros(round_.model.size) if merged is None else merged.diagonal()
-    return product, diagonal + sum(weight * _diagonal(term) for weight, term in others)
-
-
 def _has_small_gram(term: Part) -> bool:
-    if term.is_dense or not is_explicit(term):
+    if not term.is_sparse_matrix and term.curvature is None:
         return False
     lengths = np.diff(term.matrix.indptr).astype(float)
     return bool(lengths @ lengths <= 4 * lengths.sum())
 
 
-def _diagonal(term: Products) -> Array | float:
+def _steady_diagonal(term: Products) -> Array | float:
     """The diagonal of AᵀWA; only its mean where an estimate of each entry would add noise."""
-    if isinstance(term.core, Matrix):
-        return term.diagonal
-    return float(np.mean(next(term.samples()) ** 2))
+    return term.diagonal if isinstance(term.core, Matrix) else float(np.mean(term.diagonal))

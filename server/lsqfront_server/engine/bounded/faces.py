@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import math
-from contextlib import suppress
 
 import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array
-from lsqfront.errors import ProblemError
 from lsqfront.ops import Matrix
-from lsqfront_server.engine.bounded.box import Round, Route
+from lsqfront_server.engine.bounded.box import Optimum, Round
 from lsqfront_server.engine.bounded.columns import (
     ROUNDING,
     Restriction,
-    Springs,
     is_explicit,
     magnitudes,
 )
+from lsqfront_server.engine.bounded.springs import Springs
 from lsqfront_server.engine.chain import Chain
 from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.method import Answer, Goal, Unsuited
@@ -38,13 +36,11 @@ class Face:
     Where the constraints cannot hold on this face, only `conflicts` is set.
     """
 
-    def __init__(
-        self, round_: Round, sides: Array, goal: Goal, route: Route = Route.COLUMNS
-    ) -> None:
-        self.round, self.sides, self.route = round_, sides, route
+    def __init__(self, round_: Round, sides: Array, goal: Goal) -> None:
+        self.round, self.sides = round_, sides
         self.pinned = (sides != 0) | round_.fixed
         values = np.where(sides > 0, round_.upper, round_.lower)
-        kind = Springs if route is Route.SPRINGS else Restriction
+        kind = Springs if round_.is_structured else Restriction
         self._within = within = kind(round_.model, round_.targets, self.pinned, values)
         self.conflicts = within.conflicts
         if self.conflicts is not None:
@@ -57,10 +53,14 @@ class Face:
             return
         if answer.x is None:
             raise Unsuited(answer.message)
-        self.x = within.widened(round_.without_dust(within.widened(answer.x))[within.free])
+        self.x = within.widened(answer.x)
         self._precision = 8 * min(max(answer.error, EPS), 1.0)
         self.error = self._relative(answer.x, answer.error)
         self.multipliers = within.all_rows(answer.multipliers)
+        if round_.is_structured and not self.pinned.any():  # This spares forming its matrices.
+            self.force = self.noise = np.zeros(sides.size)
+            return
+        self.x = within.widened(round_.without_dust(self.x)[within.free])
         misfits = round_.misfits(self.x)
         self._weigh_forces(misfits, misfits, self.x, answer.error)
 
@@ -90,6 +90,13 @@ class Face:
         )
         return np.asarray((excess > 0) & matters)
 
+    def as_optimum(self) -> Optimum | None:
+        """For a face that pins only fixed variables: its minimiser, if that is within bounds."""
+        if self.outside().any():
+            return None
+        x = self.round.clipped(self.x)
+        return Optimum(x, self.error, self.round.fixed, self.multipliers, True, 1)
+
     def sharpen(self) -> None:
         """Refines x on residuals in extended precision, and gets the forces from the step.
 
@@ -107,7 +114,7 @@ class Face:
         change = answer.x
         self.error = max(self.error, self._relative(change, answer.error))
         moved = self._relative(change - (self.x - origin)[within.free], 1.0)
-        if moved > 1e-12 and self.route is Route.COLUMNS:
+        if moved > 1e-12 and not self.round.is_structured:
             # So sensitive an x feels the rounding of the residuals as well.
             rest = self._step([residual.low for residual in residuals], 0 * origin)
             change = change if rest.x is None else change + rest.x
@@ -135,12 +142,6 @@ class Face:
             self.multipliers, self.force, self.noise = multipliers, -self.sides * balance, noise
 
     def _solve(self, goal: Goal, step: Targets | None = None) -> Answer:
-        if self.route is Route.ITERATION and self.pinned.any():
-            with suppress(ProblemError):  # It says that the forced method declined.
-                answer = self._within.solve(self.round.weights, goal, step, forced="cg")
-                if answer.error <= goal.tol:
-                    return answer
-            self.route = Route.COLUMNS
         return self._within.solve(self.round.weights, goal, step)
 
     def _relative(self, free: Array, error: float) -> float:
@@ -155,7 +156,8 @@ class Face:
         """The change of the free variables that takes up these residuals of all the parts."""
         count = len(self.round.model.terms)
         goal = Goal(STEP_TOL, np.zeros(self.x.size), polish=True)
-        terms, unmet = tuple(residuals[:count]), self._within.kept_rows(residuals[count:])
+        terms = self._within.kept_term_rows(residuals[:count])
+        unmet = self._within.kept_rows(residuals[count:])
         answer = self._solve(goal, Targets(terms, unmet))
         if answer.conflicts is not None:  # Redundant rows round differently.
             images = [part.operator.apply(expected) for part in self.round.model.constraints]

@@ -9,29 +9,14 @@ harmless, and if it moves at no cost, the minimiser is not unique.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.bounded.box import Guess, Round, Route
+from lsqfront_server.engine.bounded.box import Guess, Optimum, Round
 from lsqfront_server.engine.bounded.faces import Face
 from lsqfront_server.engine.method import Goal
-
-
-@dataclass(frozen=True, eq=False)
-class Optimum:
-    """The minimisers are the points within the bounds that differ from `x` only in flat directions
-    and agree with it where `firm`.
-    """
-
-    x: Array
-    error: float
-    firm: Array
-    multipliers: list[Array]
-    is_least_norm: bool
-    """If so, `x` is within the bounds; if not, it may lie outside them."""
-    faces: int
 
 
 def settle(round_: Round, guess: Guess, goal: Goal, patience: int) -> Optimum | None:
@@ -39,7 +24,7 @@ def settle(round_: Round, guess: Guess, goal: Goal, patience: int) -> Optimum | 
     sides, goal = guess.sides, goal if guess.x is None else replace(goal, start=guess.x)
     fewest, seen = math.inf, set()
     while True:
-        face = Face(round_, sides, goal, guess.route)
+        face = Face(round_, sides, goal)
         if face.conflicts is not None:
             return None
         seen.add(sides.tobytes())
@@ -52,7 +37,7 @@ def settle(round_: Round, guess: Guess, goal: Goal, patience: int) -> Optimum | 
                 face.prefer(guess.multipliers)
         wrong, outside = face.wrong, face.outside()
         if not wrong.any() and not outside.any():
-            return _confirmed(face, goal, guess, len(seen))
+            return _confirmed(face, goal, len(seen))
         if not wrong.any() and is_tied:
             return Optimum(face.x, face.error, face.firm, face.multipliers, False, len(seen))
 
@@ -82,10 +67,10 @@ def _is_blunt(face: Face) -> bool:
 
 def _has_moved_targets(face: Face) -> bool:
     """Whether rounding, as the pinned values joined the targets, may have been magnified."""
-    return face.route is Route.COLUMNS and bool(face.x[face.pinned].any())
+    return not face.round.is_structured and bool(face.x[face.pinned].any())
 
 
-def _confirmed(face: Face, goal: Goal, guess: Guess, faces: int) -> Optimum:
+def _confirmed(face: Face, goal: Goal, faces: int) -> Optimum:
     """The optimum, from a face that is within the bounds and has no force clearly wrong."""
     round_, model = face.round, face.round.model
     x = round_.clipped(face.x)
@@ -93,7 +78,7 @@ def _confirmed(face: Face, goal: Goal, guess: Guess, faces: int) -> Optimum:
     found = Optimum(x, error, face.firm, face.multipliers, True, faces)
     if face.is_firm:
         return found
-    relaxed = Face(round_, face.sides * face.firm, replace(goal, start=x), guess.route)
+    relaxed = Face(round_, face.sides * face.firm, replace(goal, start=x))
     if relaxed.conflicts is not None:
         return replace(found, error=math.inf)
     if _has_moved_targets(relaxed):

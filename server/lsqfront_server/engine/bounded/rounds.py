@@ -14,12 +14,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from lsqfront.arrays import Array
+from lsqfront.arrays import Array, frozen
 from lsqfront.ops import Identity, Matrix, Operator, Product
-from lsqfront_server.engine.bounded.box import Round
-from lsqfront_server.engine.bounded.columns import is_explicit, magnitudes, selection
-from lsqfront_server.engine.bounded.pivoting import Optimum
-from lsqfront_server.engine.chain import Chain
+from lsqfront_server.engine.bounded.box import Optimum, Round
+from lsqfront_server.engine.bounded.columns import is_explicit, per_part, selection
+from lsqfront_server.engine.driver import Driver
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import Model, Part, Targets
 from lsqfront_server.engine.weights import Weights
@@ -44,6 +43,8 @@ class BoundedMethod(Method):
         if model.bounds is None:
             raise Unsuited("it is for problems with bounds")
         self.lower, self.upper = model.bounds
+        self.constraints = tuple(replace(c, reports_multipliers=True) for c in model.constraints)
+        self.unbounded = Driver(replace(model, bounds=None))
         self._solved: WeakKeyDictionary[Targets, deque[tuple[Array, Array]]] = WeakKeyDictionary()
 
     @abstractmethod
@@ -63,7 +64,8 @@ class BoundedMethod(Method):
 
     @property
     def nbytes(self) -> int:
-        return 8 * self.model.size * sum(map(len, list(self._solved.values())))
+        answers = sum(map(len, list(self._solved.values())))
+        return 8 * self.model.size * answers + self.unbounded.nbytes
 
 
 class _Rounds(System):
@@ -72,13 +74,19 @@ class _Rounds(System):
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         method, model = self.method, self.method.model
-        if math.inf in self.weights.values and (inside := self._unbounded(targets, goal)):
+        nearest = method.nearest(self.weights, targets)
+        was_free = (
+            nearest is not None and ((method.lower < nearest) & (nearest < method.upper)).all()
+        )
+        if (was_free or math.inf in self.weights.values) and (
+            inside := self._unbounded(targets, goal)
+        ):
             return inside
-        start = method.nearest(self.weights, targets) if goal.start is None else goal.start
+        start = nearest if goal.start is None else goal.start
         tiers = self.weights.tiers()
         # The multipliers are those of the finite weights, which follow an infinite one.
         reporting = min(int(math.inf in self.weights.values), max(len(tiers) - 1, 0))
-        constraints = tuple(replace(part, reports_multipliers=True) for part in model.constraints)
+        constraints = method.constraints
         round_ = Round(
             replace(model, terms=(), constraints=constraints, bounds=None),
             Weights(()),
@@ -106,25 +114,35 @@ class _Rounds(System):
                 answer.x = optimum.x
                 method.remember(self.weights, targets, optimum.x)
                 return answer
-            round_ = _keeping(round_, optimum)
+            round_, start = _keeping(round_, optimum), optimum.x if optimum.fits else start
         raise Unsuited("it could not find the minimiser of least norm")
 
     def _unbounded(self, targets: Targets, goal: Goal) -> Answer | None:
-        """The answer without bounds, if it keeps them. It spares a round with many constraints."""
-        method = self.method
-        answer = Chain(replace(method.model, bounds=None)).solve(self.weights, targets, goal)
+        """The answer without bounds, if it keeps them. Such answers share their work."""
+        method, goal = self.method, replace(goal, needs_x=True)
+        answer = method.unbounded.solve(self.weights, targets, goal, many=not goal.polish)
         if answer.x is None or answer.conflicts is not None or not answer.error <= goal.tol:
             return None
-        return answer if ((method.lower <= answer.x) & (answer.x <= method.upper)).all() else None
+        if not ((method.lower <= answer.x) & (answer.x <= method.upper)).all():
+            return None
+        method.remember(self.weights, targets, answer.x)
+        return answer
 
     def _minimise(self, round_: Round, goal: Goal) -> Optimum:
         """Sets aside the variables that nothing sees, which would make every face singular."""
-        parts = round_.model.parts
-        seen = sum(magnitudes(part).adjoint(part.weight_diagonal()) for part in parts)
-        idle, smallest = (seen == 0) & ~round_.fixed, round_.clipped(np.zeros(round_.model.size))
+        idle = ~np.any([round_.fixed, *map(_seen, round_.model.parts)], axis=0)
+        if not idle.any():
+            return self.method.minimise(round_, goal)
+        smallest = round_.clipped(np.zeros(round_.model.size))
         lower, upper = (np.where(idle, smallest, side) for side in (round_.lower, round_.upper))
         optimum = self.method.minimise(replace(round_, lower=lower, upper=upper), goal)
         return replace(optimum, firm=optimum.firm & ~idle)
+
+
+@per_part
+def _seen(part: Part) -> Array:
+    """Marks the columns that have an entry in an observed row. Random factors do not cancel."""
+    return np.asarray(part.pull_back(1 + np.random.default_rng(0).random(part.rows)) != 0)
 
 
 def _with_objective(round_: Round, model: Model, targets: Targets, tier: Array | None) -> Round:
@@ -148,12 +166,17 @@ def _keeping(round_: Round, optimum: Optimum) -> Round:
     """The round's bounds and constraints, narrowed to its set of minimisers."""
     fixed, x = optimum.firm.copy(), optimum.x
     constraints, images = list(round_.model.constraints), list(round_.targets.constraints)
-    for term in round_.model.terms:
+    for term, target in zip(round_.model.terms, round_.targets.terms, strict=True):
         rows = np.flatnonzero(term.weight_diagonal())
         operator: Operator
+        if optimum.fits:
+            if rows.size:
+                constraints.append(Part(term.name, Matrix(frozen(term.dense()[rows]))))
+                images.append(None if target is None else target[rows])
+            continue
         if is_explicit(term):
             # A row with one variable left only fixes it, which is cheaper said with bounds.
-            matrix = term.matrix[rows]
+            matrix = term.dense_or_csr()[rows]
             touches = (matrix != 0).astype(float)
             counts = touches @ ~optimum.firm
             fixed |= touches.T @ (counts == 1) > 0

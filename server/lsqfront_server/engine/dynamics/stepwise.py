@@ -8,7 +8,7 @@ from lsqfront.arrays import Array
 from lsqfront.ops.dynamics import apply_each
 from lsqfront_server.engine.dynamics.pieces import Pieces, Trace, block_of
 from lsqfront_server.engine.dynamics.precision import Wide, coarse, definite_inverse, wide
-from lsqfront_server.engine.dynamics.structure import Running, Structure
+from lsqfront_server.engine.dynamics.structure import Structure
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Targets, norm
 
@@ -23,18 +23,17 @@ class Stepwise(Pieces):
             raise Unsuited("the pieces would not fit in memory")
         self._A, self._B = structure.dynamics.A, structure.dynamics.B
         self._drift = structure.side(targets, structure.dynamics_part).reshape(steps, n)
-        self._running = structure.running
-        self._references = [_reference(structure, cost, targets) for cost in self._running]
+        self._structure, self._targets = structure, targets
 
         costs = {"state": np.zeros((n, n), Wide), "input": np.zeros((m, m), Wide)}
         self._pulls = {"state": np.zeros((steps + 1, n), Wide), "input": np.zeros((steps, m), Wide)}
-        for cost, reference in zip(self._running, self._references, strict=True):
+        for cost in structure.running:
             if weights[cost.term]:
                 weighted = weights[cost.term] * cost.C.mT
                 if cost.row_weights is not None:
                     weighted = weighted * cost.row_weights[:, None]
                 costs[cost.source] = costs[cost.source] + weighted @ cost.C
-                if reference is not None:
+                if (reference := structure.reference(cost, targets)) is not None:
                     self._pulls[cost.source] += apply_each(weighted, reference)
         self._Q, self.final_cost = _at(costs["state"], slice(-1)), _at(costs["state"], -1)
         self._compliance, self.blur = definite_inverse(costs["input"], "some input has no cost")
@@ -74,18 +73,10 @@ class Stepwise(Pieces):
         inputs = apply_each(
             self._compliance, apply_each(self._B.mT, costates[1:]) + self._pulls["input"]
         )
-        sources = {"state": states.astype(float), "input": inputs.astype(float)}
-        costs = np.zeros(len(self._running))
-        for index, (cost, reference) in enumerate(
-            zip(self._running, self._references, strict=True)
-        ):
-            misfit = apply_each(cost.C, sources[cost.source]) - (
-                0 if reference is None else reference
-            )
-            weighted = misfit if cost.row_weights is None else cost.row_weights * misfit
-            costs[index] = np.vdot(misfit, weighted)
-        sizes = self._block_norms(*sources.values())
-        return Trace(sizes, 8 * EPS * sizes, costs, lambda: self._layout.joined(*sources.values()))
+        sources = states.astype(float), inputs.astype(float)
+        costs = self._structure.running_costs(self._targets, *sources)
+        sizes = self._block_norms(*sources)
+        return Trace(sizes, 8 * EPS * sizes, costs, lambda: self._layout.joined(*sources))
 
     def costates(self, path: Array) -> Array:
         return path[1:, : self._layout.states].astype(float).ravel()
@@ -107,13 +98,3 @@ def _state_units(A: Array, B: Array) -> Array:
 
 def _at(matrices: Array, times: slice | int) -> Array:
     return matrices if matrices.ndim == 2 else matrices[times]
-
-
-def _reference(structure: Structure, cost: Running, targets: Targets) -> Array | None:
-    """What a running cost aims at, with a row for each time."""
-    side = (*targets.terms, None)[cost.term]
-    if side is None:
-        return None
-    if cost.is_identity:
-        return structure.layout.read(side, cost.source)
-    return side.reshape(-1, cost.C.shape[-2])

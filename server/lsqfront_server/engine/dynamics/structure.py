@@ -8,7 +8,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Identity
-from lsqfront.ops.dynamics import Dynamics, Outputs
+from lsqfront.ops.dynamics import Dynamics, Outputs, apply_each
 from lsqfront_server.engine.dynamics.precision import Wide, wide
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import Model, Part, Targets
@@ -47,7 +47,7 @@ class Rows:
 class Structure:
     """Parts are numbered as in `Model.parts`: terms, then constraints.
 
-    Equal rows of one term are merged into one, which aims at their weighted mean.
+    Where a term repeats a time, its equal rows merge into one that aims at their weighted mean.
     """
 
     def __init__(self, model: Model) -> None:
@@ -71,12 +71,13 @@ class Structure:
         """The first two make up ‖x‖², as a term after the model's last."""
         self.places: dict[int, Array] = {}
         """For each part with rows at single times, where they lie among `rows`."""
+        self._merged: set[int] = set()
         self.rows = Rows(np.zeros(0, np.int64), np.zeros((0, self.layout.states)))
         for index, part in numbered:
             if index not in (self.dynamics_part, self.start_part):
                 self._read(index, part)
         self.owners = np.zeros(len(self.rows), np.int64)
-        self.row_weights = np.zeros(len(self.rows), Wide)
+        self.row_weights = np.zeros(len(self.rows))
         for index, places in self.places.items():
             self.owners[places] = index
             np.add.at(self.row_weights, places, model.parts[index].weigh(np.ones(len(places))))
@@ -93,11 +94,34 @@ class Structure:
         for index, places in self.places.items():
             side = wide(self.side(targets, index))
             values[places] = side
+            if index not in self._merged:
+                continue
             # Averaging the differences leaves a value that was merely repeated as it is.
             offsets = self.model.parts[index].weigh(side - values[places])
             totals = self.row_weights[places]
             np.add.at(values, places, offsets / np.where(totals > 0, totals, 1))
         return values
+
+    def reference(self, cost: Running, targets: Targets) -> Array | None:
+        """What a running cost aims at, with a row for each time."""
+        side = (*targets.terms, None)[cost.term]
+        if side is None:
+            return None
+        if cost.is_identity:
+            return self.layout.read(side, cost.source)
+        return side.reshape(-1, cost.C.shape[-2])
+
+    def running_costs(self, targets: Targets, states: Array, inputs: Array) -> Array:
+        costs = np.zeros(len(self.running))
+        for index, cost in enumerate(self.running):
+            misfit = states if cost.source == "state" else inputs
+            if not cost.is_identity:
+                misfit = apply_each(cost.C, misfit)
+            if (reference := self.reference(cost, targets)) is not None:
+                misfit = misfit - reference
+            weighted = misfit if cost.row_weights is None else cost.row_weights * misfit
+            costs[index] = np.vdot(misfit, weighted)
+        return costs
 
     def is_uniform(self, targets: Targets) -> bool:
         """Whether every step is like every other, with no drift and no reference to track."""
@@ -141,13 +165,15 @@ class Structure:
         elif outputs.times is not None and outputs.source == "state":
             height, width = outputs.C.shape[-2:]
             C = np.broadcast_to(outputs.C, (outputs.count, height, width)).reshape(-1, width)
-            self._add_rows(index, Rows(np.repeat(outputs.times, height), C), merge=is_term)
+            if is_term and not np.diff(np.sort(outputs.times)).all():
+                self._merged.add(index)
+            self._add_rows(index, Rows(np.repeat(outputs.times, height), C))
         else:
             raise Unsuited(f"{part.name!r} is neither a running cost nor a target on the state")
 
-    def _add_rows(self, index: int, rows: Rows, merge: bool) -> None:
+    def _add_rows(self, index: int, rows: Rows) -> None:
         places = np.arange(len(rows))
-        if merge:
+        if index in self._merged:
             keys = np.column_stack([rows.times, rows.C])
             whole_rows = np.ascontiguousarray(keys).view(f"V{keys[0].nbytes}").ravel()
             _, first, places = np.unique(whole_rows, return_index=True, return_inverse=True)

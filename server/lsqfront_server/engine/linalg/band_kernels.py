@@ -1,8 +1,9 @@
 """LDLᵀ of W + λDᵀD, with W diagonal and D banded, and its refinement.
 
 `band` is a tuple of `order` zeros: its length is part of its type, so the inner loops unroll.
-Every array but the data has `order` rows of zeros at each end, which spares the
-loops their edge cases. Row i of `factor` holds L[i, i − order : i], and then 1 / pivot.
+`stencils` has D's entries for each row, or once for all. Every array but the data has `order`
+rows of zeros at each end, which spares the loops their edge cases. Row i of `factor` holds
+L[i, i − order : i], and then 1 / pivot.
 """
 
 from __future__ import annotations
@@ -10,27 +11,33 @@ from __future__ import annotations
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg.threads import kernel, unsigned
+from lsqfront_server.engine.linalg.threads import inlined, kernel, unsigned
 
 Band = tuple[int, ...]
 
 
-@kernel
-def lower_gram(band: Band, stencils: Array, gram: Array) -> None:
-    """Adds (DᵀD)[i, i − order : i + 1] to each row i of `gram`."""
-    order = len(band)
-    for row in range(len(stencils) - order):
-        for right in range(order + 1):
-            for left in range(right + 1):
-                gram[row + right, order - right + left] += (
-                    stencils[row, left] * stencils[row, right]
-                )
+@inlined
+def _entry(stencils: Array, rows: int, row: int | np.uint64, column: int) -> float:
+    """D[row, row + column], and zero for a row that D does not have."""
+    value = stencils[min(unsigned(row), unsigned(len(stencils) - 1)), column]
+    return value if unsigned(row) < unsigned(rows) else 0.0
+
+
+@inlined
+def _gram(stencils: Array, order: int, size: int, i: int, back: int) -> float:
+    """(DᵀD)[i, i − back]."""
+    total = 0.0
+    for k in range(back, order + 1):
+        total += _entry(stencils, size - order, i - k, k) * _entry(
+            stencils, size - order, i - k, k - back
+        )
+    return total
 
 
 @kernel
 def factor_and_solve(
     band: Band,
-    gram: Array,
+    stencils: Array,
     stiffness: float,
     weights: Array,
     samples: Array,
@@ -45,13 +52,17 @@ def factor_and_solve(
     """
     order, size = len(band), len(samples)
     slope = 1.0 / size
+    gram = np.empty(order + 1)
     for start in range(size):
         i = start + order
-        pivot = weights[start] + stiffness * gram[i, order]
+        if len(stencils) > 1 or start <= order or i >= size:
+            for k in range(order + 1):
+                gram[k] = stiffness * _gram(stencils, order, size, start, order - k)
+        pivot = weights[start] + gram[order]
         value = weights[start] * samples[start]
         probed = pivot * (1.0 + (slope * start) ** 2)
         for k in range(order):
-            entry = stiffness * gram[i, k]
+            entry = gram[k]
             for m in range(k):
                 entry -= factor[i, m] * factor[start + k, m + order - k]
             factor[i, k] = entry
@@ -102,10 +113,10 @@ def refine(
         i = start + order
         difference, pull = -bends[start] if start < len(bends) else 0.0, 0.0
         for k in range(order + 1):
-            difference += stencils[i, k] * x[i + k]
-        rows[i] = difference
+            difference += _entry(stencils, size, start, k) * x[i + k]
+        rows[i] = difference if i < size else 0.0
         for k in range(order + 1):
-            pull += stencils[start + k, order - k] * rows[start + k]
+            pull += _entry(stencils, size, start + k - order, order - k) * rows[start + k]
         value = weights[start] * (samples[start] - x[i]) - stiffness * pull
         for k in range(order):
             value -= factor[i, k] * step[start + k]
@@ -118,9 +129,28 @@ def refine(
         for k in range(order):
             later = row + unsigned(order - k)
             value -= factor[later, k] * step[later]
-            difference += stencils[row, order - k] * step[later]
+            difference += _entry(stencils, size - order, first, order - k) * step[later]
         step[row] = value
         misfit += weights[first] * ((x[row] - samples[first]) + value) ** 2
-        roughness += (difference + stencils[row, 0] * value) ** 2
+        roughness += (difference + _entry(stencils, size - order, first, 0) * value) ** 2
         x[row] += value
     return misfit, roughness
+
+
+@kernel
+def solve_columns(factor: Array, x: Array) -> None:
+    """Overwrites each column of x, which is not padded, with its solution."""
+    size, order = len(x), factor.shape[1] - 1
+    for i in range(size):
+        for k in range(max(order - i, 0), order):
+            multiplier, row, earlier = factor[i + order, k], x[i], x[i + k - order]
+            for column in range(len(row)):
+                row[column] -= multiplier * earlier[column]
+    for i in range(size - 1, -1, -1):
+        row = x[i]
+        for column in range(len(row)):
+            row[column] *= factor[i + order, order]
+        for ahead in range(1, min(order, size - 1 - i) + 1):
+            multiplier, later = factor[i + ahead + order, order - ahead], x[i + ahead]
+            for column in range(len(row)):
+                row[column] -= multiplier * later[column]

@@ -20,7 +20,7 @@ from lsqfront.ops import Identity
 from lsqfront.ops.differences import Differences
 from lsqfront_server.engine.linalg import band_kernels, smoother_kernels
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
-from lsqfront_server.engine.model import EPS, Model, Targets
+from lsqfront_server.engine.model import EPS, Model, Targets, dot
 from lsqfront_server.engine.weights import Weights
 
 MAX_CONDITION = 3e13
@@ -43,6 +43,8 @@ class _Samples:
 
 
 class Banded(Method):
+    takes_columns = True
+
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         others = [k for k, t in enumerate(model.terms) if not isinstance(t.operator, Identity)]
@@ -56,12 +58,8 @@ class Banded(Method):
             raise Unsuited("the bands do not fit in memory")
         self.differences, self.order = operator, operator.order
         self.band = (0,) * self.order
-        self.stencils = self.padded(self.order + 1)
-        self.stencils[self.order : model.size] = operator.stencils()
-        self.stencils[model.size :] = 0.0
-        self.gram = np.zeros(self.stencils.shape)
-        band_kernels.lower_gram(self.band, self.stencils, self.gram)
-        self.stiffest = float(self.gram[:, -1].max())
+        self.stencils = operator.stencils()[: 1 if operator.positions is None else None].copy()
+        self.stiffest = float(np.einsum("ij,ij->i", self.stencils, self.stencils).max())
         if not 1e-250 < self.stiffest < 1e250:
             raise Unsuited("the spacing of the positions is too extreme; rescale them")
         self._samples: _Samples | None = None
@@ -81,8 +79,8 @@ class Banded(Method):
         if samples.observed < self.order:
             raise Unsuited("too few samples are known to fix the curve")
         if smoothing[0] < fitting[0]:
-            return _Smoother(self, samples, math.inf)
-        return _Smoother(self, samples, stiffness / largest / samples.scale)
+            return _Smoother(self, samples, math.inf, largest)
+        return _Smoother(self, samples, stiffness / largest / samples.scale, largest)
 
     def padded(self, *columns: int) -> Array:
         """An array with a row for each sample, between `order` rows of zeros."""
@@ -105,7 +103,7 @@ class Banded(Method):
 
     @property
     def nbytes(self) -> int:
-        return 3 * self.gram.nbytes + 16 * self.model.size
+        return 3 * self.stencils.nbytes + 16 * self.model.size
 
     def _merged(self, shares: tuple[float, ...]) -> _Samples:
         samples = self._samples
@@ -116,15 +114,17 @@ class Banded(Method):
                     weights += share * (1.0 if term.row_weights is None else term.row_weights)
             scale = float(weights.max()) or 1.0
             weights /= scale
-            known = weights[weights > 0]
-            samples = _Samples(shares, weights, scale, known.size, float(known.min(initial=1.0)))
+            known = weights > 0
+            lightest = float(np.where(known, weights, 1.0).min())
+            samples = _Samples(shares, weights, scale, int(known.sum()), lightest)
             self._samples = samples
         return samples
 
 
 class _Smoother(System):
-    def __init__(self, method: Banded, samples: _Samples, stiffness: float) -> None:
+    def __init__(self, method: Banded, samples: _Samples, stiffness: float, unit: float) -> None:
         self.method, self.samples, self.stiffness = method, samples, stiffness
+        self.unit = unit * samples.scale
         self.model = method.model
         self.least_stiffness = NEGLIGIBLE * samples.lightest / method.stiffest
 
@@ -138,12 +138,30 @@ class _Smoother(System):
                 other = self._by_states(values, bends)
                 found = other if found is None or not found[1] <= other[1] else found
         x, error, misfit, roughness = found
-        if len(self.model.terms) == 2:
-            costs = np.full(2, self.samples.scale * misfit if self.stiffness else 0.0)
-        else:
-            costs = self.model.costs(targets, x)
+        costs = np.full(len(targets.terms), self.samples.scale * misfit if self.stiffness else 0.0)
+        for index, term in enumerate(self.model.terms if len(costs) > 2 else ()):
+            if index != self.method.rough:
+                misses = term.misfit(x, targets.terms[index])
+                costs[index] = dot(misses, term.weigh(misses))
         costs[self.method.rough] = roughness
         return Answer(x, error, costs, rank=self.model.size)
+
+    def solve_columns(self, pulls: Array) -> Array:
+        if self._factor is None:
+            raise Unsuited("the normal equations are too ill-conditioned")
+        x = np.divide(pulls, self.unit, order="C")
+        band_kernels.solve_columns(self._factor, x)
+        return x
+
+    @cached_property
+    def _factor(self) -> Array | None:
+        method = self.method
+        factor, x, probe = method.padded(method.order + 1), method.padded(), method.padded()
+        data = self.stiffness, self.samples.weights, np.zeros(self.model.size)
+        condition = band_kernels.factor_and_solve(
+            method.band, method.stencils, *data, factor, x, probe
+        )
+        return factor if 16 * EPS * condition < 0.01 else None
 
     def freedom(self, term: int) -> float | None:
         if term == self.method.rough or np.flatnonzero(self.samples.shares).tolist() != [term]:
@@ -160,14 +178,23 @@ class _Smoother(System):
         samples = self.samples
         if (values := samples.values.get(targets)) is None:
             values = np.zeros(self.model.size)
-            total = np.where(samples.weights > 0, samples.weights, 1.0)
-            parts = zip(samples.shares, self.model.terms, targets.terms, strict=True)
-            for share, term, target in parts:
-                if share and target is not None:
-                    weights = 1.0 if term.row_weights is None else term.row_weights
-                    values += share * weights / samples.scale / total * target
+            for portion, target in zip(self._portions, targets.terms, strict=True):
+                if portion is not None and target is not None:
+                    values += portion * target
             samples.values[targets] = values
         return values
+
+    @cached_property
+    def _portions(self) -> list[Array | None]:
+        """Each term's part in each sample's weight."""
+        samples = self.samples
+        total = samples.scale * np.where(samples.weights > 0, samples.weights, 1.0)
+        return [
+            share * (1.0 if term.row_weights is None else term.row_weights) / total
+            if share
+            else None
+            for share, term in zip(samples.shares, self.model.terms, strict=True)
+        ]
 
     def _by_factor(
         self, values: Array, bends: Array, goal: Goal
@@ -179,7 +206,7 @@ class _Smoother(System):
             return None
         factor, x, step, rows = method.padded(order + 1), *(method.padded() for _ in range(3))
         shared = (stiffness, self.samples.weights, values, factor, x, step)
-        condition = band_kernels.factor_and_solve(method.band, method.gram, *shared)
+        condition = band_kernels.factor_and_solve(method.band, method.stencils, *shared)
         if not condition <= MAX_CONDITION:
             return None
         contraction = 16 * EPS * condition

@@ -4,11 +4,15 @@ Weights multiply squared norms. Riccati steps eliminate everything between a few
 include the times of the targets. What is left is a banded system, so the work is linear in the
 number of targets, and for a time-invariant problem logarithmic in the time between them. Every
 piece is tied at both ends, which keeps unstable dynamics accurate. x is filled in only if wanted.
+Where nearly every step would be a knot, a compiled Kalman filter is tried first.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
@@ -19,19 +23,24 @@ from lsqfront_server.engine.dynamics.leftovers import Leftovers
 from lsqfront_server.engine.dynamics.pieces import Pieces
 from lsqfront_server.engine.dynamics.precision import wide
 from lsqfront_server.engine.dynamics.reach import Reach
-from lsqfront_server.engine.dynamics.refinement import Refined, refine
+from lsqfront_server.engine.dynamics.refinement import refine
 from lsqfront_server.engine.dynamics.stepwise import Stepwise
 from lsqfront_server.engine.dynamics.structure import Structure
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import Model, Targets
 from lsqfront_server.engine.weights import Weights
 
+FILTER_FROM = 1000
+"""Knots times states, or states squared, from which the filter repays loading it."""
+STEPS_PER_KNOT = 6
+STEPS_PER_LEVEL = 150
+"""How far the filter gets in the time that a knot takes, and a doubling of the pieces."""
+
 
 class Riccati(Method):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.structure = Structure(model)
-        self._reach = Reach(self.structure.dynamics)
         self._independent: dict[bytes, Array] = {}
         self._doubling: tuple[Array, Doubling] | None = None
 
@@ -48,10 +57,22 @@ class Riccati(Method):
             self._doubling = latest = running, Doubling(self.structure, weights)
         return latest[1]
 
+    def suits_filter(self, targets: Targets) -> bool:
+        steps, states = self.structure.layout.steps, self.structure.layout.states
+        knots = self._fewest_knots if self.structure.is_uniform(targets) else steps
+        is_quicker = steps <= STEPS_PER_KNOT * knots + STEPS_PER_LEVEL * steps.bit_length()
+        return is_quicker and max(knots, 2 * states) * states >= FILTER_FROM
+
+    @cached_property
+    def _fewest_knots(self) -> int:
+        stops = np.sort(np.append([0, self.structure.layout.steps], self.structure.rows.times))
+        return int(np.bitwise_count(np.diff(stops)).sum())
+
     def dependent(self, exact: Array) -> Array:
         """Of the rows marked as exact, those that follow from the others."""
         if (key := exact.tobytes()) not in self._independent:
-            self._independent[key] = self._reach.independent(self.structure.rows[exact])
+            reach = Reach(self.structure.dynamics)
+            self._independent[key] = reach.independent(self.structure.rows[exact])
         return np.flatnonzero(exact)[~self._independent[key]]
 
 
@@ -77,18 +98,30 @@ class Steering(System):
         on_rows = np.where(structure.is_constraint, 0, structure.row_weights)
         self._priority = on_rows * tiers[0][owners] * main
         soft = on_rows * self._weights[owners]
-        exact = structure.is_constraint | (self._priority > 0)
-        self._dependent = method.dependent(exact)
-        self._active = exact | (soft > 0)
-        self._active[self._dependent] = False
+        self._exact = structure.is_constraint | (self._priority > 0)
+        self._used = self._exact | (soft > 0)
         self._slack = np.divide(1, soft, out=np.zeros_like(soft), where=soft > 0)
+
+    @cached_property
+    def _dependent(self) -> Array:
+        return self._method.dependent(self._exact)
+
+    @cached_property
+    def _active(self) -> Array:
+        """Marks the rows that enter the system at the knots."""
+        active = self._used.copy()
+        active[self._dependent] = False
+        return np.asarray(active)
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         if goal.needs_x and 8 * self._method.model.size > self._method.model.memory_bytes:
             raise Unsuited("x would not fit in memory")
         # An unstable state may overflow, which the error estimate reports.
         with np.errstate(all="ignore"):
-            return self._solve(targets, goal)
+            if self._method.suits_filter(targets):
+                with suppress(Unsuited):
+                    return self._by_filter(targets, goal)
+            return self._at_knots(targets, goal)
 
     def freedom(self, term: int) -> float | None:
         structure, model = self._structure, self._method.model
@@ -106,7 +139,20 @@ class Steering(System):
         rows, slack = self._structure.rows[self._active], self._slack[self._active]
         return KnotSystem(pieces, rows, slack, self._method.model.memory_bytes)
 
-    def _solve(self, targets: Targets, goal: Goal) -> Answer:
+    def _by_filter(self, targets: Targets, goal: Goal) -> Answer:
+        from lsqfront_server.engine.dynamics.filtering import by_filter
+
+        structure, slack = self._structure, np.where(self._used, self._slack, math.inf)
+        found = by_filter(structure, self._weights.astype(float), slack, targets, goal)
+        (states, inputs, costates, _), values = found.unknowns, structure.values(targets)
+        misses, unused = self._slack * found.z, structure.rows[~self._used]
+        misses[~self._used] = (unused.C * states[unused.times]).sum(axis=1) - values[~self._used]
+        running = structure.running_costs(targets, states, inputs)
+        costs = self._costs(targets, running, values, misses)
+        multipliers = self._multipliers(costates[0], costates[1:].ravel, found.z)
+        return Answer(found.x, found.error, costs, multipliers, iterations=found.rounds)
+
+    def _at_knots(self, targets: Targets, goal: Goal) -> Answer:
         structure, active = self._structure, self._active
         system = self._system(targets)
         start, values = structure.side(targets, structure.start_part), structure.values(targets)
@@ -129,17 +175,19 @@ class Steering(System):
         # A soft row's multiplier gives its miss without cancellation.
         misses = np.where(active, shifts + self._slack * z, reached - values)
         misses[self._dependent] = shifts[self._dependent]
-        costs = self._costs(targets, refined, values, misses)
+        costs = self._costs(targets, refined.trace.running_costs, values, misses)
         answer = Answer(None, refined.error + blur + tolerated, costs, iterations=refined.rounds)
         if goal.needs_x and math.isfinite(refined.error):
             answer.x = refined.trace.fill()
-            answer.multipliers = self._multipliers(system, refined, z)
+            path = system.path(refined.vector)
+            first = path[0, : structure.layout.states]
+            answer.multipliers = self._multipliers(first, lambda: system.pieces.costates(path), z)
         return answer
 
-    def _costs(self, targets: Targets, refined: Refined, values: Array, misses: Array) -> Array:
+    def _costs(self, targets: Targets, running: Array, values: Array, misses: Array) -> Array:
         structure, terms = self._structure, self._method.model.terms
         owners = [cost.term for cost in structure.running]
-        costs = np.bincount(owners, refined.trace.running_costs)[:-1]  # The last is ‖x‖².
+        costs = np.bincount(owners, running)[:-1]  # The last is ‖x‖².
         for index, places in structure.places.items():
             if index < len(terms):
                 misfit = misses[places] + (values[places] - structure.side(targets, index))
@@ -147,18 +195,16 @@ class Steering(System):
         return costs
 
     def _multipliers(
-        self, system: KnotSystem, refined: Refined, z: Array
+        self, first_costate: Array, costates: Callable[[], Array], z: Array
     ) -> tuple[Array | None, ...]:
         structure, model = self._structure, self._method.model
-        path = system.path(refined.vector)
 
         def of(index: int) -> Array:
             if index == structure.dynamics_part:
-                return system.pieces.costates(path)
-            is_start = index == structure.start_part
-            return path[0, : structure.layout.states] if is_start else z[structure.places[index]]
+                return costates()
+            return first_costate if index == structure.start_part else z[structure.places[index]]
 
-        unit = 0.0 if self._is_weightless else self._unit
+        unit = 0.0 if self._is_weightless else float(self._unit)
         return tuple(
             (unit * of(index)).astype(float) if part.reports_multipliers else None
             for index, part in enumerate(model.constraints, len(model.terms))

@@ -1,0 +1,103 @@
+"""Bounds as springs: a weighted identity term, which leaves the operators their structure.
+
+Stiff springs hold the variables of a face. Soft ones find that face: where pivoting would move
+the edge of a pinned region by one variable a step, springs that stiffen step by step shrink it
+by a factor. That proves nothing, and on stiff curves it may not settle.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.ops import Identity
+from lsqfront_server.engine.bounded.box import Guess, Round
+from lsqfront_server.engine.bounded.columns import Restriction, magnitudes
+from lsqfront_server.engine.chain import Chain
+from lsqfront_server.engine.method import Answer, Goal, Unsuited
+from lsqfront_server.engine.model import Model, Part, Targets, norm
+from lsqfront_server.engine.weights import Weights
+
+RIGID = 1e20
+"""How much stiffer than the terms a spring is that pins a variable."""
+GROWTH = 4.0
+MAX_STEPS = 40
+TIGHT = 1e-9
+"""A spring stretched this little, relative to x, grows no stiffer."""
+SLACK = 1e-13
+ROUGH_TOL = 1e-5
+
+
+def with_springs(model: Model, stiffness: Array) -> Model:
+    return replace(model, terms=(*model.terms, Part("springs", Identity(model.size), stiffness)))
+
+
+class Springs(Restriction):
+    """Holds the pinned variables by rigid springs."""
+
+    def solve(self, weights: Weights, goal: Goal, step: Targets | None = None) -> Answer:
+        if self.free.size in (0, self.model.size):
+            return super().solve(weights, goal, step)
+        pairs = zip(weights.values, self._whole.terms, strict=True)
+        stiffest = sum(weight * magnitudes(term).stiffest for weight, term in pairs)
+        targets = self.targets if step is None else replace(step, terms=(*step.terms, None))
+        answer = self._chain.solve(Weights((*weights.values, RIGID * stiffest)), targets, goal)
+        if answer.x is not None:
+            x = answer.x[self.free]
+            held = self.widened(x, self.base if step is None else 0 * self.base)
+            error = answer.error + 4 * self.model.relative_error(answer.x - held, held)
+            answer.x, answer.error = x, error * norm(held) / (norm(x) or 1e-300)
+        return answer
+
+    def _pin(self, model: Model, targets: Targets, pinned: Array) -> None:
+        self.model = with_springs(model, pinned)
+        self.targets = replace(targets, terms=(*targets.terms, self.base))
+
+
+def stiffen(round_: Round, start: Array | None) -> Guess:
+    """Each variable beyond a bound has a spring, which grows stiffer while it stays beyond."""
+    model = round_.model
+    x = _rough(model, round_.weights, round_.targets, None) if start is None else start
+    sides = round_.sides(x)
+    if not sides.any():
+        return Guess(sides, x)
+    units = np.empty(model.size)
+    for block in model.blocks or (slice(None),):
+        units[block] = norm(x[block]) / math.sqrt(x[block].size) or norm(x) or 1.0
+    energy = round_.weights.array @ model.costs(Targets((None,) * len(model.terms)), x)
+    level = (float(energy) / model.size or 1.0) * (1.0 if start is None else GROWTH**2)
+    springs, first = level / units**2 * (sides != 0), 0.0
+    weights, anchors = Weights((*round_.weights.values, 1.0)), round_.clipped(x)
+    for _ in range(MAX_STEPS):
+        targets = replace(round_.targets, terms=(*round_.targets.terms, anchors))
+        x = _rough(with_springs(model, springs), weights, targets, x)
+        held, before = np.flatnonzero(sides), sides
+        forces = springs[held] * units[held] * np.abs(x[held] - anchors[held])
+        anchors = round_.clipped(x)
+        stretch = (x - anchors) / units
+        sides = (stretch > SLACK).view(np.int8) - (stretch < -SLACK).view(np.int8)
+        beyond = np.flatnonzero(sides)
+        stretch = np.abs(stretch[beyond])
+        first = first or stretch.max(initial=0.0)
+        is_tight = stretch.max(initial=0.0) <= 1e-2 * first
+        if is_tight and np.count_nonzero(sides != before) <= 1e-4 * beyond.size:
+            break
+        # A new spring starts with the usual force, or it would fling its neighbours out.
+        level *= GROWTH
+        fresh = np.minimum(level, (forces.mean() if forces.any() else math.inf) / stretch)
+        grown = springs[beyond] * np.where(stretch > TIGHT, GROWTH, 1.0)
+        springs = np.zeros(model.size)
+        springs[beyond] = np.where(
+            before[beyond] == sides[beyond], grown, fresh / units[beyond] ** 2
+        )
+    return Guess(sides, anchors)
+
+
+def _rough(model: Model, weights: Weights, targets: Targets, start: Array | None) -> Array:
+    answer = Chain(model).solve(weights, targets, Goal(ROUGH_TOL, start))
+    if answer.x is None or answer.conflicts is not None:
+        raise Unsuited(answer.message or "the constraints conflict")
+    return answer.x
