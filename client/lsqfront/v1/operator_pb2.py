@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from lsqfront.v1 import array_pb2 as lsqfront_dot_v1_dot_array__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alsqfront/v1/operator.proto\x12\x0blsqfront.v1\x1a\x17lsqfront/v1/array.proto\"\xc8\x04\n\x08Operator\x12%\n\x06matrix\x18\x01 \x01(\x0b\x32\x13.lsqfront.v1.MatrixH\x00\x12)\n\x08identity\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.IdentityH\x00\x12)\n\x08\x64iagonal\x18\x03 \x01(\x0b\x32\x15.lsqfront.v1.DiagonalH\x00\x12%\n\x06scaled\x18\x04 \x01(\x0b\x32\x13.lsqfront.v1.ScaledH\x00\x12\'\n\x07product\x18\x05 \x01(\x0b\x32\x14.lsqfront.v1.ProductH\x00\x12#\n\x05stack\x18\x06 \x01(\x0b\x32\x12.lsqfront.v1.StackH\x00\x12\x38\n\x10grid_differences\x18\x07 \x01(\x0b\x32\x1c.lsqfront.v1.GridDifferencesH\x00\x12/\n\x0b\x64ifferences\x18\x08 \x01(\x0b\x32\x18.lsqfront.v1.DifferencesH\x00\x12/\n\x0b\x63onvolution\x18\t \x01(\x0b\x32\x18.lsqfront.v1.ConvolutionH\x00\x12!\n\x04rays\x18\n \x01(\x0b\x32\x11.lsqfront.v1.RaysH\x00\x12)\n\x08\x64ynamics\x18\x0b \x01(\x0b\x32\x15.lsqfront.v1.DynamicsH\x00\x12\'\n\x07outputs\x18\x0c \x01(\x0b\x32\x14.lsqfront.v1.OutputsH\x00\x12)\n\x08\x63hannels\x18\r \x01(\x0b\x32\x15.lsqfront.v1.ChannelsH\x00\x42\x0c\n\nvalue_kind\"i\n\x06Matrix\x12#\n\x05\x64\x65nse\x18\x01 \x01(\x0b\x32\x12.lsqfront.v1.ArrayH\x00\x12+\n\x06sparse\x18\x02 \x01(\x0b\x32\x19.lsqfront.v1.SparseMatrixH\x00\x42\r\n\x0bvalues_kind\"\x18\n\x08Identity\x12\x0c\n\x04size\x18\x01 \x01(\x04\".\n\x08\x44iagonal\x12\"\n\x06values\x18\x01 \x01(\x0b\x32\x12.lsqfront.v1.Array\"A\n\x06Scaled\x12\'\n\x08operator\x18\x01 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12\x0e\n\x06\x66\x61\x63tor\x18\x02 \x01(\x01\"T\n\x07Product\x12#\n\x04left\x18\x01 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12$\n\x05right\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.Operator\"1\n\x05Stack\x12(\n\toperators\x18\x01 \x03(\x0b\x32\x15.lsqfront.v1.Operator\"2\n\x0fGridDifferences\x12\x0c\n\x04grid\x18\x01 \x03(\x04\x12\x11\n\tdiagonals\x18\x02 \x01(\x08\"`\n\x0b\x44ifferences\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x12\n\x05order\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12%\n\tpositions\x18\x03 \x01(\x0b\x32\x12.lsqfront.v1.ArrayB\x08\n\x06_order\"c\n\x0b\x43onvolution\x12\x0c\n\x04grid\x18\x01 \x03(\x04\x12\"\n\x06kernel\x18\x02 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x15\n\x08\x62oundary\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_boundary\"Z\n\x04Rays\x12\x0c\n\x04grid\x18\x01 \x03(\x04\x12\"\n\x06starts\x18\x02 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12 \n\x04\x65nds\x18\x03 \x01(\x0b\x32\x12.lsqfront.v1.Array\"g\n\x08\x44ynamics\x12\x1d\n\x01\x61\x18\x01 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x1d\n\x01\x62\x18\x02 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x0e\n\x06groups\x18\x04 \x03(\x04\"\x9a\x01\n\x07Outputs\x12\x1d\n\x01\x63\x18\x01 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\r\n\x05steps\x18\x02 \x01(\x04\x12\x0e\n\x06groups\x18\x03 \x03(\x04\x12\x0e\n\x06inputs\x18\x04 \x01(\x04\x12\x13\n\x06source\x18\x05 \x01(\tH\x00\x88\x01\x01\x12!\n\x05times\x18\x06 \x01(\x0b\x32\x12.lsqfront.v1.ArrayB\t\n\x07_source\"B\n\x08\x43hannels\x12\'\n\x08operator\x18\x01 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alsqfront/v1/operator.proto\x12\x0blsqfront.v1\x1a\x17lsqfront/v1/array.proto\"\xeb\x04\n\x08Operator\x12%\n\x06matrix\x18\x01 \x01(\x0b\x32\x13.lsqfront.v1.MatrixH\x00\x12)\n\x08identity\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.IdentityH\x00\x12)\n\x08\x64iagonal\x18\x03 \x01(\x0b\x32\x15.lsqfront.v1.DiagonalH\x00\x12%\n\x06scaled\x18\x04 \x01(\x0b\x32\x13.lsqfront.v1.ScaledH\x00\x12\'\n\x07product\x18\x05 \x01(\x0b\x32\x14.lsqfront.v1.ProductH\x00\x12#\n\x05stack\x18\x06 \x01(\x0b\x32\x12.lsqfront.v1.StackH\x00\x12\x38\n\x10grid_differences\x18\x07 \x01(\x0b\x32\x1c.lsqfront.v1.GridDifferencesH\x00\x12/\n\x0b\x64ifferences\x18\x08 \x01(\x0b\x32\x18.lsqfront.v1.DifferencesH\x00\x12/\n\x0b\x63onvolution\x18\t \x01(\x0b\x32\x18.lsqfront.v1.ConvolutionH\x00\x12!\n\x04rays\x18\n \x01(\x0b\x32\x11.lsqfront.v1.RaysH\x00\x12)\n\x08\x64ynamics\x18\x0b \x01(\x0b\x32\x15.lsqfront.v1.DynamicsH\x00\x12\'\n\x07outputs\x18\x0c \x01(\x0b\x32\x14.lsqfront.v1.OutputsH\x00\x12)\n\x08\x63hannels\x18\r \x01(\x0b\x32\x15.lsqfront.v1.ChannelsH\x00\x12!\n\x04lags\x18\x0e \x01(\x0b\x32\x11.lsqfront.v1.LagsH\x00\x42\x0c\n\nvalue_kind\"i\n\x06Matrix\x12#\n\x05\x64\x65nse\x18\x01 \x01(\x0b\x32\x12.lsqfront.v1.ArrayH\x00\x12+\n\x06sparse\x18\x02 \x01(\x0b\x32\x19.lsqfront.v1.SparseMatrixH\x00\x42\r\n\x0bvalues_kind\"\x18\n\x08Identity\x12\x0c\n\x04size\x18\x01 \x01(\x04\".\n\x08\x44iagonal\x12\"\n\x06values\x18\x01 \x01(\x0b\x32\x12.lsqfront.v1.Array\"A\n\x06Scaled\x12\'\n\x08operator\x18\x01 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12\x0e\n\x06\x66\x61\x63tor\x18\x02 \x01(\x01\"T\n\x07Product\x12#\n\x04left\x18\x01 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12$\n\x05right\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.Operator\"1\n\x05Stack\x12(\n\toperators\x18\x01 \x03(\x0b\x32\x15.lsqfront.v1.Operator\"2\n\x0fGridDifferences\x12\x0c\n\x04grid\x18\x01 \x03(\x04\x12\x11\n\tdiagonals\x18\x02 \x01(\x08\"`\n\x0b\x44ifferences\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x12\n\x05order\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12%\n\tpositions\x18\x03 \x01(\x0b\x32\x12.lsqfront.v1.ArrayB\x08\n\x06_order\"c\n\x0b\x43onvolution\x12\x0c\n\x04grid\x18\x01 \x03(\x04\x12\"\n\x06kernel\x18\x02 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x15\n\x08\x62oundary\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_boundary\"Z\n\x04Rays\x12\x0c\n\x04grid\x18\x01 \x03(\x04\x12\"\n\x06starts\x18\x02 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12 \n\x04\x65nds\x18\x03 \x01(\x0b\x32\x12.lsqfront.v1.Array\"g\n\x08\x44ynamics\x12\x1d\n\x01\x61\x18\x01 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x1d\n\x01\x62\x18\x02 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x0e\n\x06groups\x18\x04 \x03(\x04\"\x9a\x01\n\x07Outputs\x12\x1d\n\x01\x63\x18\x01 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\r\n\x05steps\x18\x02 \x01(\x04\x12\x0e\n\x06groups\x18\x03 \x03(\x04\x12\x0e\n\x06inputs\x18\x04 \x01(\x04\x12\x13\n\x06source\x18\x05 \x01(\tH\x00\x88\x01\x01\x12!\n\x05times\x18\x06 \x01(\x0b\x32\x12.lsqfront.v1.ArrayB\t\n\x07_source\"B\n\x08\x43hannels\x12\'\n\x08operator\x18\x01 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\":\n\x04Lags\x12\"\n\x06series\x18\x01 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x0e\n\x06window\x18\x02 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,31 +33,33 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lsqfront.v1.operator_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_OPERATOR']._serialized_start=69
-  _globals['_OPERATOR']._serialized_end=653
-  _globals['_MATRIX']._serialized_start=655
-  _globals['_MATRIX']._serialized_end=760
-  _globals['_IDENTITY']._serialized_start=762
-  _globals['_IDENTITY']._serialized_end=786
-  _globals['_DIAGONAL']._serialized_start=788
-  _globals['_DIAGONAL']._serialized_end=834
-  _globals['_SCALED']._serialized_start=836
-  _globals['_SCALED']._serialized_end=901
-  _globals['_PRODUCT']._serialized_start=903
-  _globals['_PRODUCT']._serialized_end=987
-  _globals['_STACK']._serialized_start=989
-  _globals['_STACK']._serialized_end=1038
-  _globals['_GRIDDIFFERENCES']._serialized_start=1040
-  _globals['_GRIDDIFFERENCES']._serialized_end=1090
-  _globals['_DIFFERENCES']._serialized_start=1092
-  _globals['_DIFFERENCES']._serialized_end=1188
-  _globals['_CONVOLUTION']._serialized_start=1190
-  _globals['_CONVOLUTION']._serialized_end=1289
-  _globals['_RAYS']._serialized_start=1291
-  _globals['_RAYS']._serialized_end=1381
-  _globals['_DYNAMICS']._serialized_start=1383
-  _globals['_DYNAMICS']._serialized_end=1486
-  _globals['_OUTPUTS']._serialized_start=1489
-  _globals['_OUTPUTS']._serialized_end=1643
-  _globals['_CHANNELS']._serialized_start=1645
-  _globals['_CHANNELS']._serialized_end=1711
+  _globals['_OPERATOR']._serialized_end=688
+  _globals['_MATRIX']._serialized_start=690
+  _globals['_MATRIX']._serialized_end=795
+  _globals['_IDENTITY']._serialized_start=797
+  _globals['_IDENTITY']._serialized_end=821
+  _globals['_DIAGONAL']._serialized_start=823
+  _globals['_DIAGONAL']._serialized_end=869
+  _globals['_SCALED']._serialized_start=871
+  _globals['_SCALED']._serialized_end=936
+  _globals['_PRODUCT']._serialized_start=938
+  _globals['_PRODUCT']._serialized_end=1022
+  _globals['_STACK']._serialized_start=1024
+  _globals['_STACK']._serialized_end=1073
+  _globals['_GRIDDIFFERENCES']._serialized_start=1075
+  _globals['_GRIDDIFFERENCES']._serialized_end=1125
+  _globals['_DIFFERENCES']._serialized_start=1127
+  _globals['_DIFFERENCES']._serialized_end=1223
+  _globals['_CONVOLUTION']._serialized_start=1225
+  _globals['_CONVOLUTION']._serialized_end=1324
+  _globals['_RAYS']._serialized_start=1326
+  _globals['_RAYS']._serialized_end=1416
+  _globals['_DYNAMICS']._serialized_start=1418
+  _globals['_DYNAMICS']._serialized_end=1521
+  _globals['_OUTPUTS']._serialized_start=1524
+  _globals['_OUTPUTS']._serialized_end=1678
+  _globals['_CHANNELS']._serialized_start=1680
+  _globals['_CHANNELS']._serialized_end=1746
+  _globals['_LAGS']._serialized_start=1748
+  _globals['_LAGS']._serialized_end=1806
 # @@protoc_insertion_point(module_scope)

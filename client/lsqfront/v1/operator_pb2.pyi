@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Operator(_message.Message):
-    __slots__ = ("matrix", "identity", "diagonal", "scaled", "product", "stack", "grid_differences", "differences", "convolution", "rays", "dynamics", "outputs", "channels")
+    __slots__ = ("matrix", "identity", "diagonal", "scaled", "product", "stack", "grid_differences", "differences", "convolution", "rays", "dynamics", "outputs", "channels", "lags")
     MATRIX_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     DIAGONAL_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,7 @@ class Operator(_message.Message):
     DYNAMICS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    LAGS_FIELD_NUMBER: _ClassVar[int]
     matrix: Matrix
     identity: Identity
     diagonal: Diagonal
@@ -35,7 +36,8 @@ class Operator(_message.Message):
     dynamics: Dynamics
     outputs: Outputs
     channels: Channels
-    def __init__(self, matrix: _Optional[_Union[Matrix, _Mapping]] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., diagonal: _Optional[_Union[Diagonal, _Mapping]] = ..., scaled: _Optional[_Union[Scaled, _Mapping]] = ..., product: _Optional[_Union[Product, _Mapping]] = ..., stack: _Optional[_Union[Stack, _Mapping]] = ..., grid_differences: _Optional[_Union[GridDifferences, _Mapping]] = ..., differences: _Optional[_Union[Differences, _Mapping]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., rays: _Optional[_Union[Rays, _Mapping]] = ..., dynamics: _Optional[_Union[Dynamics, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., channels: _Optional[_Union[Channels, _Mapping]] = ...) -> None: ...
+    lags: Lags
+    def __init__(self, matrix: _Optional[_Union[Matrix, _Mapping]] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., diagonal: _Optional[_Union[Diagonal, _Mapping]] = ..., scaled: _Optional[_Union[Scaled, _Mapping]] = ..., product: _Optional[_Union[Product, _Mapping]] = ..., stack: _Optional[_Union[Stack, _Mapping]] = ..., grid_differences: _Optional[_Union[GridDifferences, _Mapping]] = ..., differences: _Optional[_Union[Differences, _Mapping]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., rays: _Optional[_Union[Rays, _Mapping]] = ..., dynamics: _Optional[_Union[Dynamics, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., channels: _Optional[_Union[Channels, _Mapping]] = ..., lags: _Optional[_Union[Lags, _Mapping]] = ...) -> None: ...
 
 class Matrix(_message.Message):
     __slots__ = ("dense", "sparse")
@@ -152,3 +154,11 @@ class Channels(_message.Message):
     operator: Operator
     count: int
     def __init__(self, operator: _Optional[_Union[Operator, _Mapping]] = ..., count: _Optional[int] = ...) -> None: ...
+
+class Lags(_message.Message):
+    __slots__ = ("series", "window")
+    SERIES_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    series: _array_pb2.Array
+    window: int
+    def __init__(self, series: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., window: _Optional[int] = ...) -> None: ...

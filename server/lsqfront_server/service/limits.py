@@ -25,7 +25,7 @@ ROWS_PER_UNKNOWN = 16
 VECTORS_PER_SOLVE = 3
 """No method holds fewer vectors of the size of x."""
 
-_SIZES = frozenset({"size", "steps", "columns"})
+_SIZES = frozenset({"size", "steps", "columns", "window", "count"})
 _SHAPES = frozenset({"grid", "shape"})
 
 
