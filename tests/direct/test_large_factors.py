@@ -110,3 +110,36 @@ def test_constrained_sweep_agrees_with_the_null_space_method(repeats, unit):
             assert np.linalg.norm(C.T @ point.multipliers["held"] - force) <= 1e-6 * np.linalg.norm(
                 force
             )
+
+
+@pytest.mark.parametrize("pieces", [1, 3])
+def test_long_rows_make_up_for_a_singular_rest(backend, pieces):
+    random = np.random.default_rng(3)
+    rough = sp.block_diag([grid_differences(16)] * pieces + [sp.csr_array((1, 1))], format="csr")
+    rows, data = random.random((12, rough.shape[1])), random.random(12)
+    problem = lf.Problem({"fit": lf.Term(rows, data), "rough": lf.Term(rough)})
+    with lf.local() as solver:
+        for point in solver.sweep(problem, "rough", [1e-2, 1, 3, 1e2], method="cholesky"):
+            stack = np.vstack([rows, point.weights["rough"] ** 0.5 * rough.toarray()])
+            exact = scipy.linalg.lstsq(
+                stack, np.pad(data, (0, rough.shape[0])), lapack_driver="gelsy"
+            )[0]
+            assert np.linalg.norm(point.x - exact) <= 1e-8 * np.linalg.norm(exact)
+
+
+def test_long_rows_that_leave_a_direction_free_are_declined():
+    rows = np.random.default_rng(3).integers(9, size=(5, 256)) * 1.0
+    rows[:, 0] -= rows.sum(axis=1)
+    problem = lf.Problem({"fit": lf.Term(rows, np.ones(5)), "rough": lf.Term(grid_differences(16))})
+    with lf.local() as solver, pytest.raises(lf.SolveError, match="singular"):
+        solver.solve(problem, method="cholesky")
+
+
+def test_a_rough_factor_serves_where_refinement_converges():
+    """With a weight of 2⁴⁰ the condition number is 2e13. The planted x meets the terms exactly."""
+    rough = sp.csr_array(lf.ops.Differences(5000, order=2).to_sparse())
+    planted = np.random.default_rng(4).integers(1, 99, 5000) * 1.0
+    terms = {"fit": lf.Term(sp.eye_array(5000), planted), "rough": lf.Term(rough, rough @ planted)}
+    with lf.local() as solver:
+        solution = solver.solve(lf.Problem(terms), {"rough": 2.0**40}, method="cholesky")
+    np.testing.assert_allclose(solution.x, planted, rtol=1e-15)

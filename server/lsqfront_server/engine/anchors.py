@@ -26,8 +26,6 @@ CAUTION = 2.0
 PROBES = 4
 PROBE_CAUTION = 8.0
 """Four probes fall short by this factor once in 2,000 tries, and by ten times more once in 2e7."""
-LONE_PROBE_CAUTION = 1e3
-"""One probe falls short by this factor once in 1,000 tries."""
 
 
 class Anchor:
@@ -66,7 +64,7 @@ class Anchor:
             grew = error > 1e-13 and basis.add(step)
             if error <= goal.tol:
                 self._checks_passed += 1
-                error += self._drift_from_constraints(targets, x, goal.tol / 10)
+                error += self._drift_from_constraints(targets, x)
                 answer = Answer(x, max(error, EPS), costs, multipliers, iterations=len(errors))
                 return answer if error <= goal.tol else None
             errors.append(error)
@@ -93,31 +91,12 @@ class Anchor:
         noise = np.random.default_rng(0).standard_normal((PROBES, self.method.model.size))
         return [self.system.correct(row)[0] for row in noise]
 
-    def _drift_from_constraints(self, targets: Targets, x: Array, negligible: float) -> float:
+    def _drift_from_constraints(self, targets: Targets, x: Array) -> float:
         """The relative size of the step back to Cx = d, which the gradient does not show."""
         model = self.method.model
         if not model.constraints:
             return 0.0
         pairs = zip(model.constraints, targets.constraints, strict=True)
-        misses = [part.misfit(x, d) for part, d in pairs]
-        if not model.blocks and x.any():
-            units, gain = self._drift_gain
-            bound = gain * norm(np.concatenate(misses) / units) / norm(x)
-            if bound <= negligible:
-                return bound
-        step = self._response(misses, 0.1).x
+        misses = tuple(part.misfit(x, d) for part, d in pairs)
+        step = self.system.restoring_step(Targets((None,) * len(model.terms), misses))
         return math.inf if step is None else CAUTION * model.relative_error(step, x)
-
-    @cached_property
-    def _drift_gain(self) -> tuple[Array, float]:
-        """Each constraint row's size, and a bound on the step that a miss of that size causes."""
-        sizes = [abs(part.matrix).sum(axis=1) for part in self.method.model.constraints]
-        sizes = [np.where(size > 0, size, 1.0) for size in sizes]
-        random = np.random.default_rng(0)
-        answer = self._response([size * random.standard_normal(size.size) for size in sizes], 0.1)
-        if answer.x is None or answer.conflicts is not None or not answer.error <= 0.1:
-            return np.concatenate(sizes), math.inf
-        return np.concatenate(sizes), LONE_PROBE_CAUTION * norm(answer.x)
-
-    def _response(self, misses: list[Array], tol: float) -> Answer:
-        return self.system.solve(Targets((None,) * len(self.weights), tuple(misses)), Goal(tol))

@@ -14,7 +14,11 @@ from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.method import Answer, Goal, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
 
-MAX_PASSES = 12
+MAX_PASSES = 30
+ACCURATE = 0.01
+"""A factor that may leave more than this of an error in a pass has to prove that it converges."""
+_GONE = 1e-5
+"""A random vector has a share this small of a given direction once in 10⁵ draws."""
 _COMPILED_FROM = 40_000
 """Sparse entries from which a compiled gradient repays loading it."""
 
@@ -26,27 +30,48 @@ class Normal(System):
     border: Border
     scale: Array
     """The square root of the matrix's diagonal."""
-    contraction: float
-    """The most that one pass through the factor leaves of an error."""
     factor_bytes: int
+    contraction: float = 1.0
+    """The most that one pass through the factor leaves of an error; set by `test`."""
 
     @property
     def nbytes(self) -> int:
         return self.factor_bytes
 
+    def test(self, probe: Array, expected: float) -> None:
+        """Raises `Unsuited` unless errors die out. Where in doubt, it refines the random `probe`.
+
+        A border is always in doubt: it loses digits where the rest of the matrix is weak.
+        """
+        self.contraction = expected
+        if expected < ACCURATE and not len(self.border.rows):
+            return
+        terms = self._terms((None,) * len(self.weights))
+        error, sizes = probe / self.scale, [norm(probe)]
+        while len(sizes) < 2 or _GONE <= sizes[-1] < sizes[-2] / 8:
+            error = error + self.correct(exact_descent(terms, error, None))[0]
+            sizes.append(norm(error * self.scale))
+        if not sizes[-1] < min(_GONE, sizes[-2] / 8):
+            raise Unsuited("the normal equations are singular or too ill-conditioned")
+        self.contraction = max(expected, 32 * sizes[1])
+        if not self.contraction < ACCURATE:
+            self.contraction = 0.5
+
     def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
-        return self.solve_columns(gradient), ()
+        return self._pass(gradient), ()
 
     def solve_columns(self, pulls: Array) -> Array:
-        return self.border.solve(pulls)[0]
+        if self.contraction > ACCURATE:
+            raise Unsuited("one pass through its factor is too rough")
+        return self._pass(pulls)
 
     def inverse(self, columns: Array) -> Array:
         """The inverse of the matrix times these columns, to about eight digits."""
-        result = self.solve_columns(columns)
+        result = self._pass(columns)
         terms = self._terms((None,) * len(self.weights))
         for _ in range(int(np.log(1e-7) / np.log(self.contraction))):
             pulls = [exact_descent(terms, column, None) for column in result.T]
-            result += self.solve_columns(columns + np.column_stack(pulls))
+            result += self._pass(columns + np.column_stack(pulls))
         return result
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
@@ -59,10 +84,10 @@ class Normal(System):
             pulls = [weight * term.pull_back(b) for weight, term, b in given] or [
                 np.zeros(model.size)
             ]
-            x, low = self.solve_columns(sum(pulls[1:], pulls[0])), None
+            x, low = self._pass(sum(pulls[1:], pulls[0])), None
             sizes = [np.inf]
             while True:
-                step = self.solve_columns(exact_descent(terms, x, low))
+                step = self._pass(exact_descent(terms, x, low))
                 earlier, x = x, x + (step if low is None else step + low)
                 sizes.append(norm(step * self.scale))
                 stalled = not sizes[-1] < sizes[-2] / 4
@@ -75,6 +100,9 @@ class Normal(System):
                 exact = (Pair.of(earlier) if low is None else Pair(earlier, low)) + step
                 x, low = exact.high, exact.low
         return Answer(x, max(error, EPS), rank=model.size, iterations=len(sizes) - 1)
+
+    def _pass(self, pulls: Array) -> Array:
+        return self.border.solve(pulls)[0]
 
     def _terms(self, targets: Sequence[Array | None]) -> list[tuple[float, Part, Array | None]]:
         return [

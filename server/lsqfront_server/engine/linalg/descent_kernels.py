@@ -33,7 +33,7 @@ def descent(
             sums[0],
             sums[1],
         )
-    return np.add(*sums, out=sums[0])
+    return np.asarray(sums[0] + sums[1])
 
 
 @exact_kernel

@@ -18,6 +18,7 @@ from threadpoolctl import ThreadpoolController
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg import fill, frontal_kernels
+from lsqfront_server.engine.linalg.pattern import by_unknown
 from lsqfront_server.engine.linalg.threads import THREADS, over_ranges
 
 SHARES = min(THREADS, 8)
@@ -155,14 +156,12 @@ class FrontalFactor:
         return x
 
     def pivots(self) -> Array:
-        """In the order of elimination."""
         layout = self._fronts.layout
         widths = np.diff(layout.column_starts)
         within = np.arange(layout.order.size) - np.repeat(layout.column_starts[:-1], widths)
         strides = np.repeat(widths + np.diff(layout.row_starts) + 1, widths)
-        return np.asarray(
-            self._panels[np.repeat(layout.panel_starts[:-1], widths) + within * strides] ** 2
-        )
+        roots = self._panels[np.repeat(layout.panel_starts[:-1], widths) + within * strides]
+        return by_unknown(roots**2, layout.order)
 
 
 @contextmanager
@@ -194,9 +193,7 @@ def _shares(parent: Array, widths: Array, below: Array) -> Array:
 
 
 def _inverse(order: Array) -> Array:
-    place = np.empty_like(order)
-    place[order] = np.arange(order.size, dtype=order.dtype)
-    return place
+    return by_unknown(np.arange(order.size, dtype=order.dtype), order)
 
 
 def _renumbered(parent: Array, nodes: Array) -> Array:

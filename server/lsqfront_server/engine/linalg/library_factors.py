@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -17,7 +17,7 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import SuperLU, spilu, splu
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg.pattern import Factor, with_values
+from lsqfront_server.engine.linalg.pattern import Factor, by_unknown, with_values
 from lsqfront_server.engine.method import Unsuited
 
 _SYMMETRIC = {"diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
@@ -38,7 +38,7 @@ class ByCholmod:
             raise Unsuited("its factor would be too large") from None
         self.counts = _read(self._symbolic, _COUNTS)
 
-    @property
+    @cached_property
     def order(self) -> Array:
         return _read(self._symbolic, _ORDER)
 
@@ -52,7 +52,9 @@ class ByCholmod:
             factor.factorize(matrix, ldl=self._quasi_definite)
         except _cholmod().CholmodError:
             return None
-        return _Scaled(factor, scale, None, self.bytes_per_entry * int(self.counts.sum()))
+        return _CholmodFactor(
+            factor, scale, self.order, self.bytes_per_entry * int(self.counts.sum())
+        )
 
 
 class BySuperLU:
@@ -64,9 +66,10 @@ class BySuperLU:
         self, structure: Sparse, quasi_definite: bool, counted: tuple[Array, Array] | None = None
     ) -> None:
         self._structure, self._quasi_definite = structure, quasi_definite
-        self._order, self.counts = counted or (None, np.arange(structure.shape[0], 0, -1))
+        self._order = counted[0] if counted else None
+        self.counts = counted[1] if counted else np.arange(structure.shape[0], 0, -1)
 
-    @property
+    @cached_property
     def order(self) -> Array:
         return superlu_order(self._structure) if self._order is None else self._order
 
@@ -83,7 +86,7 @@ class BySuperLU:
             return None
         if not self._quasi_definite and not (factor.U.diagonal() > 0).all():
             return None
-        return _Scaled(factor, scale, self._order, self.bytes_per_entry // 2 * factor.nnz)
+        return _SuperLUFactor(factor, scale, self._order, self.bytes_per_entry // 2 * factor.nnz)
 
 
 def amd_order(structure: Sparse) -> Array:
@@ -110,33 +113,43 @@ def superlu_order(structure: Sparse) -> Array:
 
 
 @dataclass(frozen=True)
-class _Scaled:
+class _CholmodFactor:
     """A factor of S A S, where the diagonal S brings A's diagonal near ±1."""
 
     backend: Any
+    scale: Array
+    order: Array
+    nbytes: int
+
+    def solve(self, rhs: Array) -> Array:
+        # The methods measure their own error, so scikit-sparse's guess at it is only noise.
+        warnings.filterwarnings("ignore", "Matrix is nearly singular", module=__name__)
+        scale = self.scale if rhs.ndim == 1 else self.scale[:, None]
+        return np.asarray(self.backend.solve(rhs * scale).reshape(rhs.shape) * scale)
+
+    def pivots(self) -> Array:
+        return np.asarray((by_unknown(self.backend.L.diagonal(), self.order) / self.scale) ** 2)
+
+
+@dataclass(frozen=True)
+class _SuperLUFactor:
+    """The same, of a matrix that was first put in `order`, if that is given."""
+
+    backend: SuperLU
     scale: Array
     order: Array | None
     nbytes: int
 
     def solve(self, rhs: Array) -> Array:
         scale = self.scale if rhs.ndim == 1 else self.scale[:, None]
-        scaled = rhs * scale
-        if self.order is None:
-            # The methods measure their own error, so scikit-sparse's guess at it is only noise.
-            warnings.filterwarnings("ignore", "Matrix is nearly singular", module=__name__)
-            scaled = self.backend.solve(scaled).reshape(rhs.shape)
-        else:
-            scaled[self.order] = self.backend.solve(scaled[self.order])
-        scaled *= scale
-        return np.asarray(scaled)
+        scaled, order = rhs * scale, slice(None) if self.order is None else self.order
+        scaled[order] = self.backend.solve(scaled[order])
+        return np.asarray(scaled * scale)
 
     def pivots(self) -> Array:
-        if isinstance(self.backend, SuperLU):
-            order, pivots = np.argsort(self.backend.perm_c), self.backend.U.diagonal()
-        else:
-            order, pivots = _read(self.backend, _ORDER), self.backend.L.diagonal() ** 2
+        pivots = self.backend.U.diagonal()[self.backend.perm_c]
         return np.asarray(
-            pivots / self.scale[order if self.order is None else self.order[order]] ** 2
+            (pivots if self.order is None else by_unknown(pivots, self.order)) / self.scale**2
         )
 
 
@@ -169,7 +182,10 @@ def _cholmod() -> Any:
 
 
 def _read(factor: Any, part: Callable[[Any], Any]) -> Array:
-    """Copies a view of a CHOLMOD factor, and drops the references that the view leaks."""
+    """Copies a view of a CHOLMOD factor, and drops the references that the view leaks.
+
+    Only the first read of each part leaks, so a second one would free the factor.
+    """
     value = np.array(part(factor))
     for _ in range(_stray_references(part)):
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(factor))

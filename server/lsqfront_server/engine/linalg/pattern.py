@@ -22,7 +22,7 @@ class Factor(Protocol):
         """A⁻¹ rhs, for a vector or for columns."""
 
     def pivots(self) -> Array:
-        """The pivots of a definite matrix, in the order of elimination."""
+        """Each unknown's pivot, for a definite matrix."""
 
 
 class Elimination(Protocol):
@@ -90,6 +90,13 @@ class Pattern:
         if marks.nnz != self.structure.nnz:
             raise ValueError("The matrix has entries outside the analysed pattern.")
         return np.flatnonzero(marks.data == 3), values
+
+
+def by_unknown(values: Array, order: Array) -> Array:
+    """Puts back values that are in the order of elimination."""
+    result = np.empty_like(values)
+    result[order] = values
+    return result
 
 
 def envelope_counts(structure: Sparse) -> Array:

@@ -7,7 +7,6 @@ in extended precision. A singular or too ill-conditioned system is declined.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property, partial
 
 import numpy as np
@@ -16,14 +15,12 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.direct.normal import Normal
-from lsqfront_server.engine.linalg.border import Border, fills_in, long_row_length
+from lsqfront_server.engine.linalg.border import Border, fills_in, grounded, long_row_length
 from lsqfront_server.engine.linalg.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.method import Method, Sharing, Unsuited
-from lsqfront_server.engine.model import EPS, Model, Part, norm
+from lsqfront_server.engine.model import EPS, Model, Part, dot, norm
 from lsqfront_server.engine.weights import Weights
 
-MAX_CONTRACTION = 0.01
-"""The most that one pass through a factor may be expected to leave of an error."""
 DEAR_ONCE, DEAR_IN_A_SWEEP = 15_000, 150_000
 """Flops for each entry of the matrix beyond which, as on 3-D meshes, iteration is quicker."""
 
@@ -51,7 +48,7 @@ class Cholesky(Method):
         if fills_in(short, size) and not any(term.is_dense for term in model.terms):
             raise Unsuited("the normal equations would fill in; use 'kkt'")
         pairs = list(zip(model.terms, self._long, strict=True))
-        self._border = [_rows(term, long) for term, long in pairs]
+        self._long_rows = np.vstack([_rows(term, long) for term, long in pairs])
         with np.errstate(all="ignore"):
             self._grams = [_gram(term, long) for term, long in pairs]
         self._diagonals = np.array([gram.diagonal() for gram in self._grams])
@@ -63,38 +60,33 @@ class Cholesky(Method):
             self.flops = self._analysis.flops
             if self._analysis.is_narrow:
                 self.sharing = Sharing.NONE
-        self._tested: tuple[Array, float] | None = None
+        self._probed: tuple[Array, float] | None = None
 
     @property
     def nbytes(self) -> int:
-        return int(sum(24 * gram.size for gram in self._grams))
+        return int(sum(24 * gram.size for gram in self._grams) + self._long_rows.nbytes)
 
     def at(self, weights: Weights) -> Normal:
         if weights.is_limit or not any(weights.values):
             raise Unsuited("it takes only finite weights; use 'kkt'")
+        values, model = weights.array, self.model
+        shares = zip(values, model.terms, self._long, strict=True)
         with np.errstate(all="ignore"):
-            solve, nbytes = self._factor(weights.array)
-            diagonal = np.einsum("k,kj->j", weights.array, self._diagonals)
-            rows = np.vstack(self._border)
-            row_weights = np.concatenate(
-                [
-                    weight * _row_weights(term, long)
-                    for weight, term, long in zip(
-                        weights.values, self.model.terms, self._long, strict=True
-                    )
-                ]
-            )
-            border = Border(solve, rows[row_weights > 0], row_weights[row_weights > 0])
-            scale = np.sqrt(diagonal + row_weights @ rows**2 if len(rows) else diagonal)
+            row_weights = np.concatenate([w * _row_weights(term, long) for w, term, long in shares])
+            rows = self._long_rows if row_weights.all() else self._long_rows[row_weights > 0]
+            row_weights = row_weights[row_weights > 0]
+            diagonal = np.einsum("k,kj->j", values, self._diagonals)
+            if len(rows):
+                diagonal += np.einsum("i,ij,ij->j", row_weights, rows, rows)
+            scale = np.sqrt(diagonal)
+            if not scale.min() > 0:
+                raise NotDefinite
             if not (scale.min() > 1e-100 and scale.max() < 1e100):
                 raise Unsuited("the squares of the entries leave the range of float64")
-            contraction = self._inherited_contraction(weights.array)
-            if len(rows) or not contraction < 1e-6:
-                contraction = self._measured_contraction(weights.array, border, scale)
-                self._tested = weights.array, contraction
-        if not contraction < MAX_CONTRACTION:
-            raise Unsuited("the normal equations are singular or too ill-conditioned")
-        return Normal(self.model, weights.array, border, scale, contraction, nbytes + border.nbytes)
+            border, nbytes = self._factor(values, rows, row_weights, diagonal)
+            normal = Normal(model, values, border, scale, nbytes + border.nbytes)
+            normal.test(self._probe, self._expected_contraction(normal))
+        return normal
 
     def quicker(self, many: bool) -> tuple[str, ...]:
         if self._analysis is None:
@@ -107,45 +99,47 @@ class Cholesky(Method):
             return super().gram_product(term, x)
         return np.asarray(self._grams[term] @ x)
 
-    def _measured_contraction(self, weights: Array, border: Border, scale: Array) -> float:
-        """Rounding error over the least eigenvalue of the matrix scaled to a unit diagonal."""
-        probe = self._probe
-        response = border.solve(probe * scale)[0] * scale
-        length = norm(response)
-        contraction = 32 * EPS * max(length, length**2 / abs(np.einsum("i,i", probe, response)))
-        if len(border.rows):
-            # The border also loses digits where the matrix without it is ill-conditioned.
-            products = [w * self.gram_product(k, probe / scale) for k, w in enumerate(weights)]
-            missed = border.solve(np.sum(products, axis=0))[0] * scale - probe
-            contraction = max(contraction, 32 * norm(missed))
-        return float(contraction)
+    def _expected_contraction(self, normal: Normal) -> float:
+        """Rounding error over the least eigenvalue of the matrix scaled to a unit diagonal.
 
-    def _inherited_contraction(self, weights: Array) -> float:
-        """That eigenvalue changes by no more than the spread of the weights' ratios."""
-        if self._tested is None:
-            return np.inf
-        tested, contraction = self._tested
-        used = (tested > 0) | (weights > 0)
-        ratios = weights[used] / tested[used]
-        return float(contraction * ratios.max() / ratios.min())
+        From one set of weights to another, that changes by no more than their ratios' spread.
+        """
+        if self._probed is not None:
+            weights, contraction = self._probed
+            used = (weights > 0) | (normal.weights > 0)
+            ratios = normal.weights[used] / weights[used]
+            if (inherited := float(contraction * ratios.max() / ratios.min())) < 1e-6:
+                return inherited
+        response = normal.correct(self._probe * normal.scale)[0] * normal.scale
+        length = np.float64(norm(response))
+        contraction = float(32 * EPS * max(length, length**2 / abs(dot(self._probe, response))))
+        self._probed = None if len(normal.border.rows) else (normal.weights, contraction)
+        return contraction
 
     @cached_property
     def _probe(self) -> Array:
         return np.random.default_rng(0).standard_normal(self.model.size)
 
-    def _factor(self, weights: Array) -> tuple[Callable[[Array], Array], int]:
-        if self._analysis is not None:
-            matrix = self._analysis.pattern.combine(weights)
-            factor = self._analysis.factor(matrix)
-            return factor.solve, factor.nbytes
-        matrix = np.zeros((self.model.size, self.model.size))
-        for weight, gram in zip(weights, self._grams, strict=True):
-            matrix += weight * gram
-        try:
-            triangle = scipy.linalg.cho_factor(matrix.T, lower=True, overwrite_a=True)
-        except ValueError:
-            raise NotDefinite from None
-        return partial(scipy.linalg.cho_solve, triangle, check_finite=False), matrix.nbytes
+    def _factor(
+        self, weights: Array, rows: Array, row_weights: Array, diagonal: Array
+    ) -> tuple[Border, int]:
+        """The factor with the long rows, and its size without them."""
+        if self._analysis is None:
+            matrix = np.zeros((self.model.size, self.model.size))
+            for weight, gram in zip(weights, self._grams, strict=True):
+                matrix += weight * gram
+            try:
+                triangle = scipy.linalg.cho_factor(matrix.T, lower=True, overwrite_a=True)
+            except ValueError:
+                raise NotDefinite from None
+            solve = partial(scipy.linalg.cho_solve, triangle, check_finite=False)
+            return Border(solve, rows, row_weights), matrix.nbytes
+        short = self._analysis.pattern.combine(weights)
+        if len(rows):
+            factor, rows, row_weights = grounded(self._analysis, short, rows, row_weights, diagonal)
+        else:
+            factor = self._analysis.factor(short)
+        return Border(factor.solve, rows, row_weights), factor.nbytes
 
 
 def _row_lengths(term: Part) -> Array:
