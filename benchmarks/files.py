@@ -125,19 +125,19 @@ def files(solver, names=tuple(JOBS)):
     """`solver` is not used."""
     rng = np.random.default_rng(0)
     for title, line, (peer, script), save, sizes in map(JOBS.get, names):
-        for size in sizes:
+        for size, repeats in zip(sizes, (3, 1), strict=True):
             with tempfile.TemporaryDirectory() as name:
                 folder = Path(name)
                 save(folder, size, rng)
-                ours = _fastest(folder, "-m", "lsqfront", *line.split())
-                theirs = _fastest(folder, "-c", script)
+                ours = _fastest(repeats, folder, "-m", "lsqfront", *line.split())
+                theirs = _fastest(repeats, folder, "-c", script)
                 kind = line.rpartition(".")[2]
                 answers = [READERS[kind](folder / f"{side}.{kind}") for side in ("ours", "peer")]
             work = f"`lsqfront {line.split()[0]}` on {title.format(size)}"
             yield Row(work, peer, ours, theirs, relative_error(*answers))
 
 
-def _fastest(folder, *arguments, repeats=2):
+def _fastest(repeats, folder, *arguments):
     def run():
         command = [sys.executable, *arguments]
         subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)

@@ -81,3 +81,15 @@ def test_the_two_packages_agree():
     )
     shared = {*client["dependencies"], *client["optional-dependencies"]["cli"]}
     assert shared <= set(full["dependencies"])
+
+
+def test_kernels_compile_once_and_the_pause_is_explained(tmp_path):
+    np.savetxt(tmp_path / "series.csv", np.sin(np.arange(50_000) / 100))
+
+    def remarks(**environment):
+        command = [*COMMAND, "smooth", "series.csv", "--weight", "10", "-o", "out.csv"]
+        options = {"cwd": tmp_path, "env": os.environ | environment, "text": True}
+        return subprocess.run(command, capture_output=True, check=True, **options).stderr
+
+    assert "Compiling" in remarks(NUMBA_CACHE_DIR=str(tmp_path / "cache"))
+    assert remarks(NUMBA_CACHE_DIR=str(tmp_path / "cache")) == ""

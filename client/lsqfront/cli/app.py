@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import sys
 import warnings
 from typing import Any
 
@@ -36,6 +38,12 @@ class Commands(click.Group):
         raise click.exceptions.Exit(code)
 
 
+class _Remarks(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # The progress display stands in for sys.stderr while it shows.
+        print(record.getMessage(), file=sys.stderr)
+
+
 @click.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def serve(arguments: tuple[str, ...]) -> None:
@@ -51,6 +59,9 @@ def serve(arguments: tuple[str, ...]) -> None:
 @click.version_option(__version__, prog_name="lsqfront")
 def app() -> None:
     """Sparse least squares, and the whole trade-off between its objectives."""
+    log = logging.getLogger("lsqfront")
+    log.handlers = [_Remarks()]
+    log.setLevel(logging.INFO)
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
-from datetime import UTC, datetime
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from lsqfront.arrays import Array
 
 GAPS = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none"})
 _DAYS = ("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y")
 DATE_STYLES = (
-    "ISO",
-    "%Y-%m",
+    "ISO8601",
     *(day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")),
 )
 
@@ -77,14 +79,17 @@ def has_unit(text: str) -> bool:
     return bool(re.fullmatch(r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+(%| ?€| [^\d\s]+)", tidy(text)))
 
 
-def moment(text: str, style: str) -> datetime | None:
-    """A date or time in one of the `DATE_STYLES`, taken as UTC where it names no offset."""
-    text = tidy(text)
-    try:
-        parsed = datetime.fromisoformat(text) if style == "ISO" else datetime.strptime(text, style)
-    except ValueError:
-        return None
-    return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+def days(texts: Sequence[str], style: str) -> Array:
+    """Days since the first of some dates or times, with NaN where one is not in this style.
+
+    A time that names no offset is taken as UTC.
+    """
+    import pandas
+
+    # pandas would read these two words as the present.
+    tidied = ["" if text in ("now", "today") else text for text in map(tidy, texts)]
+    moments = pandas.to_datetime(tidied, format=style, utc=True, errors="coerce")
+    return np.asarray((moments - moments[0]) / pandas.Timedelta(days=1), np.float64)
 
 
 def name_key(name: str) -> str:

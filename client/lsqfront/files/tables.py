@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import filterfalse, islice, takewhile
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import NoReturn
 
@@ -129,19 +129,21 @@ class Table:
         """Numbers as they are, or dates as days since the first row."""
         if column.is_numeric:
             return self.numbers(column)
-        readings, unread = set(), 0
+        readings: list[Array] = []
+        unread = 0
         for style in cells.DATE_STYLES:
-            moments = list(takewhile(bool, (cells.moment(text, style) for text in column.cells)))
-            if len(moments) == len(self.lines):
-                readings.add(tuple(filter(None, moments)))
+            days = cells.days(column.cells[:SAMPLE_ROWS], style)
+            if not np.isnan(days).any():
+                days = cells.days(column.cells, style)
+            if np.isnan(days).any():
+                unread = max(unread, int(np.isnan(days).argmax()))
             else:
-                unread = max(unread, len(moments))
+                readings.append(days)
         if not readings:
             self._refuse_cell(column, unread, "is neither a number nor a date like 2024-01-31.")
-        if len(readings) > 1:
+        if any((days != readings[0]).any() for days in readings):
             self._refuse_cell(column, 0, "may have the day or the month first. Write 2024-01-31.")
-        dates = readings.pop()
-        return np.array([(date - dates[0]).total_seconds() for date in dates]) / 86400
+        return readings[0]
 
     def refuse(self, reason: str) -> NoReturn:
         raise ProblemError(f"{self.path}: {reason}")

@@ -5,18 +5,49 @@ Unlike Numba's own parallel loops, these threads never spin, and two solves may 
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
+from numba.core import event
 
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 """The cores that this process may use, or the environment's NUMBA_NUM_THREADS."""
 
 _POOL = ThreadPoolExecutor(THREADS, thread_name_prefix="kernels")
-_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy"}
+
+log = logging.getLogger("lsqfront")
+
+
+class _FirstCompilation(event.Listener):
+    """Explains the pause of a first run."""
+
+    def __init__(self) -> None:
+        self._announced = False
+
+    def on_start(self, event: Any) -> None:
+        if not self._announced and event.data["dispatcher"].__module__.startswith("lsqfront"):
+            self._announced = True
+            log.info("Compiling the code for this kind of problem. Later runs skip this.")
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+def _can_cache() -> bool:
+    try:
+        numba.njit(cache=True)(_can_cache)
+    except RuntimeError:
+        log.warning("No folder can keep compiled code, so each run compiles; set NUMBA_CACHE_DIR.")
+        return False
+    return True
+
+
+event.register("numba:compile", _FirstCompilation())
+_OPTIONS: dict[str, Any] = {"cache": _can_cache(), "nogil": True, "error_model": "numpy"}
 
 exact_kernel = numba.njit(**_OPTIONS, fastmath=False)
 """Rounds every operation as written."""
