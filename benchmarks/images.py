@@ -1,8 +1,10 @@
 """Inpainting and denoising of images and volumes, against pyamg."""
 
+import itertools
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
@@ -13,6 +15,7 @@ import skimage.data
 import skimage.transform
 
 import lsqfront as lf
+from benchmarks.grids import FEW, described
 from benchmarks.harness import Row, relative_error, timed, timed_sweep
 from lsqfront.launch import running_server
 from lsqfront.models import restore_image
@@ -129,25 +132,38 @@ def other_masks(solver, size=1024):
 
 
 def volume(solver, size=128):
-    weights = np.logspace(-3, 3, 20)
-    yield sweep_row(solver, (size,) * 3, "30% known and a hole", weights, 2, must=10)
+    yield sweep_row(solver, (size,) * 3, "30% known and a hole", FEW, 2, must=10)
 
 
-def denoising(solver, size=1024):
-    image = scene((size, size), None)
-    seconds, _, kept = timed_sweep(solver, restore_image(image), "smooth", WEIGHTS, WEIGHTS[[25]])
+def denoising(remote):
+    square, prime = (1024, 1024), (1021, 1031)
+    cases = (square, WEIGHTS), (prime, FEW), (square, FEW[10:11])
+    for (shape, weights), solver in itertools.product(cases, (remote, lf.local())):
+        timed_sweep(solver, restore_image(scene((260, 260), 0)), "smooth", [1, 2])
+        image, middle = scene(shape, None), weights[len(weights) // 2]
+        seconds, _, kept = timed_sweep(solver, restore_image(image), "smooth", weights, {middle})
+        peer_seconds, peer = timed(partial(cosine_filter, image, weights, middle))
+        # No eigenvalue of the normal equations is below 1, so the residual bounds the error.
+        differences = lf.ops.GridDifferences(shape).to_sparse()
+        errors = [
+            np.linalg.norm(x + middle * (differences.T @ (differences @ x)) - image.ravel())
+            / np.linalg.norm(x)
+            for x in (kept[middle].ravel(), peer.ravel())
+        ]
+        work = described("Denoising", shape, weights) + ("" if solver is remote else ", in process")
+        yield Row(
+            work, "a SciPy DCT filter, with no costs or checks", seconds, peer_seconds, *errors
+        )
 
-    def filtered():
-        waves = scipy.fft.dctn(image, workers=-1)
-        axis = 2 - 2 * np.cos(np.pi * np.arange(size) / size)
-        bends = axis[:, None] + axis
-        return [scipy.fft.idctn(waves / (1 + w * bends), workers=-1) for w in WEIGHTS][25]
 
-    peer_seconds, peer = timed(filtered)
-    reference = Peer(image, np.ones(image.shape)).run(WEIGHTS[25])[2]
-    errors = relative_error(kept[WEIGHTS[25]], reference), relative_error(peer, reference)
-    work = f"Denoising {size} × {size}, 50 weights"
-    yield Row(work, "a SciPy DCT filter, with no costs or checks", seconds, peer_seconds, *errors)
+def cosine_filter(image, weights, kept):
+    waves = scipy.fft.dctn(image, workers=-1)
+    bends = np.add.outer(*(2 - 2 * np.cos(np.pi * np.arange(n) / n) for n in image.shape))
+    for weight in weights:
+        x = scipy.fft.idctn(waves / (1 + weight * bends), workers=-1, overwrite_x=True)
+        if weight == kept:
+            result = x
+    return result
 
 
 def scaling(_solver, size=2048):
@@ -193,13 +209,14 @@ def bandwidth(solver, size=1024):
 
 def bytes_per_pixel(iterations):
     residual, coarsening, cycle, cg_updates, new_x, gram_products = 25, 12, 29, 48, 20, 33
+    stored = 4  # At TOL, the basis keeps all but its first vector in single precision.
     total = vectors = 0
     for count in iterations:
-        total += 8 * (vectors + 1) + residual + coarsening + cycle
+        total += stored * (vectors + 1) + 8 + residual + coarsening + cycle
         if count:
             vectors += 1
             total += count * (cycle + cg_updates) + new_x + residual + cycle
-            total += 24 + gram_products + 2 * 8 * (vectors + 1)
+            total += 24 + gram_products + stored * (vectors + 1)
     return total
 
 

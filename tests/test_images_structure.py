@@ -188,3 +188,19 @@ def test_rounding_in_the_gradients_does_not_pass_for_a_pull_on_the_mean(local, s
         x = local.solve(problem, {"smooth": weight}).x
         # Differences and ties ignore a constant, so the misfits sum to zero at any weight.
         assert abs(np.mean((x - image)[known])) < 1e-8 * np.abs(x).max()
+
+
+def test_row_and_column_sums_have_one_redundant_row(local):
+    image, known = picture((35, 40)), scattered((35, 40), 0.3)
+    sums = [
+        sp.kron(sp.eye_array(35), np.ones((1, 40))),
+        sp.kron(np.ones((1, 35)), sp.eye_array(40)),
+    ]
+    matrix = sp.vstack(sums, format="csr")
+    sides = matrix @ picture(image.shape, seed=5).ravel()
+    problem = restore_image(image, known).extended(constraints={"c": lf.Equality(matrix, sides)})
+    solution = local.solve(problem)
+    x, z = constrained(image, known, 1, matrix[1:], sides[1:])
+    assert solution.method == "multigrid"
+    assert_vouched_for(solution, x)
+    assert error(matrix.T @ solution.multipliers["c"], matrix[1:].T @ z) < 1e-6

@@ -1,4 +1,4 @@
-"""CG on a grid whose x must also meet a few dense rows, Gx = d.
+"""CG on a grid whose x must also meet some further rows, Gx = d.
 
 The preconditioner M is bordered by G, so every step keeps Gx as it is and CG converges as fast as
 without it (Gould, Hribar and Nocedal, SIAM J. Sci. Comput. 23, 2001). That costs one
@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lsqfront.arrays import Array
+from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg.cg import Map, Outcome, PlainIteration, conjugate_gradients
 from lsqfront_server.engine.linalg.multigrid.field import IMMOVABLE, Equation
 from lsqfront_server.engine.linalg.multigrid.layout import GridLayout
@@ -20,32 +20,35 @@ from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, norm
 
 MAX_CONDITION = 1e12
+KEEPS_RESPONSES_UP_TO = 16
+"""With more rows, applying M⁻¹ again is quicker than reading M⁻¹Gᵀ from memory."""
 
 
 class Bordered:
     """The rows have length 1. Vectors are flat, in the order of the layout."""
 
     def __init__(
-        self, layout: GridLayout, equation: Equation, rows: Array, invert: Callable[[Array], Map]
+        self, layout: GridLayout, equation: Equation, rows: Sparse, invert: Callable[[Array], Map]
     ) -> None:
-        self._layout, self._rows = layout, rows
+        self._layout, self._rows, self._columns = layout, rows, rows.T
         with np.errstate(over="ignore"):
             self._masses = np.minimum(equation.scale * equation.field.weights.ravel(), IMMOVABLE)
         self._target = equation.field.target.ravel()
         self._source = 0.0 if equation.source is None else equation.source.ravel()
         lifted = self._masses + self._harmless_mass()
         self._inverse, self._drift = invert(lifted), equation.source_rounding / lifted.mean()
-        responses = np.array([self._inverse(row) for row in rows])
-        inverse_schur, self._condition = _inverted(responses @ rows.T)
-        self._lifts = inverse_schur @ responses
-        """Row j is the smoothest change to x that adds 1 to row j of Gx, and 0 to the others."""
+        count = rows.shape[0]
+        responses = (self._inverse(rows[[row]].toarray().ravel()) for row in range(count))
+        self._responses = np.array(list(responses)) if count <= KEEPS_RESPONSES_UP_TO else None
+        each = responses if self._responses is None else self._responses
+        self._stiffness, self._condition = _inverted(np.array([rows @ one for one in each]))
 
     def solve(
         self, sides: Array, start: Array, tol: float, smallest: float, max_iterations: int
     ) -> Outcome:
         """Its x is `start` itself if that is within `tol`."""
-        feasible = start + (sides - self._rows @ start) @ self._lifts
-        feasible += (sides - self._rows @ feasible) @ self._lifts
+        feasible = start + self._lift(sides - self._rows @ start)
+        feasible += self._lift(sides - self._rows @ feasible)
         iteration = PlainIteration(
             lambda p: self._unopposed(self._masses * p + self._layout.bends(p)),
             self._precondition,
@@ -54,15 +57,28 @@ class Bordered:
         )
         outcome = conjugate_gradients(iteration, feasible, 0.8 * tol, smallest, max_iterations)
         x = outcome.x
-        misses = np.abs(sides - self._rows @ x) + 4 * EPS * norm(x)
-        reaches = np.sqrt(np.einsum("ij,ij->i", self._lifts, self._lifts))
-        outcome.error += _relative(misses @ reaches[:, None] + self._drift, x) + EPS * self._condition
+        rounding = 8 * EPS * norm(x) * np.random.default_rng(0).choice([-1, 1], sides.size)
+        slip = self._drift + sum(norm(self._lift(m)) for m in (sides - self._rows @ x, rounding))
+        outcome.error += _relative(np.array([slip]), x) + EPS * self._condition
         if x is feasible and outcome.error + (moved := _relative(x - start, x)) <= tol:
             outcome.x, outcome.error = start, outcome.error + moved
         return outcome
 
     def multipliers(self, x: Array) -> Array:
-        return np.asarray(self._lifts @ self._residual(x))
+        return self._reactions(self._residual(x))
+
+    def _lift(self, change: Array) -> Array:
+        """The smoothest step in x that changes Gx by this much."""
+        forces = self._stiffness @ change
+        if self._responses is None:
+            return self._inverse(self._columns @ forces)
+        return np.asarray(np.einsum("i,ij", forces, self._responses))
+
+    def _reactions(self, force: Array) -> Array:
+        """How hard each row must push back, for a force to leave Gx as it is."""
+        if self._responses is None:
+            return np.asarray(self._stiffness @ (self._rows @ self._inverse(force)))
+        return np.asarray(self._stiffness @ np.einsum("ij,j", self._responses, force))
 
     def _residual(self, x: Array) -> Array:
         return np.asarray(
@@ -70,12 +86,11 @@ class Bordered:
         )
 
     def _unopposed(self, force: Array) -> Array:
-        """What is left of a force once the constraints have pushed back."""
-        return np.asarray(force - (self._lifts @ force) @ self._rows)
+        return np.asarray(force - self._columns @ self._reactions(force))
 
     def _precondition(self, residual: Array) -> Array:
         step = self._inverse(residual)
-        return np.asarray(step - (self._rows @ step) @ self._lifts)
+        return np.asarray(step - self._lift(self._rows @ step))
 
     def _harmless_mass(self) -> float:
         """A mass that keeps M regular, and is well below the least eigenvalue where Gx = 0.

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.linalg import cho_solve, lapack
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront.ops import Identity
@@ -17,8 +18,9 @@ from lsqfront_server.engine.linalg.multigrid.layout import GridLayout
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
 
-MAX_DENSE_ROWS = 64
-"""Each costs a cycle a weight and four passes an iteration; beyond this a factor is quicker."""
+FEW_ROWS, MAX_ROWS = 64, 2500
+"""A row that involves several cells costs a cycle at each weight. Beyond a few, a factor is
+quicker, unless the rows are long enough to fill it in."""
 
 
 def acts_on_single_cells(term: Part) -> bool:
@@ -45,16 +47,16 @@ def field_of(term: Part, target: Array | None, layout: GridLayout) -> Field:
 
 
 class GridConstraints:
-    """The rows of Cx = d, as any number that pin one cell each and a few dense ones."""
+    """The rows of Cx = d, as any number that pin one cell each and some general ones."""
 
     def __init__(self, model: Model, layout: GridLayout) -> None:
         self._parts, self._layout, self._size = model.constraints, layout, model.size
         extra = sum(part.operator.entries - part.rows for part in self._parts)
-        if extra > MAX_DENSE_ROWS * model.size:
+        if extra > min(FEW_ROWS * model.size, model.memory_bytes // 64):
             raise Unsuited("the constraints have too many entries")
         self._pins: WeakKeyDictionary[Targets, Field] = WeakKeyDictionary()
-        self.rows, self._cells = np.empty((0, model.size)), np.empty(0, int)
-        """The dense rows in the layout's order, scaled to length 1."""
+        self.rows, self._cells = sp.csr_array((0, model.size)), np.empty(0, int)
+        """The independent general rows, in the layout's order, scaled to length 1."""
         if self._parts:
             self._sort_rows(model)
 
@@ -62,24 +64,24 @@ class GridConstraints:
         matrix = sp.vstack([part.matrix for part in self._parts], format="csr").copy()
         matrix.eliminate_zeros()
         counts = np.diff(matrix.indptr)
-        self._single, self._dense = np.flatnonzero(counts == 1), np.flatnonzero(counts != 1)
-        if self._dense.size > min(MAX_DENSE_ROWS, model.memory_bytes // (64 * model.size)):
+        self._single, joint = np.flatnonzero(counts == 1), np.flatnonzero(counts != 1)
+        if joint.size > FEW_ROWS and joint.size > min(MAX_ROWS, 6 * counts[joint].mean()):
             raise Unsuited("too many of the constraints' rows involve several cells")
         if not counts.all() or not _is_moderate(matrix):
             raise Unsuited("the constraints have empty rows, or entries of extreme size")
         self._cells = matrix.indices[matrix.indptr[self._single]]
         self._factors = matrix.data[matrix.indptr[self._single]]
         self._sharers = np.bincount(self._cells)[self._cells]
-        general = matrix[self._dense]
-        self._lengths = np.sqrt(general.power(2).sum(axis=1))
-        self._at_pins = general[:, self._cells].T
-        self.rows = np.empty((self._dense.size, model.size))
-        for row, given, length in zip(self.rows, general, self._lengths, strict=True):
-            row[:] = self._layout.spread(given.toarray() / length).ravel()
+        self._lengths = np.sqrt(matrix.power(2).sum(axis=1))
+        unit = sp.diags_array(1 / self._lengths[joint]) @ matrix[joint]
+        kept, redundant, self._recipes = _independent(unit)
+        self._general, self._redundant, unit = joint[kept], joint[redundant], unit[kept]
+        self._at_pins = unit[:, self._cells].T
+        self.rows = unit[:, self._layout.spread(np.arange(model.size)).ravel()]
 
     @property
     def nbytes(self) -> int:
-        return 3 * self.rows.nbytes + 9 * self._size * len(self._pins)
+        return 12 * int(self.rows.nnz) + 9 * self._size * len(self._pins)
 
     def pins(self, targets: Targets) -> Field | None:
         """A mask of the pinned cells, with their values."""
@@ -94,7 +96,13 @@ class GridConstraints:
 
     def sides(self, targets: Targets) -> Array:
         """The right-hand side of `rows`."""
-        return np.asarray(self._stacked(targets)[self._dense] / self._lengths)
+        sides = self._stacked(targets) / self._lengths
+        kept, implied = sides[self._general], sides[self._redundant]
+        if (
+            np.abs(kept @ self._recipes - implied) > 1e-11 * (abs(kept) @ abs(self._recipes))
+        ).any():
+            raise Unsuited("dependent rows of the constraints disagree")
+        return np.asarray(kept)
 
     def with_pins(self, x: Array, targets: Targets) -> Array:
         """x itself if its pinned cells have their values exactly, or else a copy that has."""
@@ -106,17 +114,16 @@ class GridConstraints:
 
     def multipliers(self, gradient: Array, forces: Array) -> tuple[Array, ...]:
         """For each constraint. `forces` are those of `rows`, and the pins hold what is left."""
-        z = np.empty(self._single.size + self._dense.size)
-        z[self._dense] = forces / self._lengths
-        left = gradient[self._cells] - self._at_pins @ z[self._dense]
+        z = np.zeros(self._lengths.size)
+        z[self._general] = forces / self._lengths[self._general]
+        left = gradient[self._cells] - self._at_pins @ forces
         z[self._single] = left / (self._factors * self._sharers)
         return tuple(np.split(z, np.cumsum([part.rows for part in self._parts])[:-1]))
 
     def typical_force(self, multipliers: Sequence[Any]) -> float:
         """Their root mean square, for rows scaled to length 1."""
-        z = np.concatenate(multipliers)
-        forces = np.r_[z[self._single] * self._factors, z[self._dense] * self._lengths]
-        return norm(forces) / math.sqrt(max(z.size, 1))
+        forces = np.concatenate(multipliers) * self._lengths
+        return norm(forces) / math.sqrt(max(forces.size, 1))
 
     def _pinned_values(self, targets: Targets) -> Array:
         return np.asarray(self._stacked(targets)[self._single] / self._factors)
@@ -124,6 +131,29 @@ class GridConstraints:
     def _stacked(self, targets: Targets) -> Array:
         pairs = zip(self._parts, targets.constraints, strict=True)
         return np.concatenate([np.zeros(part.rows) if d is None else d for part, d in pairs])
+
+
+def _independent(rows: Sparse) -> tuple[Array, Array, Array]:
+    """A basis among rows of length 1, the other rows, and a column of coefficients for each."""
+    count, size = rows.shape
+    if count < 2:
+        return np.arange(count), np.arange(0), np.zeros((count, 0))
+    full = rows.toarray() if 10 * rows.nnz > count * size else None
+    gram = (rows @ rows.T).toarray() if full is None else full @ full.T
+    factor, pivots, rank, _ = lapack.dpstrf(gram, tol=1e-12)
+    kept, others = pivots[:rank] - 1, pivots[rank:] - 1
+    recipes = np.zeros((rank, others.size))
+    for recipe, other in zip(recipes.T, others, strict=True):
+        # The Gram matrix cannot tell a dependent row from a nearly dependent one; what is left
+        # of the row after refinement can.
+        basis = rows[kept]
+        left = row = rows[[other]].toarray().ravel()
+        for _ in range(3):
+            recipe += cho_solve((factor[:rank, :rank], False), basis @ left)
+            left = row - basis.T @ recipe
+        if norm(left) > 10 * EPS or np.abs(basis.data).min() < 1e-8:
+            raise Unsuited("the constraints are nearly dependent")
+    return kept, others, recipes
 
 
 def _is_moderate(matrix: Sparse) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lsqfront.arrays import Array
+from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg.cg import Outcome, conjugate_gradients
 from lsqfront_server.engine.linalg.multigrid.bordered import Bordered
 from lsqfront_server.engine.linalg.multigrid.cycle import Cycle
@@ -53,7 +53,7 @@ class GridSolver:
     def solve_bordered(
         self,
         equation: Equation,
-        rows: tuple[Array, Array],
+        rows: tuple[Sparse, Array],
         start: Array | None,
         tol: float,
         smallest: float,
