@@ -7,6 +7,7 @@ from lsqfront.ops.diagonal import Diagonal, Identity
 from lsqfront.ops.differences import Differences
 from lsqfront.ops.dynamics import Dynamics, Outputs
 from lsqfront.ops.grid import GridDifferences
+from lsqfront.ops.lags import Lags
 from lsqfront.ops.rays import Rays
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "External",
     "GridDifferences",
     "Identity",
+    "Lags",
     "Matrix",
     "Operator",
     "Outputs",

@@ -43,12 +43,12 @@ class Columns:
         for name, method in self._chain.methods(many, forced):
             if method.takes_columns:
                 try:
-                    inverse = self._chain.system(method, weights).solve_columns
+                    system = self._chain.system(method, weights)
                     with np.errstate(all="ignore"):
-                        answer = self._refined(inverse, weights.values, goal)
+                        answer = self._refined(system.solve_columns, weights.values, goal)
                 except (Unsuited, MemoryError):
                     continue
-                answer.method = name
+                answer.method, answer.rank = name, system.rank
                 return answer
             if model.size > SMALL:
                 break  # A method that uses the structure beats a factor, also column by column.
@@ -79,7 +79,7 @@ class Columns:
             is_polished = (_squares(step.T) <= POLISHED**2 * _squares(mixed.T)).all()
             if error <= goal.tol and (is_polished or not goal.polish):
                 costs = np.array([term.costs(x) for term in self._terms])
-                return Answer(x, max(error, EPS), costs, rank=len(x), iterations=refinements)
+                return Answer(x, max(error, EPS), costs, iterations=refinements)
         raise Unsuited("the columns miss their check")
 
 

@@ -85,11 +85,16 @@ class System(ABC):
         return self.solve(misses, Goal(tol=0.1)).x
 
     def solve_columns(self, pulls: Array) -> Array:
-        """H⁻¹ times each column, as a new array, for a method that `takes_columns`.
+        """H⁺ times each column, as a new array, for a method that `takes_columns`.
 
         One pass through the factor will do, if that is known to leave under 1% of any error.
         """
         raise Unsuited("it takes one right-hand side at a time")
+
+    @property
+    def rank(self) -> int | None:
+        """Of the stacked terms, where making this system showed it."""
+        return None
 
     def freedom(self, term: int) -> float | None:
         """Observed rows minus the trace of the term's hat matrix, where structure gives it.
