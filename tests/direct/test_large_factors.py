@@ -143,3 +143,24 @@ def test_a_rough_factor_serves_where_refinement_converges():
     with lf.local() as solver:
         solution = solver.solve(lf.Problem(terms), {"rough": 2.0**40}, method="cholesky")
     np.testing.assert_allclose(solution.x, planted, rtol=1e-15)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+def test_fixed_unknowns_are_left_out_of_the_factor(form):
+    random = np.random.default_rng(5)
+    rough, rows = grid_differences(15), random.random((40 if form is np.asarray else 3, 225))
+    fixed = random.permutation(225)[:60]
+    C, d = np.eye(225)[fixed] * random.choice([-1, 1], (60, 1)), random.random(60)
+    problem = lf.Problem(
+        {"fit": lf.Term(form(rows), rows[:, 0]), "rough": lf.Term(rough)},
+        {"some": lf.Equality(form(C[:20]), d[:20]), "more": lf.Equality(form(C[20:]), d[20:])},
+    )
+    with lf.local() as solver:
+        for point in solver.sweep(problem, "rough", np.logspace(-1, 2, 9), method="cholesky"):
+            H = rows.T @ rows + point.weights["rough"] * (rough.T @ rough).toarray()
+            system = np.block([[H, C.T], [C, np.zeros((60, 60))]])
+            x, z = np.split(np.linalg.solve(system, np.append(rows[:, 0] @ rows, d)), [225])
+            assert np.array_equal(C @ point.x, d)
+            assert np.linalg.norm(point.x - x) <= 1e-8 * np.linalg.norm(x)
+            found = np.append(point.multipliers["some"], point.multipliers["more"])
+            assert np.linalg.norm(found - z) <= 1e-6 * np.linalg.norm(z)

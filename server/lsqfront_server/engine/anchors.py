@@ -94,9 +94,9 @@ class Anchor:
     def _drift_from_constraints(self, targets: Targets, x: Array) -> float:
         """The relative size of the step back to Cx = d, which the gradient does not show."""
         model = self.method.model
-        if not model.constraints:
-            return 0.0
         pairs = zip(model.constraints, targets.constraints, strict=True)
         misses = tuple(part.misfit(x, d) for part, d in pairs)
+        if not any(miss.any() for miss in misses):
+            return 0.0
         step = self.system.restoring_step(Targets((None,) * len(model.terms), misses))
         return math.inf if step is None else CAUTION * model.relative_error(step, x)

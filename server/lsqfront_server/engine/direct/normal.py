@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.direct.pins import Pins
 from lsqfront_server.engine.direct.rounds import is_polished
 from lsqfront_server.engine.linalg.border import Border
 from lsqfront_server.engine.linalg.extended import Pair, product
@@ -26,6 +27,7 @@ _COMPILED_FROM = 40_000
 @dataclass(eq=False)
 class Normal(System):
     model: Model
+    pins: Pins
     weights: Array
     border: Border
     scale: Array
@@ -37,6 +39,10 @@ class Normal(System):
     @property
     def nbytes(self) -> int:
         return self.factor_bytes
+
+    @property
+    def rank(self) -> int:
+        return self.model.size
 
     def test(self, probe: Array, expected: float) -> None:
         """Raises `Unsuited` unless errors die out. Where in doubt, it refines the random `probe`.
@@ -58,7 +64,7 @@ class Normal(System):
             self.contraction = 0.5
 
     def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
-        return self._pass(gradient), ()
+        return self._pass(gradient), self.pins.multipliers(gradient)
 
     def solve_columns(self, pulls: Array) -> Array:
         if self.contraction > ACCURATE:
@@ -76,15 +82,12 @@ class Normal(System):
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         model, terms = self.model, self._terms(targets.terms)
-        given = [(weight, term, b) for weight, term, b in terms if b is not None]
-        peak = max((max(b.max(initial=0.0), -b.min(initial=0.0)) for *_, b in given), default=0)
+        given = [b for b in (*(b for *_, b in terms), *targets.constraints) if b is not None]
+        peak = max((max(b.max(initial=0.0), -b.min(initial=0.0)) for b in given), default=0)
         if peak and not 1e-100 < peak < 1e100:
             raise Unsuited("the products of the entries leave the range of float64")
         with np.errstate(all="ignore"):
-            pulls = [weight * term.pull_back(b) for weight, term, b in given] or [
-                np.zeros(model.size)
-            ]
-            x, low = self._pass(sum(pulls[1:], pulls[0])), None
+            x, low = self._first_pass(targets), None
             sizes = [np.inf]
             while True:
                 step = self._pass(exact_descent(terms, x, low))
@@ -97,17 +100,33 @@ class Normal(System):
                 polished = not goal.polish or is_polished(remaining, x * self.scale)
                 if stalled or (error <= goal.tol and polished) or len(sizes) == MAX_PASSES:
                     break
-                exact = (Pair.of(earlier) if low is None else Pair(earlier, low)) + step
-                x, low = exact.high, exact.low
-        return Answer(x, max(error, EPS), rank=model.size, iterations=len(sizes) - 1)
+                x, low = _exact_sum(earlier, low, step)
+            answer = Answer(x, max(error, EPS), rank=model.size, iterations=len(sizes) - 1)
+            if model.constraints:
+                descent = exact_descent(terms, *_exact_sum(earlier, low, step))
+                answer.multipliers = self.pins.multipliers(descent)
+        return answer
+
+    def _first_pass(self, targets: Targets) -> Array:
+        terms = self._terms(targets.terms)
+        if self.model.constraints:
+            start = self.pins.start(targets)
+            return start + self._pass(exact_descent(terms, start, None))
+        pulls = [weight * term.pull_back(b) for weight, term, b in terms if b is not None]
+        return self._pass(sum(pulls[1:], pulls[0])) if pulls else np.zeros(self.model.size)
 
     def _pass(self, pulls: Array) -> Array:
-        return self.border.solve(pulls)[0]
+        return self.border.solve(self.pins.freed(pulls))[0]
 
     def _terms(self, targets: Sequence[Array | None]) -> list[tuple[float, Part, Array | None]]:
         return [
             term for term in zip(self.weights, self.model.terms, targets, strict=True) if term[0]
         ]
+
+
+def _exact_sum(high: Array, low: Array | None, step: Array) -> tuple[Array, Array]:
+    total = (Pair.of(high) if low is None else Pair(high, low)) + step
+    return total.high, total.low
 
 
 def exact_descent(

@@ -2,7 +2,8 @@
 
 The pattern is analysed once for all weights. Forming AᵀA squares the condition number, so each
 factor is tested by inverse iteration, and each answer is refined against A itself with residuals
-in extended precision. A singular or too ill-conditioned system is declined.
+in extended precision. A singular or too ill-conditioned system is declined, and so are
+constraints that do more than fix unknowns.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.direct.normal import Normal
+from lsqfront_server.engine.direct.pins import Pins
 from lsqfront_server.engine.linalg.border import Border, fills_in, grounded, long_row_length
 from lsqfront_server.engine.linalg.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.method import Method, Sharing, Unsuited
@@ -32,10 +34,11 @@ class Cholesky(Method):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         size = model.size
-        if model.constraints:
-            raise Unsuited("it takes no constraints; use 'kkt'")
-        if sum(term.rows for term in model.terms) < size:
+        self._pins = pins = Pins(model)
+        if sum(part.rows for part in model.parts) < size:
             raise Unsuited("there are fewer rows than unknowns; use 'qr'")
+        if pins.columns.size == size:
+            raise Unsuited("every unknown is fixed; use 'kkt'")
         if 24 * sum(term.operator.entries for term in model.terms) > model.memory_bytes:
             raise Unsuited("the matrices are too large to store")
         lengths = [_row_lengths(term) for term in model.terms]
@@ -48,9 +51,9 @@ class Cholesky(Method):
         if fills_in(short, size) and not any(term.is_dense for term in model.terms):
             raise Unsuited("the normal equations would fill in; use 'kkt'")
         pairs = list(zip(model.terms, self._long, strict=True))
-        self._long_rows = np.vstack([_rows(term, long) for term, long in pairs])
+        self._long_rows = pins.freed(np.vstack([_rows(term, long) for term, long in pairs]).T).T
         with np.errstate(all="ignore"):
-            self._grams = [_gram(term, long) for term, long in pairs]
+            self._grams = [pins.uncoupled(_gram(term, long)) for term, long in pairs]
         self._diagonals = np.array([gram.diagonal() for gram in self._grams])
         self._analysis = None
         self.flops = size**3 / 3
@@ -84,7 +87,7 @@ class Cholesky(Method):
             if not (scale.min() > 1e-100 and scale.max() < 1e100):
                 raise Unsuited("the squares of the entries leave the range of float64")
             border, nbytes = self._factor(values, rows, row_weights, diagonal)
-            normal = Normal(model, values, border, scale, nbytes + border.nbytes)
+            normal = Normal(model, self._pins, values, border, scale, nbytes + border.nbytes)
             normal.test(self._probe, self._expected_contraction(normal))
         return normal
 
@@ -118,7 +121,7 @@ class Cholesky(Method):
 
     @cached_property
     def _probe(self) -> Array:
-        return np.random.default_rng(0).standard_normal(self.model.size)
+        return self._pins.freed(np.random.default_rng(0).standard_normal(self.model.size))
 
     def _factor(
         self, weights: Array, rows: Array, row_weights: Array, diagonal: Array
