@@ -113,6 +113,14 @@ def boxed_fit(size):
     return lf.Problem({"fit": lf.Term(A, rng.normal(size=2 * size))}, bounds=(0, 1))
 
 
+def spectrum(rows, columns):
+    """Overlapping peaks, and a noisy mixture of a few of them."""
+    rng = np.random.default_rng(0)
+    A = np.exp(-(((np.linspace(0, 1, rows)[:, None] - np.linspace(0, 1, columns)) / 0.02) ** 2))
+    amounts = rng.random(columns) * (rng.random(columns) < 0.03)
+    return A, A @ amounts + rng.normal(scale=0.01, size=rows)
+
+
 def dark_image(side):
     rng = np.random.default_rng(0)
     scene = gaussian_filter(rng.normal(size=(side, side)), side / 40)

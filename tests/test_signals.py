@@ -4,6 +4,8 @@ from decimal import Decimal, localcontext
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.linalg import toeplitz
+from scipy.ndimage import gaussian_filter1d
 
 import lsqfront as lf
 from lsqfront_server.engine.methods.banded import Banded
@@ -173,3 +175,47 @@ def test_degrees_of_freedom_match_the_spectrum(weight):
 def test_bad_input_is_named(build, message):
     with pytest.raises(lf.ProblemError, match=message):
         build()
+
+
+@pytest.mark.parametrize(("size", "window"), [(50, 1), (50, 7), (5, 9), (700, 300)])
+def test_lags_agree_with_their_toeplitz_matrix(size, window):
+    rng = np.random.default_rng(window)
+    u, x, y, weights = rng.normal(size=size), rng.normal(size=window), *rng.random((2, size))
+    lags, matrix = lf.ops.Lags(u, window), toeplitz(u, np.zeros(window))
+    assert_allclose(lags.to_sparse().toarray(), matrix)
+    assert_allclose(lags @ x, matrix @ x, atol=1e-11)
+    assert_allclose(lags.adjoint(y), matrix.T @ y, atol=1e-11)
+    assert_allclose(lags.gram(), matrix.T @ matrix, atol=1e-11)
+    assert_allclose(lags.gram(weights), (matrix.T * weights) @ matrix, atol=1e-11)
+
+
+@pytest.mark.parametrize(("blur", "method"), [(0.1, "toeplitz"), (0.8, "toeplitz"), (3, "dense")])
+def test_a_long_filter_is_recovered_from_white_and_smooth_inputs(solver, blur, method):
+    rng = np.random.default_rng(0)
+    u = np.round(2**24 * gaussian_filter1d(np.pad(rng.normal(size=1500), 250), blur, truncate=9))
+    taps = rng.integers(-99, 99, 220)
+    y = np.convolve(u, taps)[: u.size]  # Whole numbers, so the taps are the exact answer.
+    y[[5, 600, 601]] = np.nan
+    solution = solver.solve(lf.models.moving_average(u, y, taps.size))
+    assert (solution.method == "toeplitz") == (method == "toeplitz")
+    assert relative_error(solution.x, taps) <= solution.error
+
+
+def test_a_filter_sweep_agrees_with_the_singular_values(local):
+    u, y = np.random.default_rng(1).normal(size=(2, 3000))
+    U, s, Vt = np.linalg.svd(toeplitz(u, np.zeros(50)), full_matrices=False)
+    for point in local.sweep(lf.models.moving_average(u, y, 50), "size", [0, 1, 1e4, 1e16]):
+        expected = Vt.T @ (s / (s**2 + point.weights["size"]) * (U.T @ y))
+        assert relative_error(point.x, expected) < 1e-11
+
+
+@pytest.mark.parametrize("even", [True, False])
+def test_many_series_at_once(local, even):
+    rng = np.random.default_rng(3)
+    y, weights = rng.normal(size=(300, 12)), rng.uniform(1, 5, 300)
+    positions = None if even else np.cumsum(rng.uniform(0.5, 2, 300))
+    solution = local.solve(lf.models.smooth(y, 3, weights, positions), {"fit": 2, "smooth": 100})
+    assert solution.method == "banded"
+    assert (
+        relative_error(solution.x[:, 7], exact_smooth(y[:, 7], weights, 50, 3, positions)) < 1e-11
+    )

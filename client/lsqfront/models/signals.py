@@ -10,9 +10,10 @@ from lsqfront.arrays import Array, as_count, as_finite, as_numbers
 from lsqfront.errors import ProblemError
 from lsqfront.ops.diagonal import Identity
 from lsqfront.ops.differences import Differences
+from lsqfront.ops.lags import Lags
 from lsqfront.problem import Problem, Term
 
-MAX_LAGGED_ENTRIES = 2**30
+MAX_WINDOW = 2**15
 
 
 def smooth(y: Any, order: int = 2, sample_weights: Any = None, positions: Any = None) -> Problem:
@@ -41,14 +42,10 @@ def moving_average(u: Any, y: Any, window: int) -> Problem:
     window = as_count(window, "The window")
     if inputs.size != len(outputs):
         raise ProblemError(f"u has {inputs.size} samples but y has {len(outputs)}.")
-    if inputs.size * window > MAX_LAGGED_ENTRIES:
-        raise ProblemError(
-            f"{inputs.size} samples times a window of {window} is above the limit of "
-            f"{MAX_LAGGED_ENTRIES}; shorten one of them."
-        )
-    lagged = np.lib.stride_tricks.sliding_window_view(np.pad(inputs, (window - 1, 0)), window)
+    if window > MAX_WINDOW:
+        raise ProblemError(f"A window of {window} is above the limit of {MAX_WINDOW}; shorten it.")
     return Problem(
-        {"fit": Term(lagged[:, ::-1], outputs), "size": Term(Identity(window), weight=0.0)}
+        {"fit": Term(_lags(inputs, window), outputs), "size": Term(Identity(window), weight=0.0)}
     )
 
 
@@ -56,6 +53,12 @@ def moving_average_output(u: Any, taps: Any) -> Array:
     """What a fitted `moving_average` predicts for the inputs `u`; `taps` is its solution's x."""
     inputs = _series(u, "u")
     return np.convolve(inputs, _series(taps, "taps"))[: inputs.size]
+
+
+def _lags(inputs: Array, window: int) -> Lags | Array:
+    if np.iscomplexobj(inputs):
+        return Lags(inputs.real, window).to_dense() + 1j * Lags(inputs.imag, window).to_dense()
+    return Lags(inputs, window)
 
 
 def _series(values: Any, what: str) -> Array:

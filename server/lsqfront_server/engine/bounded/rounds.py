@@ -18,6 +18,7 @@ from lsqfront.arrays import Array, frozen
 from lsqfront.ops import Identity, Matrix, Operator, Product
 from lsqfront_server.engine.bounded.box import Optimum, Round
 from lsqfront_server.engine.bounded.columns import is_explicit, per_part, selection
+from lsqfront_server.engine.bounded.polynomials import bounded_polynomial
 from lsqfront_server.engine.driver import Driver
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import Model, Part, Targets
@@ -82,6 +83,10 @@ class _Rounds(System):
             inside := self._unbounded(targets, goal)
         ):
             return inside
+        if math.inf in self.weights.values and (
+            curve := bounded_polynomial(model, self.weights, targets, goal.tol)
+        ):
+            return curve
         start = nearest if goal.start is None else goal.start
         tiers = self.weights.tiers()
         # The multipliers are those of the finite weights, which follow an infinite one.

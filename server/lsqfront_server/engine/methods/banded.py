@@ -27,6 +27,8 @@ MAX_CONDITION = 3e13
 """Beyond this a step of refinement may gain less than a digit."""
 NEGLIGIBLE = 1e-20
 """A stiffness this far below every sample's weight gives the limit at zero."""
+SHORT = 4000
+"""Many series of up to this length are solved together; longer ones are quicker one by one."""
 COMPLEX_STEP = 1e-20
 
 
@@ -43,8 +45,6 @@ class _Samples:
 
 
 class Banded(Method):
-    takes_columns = True
-
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         others = [k for k, t in enumerate(model.terms) if not isinstance(t.operator, Identity)]
@@ -57,6 +57,7 @@ class Banded(Method):
         if 8 * model.size * (4 * operator.order + 12) > model.memory_bytes:
             raise Unsuited("the bands do not fit in memory")
         self.differences, self.order = operator, operator.order
+        self.takes_columns = model.size <= SHORT
         self.band = (0,) * self.order
         self.stencils = operator.stencils()[: 1 if operator.positions is None else None].copy()
         self.stiffest = float(np.einsum("ij,ij->i", self.stencils, self.stencils).max())
@@ -145,6 +146,10 @@ class _Smoother(System):
                 costs[index] = dot(misses, term.weigh(misses))
         costs[self.method.rough] = roughness
         return Answer(x, error, costs, rank=self.model.size)
+
+    @property
+    def rank(self) -> int:
+        return self.model.size
 
     def solve_columns(self, pulls: Array) -> Array:
         if self._factor is None:

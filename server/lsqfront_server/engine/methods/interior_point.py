@@ -29,6 +29,7 @@ from lsqfront_server.engine.weights import Weights
 MAX_STEPS = 120
 MAX_GUESSES = 6
 PATIENCE = 2
+JAMMED = 0.1
 
 
 class InteriorPoint(BoundedMethod):
@@ -117,6 +118,8 @@ class _Path:
             self.work *= slack * (length * force + 1)
             self.offset *= 1 - length
             remaining *= 1 - length
+            if length < JAMMED and remaining > 1e-6:  # The forces began far too weak.
+                self.work *= 100
 
     def _newton(self, stiffness: Array) -> Callable[[Array], tuple[Array, Array]]:
         """A map from the barrier's push on each variable to the changes in x and the slacks."""
