@@ -38,7 +38,8 @@ class Driver(Chain):
         return super()._systems() | {anchor.system for anchor in self._anchors}
 
     def _attempt(self, method: Method, weights: Weights, targets: Targets, goal: Goal) -> Answer:
-        if method.sharing is Sharing.NONE or weights.is_limit or not any(weights.values):
+        uses_basis = method.sharing in (Sharing.STARTS, Sharing.FACTORS)
+        if not uses_basis or weights.is_limit or not any(weights.values):
             return super()._attempt(method, weights, targets, goal)
         if targets not in self._bases:
             self._bases[targets] = Basis(self.model, targets)

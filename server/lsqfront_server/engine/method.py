@@ -25,6 +25,12 @@ class Sharing(enum.Enum):
     """`at` is cheap and `solve` iterates: the driver starts it from the basis's projection."""
     FACTORS = enum.auto()
     """`at` is dear: the driver calls it at a few weights and grows the basis with `correct`."""
+    GROWS = enum.auto()
+    """`solve` iterates in a space of its own that serves all weights: the driver just calls it."""
+
+    @property
+    def iterates(self) -> bool:
+        return self in (Sharing.STARTS, Sharing.GROWS)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def visiting_order(points: Array, sharing: Sharing) -> Array:
         stage[finite] = _leja_stages(values[finite])
         if sharing is Sharing.FACTORS and finite.any():
             stage[np.flatnonzero(finite)[_anchor_places(values[finite])]] = -1
-        if sharing is Sharing.STARTS:
+        if sharing.iterates:
             # Heavy weights iterate least, so taking them first brings the first points sooner.
             early = np.flatnonzero(stage < EARLY_POINTS)
             stage[early] = np.arange(len(early))[::-1]

@@ -11,7 +11,6 @@ import numpy as np
 from lsqfront.solution import Progress, Solution
 from lsqfront.tradeoff.curve import Curve, rest_cost
 from lsqfront_server.engine.linalg.products import products_of
-from lsqfront_server.engine.method import Sharing
 from lsqfront_server.engine.model import norm
 from lsqfront_server.engine.session import Job
 
@@ -37,7 +36,7 @@ class Scan:
             self.is_costly = (
                 linear is None
                 or linear.model.bounds is not None
-                or linear.sharing(job.options, True) is Sharing.STARTS
+                or linear.sharing(job.options, True).iterates
             )
             """Whether points far from the centre, and the limits, may take very long."""
 
