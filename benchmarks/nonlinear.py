@@ -8,6 +8,7 @@ import time
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -15,7 +16,7 @@ from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
 
 import lsqfront as lf
-from benchmarks.harness import Row, timed
+from benchmarks.harness import Row, relative_error, timed
 from lsqfront_server.engine.nonlinear.formula.compiled import Formula
 from tests.conftest import DATA
 from tests.nonlinear import reference
@@ -56,6 +57,36 @@ def small_fits(solver, names=tuple(reference.NIST)):
                 must=0.5,
                 note=f"Median errors. Right to six digits: {sum(digits >= 6)} against "
                 f"{sum(peer_digits >= 6)}.",
+            )
+
+
+def long_curve(solver, rows=1_000_000):
+    """The formula goes to the server, and the callable stays in this process."""
+    t = np.linspace(0, 10, rows)
+
+    def model(a, k, c, middle, width):
+        return a * np.exp(-k * t) + c * np.exp(-(((t - middle) / width) ** 2))
+
+    y = model(2, 0.5, 1, 5, 1) + 0.05 * np.random.default_rng(0).standard_normal(rows)
+    start = {"a": 1.0, "k": 1.0, "c": 0.5, "middle": 4.5, "width": 1.5}
+    formula = "a * exp(-k * t) + c * exp(-((t - middle) / width) ** 2) - y"
+    peer_seconds, peer = timed(
+        lambda: least_squares(lambda p: model(*p) - y, list(start.values()), method="lm")
+    )
+    with lf.local() as local:
+        for kind, by, problem in (
+            ("formula", solver, lf.NonlinearProblem(formula, start, data={"t": t, "y": y})),
+            ("callable", local, lf.NonlinearProblem(lambda p: model(**p) - y, start)),
+        ):
+            seconds, solution = timed(partial(by.solve, problem))
+            yield Row(
+                f"A curve of {rows:,} points and 5 parameters, as a {kind}",
+                "SciPy least_squares, MINPACK",
+                seconds,
+                peer_seconds,
+                relative_error(solution.x, peer.x),
+                must=1,
+                note="the error is our distance from the peer",
             )
 
 
@@ -180,4 +211,9 @@ def _gtsam_bundle(problem):
     return gtsam.LevenbergMarquardtOptimizer, (graph, values, settings)
 
 
-CASES = {"nist": small_fits, "pose-graphs": pose_graphs, "bundle-adjustment": bundle_adjustment}
+CASES = {
+    "nist": small_fits,
+    "long-curve": long_curve,
+    "pose-graphs": pose_graphs,
+    "bundle-adjustment": bundle_adjustment,
+}

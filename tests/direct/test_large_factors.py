@@ -8,7 +8,8 @@ import scipy.sparse as sp
 import lsqfront as lf
 from lsqfront_server.engine.direct import normal
 from lsqfront_server.engine.linalg import cholesky
-from lsqfront_server.engine.linalg.library_factors import superlu_order
+from lsqfront_server.engine.linalg.library_factors import lu, superlu_order
+from lsqfront_server.engine.method import Unsuited
 from tests.direct.common import assert_close, grid_differences
 from tests.direct.test_properties import is_solved, random_case
 
@@ -62,6 +63,17 @@ def test_superlu_orders_long_columns_last():
     order = superlu_order(star.tocsr())
     assert order[-1] == 5
     assert sorted(order) == list(range(900))
+
+
+def test_lu_declines_exactly_singular_matrices_without_noise(capfd):
+    random, identity = np.random.default_rng(0), sp.eye_array(200, format="csr")
+    for edges in range(100, 600, 25):
+        tails = random.integers(200, size=edges)
+        rows = identity[tails] - identity[(tails + random.integers(1, 4, edges)) % 200]
+        augmented = sp.block_array([[-sp.eye_array(edges), rows], [rows.T, None]], format="csc")
+        with pytest.raises(Unsuited, match="singular"):
+            lu(sp.block_diag([augmented, np.ones((2, 2))], format="csc"))
+    assert capfd.readouterr() == ("", "")
 
 
 def test_compiled_gradient_refines_a_tiny_coefficient_to_rounding(compiled):

@@ -11,11 +11,11 @@ from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import splu
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg import cholesky, scaling
 from lsqfront_server.engine.linalg.border import Border, fills_in, long_row_length
+from lsqfront_server.engine.linalg.library_factors import lu
 from lsqfront_server.engine.linalg.saddle import Saddle, leaves_x_free
 from lsqfront_server.engine.method import Unsuited
 
@@ -84,7 +84,7 @@ class Augmented(Regularised):
             # A long row that became a pivot early would fill in all the rest.
             lengths = np.diff(matrix.indptr)
             self._demotion[lengths >= long_row_length(lengths, diagonal.size)] = 2.0**-30
-            factor = _pivoted(sp.diags_array(self._demotion) @ matrix)
+            factor = lu((sp.diags_array(self._demotion) @ matrix).tocsc(), panel_size=4)
             self._solve, self.nbytes = factor.solve, 14 * factor.nnz
         else:
             symmetric = cholesky.factorize(matrix, True, owner.memory_bytes)
@@ -215,13 +215,6 @@ class Factors:
         return factor.solve, factor.nbytes
 
 
-def _pivoted(matrix: Sparse) -> Sparse:
-    try:
-        return splu(matrix.tocsc(), panel_size=4)
-    except (RuntimeError, MemoryError) as error:
-        raise Unsuited(f"its LU factorisation failed: {error}") from None
-
-
 def _orthogonal(weighted: Sparse, added: Array) -> tuple[Solve, int]:
     """Solves with RᵀR from SuiteSparseQR, which unlike a Cholesky factor errs only as A does."""
     from sksparse import spqr
@@ -231,11 +224,8 @@ def _orthogonal(weighted: Sparse, added: Array) -> tuple[Solve, int]:
         triangle, order = spqr.spqr(stacked, mode="r", order="amd", tol=0.0)
     except spqr.SPQRError as error:
         raise Unsuited(f"its QR factorisation failed: {error}") from None
-    try:
-        # The LU factor of a triangular matrix is that matrix, with SuperLU's quick solves.
-        upper = splu(triangle[: added.size].tocsc(), "NATURAL", 0.0, relax=1, panel_size=1)
-    except RuntimeError:
-        raise cholesky.NotDefinite from None
+    # The LU factor of a triangular matrix is that matrix, with SuperLU's quick solves.
+    upper = lu(triangle[: added.size].tocsc(), 0.0, permc_spec="NATURAL", relax=1, panel_size=1)
 
     def solve(rhs: Array) -> Array:
         x = np.empty(rhs.shape)

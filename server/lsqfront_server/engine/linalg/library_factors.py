@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import SuperLU, spilu, splu
+from scipy.sparse.linalg import SuperLU, spilu
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg.pattern import Factor, by_unknown, with_values
 from lsqfront_server.engine.method import Unsuited
 
-_SYMMETRIC = {"diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
+_SYMMETRIC: dict[str, Any] = {"diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
 _COUNTS, _ORDER = attrgetter("colcount"), methodcaller("get_perm")
 
 
@@ -81,12 +81,25 @@ class BySuperLU:
         if self._order is not None:
             matrix, ordering = matrix[self._order][:, self._order], "NATURAL"
         try:
-            factor = splu(matrix, permc_spec=ordering, **_SYMMETRIC)
-        except (RuntimeError, MemoryError):
+            factor = lu(matrix, permc_spec=ordering, **_SYMMETRIC)
+        except Unsuited:
             return None
         if not self._quasi_definite and not (factor.U.diagonal() > 0).all():
             return None
         return _SuperLUFactor(factor, scale, self._order, self.bytes_per_entry // 2 * factor.nnz)
+
+
+def lu(matrix: Sparse, diag_pivot_thresh: float = 1.0, **settings: Any) -> SuperLU:
+    """The LU factor of a CSC matrix, as an incomplete factor that drops nothing.
+
+    `splu` carries on past a zero pivot, and may then corrupt the heap. `spilu` fails cleanly.
+    """
+    try:
+        return spilu(
+            matrix, 0.0, drop_rule="basic", diag_pivot_thresh=diag_pivot_thresh, **settings
+        )
+    except (RuntimeError, MemoryError) as error:
+        raise Unsuited(f"its LU factorisation failed: {error}") from None
 
 
 def amd_order(structure: Sparse) -> Array:
