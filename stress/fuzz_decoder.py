@@ -48,6 +48,8 @@ def _valid_requests() -> Iterator[Any]:
         ops.Differences(4, 2, line),
         ops.Convolution((2, 2), square, "wrap"),
         ops.Rays((2, 2), np.zeros((1, 2)), np.ones((1, 2))),
+        ops.Channels(ops.Identity(2), 2),
+        ops.Lags(line, 4),
         ops.Dynamics(np.eye(1), np.eye(1), 2),
         ops.Outputs(np.eye(1), 2, (1,), 1, times=np.array([0, 2])),
     ]

@@ -49,6 +49,8 @@ def rich_problem():
         ops.Differences(12, 2, GRID.ravel() ** 2),
         ops.Convolution((3, 4), np.ones((1, 3)), "wrap"),
         ops.Rays((3, 4), [[0, 0]], [[2, 3]]),
+        ops.Channels(ops.Identity(4), 3),
+        ops.Lags(GRID.ravel(), 12),
     ]
     return lf.Problem(
         {

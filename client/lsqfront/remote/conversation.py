@@ -6,10 +6,10 @@ import itertools
 import math
 import random
 import time
-import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import grpc
 
@@ -58,12 +58,10 @@ class ServerError(RuntimeError):
     """The server could not do a job, through no fault of the request."""
 
 
-@dataclass
-class _PackedProblem:
+class _PackedProblem(NamedTuple):
     serialized: bytes
     """A request that holds only the problem. Serialized messages merge when they are joined."""
     arrays: dict[str, Array]
-    uses: int = 0
 
 
 class Session:
@@ -73,24 +71,26 @@ class Session:
         self.endpoint = endpoint
         self.has_answered = False
         self.closed = False
-        self._problems: weakref.WeakKeyDictionary[AnyProblem, _PackedProblem]
-        self._problems = weakref.WeakKeyDictionary()
+        self._uses: WeakKeyDictionary[AnyProblem, int] = WeakKeyDictionary()
+        self._packed: WeakKeyDictionary[AnyProblem, _PackedProblem] = WeakKeyDictionary()
 
     def has_packed(self, problem: AnyProblem) -> bool:
-        return problem in self._problems
+        return problem in self._packed
 
     def packed(self, problem: AnyProblem) -> _PackedProblem:
-        """A problem cannot change, so it is encoded and hashed once.
+        """A problem cannot change, so it is hashed once.
 
         A small one travels inline to spare an upload, until it has been sent so often that the
-        upload is the cheaper.
+        upload is the cheaper. Most are sent only once, and are not worth a copy in memory.
         """
-        if (packed := self._problems.get(problem)) is None:
-            packed = self._problems[problem] = _pack(problem, Parcel(content_hash))
-        packed.uses += 1
-        if packed.uses == INLINE_USES and problem.size <= SMALL_UNKNOWNS:
+        uses = self._uses[problem] = self._uses.get(problem, 0) + 1
+        is_small = problem.size <= SMALL_UNKNOWNS
+        if is_small and uses == INLINE_USES:
             packed = _pack(problem, Parcel(content_hash, ALWAYS_INLINE_BYTES))
-            packed.uses, self._problems[problem] = INLINE_USES, packed
+        else:
+            packed = self._packed.get(problem) or _pack(problem, Parcel(content_hash))
+        if uses > 1 or packed.arrays or not is_small:
+            self._packed[problem] = packed
         return packed
 
 

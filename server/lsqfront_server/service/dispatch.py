@@ -21,6 +21,7 @@ from lsqfront_server.service.jobs import Frame, Job, Kind, WorkerLostError
 from lsqfront_server.service.order import Order
 from lsqfront_server.service.outbox import Outbox
 from lsqfront_server.service.relay import Run
+from lsqfront_server.service.seat import Worker
 from lsqfront_server.service.turns import Turns
 
 TURN_SECONDS = {True: 0.1, False: 10.0}
@@ -34,6 +35,7 @@ class Dispatcher:
     def __init__(self, executor: Executor, turns: Turns) -> None:
         self._executor, self._turns = executor, turns
         self._working: set[asyncio.Task[None]] = set()
+        self._alarms: dict[Run, asyncio.TimerHandle] = {}
 
     async def serve(self, order: Order, write: Callable[[bytes], Awaitable[None]]) -> None:
         """Writes the order's responses. Cancelling this frees the worker."""
@@ -93,26 +95,24 @@ class Dispatcher:
                 await run.caught_up()
 
     async def _attempt(self, run: Run) -> Frame:
-        order, loop = run.order, asyncio.get_running_loop()
         async with (
-            self._turns.turn(order.lane) as express,
-            self._executor.run(run.remainder(), order.arrays, express) as worker,
+            self._turns.turn(run.order.lane) as express,
+            self._executor.run(run.remainder(), run.order.arrays, express) as worker,
         ):
-            alarm: asyncio.TimerHandle
-
-            # A timer costs a small solve less than a task would.
-            def watch() -> None:
-                nonlocal alarm
-                if self._turns.wanted(express) and run.should_yield(TURN_SECONDS[express]):
-                    run.pause(worker)
-                else:
-                    alarm = loop.call_later(WATCH_SECONDS, watch)
-
-            alarm = loop.call_later(WATCH_SECONDS, watch)
+            self._watch(run, worker, express)
             try:
                 return await run.relay(worker)
             finally:
-                alarm.cancel()
+                self._alarms.pop(run).cancel()
+
+    def _watch(self, run: Run, worker: Worker, express: bool) -> None:
+        """Looks from time to time whether to pause the run. A timer costs less than a task."""
+        is_wanted = run in self._alarms and self._turns.wanted(express)
+        if is_wanted and run.should_yield(TURN_SECONDS[express]):
+            run.pause(worker)
+        else:
+            later = asyncio.get_running_loop().call_later
+            self._alarms[run] = later(WATCH_SECONDS, self._watch, run, worker, express)
 
 
 def _require_done(outcome: Frame) -> None:

@@ -46,8 +46,9 @@ def _can_cache() -> bool:
     return True
 
 
-event.register("numba:compile", _FirstCompilation())
 _OPTIONS: dict[str, Any] = {"cache": _can_cache(), "nogil": True, "error_model": "numpy"}
+if _OPTIONS["cache"]:
+    event.register("numba:compile", _FirstCompilation())
 
 exact_kernel = numba.njit(**_OPTIONS, fastmath=False)
 """Rounds every operation as written."""
