@@ -1,43 +1,44 @@
 """Shapes that no method was tuned to, at the default tolerance, against the best plain tool."""
 
+from functools import partial
+
 import numpy as np
+import scipy.linalg
 import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, cg, lsqr
-from threadpoolctl import threadpool_limits
 
 import lsqfront as lf
 from benchmarks.harness import Row, relative_error, timed, timed_sweep
+from benchmarks.peers import FACTOR, analyse, factor_per_weight
 
-CHOLMOD = "CHOLMOD per weight, analysis reused (3 weights timed, scaled)"
 AGREEMENT = "the error is our distance from the peer"
+LSQR_TOLERANCES = {"atol": 1e-11, "btol": 1e-11}
+"""These give an error in x of about 1e-9 on the random matrices."""
 
 
-def grams(problem):
-    fit, smooth = problem.terms["fit"], problem.terms["smooth"].A.to_sparse()
-    weighted = fit.A.to_sparse()
-    if fit.row_weights is not None:
-        weighted = sp.diags_array(1.0 * fit.row_weights) @ weighted
-    return (weighted.T @ fit.A.to_sparse()).tocsc(), (smooth.T @ smooth).tocsc(), weighted.T @ fit.b
+def spread(weights):
+    return weights[len(weights) * np.array([1, 2, 3]) // 4]
 
 
-def against_cholmod(solver, work, problem, weights):
-    from sksparse.cholmod import CholeskyFactor
+def sweep_row(solver, work, problem, weights, peer_name, peer_seconds, peer_solutions):
+    """The peer's solutions are at `spread(weights)`."""
+    ours, _, kept = timed_sweep(solver, problem, "smooth", weights, set(spread(weights)))
+    pairs = zip(spread(weights), peer_solutions, strict=True)
+    error = max(relative_error(kept[weight], x) for weight, x in pairs)
+    title = f"{work}, {len(weights)} weights"
+    return Row(title, peer_name, ours, peer_seconds, error, None, 2, AGREEMENT)
 
-    sampled = weights[len(weights) * np.array([1, 2, 3]) // 4]
-    ours, _, kept = timed_sweep(solver, problem, "smooth", weights, set(sampled))
-    fit, smooth, pull = grams(problem)
-    setup, symbolic = timed(lambda: CholeskyFactor(fit + smooth))
 
-    def solve(weight, threads):
-        with threadpool_limits(threads, "blas"):
-            factor = symbolic.copy()
-            factor.factorize(fit + weight * smooth)
-            return factor.solve(pull)
+def solve_row(solver, work, A, b, peer_name, peer):
+    problem = lf.Problem({"fit": lf.Term(A, b)})
+    ours, solution = timed(lambda: solver.solve(problem))
+    seconds, x = timed(lambda: peer(A, b))
+    title, note = f"{work}, {shape_of(A)}", f"by {solution.method}; {AGREEMENT}"
+    return Row(title, peer_name, ours, seconds, relative_error(solution.x, x), None, 1, note)
 
-    runs = [timed(lambda w=w, t=t: solve(w, t)) for w, t in zip(sampled, (1, 2, 1), strict=True)]
-    peer = setup + len(weights) * min(seconds for seconds, _ in runs)
-    error = max(relative_error(kept[w], x) for w, (_, x) in zip(sampled, runs, strict=True))
-    return Row(f"{work}, {len(weights)} weights", CHOLMOD, ours, peer, error, None, 2, AGREEMENT)
+
+def shape_of(matrix):
+    return "{:,} × {:,}".format(*matrix.shape)
 
 
 def gappy(shape, share):
@@ -53,56 +54,117 @@ def as_matrices(problem):
     )
 
 
+def scattered(random, rows, columns):
+    density, draw = 6 / min(rows, columns), random.standard_normal
+    return sp.random_array((rows, columns), density=density, rng=random, data_sampler=draw).tocsr()
+
+
+def graded(random, rows, columns, condition):
+    left, right = (np.linalg.qr(random.standard_normal((n, columns)))[0] for n in (rows, columns))
+    return left * np.geomspace(1, 1 / condition, columns) @ right
+
+
 def sweeps(solver):
     usual, wide = np.logspace(-3, 3, 20), np.logspace(-8, 8, 33)
     for work, problem, weights in (
-        ("A thin image, 7 × 40,001", gappy((7, 40_001), 0.3), usual),
-        ("An image of 499 × 503, 1% known, 16 decades", gappy((499, 503), 0.01), wide),
-        ("A small image, 61 × 67", gappy((61, 67), 0.3), usual),
         ("Raw matrices of a 351 × 349 grid", as_matrices(gappy((351, 349), 0.3)), usual),
         ("The same over 16 decades", as_matrices(gappy((351, 349), 0.3)), wide),
         ("Raw matrices of a 36³ mesh", as_matrices(gappy((36, 36, 36), 0.3)), usual),
     ):
-        yield against_cholmod(solver, work, problem, weights)
+        peer = factor_per_weight(problem, weights, spread(weights))
+        yield sweep_row(solver, work, problem, weights, peer.name, peer.seconds, peer.solutions)
 
 
 def solves(solver):
     random = np.random.default_rng(3)
-
-    def scattered(rows, columns):
-        density = 6 / min(rows, columns)
-        draw = random.standard_normal
-        return sp.random_array(
-            (rows, columns), density=density, rng=random, data_sampler=draw
-        ).tocsr()
-
-    tall = scattered(60_000, 20_000)
+    tall = scattered(random, 60_000, 20_000)
     edges = lf.ops.GridDifferences((300, 300)).to_sparse()
-    for work, A in (
-        ("A tall random matrix", tall),
-        ("A wide random matrix", tall.T.tocsr()),
-        ("A random matrix with repeated columns", sp.hstack([tall, tall[:, :500]], format="csr")),
-        ("A singular grid", edges),
-    ):
-        b = random.standard_normal(A.shape[0])
-        problem = lf.Problem({"fit": lf.Term(A, b)})
-        ours, solution = timed(lambda p=problem: solver.solve(p))
-        peer, (x, *_) = timed(lambda A=A, b=b: lsqr(A, b, atol=1e-11, btol=1e-11))
-        title, note = (
-            f"{work}, {A.shape[0]:,} × {A.shape[1]:,}",
-            f"by {solution.method}; {AGREEMENT}",
-        )
-        yield Row(title, "SciPy's lsqr", ours, peer, relative_error(solution.x, x), None, 1, note)
+
+    def by_lsqr(A, b):
+        return lsqr(A, b, **LSQR_TOLERANCES)[0]
+
+    def by_grounding(A, b):
+        free = A[:, 1:]
+        gram = (free.T @ free).tocsc()
+        x = np.r_[0, analyse(gram)(gram)(free.T @ b)]
+        return x - x.mean()
+
+    def by_cg(A, b):
+        transposed = A.T.tocsr()
+        normal = LinearOperator((A.shape[1],) * 2, lambda x: transposed @ (A @ x), dtype=float)
+        return cg(normal, transposed @ b, rtol=1e-11)[0]
 
     sums = sp.csr_array(random.random((3, edges.shape[1])))
-    A = sp.vstack([edges, 0.03 * sp.eye_array(edges.shape[1]), sums], format="csr")
-    b, transposed = random.standard_normal(A.shape[0]), A.T.tocsr()
-    problem = lf.Problem({"fit": lf.Term(A, b)})
-    ours, solution = timed(lambda: solver.solve(problem))
-    normal = LinearOperator((A.shape[1],) * 2, lambda x: transposed @ (A @ x))
-    peer, (x, _) = timed(lambda: cg(normal, transposed @ b, rtol=1e-11))
-    error, note = relative_error(solution.x, x), f"by {solution.method}; {AGREEMENT}"
-    yield Row("A 300² grid with three dense rows", "SciPy's CG", ours, peer, error, None, 1, note)
+    repeated = sp.hstack([tall, tall[:, :500]], format="csr")
+    bordered = sp.vstack([edges, 0.03 * sp.eye_array(edges.shape[1]), sums], format="csr")
+    for work, A, *peer in (
+        ("A tall random matrix", tall, "SciPy's lsqr", by_lsqr),
+        ("A wide random matrix", tall.T.tocsr(), "SciPy's lsqr", by_lsqr),
+        ("A random matrix with repeated columns", repeated, "SciPy's lsqr", by_lsqr),
+        ("A singular grid", edges, f"{FACTOR}, told the null space; unchecked", by_grounding),
+        ("A 300² grid with three dense rows", bordered, "SciPy's CG", by_cg),
+    ):
+        yield solve_row(solver, work, A, random.standard_normal(A.shape[0]), *peer)
 
 
-CASES = {"sweeps": sweeps, "solves": solves}
+def random_sweeps(solver):
+    random, weights = np.random.default_rng(4), np.logspace(-4, 3, 20)
+    tall = scattered(random, 60_000, 20_000)
+    for work, A in (
+        ("Ridge, tall random", tall),
+        ("Ridge, wide random", tall.T.tocsr()),
+        ("Ridge, repeated columns", sp.hstack([tall, tall[:, :500]], format="csr")),
+    ):
+        b = random.standard_normal(A.shape[0])
+        size = lf.Term(lf.ops.Identity(A.shape[1]))
+        problem = lf.Problem({"fit": lf.Term(A, b), "smooth": size})
+        seconds, solutions = timed(partial(warm_cg_sweep, A, b, weights))
+        sampled = [solutions[weight] for weight in spread(weights)]
+        name = "SciPy's CG on the shorter side, warm-started"
+        yield sweep_row(solver, f"{work}, {shape_of(A)}", problem, weights, name, seconds, sampled)
+
+
+def warm_cg_sweep(A, b, weights):
+    is_wide = A.shape[0] < A.shape[1]
+    tall, flat = (A.T.tocsr(), A) if is_wide else (A, A.T.tocsr())
+    pull, v, solutions = b if is_wide else flat @ b, None, {}
+    for weight in weights[::-1]:
+        shifted = LinearOperator(
+            (pull.size,) * 2, lambda v, w=weight: flat @ (tall @ v) + w * v, dtype=float
+        )
+        v = cg(shifted, pull, v, rtol=1e-10)[0]
+        solutions[weight] = tall @ v if is_wide else v
+    return solutions
+
+
+def dense(solver):
+    random = np.random.default_rng(5)
+    normal = random.standard_normal
+
+    def by_gelsy(A, b):
+        return scipy.linalg.lstsq(A, b, 1e-12, check_finite=False, lapack_driver="gelsy")[0]
+
+    def by_svd(A, b, weights):
+        left, values, right = scipy.linalg.svd(A, full_matrices=False, check_finite=False)
+        return values * (b @ left) / (values**2 + weights[:, None]) @ right
+
+    for work, A in (
+        ("Dense and tall", normal((4000, 1000))),
+        ("Dense and wide", normal((1000, 4000))),
+        ("Dense of rank 600", normal((4000, 600)) @ normal((600, 1000))),
+        ("Dense with condition number 1e10", graded(random, 4000, 1000, 1e10)),
+    ):
+        yield solve_row(solver, work, A, normal(len(A)), "SciPy's lstsq, gelsy", by_gelsy)
+    for work, A, weights in (
+        ("Ridge, dense and wide", normal((1000, 4000)), np.logspace(-4, 4, 20)),
+        ("Ridge from 1e-16, ill-posed", graded(random, 2000, 1000, 1e16), np.logspace(-16, 0, 20)),
+    ):
+        b = normal(len(A))
+        size = lf.Term(lf.ops.Identity(A.shape[1]))
+        problem = lf.Problem({"fit": lf.Term(A, b), "smooth": size})
+        seconds, solutions = timed(partial(by_svd, A, b, weights))
+        title, name = f"{work}, {shape_of(A)}", "an SVD filter, unchecked"
+        yield sweep_row(solver, title, problem, weights, name, seconds, spread(solutions))
+
+
+CASES = {"sweeps": sweeps, "solves": solves, "random_sweeps": random_sweeps, "dense": dense}

@@ -126,3 +126,31 @@ def test_constraints_that_conflict_are_left_to_other_methods(local, method):
     C = lf.Equality([[1, 1, 1], [2, 2, 2]], [1, 3])
     with pytest.raises(lf.SolveError, match="dependent"):
         local.solve(fit(np.eye(3), rows=C), method=method)
+
+
+@pytest.mark.parametrize("shape", [(250, 400), (400, 250)])
+def test_many_right_hand_sides_at_low_rank(local, shape):
+    A, b = integers(6, shape[0], 40) @ integers(7, 40, shape[1]), integers(8, shape[0], 12)
+    solution = local.solve(lf.Problem({"fit": lf.Term(A, b, 5)}))
+    assert (solution.method, solution.rank) == ("least-norm", 40)
+    assert_close(solution.x, np.linalg.pinv(A, 1e-11) @ b)
+
+
+def test_a_singular_solid_mesh_is_iterated(local):
+    edges, x = lf.ops.GridDifferences((30, 30, 30)).to_sparse(), noise(27_000)
+    solution = local.solve(fit(edges, edges @ x))
+    assert solution.iterations > 0
+    assert_close(solution.x, x - x.mean(), 1e-7)
+
+
+@pytest.mark.parametrize(("transposed", "spread"), [(False, 8), (True, 3)])
+def test_a_few_repeats_among_uneven_columns_are_removed_explicitly(local, transposed, spread):
+    core = scattered(6000, 1500)
+    units = 2.0 ** np.random.default_rng(0).integers(-spread, spread, 1505)
+    A = sp.hstack([core, core[:, :5]]) @ sp.diags_array(units)
+    A = A.T if transposed else A
+    x = A.T @ noise(A.shape[0])
+    solution = local.solve(fit(A, A @ x))
+    assert (solution.method, solution.rank) == ("cgls", 1500)
+    assert solution.iterations < 100
+    assert np.linalg.norm(solution.x - x) <= solution.error * np.linalg.norm(x)

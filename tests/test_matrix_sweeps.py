@@ -86,3 +86,46 @@ def test_large_dense_products_are_exact_on_integers(transposed, order):
     found = product(np.asarray(matrix, float, order), Pair.of(1.0 * x), transposed)
     exact = (matrix.T if transposed else matrix).astype(object) @ x.astype(object)
     assert [int(a) + int(b) for a, b in zip(found.high, found.low, strict=True)] == list(exact)
+
+
+def test_long_sums_and_products_are_exact_on_integers():
+    a, b, c = np.random.default_rng(0).integers(-(2**31), 2**31, (3, 60_000))
+    first, second = Pair.of(1.0 * a) * Pair.of(1.0 * b), Pair.of(1.0 * c) * Pair.of(np.array(3.0))
+    found = first * second - first + 1.0 * c
+    exact = a.astype(object) * b * (3 * c - 1) + c
+    assert [int(x) + int(y) for x, y in zip(found.high, found.low, strict=True)] == list(exact)
+
+
+@pytest.mark.parametrize("order", [0, 1])
+@pytest.mark.parametrize("constraints", [0, 3])
+def test_a_dense_sweep_matches_the_optimality_conditions(local, order, constraints):
+    A, D, b = integers(2, 3000, 60), differences(60, order).toarray(), noise(3000)
+    C, d = integers(3, constraints, 60), noise(constraints)
+    terms = {"fit": lf.Term(A, b, 2), "smooth": lf.Term(D)}
+    problem = lf.Problem(terms, {"rows": lf.Equality(C, d)} if constraints else {})
+    for point in local.sweep(problem, "smooth", np.logspace(-3, 7, 6)):
+        H = 2 * A.T @ A + point.weights["smooth"] * D.T @ D
+        system = np.block([[H, C.T], [C, np.zeros((constraints, constraints))]])
+        x, z = np.split(np.linalg.solve(system, np.r_[2 * A.T @ b, d]), [60])
+        assert point.method == "spectral"
+        assert_within_its_error(point, x)
+        assert point.costs["fit"] == pytest.approx(np.sum((A @ x - b) ** 2), rel=1e-8)
+        assert point.costs["smooth"] == pytest.approx(np.sum((D @ x) ** 2), rel=1e-8)
+        np.testing.assert_allclose(point.multipliers.get("rows", []), z, 1e-7)
+
+
+def test_the_limits_of_a_wide_ridge_sweep(local):
+    A, b = integers(4, 30, 900), noise(30)
+    points = {p.weights["size"]: p for p in local.sweep(ridge(A, b), "size", [0, 1, np.inf])}
+    assert_within_its_error(points[0], np.linalg.pinv(A) @ b)
+    assert not points[np.inf].x.any()
+    assert points[np.inf].costs["fit"] == pytest.approx(b @ b)
+
+
+def test_a_wide_ridge_sweep_of_many_right_hand_sides(local):
+    A, b, trust = integers(5, 50, 300), integers(6, 50, 10), np.linspace(0, 2, 50)
+    for point in local.sweep(ridge(A, b, trust), "size", [1e-2, 1, 1e4], fixed={"fit": 3}):
+        rows = 3 * trust[:, None]
+        u = np.linalg.solve(rows * A @ A.T + point.weights["size"] * np.eye(50), rows * b)
+        assert point.method == "ridge"
+        assert_within_its_error(point, A.T @ u)

@@ -54,5 +54,6 @@ def test_a_mesh_is_factored(matrices):
     assert precedes(planned(*matrices), "cholesky", "cg")
 
 
-def test_a_dense_matrix_meets_dense_factors_before_sparse_ones():
-    assert precedes(planned(np.ones((400, 300)), lf.ops.Identity(300)), "dense", "kkt")
+def test_a_dense_matrix_meets_no_sparse_factor():
+    for matrix in (np.ones((400, 300)), sp.csr_array(np.tri(400, 300))):
+        assert planned(matrix, lf.ops.Identity(300)) == ["cholesky", "least-norm", "dense"]

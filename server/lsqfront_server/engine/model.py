@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront.ops import Matrix, Operator, Scaled
+from lsqfront.ops import Lags, Matrix, Operator, Scaled
 
 EPS = float(np.finfo(np.float64).eps)
 
@@ -29,15 +29,21 @@ class Part:
     def rows(self) -> int:
         return self.operator.shape[0]
 
-    @property
+    @cached_property
     def is_dense(self) -> bool:
-        return isinstance(self.operator, Matrix) and self.operator.is_dense
+        """Whether A was given as a dense array, or is quicker to work with as one."""
+        operator = self.operator
+        if not isinstance(operator, Matrix):
+            return isinstance(operator, Lags)
+        rows, columns = operator.shape
+        is_full = min(rows, columns) > 50 and operator.entries > max(rows * columns / 5, 50_000)
+        return operator.is_dense or is_full
 
     @property
     def is_sparse_matrix(self) -> bool:
         """Whether A is a sparse matrix, perhaps scaled."""
         core = self.operator.operator if isinstance(self.operator, Scaled) else self.operator
-        return isinstance(core, Matrix) and not core.is_dense
+        return isinstance(core, Matrix) and not (core.is_dense or self.is_dense)
 
     @cached_property
     def curvature(self) -> Array | None:
@@ -45,8 +51,9 @@ class Part:
         rows, columns = self.operator.shape
         if rows != columns or not self.operator.entries <= (rows**2 if self.is_dense else rows):
             return None
-        matrix = self.dense_or_csr()
-        if (matrix != 0).sum() > np.count_nonzero(diagonal := matrix.diagonal()):
+        matrix: Sparse = self.dense_or_csr()
+        filled = np.count_nonzero(matrix if self.is_dense else matrix.data)
+        if filled > np.count_nonzero(diagonal := matrix.diagonal()):
             return None
         with np.errstate(over="ignore", under="ignore"):
             squares = self.weigh(diagonal**2)
@@ -66,12 +73,17 @@ class Part:
 
     def dense(self) -> Array:
         """A as a dense array, without W. It may be read-only."""
-        if isinstance(self.operator, Matrix) and self.operator.is_dense:
-            return np.asarray(self.operator.values)
-        return np.asarray(self.matrix.toarray())
+        return self._array if self.is_dense else np.asarray(self.matrix.toarray())
+
+    @cached_property
+    def _array(self) -> Array:
+        operator = self.operator
+        if isinstance(operator, Matrix) and operator.is_dense:
+            return np.asarray(operator.values)
+        return operator.to_dense() if isinstance(operator, Lags) else self.matrix.toarray()
 
     def dense_or_csr(self) -> Array | Sparse:
-        """A without W: dense if it was given so, and otherwise CSR."""
+        """A without W: dense if it `is_dense`, and otherwise CSR."""
         return self.dense() if self.is_dense else self.matrix
 
     @cached_property
@@ -83,9 +95,13 @@ class Part:
         return self.matrix.T.tocsr() @ weighted
 
     def dense_gram(self) -> Array:
-        """AᵀWA as a dense array."""
-        if not self.is_dense:
-            return np.asarray(self.gram.toarray())
+        """AᵀWA as a dense array, which the caller must not change."""
+        return self._gram_of_dense if self.is_dense else np.asarray(self.gram.toarray())
+
+    @cached_property
+    def _gram_of_dense(self) -> Array:
+        if isinstance(self.operator, Lags):
+            return self.operator.gram(self.row_weights)
         matrix = self.dense()
         if self.row_weights is not None:
             matrix = np.sqrt(self.row_weights, dtype=float)[:, None] * matrix

@@ -17,6 +17,7 @@ from lsqfront.ops import (
     Differences,
     Dynamics,
     GridDifferences,
+    Lags,
     Operator,
     Rays,
 )
@@ -25,7 +26,8 @@ from lsqfront_server.engine.method import Method
 from lsqfront_server.engine.model import Model, norm
 
 SMALL = 200
-"""Up to this many unknowns, dense linear algebra beats setting up anything else."""
+"""Up to this many unknowns, dense linear algebra beats setting up anything else, on few rows."""
+SMALL_ENTRIES = 500_000
 LARGE = 1000
 """Beyond this many unknowns, sparse QR beats dense QR, and iteration can beat a full factor."""
 FULL_FACTOR_UP_TO, KKT_FACTOR_UP_TO = 15_000, 5000
@@ -57,7 +59,23 @@ class Case:
 
     @property
     def is_small(self) -> bool:
-        return self.model.size <= SMALL
+        """A constrained problem has no quicker way, however many rows it has."""
+        model = self.model
+        entries = model.size * sum(term.rows for term in model.terms)
+        return model.size <= SMALL and (entries <= SMALL_ENTRIES or bool(model.constraints))
+
+    @property
+    def is_full(self) -> bool:
+        """Whether dense QR has the last word, since sparse factors would only repeat it slowly."""
+        model = self.model
+        entries = model.size * sum(part.rows for part in model.parts)
+        fits = model.size <= KKT_FACTOR_UP_TO and entries <= min(model.memory_bytes / 32, 5e7)
+        return model.is_mostly_dense and fits and not self.is_small
+
+    @property
+    def fills_in(self) -> bool:
+        """Whether a sparse factor would be about full."""
+        return self.model.is_mostly_dense or self.model.size <= SMALL or self.is_tangled(SMALL)
 
     @property
     def has_wide_term(self) -> bool:
@@ -80,7 +98,7 @@ class Case:
     def has_tangled_constraints(self) -> bool:
         return self.model.size > LARGE and self.model.has_tangled_constraints
 
-    @property
+    @cached_property
     def ignores_constants(self) -> bool:
         """Whether each row adds up to zero, as in a graph's Laplacian or incidence matrix."""
         parts, size = self.model.parts, self.model.size
@@ -94,8 +112,8 @@ class Case:
         )
 
     @property
-    def has_dense_term(self) -> bool:
-        return any(term.is_dense for term in self.model.terms)
+    def suits_eigenvectors(self) -> bool:
+        return self.model.size <= SMALL or any(term.is_dense for term in self.model.terms)
 
     def is_tangled(self, beyond: int = LARGE) -> bool:
         return self.model.size > beyond and self.model.is_tangled
@@ -104,7 +122,8 @@ class Case:
     def has_dear_factor(self) -> bool:
         """Whether even several runs of LSQR to rounding level should come before a factor."""
         beyond = KKT_FACTOR_UP_TO if self.model.constraints else FULL_FACTOR_UP_TO
-        return self.is_tangled(beyond) or not self.can_factor
+        rows = sum(part.rows for part in self.model.parts)
+        return (rows > beyond and self.is_tangled(beyond)) or not self.can_factor
 
     @cached_property
     def can_factor(self) -> bool:
@@ -121,24 +140,21 @@ class Route(NamedTuple):
 
 ROUTES = (
     Route("channels", "SeparateChannels", lambda c: c.has(Channels), keeps_bounds=True),
-    Route(
-        "interior-point",
-        "interior_point:InteriorPoint",
-        lambda c: c.is_bounded_curve,
-        keeps_bounds=True,
-    ),
+    Route("interior-point", "InteriorPoint", lambda c: c.is_bounded_curve, keeps_bounds=True),
     Route("active-set", "ActiveSet", lambda c: c.has_bounds, keeps_bounds=True),
     Route("interior-point", "InteriorPoint", lambda c: c.has_bounds, keeps_bounds=True),
+    Route("toeplitz", "Toeplitz", lambda c: c.has(Lags)),
     Route("riccati", "Riccati", lambda c: c.has(Dynamics)),
     Route("ridge", "Ridge", lambda c: c.has_wide_term or (c.is_sweep and c.is_tangled())),
     # Dense factors load no compiled kernels, so a small problem skips the other structure.
-    Route("spectral", "Spectral", lambda c: c.is_sweep and (c.is_small or c.has_dense_term)),
+    Route("spectral", "Spectral", lambda c: c.is_sweep and c.suits_eigenvectors),
     Route("dense", "Dense", lambda c: c.is_small),
     Route("dct", "CosineTransform", lambda c: c.has(GridDifferences)),
     Route("multigrid", "Multigrid", lambda c: c.has(GridDifferences)),
     Route("banded", "Banded", lambda c: c.has(Differences)),
     # A blur, a projection or a tangled pattern fills a factor in, so iteration goes first.
     Route("lanczos", "Lanczos", lambda c: c.has(Rays)),
+    Route("cgls", "CGLS", lambda c: c.is_tangled() and c.ignores_constants),
     Route("cg", "ConjugateGradients", lambda c: c.has(Convolution, Rays) or c.is_tangled()),
     Route("cgls", "CGLS", lambda c: c.is_tangled() or c.has_tangled_constraints),
     Route("lsqr", "LSQR", lambda c: c.has_dear_factor),
@@ -146,15 +162,15 @@ ROUTES = (
     Route("least-norm", "LeastNorm", lambda c: c.ignores_constants),
     Route("cholesky", "Cholesky", lambda c: c.can_factor),
     Route("least-norm", "LeastNorm", lambda c: c.can_factor and not c.has_sparse_constraints),
-    Route("dense", "Dense", lambda c: c.model.is_mostly_dense or c.is_tangled(SMALL)),
+    Route("dense", "Dense", lambda c: c.fills_in),
     Route("qr", "SparseQR", lambda c: c.can_factor and c.is_tangled()),
-    Route("kkt", "KKT", lambda c: c.can_factor),
+    Route("kkt", "KKT", lambda c: c.can_factor and not c.is_full),
     Route("dense", "Dense", lambda c: c.model.size <= LARGE),
-    Route("qr", "SparseQR", lambda c: c.can_factor),
+    Route("qr", "SparseQR", lambda c: c.can_factor and not c.is_full),
     Route("dense", "Dense", lambda c: c.can_factor),
     # Iteration, where no factor fits.
-    Route("cg", "ConjugateGradients"),
-    Route("lsqr", "LSQR"),
+    Route("cg", "ConjugateGradients", lambda c: not c.is_full),
+    Route("lsqr", "LSQR", lambda c: not c.is_full),
     Route("lsmr", "LSMR", lambda _: False),
 )
 """A method is tried at the first of its routes that suits the case, and may still decline."""

@@ -13,7 +13,7 @@ import numpy as np
 from lsqfront.arrays import Array, Sparse
 
 _COMPILED_FROM = 50_000
-"""Sparse entries from which a compiled loop repays loading it."""
+"""Sparse entries, or entries of a vector, from which a compiled loop repays loading it."""
 _DENSE_COMPILED_FROM = 200_000
 _CHUNK = 12_000
 """Dense entries handled at a time, so that the temporaries stay in cache."""
@@ -60,17 +60,24 @@ class Pair:
         return Pair(self.high[index], self.low[index])
 
     def __add__(self, other: Pair | Array | float) -> Pair:
+        high, low = (other.high, other.low) if isinstance(other, Pair) else (other, np.zeros(0))
+        if _is_long(self.high) and np.shape(high) == self.high.shape:
+            from lsqfront_server.engine.linalg.extended_kernels import add
+
+            return Pair(*add(self.high, self.low, high, low))
+        total, lost = two_sum(self.high, high)
         if isinstance(other, Pair):
-            total, lost = two_sum(self.high, other.high)
-            lost += other.low
-        else:
-            total, lost = two_sum(self.high, other)
+            lost += low
         return Pair(*two_sum(total, lost + self.low))
 
     def __sub__(self, other: Pair) -> Pair:
         return self + Pair(-other.high, -other.low)
 
     def __mul__(self, other: Pair) -> Pair:
+        if _is_long(self.high) and other.high.shape in ((), self.high.shape):
+            from lsqfront_server.engine.linalg.extended_kernels import multiply
+
+            return Pair(*multiply(self.high, self.low, other.high, other.low))
         rounded, lost = two_product(self.high, other.high)
         return Pair(*two_sum(rounded, lost + self.high * other.low + self.low * other.high))
 
@@ -91,6 +98,10 @@ def product(matrix: Array | Sparse, x: Pair, transposed: bool = False) -> Pair:
         return Pair(*extended_kernels.product(matrix, x.high, x.low, transposed))
     high, low = (_dense_product if is_dense else _sparse_product)(matrix, x.high, transposed)
     return Pair(*two_sum(high, low + (matrix.T if transposed else matrix) @ x.low))
+
+
+def _is_long(values: Array) -> bool:
+    return np.ndim(values) == 1 and values.size >= _COMPILED_FROM
 
 
 def _split_for_sum(terms: Array, lost: Array, magnitude: Array) -> Array:

@@ -31,6 +31,22 @@ def product(
     return extended.two_sum(*result)
 
 
+def add(*parts: Any) -> tuple[Array, Array]:
+    """Of two pairs of vectors, as their highs and lows. The second low may be empty."""
+    return _elementwise(False, parts)
+
+
+def multiply(*parts: Any) -> tuple[Array, Array]:
+    """As `add`. The second pair may be one number."""
+    return _elementwise(True, parts)
+
+
+def _elementwise(is_product: bool, parts: tuple[Any, ...]) -> tuple[Array, Array]:
+    high, low = np.empty(parts[0].size), np.empty(parts[0].size)
+    _combine(is_product, tuple(frozen(np.asarray(part, float)) for part in parts), high, low)
+    return high, low
+
+
 def frozen(array: Array) -> Array:
     """A read-only view, so that one compiled signature serves every caller."""
     view = np.ascontiguousarray(array).view()
@@ -49,6 +65,21 @@ def times(factor: float, high: float, low: float) -> tuple[float, float]:
     """factor × (high + low) rounded, and nearly all that the rounding lost."""
     rounded = factor * high
     return rounded, _fused(factor, low, _fused(factor, high, -rounded))
+
+
+@exact_kernel
+def _combine(is_product: bool, parts: tuple[Array, ...], sums: Array, losses: Array) -> None:
+    high, low, other_high, other_low = parts
+    for k in range(high.size):
+        place = k if other_high.size > 1 else 0
+        rest = other_low[place] if other_low.size else 0.0
+        if is_product:
+            total, lost = times(other_high[place], high[k], low[k])
+            lost += high[k] * rest
+        else:
+            total, lost = _two_sum(high[k], other_high[place])
+            lost = lost + rest + low[k]
+        sums[k], losses[k] = _two_sum(total, lost)
 
 
 @exact_kernel

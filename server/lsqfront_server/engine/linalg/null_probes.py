@@ -1,18 +1,21 @@
-"""Tests that the zero singular values of a tall matrix stand well apart from the others.
+"""Tests that the zero singular values of a tall matrix T stand well apart from the others.
 
 A random vector is driven towards the null space, and must either die out or end as a null vector.
-A weak direction would stop it short, unless the vector held very little of it; hence several.
+A weak direction would stop it short, unless the vector held very little of it. So it takes
+several vectors, or one that goes on far below rounding, as it can if T is exactly singular.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import cycle, islice
 
 import numpy as np
 
 from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, norm
 
@@ -20,31 +23,74 @@ GONE = 1e-5
 """A random vector has a share this small of a given direction once in 10⁵ draws."""
 NULL = 4 * EPS
 """A vector that the balanced matrix shrinks this much is null, given its rounded entries."""
+EXACTLY_NULL = NULL / 300
+LOCAL_COLUMNS, LOCAL_WORK = 300, 3e8
+"""Up to these, a dense QR of the columns in a null space costs only a few iterations."""
 
-Improve = Callable[[Array, float], Array]
-"""Moves a vector towards the null space, if it can to within this share of its length."""
+Fit = Callable[[Array, float], Array]
+"""A y with Ty near these rows; if it can, with this error in y times the column lengths."""
 
 
 def probed_nullity(
-    tall: Array | Sparse, lengths: Array, improve: Improve, probes: int
-) -> int | None:
-    """None if it is `probes` or more. `lengths` are the columns'. May raise `Unsuited`."""
+    tall: Array | Sparse, lengths: Array, fit: Fit, probes: int, is_dear: bool = False
+) -> tuple[int | None, Array | None]:
+    """The nullity, or None if it was too large to count; and a random null vector, if there is one.
 
-    def balancings() -> Iterator[Array]:
-        yield lengths  # One huge row misleads these, and one huge column the next.
-        yield row_lengths(tall.T, row_lengths(tall))
+    `lengths` are the columns'. If a probe `is_dear`, the first tries to spare the others.
+    Raises `Unsuited` if the rank is unclear.
+    """
+
+    def balancings() -> Iterator[_Balancing]:
+        # One huge row misleads the first, and one huge column the second.
+        yield _Balancing(tall, lengths, lengths)
+        yield _Balancing(tall, lengths, row_lengths(tall.T, row_lengths(tall)))
 
     random, found = np.random.default_rng(0).standard_normal, list[Array]()
-    for columns in islice(cycle(balancings()), probes):
-        null = _null_part(tall, random(columns.size) / columns, columns, improve)
+    decisive = EXACTLY_NULL * lengths.min() / lengths.max()
+    for balancing in islice(cycle(balancings()), probes):
+        aim = decisive if is_dear and not found else NULL
+        null, shrinkage = balancing.null_part(random(lengths.size), fit, aim)
         if null is None:
             if found:
                 raise Unsuited("its rank is unclear")
-            return 0
+            return 0, None
+        if is_dear and shrinkage <= decisive:
+            return None, null
         found.append(null / norm(null))
     spread = np.linalg.svd(np.transpose(found), compute_uv=False)
     count = int(np.count_nonzero(spread > 1e-11))
-    return count if count < probes and spread[count - 1] > 1e-6 else None
+    return count if count < probes and spread[count - 1] > 1e-6 else None, found[0]
+
+
+class LocalNullSpace:
+    """An orthonormal basis of a null space that involves few columns, such as repeated ones.
+
+    `least` is the least singular value that is not zero, with the columns scaled to length 1.
+    """
+
+    def __init__(self, tall: Sparse, lengths: Array, null: Array, least: float) -> None:
+        sizes = abs(null * lengths)
+        self._columns = np.flatnonzero(sizes > 1e-13 * norm(sizes))
+        if self._columns.size > LOCAL_COLUMNS or isinstance(tall, np.ndarray):
+            raise Unsuited("the null space is spread over too many columns")
+        lengths, block = lengths[self._columns], tall[:, self._columns]
+        block = block[np.diff(block.indptr) > 0]
+        if block.shape[0] * lengths.size**2 > LOCAL_WORK:
+            raise Unsuited("the null space is spread over too many rows")
+        square = np.linalg.qr(np.vstack([block.toarray() / lengths, 0 * np.diag(lengths)]), "r")
+        _, values, vectors = np.linalg.svd(square)
+        is_null = values <= 8 * NULL * values[0]
+        if not is_null.any() or (values[~is_null] < least / 2).any():
+            raise Unsuited("the null space reaches beyond these columns")
+        self._basis = np.linalg.qr((vectors[is_null] / lengths).T)[0]
+        self.dimension = int(is_null.sum())
+        self.error = float(8 * NULL * values[0] / least * lengths.max() / lengths.min())
+        """The relative error of `removed_from`."""
+
+    def removed_from(self, vector: Array) -> Array:
+        result = vector.copy()
+        result[self._columns] -= self._basis @ (vector[self._columns] @ self._basis)
+        return result
 
 
 def row_lengths(matrix: Array | Sparse, divisors: Array | None = None) -> Array:
@@ -57,22 +103,34 @@ def row_lengths(matrix: Array | Sparse, divisors: Array | None = None) -> Array:
         return np.asarray(np.sqrt(squares @ factors))
 
 
-def _null_part(
-    tall: Array | Sparse, probe: Array, columns: Array, improve: Improve
-) -> Array | None:
-    start, previous = math.sqrt(columns.size), math.inf
-    if not np.isfinite(probe).all():
-        raise Unsuited("the squares of its entries leave the range of float64")
-    probe = improve(probe, GONE / 4 / start)
-    if norm(probe * columns) < GONE:
-        return None
-    # With these, a typical vector keeps its length.
-    rows = row_lengths(tall, columns) * math.sqrt(tall.shape[0]) / start
-    while not (size := norm(probe * columns)) < GONE:
-        image = norm(tall @ probe / rows)
-        if image <= NULL * min(size, 3 * start):
-            return probe
-        if not image < previous / 4:
-            raise Unsuited("it is too ill-conditioned to decide the rank")
-        probe, previous = improve(probe, NULL), image
-    return None
+class _Balancing:
+    """Units for the columns and rows, in which a probe and its image are measured."""
+
+    def __init__(self, tall: Array | Sparse, lengths: Array, columns: Array) -> None:
+        if not (np.isfinite(columns).all() and columns.all()):
+            raise Unsuited("the squares of its entries leave the range of float64")
+        self._tall, self._lengths, self._columns = tall, lengths, columns
+
+    def null_part(self, noise: Array, fit: Fit, aim: float) -> tuple[Array | None, float]:
+        """None if there is none; and how much the matrix shrinks it."""
+        start, previous = math.sqrt(noise.size), math.inf
+        probe, share = Pair.of(noise / self._columns), GONE / 4 / start
+        image = self._tall @ probe.high
+        while True:
+            probe += fit(-image, share * norm(probe.high * self._lengths))
+            if (size := norm(probe.high * self._columns)) < GONE:
+                return None, 1.0
+            image = product(self._tall, probe).high if aim < NULL else self._tall @ probe.high
+            missed = norm(image / self._rows)
+            shrinkage, is_stalled = missed / min(size, 3 * start), not missed < previous / 4
+            if shrinkage <= (NULL if is_stalled else aim):
+                return probe.high, shrinkage
+            if is_stalled:
+                raise Unsuited("it is too ill-conditioned to decide the rank")
+            share, previous = aim, missed
+
+    @cached_property
+    def _rows(self) -> Array:
+        """With these, the image of a typical vector is as long as the vector."""
+        rows, columns = self._tall.shape
+        return row_lengths(self._tall, self._columns) * math.sqrt(rows / columns)

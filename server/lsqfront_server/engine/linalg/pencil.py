@@ -55,13 +55,17 @@ class ProbedPencil(Pencil):
 
     def __init__(self, matrices: Sequence[Array | Sparse], grams: Sequence[Array]) -> None:
         super().__init__(*grams)
-        noise = np.random.default_rng(0).standard_normal((self.vectors.shape[1], PROBES))
+        self.noise = noise = np.random.default_rng(0).standard_normal(
+            (self.vectors.shape[1], PROBES)
+        )
         mixed = self.vectors @ noise
         misses = [
             self.vectors.T @ (matrix.T @ (matrix @ mixed)) - values[:, None] * noise
             for matrix, values in zip(matrices, self.values, strict=True)
         ]
-        self._row_squares = np.mean(np.square(misses), axis=2)
+        self.misses = np.array(misses)
+        """What is off the diagonal of each matrix, times `noise`."""
+        self._row_squares = np.mean(self.misses**2, axis=2)
 
     def coupling(self, weights: Array) -> float:
         """A bound on ‖D^-½ (ZᵀHZ − D) D^-½‖, where D is the spectrum."""

@@ -67,7 +67,7 @@ class Eigenvectors(Shifts):
         if self._lone is not None and self._lone[0] == shift:
             return np.asarray(lapack.dpotrs(self._lone[1], g, lower=True)[0])
         values, vectors = self._decomposition
-        return np.asarray(vectors @ (g @ vectors / (values + shift)))
+        return np.asarray(vectors @ (g.T @ vectors / (values + shift)).T)
 
     @property
     def values(self) -> Array:

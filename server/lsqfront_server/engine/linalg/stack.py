@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,9 +31,9 @@ def require_stackable(model: Model) -> None:
 
 
 def worthwhile_steps(model: Model, size: int) -> int:
-    """The iterations that take as long as a full factor of this size, within reason."""
-    steps = budget.DENSE_PRODUCT * size**3 / 3 / budget.iteration_seconds(model)
-    return min(max(int(steps), 300), budget.iteration_limit(model, False))
+    """The iterations that take as long as solving by a full factor of this size, within reason."""
+    steps = 4 * budget.DENSE_PRODUCT * size**3 / 3 / budget.iteration_seconds(model)
+    return min(max(int(steps), 300), budget.iteration_limit(model))
 
 
 class Stack:
@@ -106,6 +107,14 @@ class Stack:
             answer.multipliers = tuple(np.split(-length * self._roots * found.u, cuts))
         return answer
 
+    def on_unknowns(self, inverse: Callable[[Array], Array], pulls: Array) -> Array:
+        """(Σ λAᵀWA)⁺ times some columns, given a way to multiply by (BᵀB)⁺."""
+        if self.needs_full_rank:
+            raise Unsuited("it takes one right-hand side at a time")
+        result = np.zeros(pulls.shape)
+        result[self._columns] = inverse(pulls[self._columns]) / self.weight
+        return result
+
     def _scales(self, weights: Weights) -> tuple[Array, Array]:
         model = self.model
         used = [(self._weights[index], model.terms[index]) for index in self._used]
@@ -114,7 +123,9 @@ class Stack:
             observed = sum(np.count_nonzero(term.weight_diagonal()) for _, term in used)
             if np.count_nonzero(shares / shares.max(initial=1e-300) > 1e-100) < observed:
                 raise Unsuited("the weights are too far apart")
-            return np.sqrt(shares / shares.max(initial=1e-300)), np.ones(model.size)
+            self.weight = float(shares.max(initial=1e-300))
+            """BᵀB is Σ λAᵀWA over this."""
+            return np.sqrt(shares / self.weight), np.ones(model.size)
         curvature = np.sum([weight * term.curvature for weight, term in used], axis=0)
         if math.inf in weights.values or not 1e-100 < curvature.min() <= curvature.max() < 1e100:
             raise Unsuited("beside constraints, it needs a moderate weight on every unknown")
@@ -149,12 +160,18 @@ class StackSystem(System):
             raise Unsuited("its rows or columns are dependent")
         self.stack, self.nullity = stack, nullity
 
+    @property
+    def rank(self) -> int | None:
+        if self.stack.model.constraints:
+            return self.stack.model.size
+        return None if self.nullity is None else self.stack.size - self.nullity
+
     @abstractmethod
     def find(self, b: Array, tol: float, polish: bool) -> Found:
         """For a b of length 1, to a relative error of `tol`."""
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
-        stack, model = self.stack, self.stack.model
+        stack = self.stack
         with np.errstate(all="ignore"):
             b, origin = stack.target(targets)
             length = norm(b)
@@ -164,8 +181,7 @@ class StackSystem(System):
             if goal.tol < answer.error < math.inf and found.bound <= goal.tol * norm(found.y):
                 tol = goal.tol / answer.error * found.bound / norm(found.y) / 4
                 answer = stack.answer(self.find(b / length, tol, goal.polish), length, origin)
-        if self.nullity is not None:
-            answer.rank = model.size if model.constraints else stack.size - self.nullity
+        answer.rank = self.rank
         return answer
 
     @property

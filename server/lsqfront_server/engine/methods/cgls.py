@@ -2,20 +2,22 @@
 
 With B the stacked rows, independent rows give x = Bᵀu with BBᵀu = b (Craig's method), and
 otherwise conjugate gradients on BᵀB reach the least-norm x from zero. Random probes first find the
-least singular value that is not zero, which turns a residual into a bound on the error.
+least singular value that is not zero, which turns a residual into a bound on the error. A null
+space on a few columns is removed explicitly, which leaves the iteration free to scale them all.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
 from lsqfront_server.engine.linalg.cg import Map, Outcome, PlainIteration, conjugate_gradients
-from lsqfront_server.engine.linalg.null_probes import probed_nullity
+from lsqfront_server.engine.linalg.null_probes import LocalNullSpace, probed_nullity
 from lsqfront_server.engine.linalg.products import Products
 from lsqfront_server.engine.linalg.stack import (
     Found,
@@ -41,25 +43,43 @@ class CGLS(Method):
     def at(self, weights: Weights) -> System:
         with np.errstate(all="ignore"):
             stack = Stack(self.model, weights)
-            return _Probed(stack, worthwhile_steps(self.model, stack.size))
+            return Iterated(stack, worthwhile_steps(self.model, stack.size))
 
 
-class _Probed(StackSystem):
+class Iterated(StackSystem):
+    """`limit` is the iterations allowed for each run."""
+
     def __init__(self, stack: Stack, limit: int) -> None:
         self._tall, self._limit = Products(Part("stack", Matrix(stack.tall))), limit
         self._lengths, self._gains = stack.lengths, stack.lengths**-2.0
         self._smallest: float | None = None
         """The least eigenvalue that is not zero, of the Gram matrix scaled to a unit diagonal."""
-        super().__init__(
-            stack, probed_nullity(stack.tall, stack.lengths, self._towards_null_space, 2)
-        )
+        nullity, null = probed_nullity(stack.tall, stack.lengths, self._fit, 2, is_dear=True)
+        assert self._smallest is not None
+        self._least: float = math.sqrt(self._smallest)
+        self._local: LocalNullSpace | None = None
+        if null is not None:
+            with suppress(Unsuited):
+                self._local = LocalNullSpace(stack.tall, stack.lengths, null, self._least)
+                nullity = self._local.dimension
+        super().__init__(stack, nullity)
 
     def find(self, b: Array, tol: float, polish: bool) -> Found:
-        assert self._smallest is not None
-        least = math.sqrt(self._smallest)
-        if self.nullity != 0:
-            return self._at_low_rank(b, tol, least * self._lengths.min())
-        return (self._by_rows if self.stack.is_wide else self._by_columns)(b, tol, least)
+        least, local, weakest = self._least, self._local, self._least * self._lengths.min()
+        if self.nullity == 0:
+            return (self._by_rows if self.stack.is_wide else self._by_columns)(b, tol, least)
+        if local is None:
+            return self._at_low_rank(b, tol, weakest)
+        if self.stack.is_wide:
+            reachable = local.removed_from(b)
+            found = self._by_rows(reachable, tol, least)
+            found.bound += local.error / weakest
+            found.bound += rounding_bound(self._lengths.max(), weakest, 0.0, norm(b - reachable))
+        else:
+            found = self._by_columns(b, tol / 4, least)
+            found.bound += local.error * norm(found.y)
+            found.y = local.removed_from(found.y)
+        return found
 
     def _by_rows(self, b: Array, tol: float, least: float) -> Found:
         def size(step: Array, u: Array) -> float:
@@ -79,7 +99,8 @@ class _Probed(StackSystem):
             lambda step, y: _ratio(step * self._lengths, y) / unit,
             tol,
         )
-        rounding = rounding_bound(1.0, least, norm(run.x * self._lengths), 1.0) / unit
+        misfit = norm(b - self._tall.quick.apply(run.x))
+        rounding = rounding_bound(1.0, least, norm(run.x * self._lengths), misfit) / unit
         return Found(run.x, run.error * norm(run.x) + rounding, 1 / least, None, run.iterations)
 
     def _at_low_rank(self, b: Array, tol: float, least: float) -> Found:
@@ -94,11 +115,13 @@ class _Probed(StackSystem):
         bound = run.error * norm(run.x) + rounding_bound(peak, least, norm(run.x), 1.0)
         return Found(run.x, bound, peak / least, None, run.iterations)
 
-    def _towards_null_space(self, probe: Array, share: float) -> Array:
-        lengths = self._lengths
-        unit = norm(probe * lengths)
+    def _fit(self, rows: Array, error: float) -> Array:
+        unit = norm(rows) or 1.0
         outcome = self._run(
-            probe, lambda x: -self._gram(x), lambda step, _: norm(step * lengths) / unit, share
+            np.zeros(self._lengths.size),
+            lambda y: -self._tall.gradient(y, rows)[0],
+            lambda step, _: norm(step * self._lengths) / unit,
+            error / unit,
         )
         self._smallest = outcome.smallest
         if outcome.out_of_iterations or not (self._smallest or 0.0) > LEAST_EIGENVALUE:

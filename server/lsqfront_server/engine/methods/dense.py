@@ -31,7 +31,10 @@ from lsqfront_server.engine.planner import SMALL
 from lsqfront_server.engine.weights import Weights
 
 MAX_WORK = 2e11
-"""Rows × columns × the lesser of them: about 4,500 unknowns with twice as many rows."""
+"""Rows × columns × the lesser of them: about 4,500 unknowns with twice as many rows.
+
+Matrices that are dense already have no better method, and are allowed ten times as much.
+"""
 MAX_ZEROS = 5e7
 """How many zeros of sparse matrices are worth storing."""
 PREDICTABLE_CONDITION = 1e9
@@ -48,7 +51,8 @@ class Dense(Method):
         stored = sum(part.operator.entries for part in model.parts)
         if not np.isfinite(stored) or entries - stored > MAX_ZEROS:
             raise Unsuited(f"{rows} × {model.size} is too large to hold dense")
-        if entries * min(rows, model.size) > MAX_WORK or 32 * entries > model.memory_bytes:
+        allowed = MAX_WORK * (10 if model.is_mostly_dense else 1)
+        if entries * min(rows, model.size) > allowed or 32 * entries > model.memory_bytes:
             raise Unsuited(f"{rows} × {model.size} is too large for dense QR")
 
     def at(self, weights: Weights) -> Attempts:

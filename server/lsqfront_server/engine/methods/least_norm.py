@@ -10,13 +10,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import lapack
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg.cholesky import NotDefinite, factorize
+from lsqfront_server.engine.linalg import budget
+from lsqfront_server.engine.linalg.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.linalg.null_probes import probed_nullity
 from lsqfront_server.engine.linalg.stack import (
     Found,
@@ -26,6 +28,7 @@ from lsqfront_server.engine.linalg.stack import (
     rounding_bound,
 )
 from lsqfront_server.engine.method import Method, System, Unsuited
+from lsqfront_server.engine.methods.cgls import Iterated
 from lsqfront_server.engine.model import EPS, Model, norm
 from lsqfront_server.engine.weights import Weights
 
@@ -33,9 +36,13 @@ SHIFT = 256 * EPS
 """Relative to the norm of TᵀT."""
 DENSE_UP_TO = 1000
 """A dense factor of this size is cheap, and gives the rank."""
+WORTH_ITERATING = 100
+"""A factor that costs this many iterations, as on a 3-D mesh, waits until they have been tried."""
 
 
 class LeastNorm(Method):
+    takes_columns = True
+
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         require_stackable(model)
@@ -43,28 +50,54 @@ class LeastNorm(Method):
     def at(self, weights: Weights) -> System:
         with np.errstate(all="ignore"):
             stack = Stack(self.model, weights)
+            gram = _gram(stack)
+            analysis = Analysis(gram) if sp.issparse(gram) else None
+            if analysis is not None:
+                seconds = 3 * budget.DENSE_PRODUCT * analysis.flops  # With its dozen solves.
+                if (steps := seconds / budget.iteration_seconds(self.model)) > WORTH_ITERATING:
+                    with suppress(Unsuited):
+                        return Iterated(stack, min(int(steps), budget.iteration_limit(self.model)))
+                analysis.require_fit(self.model.memory_bytes)
             try:
-                return _Shifted(stack)
+                return _Shifted(stack, gram, analysis)
             except Unsuited:
                 if stack.lengths.max() < 16 * stack.lengths.min():
                     raise
             stack.balance()
-            return _Shifted(stack)
+            gram = _gram(stack)
+            return _Shifted(stack, gram, Analysis(gram) if analysis else None)
 
 
 class _Shifted(StackSystem):
-    def __init__(self, stack: Stack) -> None:
+    def __init__(self, stack: Stack, gram: Sparse, analysis: Analysis | None) -> None:
+        """`gram` is TᵀT. It is dense, and is overwritten, if it has no analysis."""
         self._tall, self._wide = stack.tall, stack.tall.T
-        gram = _gram(stack)
         self._shift = SHIFT * float(abs(gram).sum(axis=0).max())
         self._triangle: Array | None = None
-        self._inverse = self._factor(gram, stack.model.memory_bytes)
+        self._inverse = self._factor(gram, analysis)
         probes = 2 if sp.issparse(stack.tall) else 4
-        nullity = probed_nullity(stack.tall, stack.lengths, self._towards_null_space, probes)
+        nullity, _ = probed_nullity(stack.tall, stack.lengths, self._fit, probes)
         self._smallest = self._least_singular_value()
         if not self._smallest**2 > self._shift:
             raise Unsuited("it is too ill-conditioned for its shift")
         super().__init__(stack, self._counted_nullity() if nullity is None else nullity)
+
+    def solve_columns(self, pulls: Array) -> Array:
+        """Tᵀ or T comes last, which keeps null vectors out of the result."""
+        if self._shift > 1e-7 * self._smallest**2:
+            raise Unsuited("it is too ill-conditioned to take many right-hand sides at once")
+
+        tall, wide, solve = self._tall, self._wide, self._inverse
+
+        def inverse(columns: Array) -> Array:
+            # Two solves in a row magnify rounding errors, so a projection must clear them away.
+            if self.stack.is_wide:
+                rough = tall @ solve(solve(wide @ columns))
+                return np.asarray(tall @ solve(wide @ rough))
+            cleaned = wide @ (tall @ solve(columns))
+            return np.asarray(wide @ (tall @ solve(solve(cleaned))))
+
+        return self.stack.on_unknowns(inverse, pulls)
 
     @property
     def nbytes(self) -> int:
@@ -118,8 +151,8 @@ class _Shifted(StackSystem):
             rest, image = vector - null - self._wide @ w, self._tall @ null
             yield vector - null, norm(rest) + norm(image) / self._smallest
 
-    def _towards_null_space(self, probe: Array, _: float) -> Array:
-        return probe - self._inverse(self._wide @ (self._tall @ probe))
+    def _fit(self, rows: Array, _: float) -> Array:
+        return self._inverse(self._wide @ rows)
 
     def _least_singular_value(self) -> float:
         """Of those that are not zero, by inverse iteration, with a margin."""
@@ -129,11 +162,10 @@ class _Shifted(StackSystem):
             rows = self._tall @ self._inverse(columns / norm(columns))
         return 0.5 / norm(rows)
 
-    def _factor(self, gram: Array | Sparse, memory_bytes: int) -> Callable[[Array], Array]:
+    def _factor(self, gram: Sparse, analysis: Analysis | None) -> Callable[[Array], Array]:
         size = gram.shape[0]
-        if sp.issparse(gram):
-            shifted = gram + self._shift * sp.eye_array(size)
-            factor = factorize(shifted, memory_bytes=memory_bytes)
+        if analysis is not None:
+            factor = analysis.factor(gram + self._shift * sp.eye_array(size))
             self._factor_bytes = factor.nbytes
             return factor.solve
         gram.flat[:: size + 1] += self._shift
@@ -154,6 +186,9 @@ class _Shifted(StackSystem):
 def _gram(stack: Stack) -> Array | Sparse:
     tall, size = stack.tall, stack.size
     if isinstance(tall, np.ndarray):
+        for term in stack.model.terms:
+            if term.is_dense and term.dense() is tall and term.row_weights is None:
+                return term.dense_gram().copy()  # Cholesky has usually formed it already.
         return tall.T @ tall
     lengths = np.diff(tall.indptr).astype(float)
     if size > DENSE_UP_TO and lengths.max() ** 2 > 100 * tall.nnz:

@@ -141,7 +141,7 @@ class _Bidiagonalised(System):
         self._rows: _Stacked | None = None
         if not tiers or self._feasible.is_point:
             return
-        limit = iteration_limit(self._model, weights.is_limit)
+        limit = iteration_limit(self._model, weights)
         pairs = zip(self._weights / self._weights.max(), method.terms, strict=True)
         with np.errstate(over="ignore"):
             lengths = np.sqrt(sum(weight * term.diagonal for weight, term in pairs if weight))

@@ -19,7 +19,7 @@ from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.linalg.products import Products, error_within
 from lsqfront_server.engine.linalg.shifts import Eigenvectors, KrylovSpaces, Shifts
 from lsqfront_server.engine.linalg.stack import worthwhile_steps
-from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
+from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, dot, norm
 from lsqfront_server.engine.weights import Weights
 
@@ -29,6 +29,8 @@ MAX_PASSES = 6
 
 
 class Ridge(Method):
+    takes_columns = True
+
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         fits = [index for index, term in enumerate(model.terms) if not term.ridge_weight]
@@ -42,19 +44,23 @@ class Ridge(Method):
             raise Unsuited("the matrix is too large to store")
         self.matrix, self.roots = fit.dense_or_csr(), np.sqrt(fit.weight_diagonal())
         self.is_wide = fit.rows < model.size
+        if not fit.is_dense and min(fit.rows, model.size) > DENSE_UP_TO:
+            self.sharing = Sharing.GROWS
         with np.errstate(all="ignore"):
             self.scale = float(Products(fit).diagonal.max())
         if not 1e-100 < self.scale < 1e100:
             raise Unsuited("its entries are zero, or their squares leave the range of float64")
 
     def at(self, weights: Weights) -> System:
+        if math.inf in weights.values and weights.values[self.index] < math.inf:
+            return _Shifted(self, math.inf, 1.0)
         if weights.is_limit or not weights.values[self.index]:
             raise Unsuited("it takes only finite weights")
         pairs = zip(weights.values, self.model.terms, strict=True)
         shift = sum(w * term.ridge_weight for w, term in pairs) / weights.values[self.index]
         if not 1e-20 < shift / self.scale < 1e50:
             raise Unsuited("the weights are too far apart")
-        return _Shifted(self, shift)
+        return _Shifted(self, shift, weights.values[self.index])
 
     @cached_property
     def shifts(self) -> Shifts:
@@ -64,10 +70,9 @@ class Ridge(Method):
             if self.fit.row_weights is not None:
                 weighted = sp.diags_array(self.roots) @ weighted
             tall = Part(self.fit.name, Matrix(weighted.T))
-        size = tall.operator.shape[1]
-        if tall.is_dense or size <= DENSE_UP_TO:
+        if self.sharing is Sharing.NONE:
             return Eigenvectors(tall.dense_gram())
-        products, steps = Products(tall), 4 * worthwhile_steps(self.model, self.model.size)
+        products, steps = Products(tall), worthwhile_steps(self.model, self.model.size)
         return KrylovSpaces(
             lambda v: products.gradient(v)[0], products.diagonal, steps, self.model.memory_bytes
         )
@@ -78,8 +83,22 @@ class Ridge(Method):
 
 
 class _Shifted(System):
-    def __init__(self, method: Ridge, shift: float) -> None:
-        self._method, self._shift = method, shift
+    def __init__(self, method: Ridge, shift: float, fit_weight: float) -> None:
+        self._method, self._shift, self._fit_weight = method, shift, fit_weight
+
+    @property
+    def rank(self) -> int:
+        return self._method.model.size
+
+    def solve_columns(self, pulls: Array) -> Array:
+        method, shift, shifts = self._method, self._shift, self._method.shifts
+        if not (isinstance(shifts, Eigenvectors) and shift > 1e-10 * shifts.values[-1]):
+            raise Unsuited("it takes one right-hand side at a time")
+        if not method.is_wide:
+            return shifts.alone(pulls / self._fit_weight, shift, 0.0)
+        roots = method.roots[:, None]
+        u = shifts.alone(roots * (method.matrix @ pulls), shift, 0.0)
+        return np.asarray((pulls - method.matrix.T @ (roots * u)) / (shift * self._fit_weight))
 
     @np.errstate(all="ignore")
     def solve(self, targets: Targets, goal: Goal) -> Answer:
@@ -87,7 +106,7 @@ class _Shifted(System):
         if any(np.any(b) for index, b in enumerate(targets.terms) if index != method.index):
             raise Unsuited("a ridge term has a right-hand side")
         b = targets.terms[method.index]
-        if b is None or not method.fit.weigh(b).any():
+        if self._shift == math.inf or b is None or not method.fit.weigh(b).any():
             return Answer(np.zeros(model.size), 0.0)
         if not 1e-100 < norm(method.roots * b) < 1e100:
             raise Unsuited("the products of the entries leave the range of float64")
@@ -113,11 +132,15 @@ class _Shifted(System):
             v, previous = v + method.shifts.alone(residual, self._shift, allowed), bound
         costs = np.array([term.ridge_weight * dot(x, x) for term in model.terms])
         costs[method.index] = cost
-        return Answer(x, error, costs, rank=model.size, iterations=passes + 1)
+        return Answer(x, error, costs, rank=self.rank, iterations=passes + 1)
 
     def freedom(self, term: int) -> float | None:
         method = self._method
-        if term != method.index or not isinstance(method.shifts, Eigenvectors):
+        if (
+            term != method.index
+            or self._shift == math.inf
+            or not isinstance(method.shifts, Eigenvectors)
+        ):
             return None
         rows = int(np.count_nonzero(method.roots))
         reached = method.shifts.values[::-1][:rows]
