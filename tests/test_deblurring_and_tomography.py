@@ -59,7 +59,7 @@ def test_a_deblurring_sweep(solver):
 @pytest.mark.parametrize(("weight", "method"), [(0.1, "cg"), (1e-7, "cholesky")])
 def test_a_motion_blur_is_factored_where_iteration_would_crawl(local, weight, method):
     psf = np.eye(9) / 9
-    problem = lf.models.restore_image(convolve(scene((120, 111)), psf), psf=psf)
+    problem = lf.models.restore_image(convolve(scene((150, 141)), psf), psf=psf)
     solution = local.solve(problem, {"smooth": weight})
     check(problem, solution)
     assert solution.method == method

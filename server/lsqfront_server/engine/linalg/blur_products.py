@@ -10,11 +10,8 @@ import scipy.fft
 
 from lsqfront.arrays import Array
 from lsqfront.ops.convolution import Convolution, filtered
-from lsqfront_server.engine.linalg.product_kernels import add_shifted
-from lsqfront_server.engine.linalg.threads import THREADS, over_ranges
-
-THREADS_FROM = 2_000_000
-"""Multiplications."""
+from lsqfront_server.engine.linalg.product_kernels import add_shifted, on_all_cores
+from lsqfront_server.engine.linalg.threads import over_ranges
 
 
 class DirectBlur(Convolution):
@@ -28,9 +25,7 @@ class DirectBlur(Convolution):
         x = np.zeros(padded.size + 2 * guard)
         x[guard : guard + padded.size] = padded.ravel()
         out = np.zeros(padded.size)
-        parts = THREADS if self.entries >= THREADS_FROM else 1
-        edges = [out.size * part // parts for part in range(parts + 1)]
-        over_ranges(add_shifted, edges, shifts + guard, taps, x, out)
+        on_all_cores(add_shifted, out.size, self.entries / 8, shifts + guard, taps, x, out)
         return out.reshape(padded.shape)
 
     @cached_property

@@ -18,6 +18,7 @@ QUICK_FACTOR = 5.0
 BLUR_SET_UP = 0.07
 """The seconds that CG takes on even a small blur."""
 SHORTEST_TRIAL = 30
+"""Iterations, which are enough for a probe where the preconditioner suits."""
 STORED_ENTRY, UNKNOWN, ITERATION = 7e-10, 4e-8, 2e-4
 """The seconds that each adds to one iteration."""
 DENSE_PRODUCT, SPARSE_PRODUCT, ANALYSIS = 4e-11, 2e-9, 8e-8
@@ -42,17 +43,6 @@ def iteration_seconds(model: Model) -> float:
     return STORED_ENTRY * stored + passes * (UNKNOWN * model.size + ITERATION)
 
 
-def trial_iterations(model: Model, is_sweep: bool) -> float:
-    """How long CG's probe may run before a factor would have been quicker; 0 if it always is."""
-    if not can_factor(model):
-        return math.inf
-    seconds = factor_seconds(model)
-    if _blurs(model) and seconds < BLUR_SET_UP * (3 if is_sweep else 1):
-        return 0
-    # The solve takes twice as many as the probe, and a sweep takes several solves.
-    return max(seconds / iteration_seconds(model) / (6 if is_sweep else 3), SHORTEST_TRIAL)
-
-
 def iteration_limit(model: Model, weights: Weights | None = None) -> int:
     """When to give up, which is sooner at weights that often leave x all but undetermined."""
     affordable = max(PATIENCE / (iteration_seconds(model) + 1e-3), 3000)
@@ -63,6 +53,17 @@ def iteration_limit(model: Model, weights: Weights | None = None) -> int:
     return int(min(affordable, 50 * model.size + 200))
 
 
+def trial_iterations(model: Model, is_sweep: bool) -> float:
+    """How long CG's probe may run before a factor would have been quicker; 0 if it always is."""
+    seconds, entries = _factor_costs(model)
+    if not can_factor(model) or 20 * entries > model.memory_bytes:
+        return math.inf
+    if _blurs(model) and seconds < BLUR_SET_UP * (3 if is_sweep else 1):
+        return 0
+    # The solve takes twice as many as the probe, and a sweep takes several solves.
+    return max(seconds / iteration_seconds(model) / (6 if is_sweep else 3), SHORTEST_TRIAL)
+
+
 def can_factor(model: Model) -> bool:
     """Not with a wide blur or a projection on a large image, which would take minutes."""
     is_wide = any(
@@ -71,27 +72,25 @@ def can_factor(model: Model) -> bool:
         and max(op.grid) < model.size
         for op in model.operators()
     )
-    return not is_wide or model.size <= 20_000 or factor_seconds(model) < QUICK_FACTOR
+    return not is_wide or model.size <= 20_000 or _factor_costs(model)[0] < QUICK_FACTOR
 
 
-def factor_seconds(model: Model) -> float:
-    """For the normal equations, whose factor is taken to be full unless a blur sets its pattern."""
-    size, operators = model.size, [part.operator for part in model.parts]
-    gram = sum(op.entries**2 / max(op.shape[0], 1) for op in operators if _is_sparse(op))
+def _factor_costs(model: Model) -> tuple[float, float]:
+    """The seconds and the entries of a factor, taken to be full unless blurs set its pattern."""
+    size, blurs = model.size, _blurs(model)
+    gram = sum(p.operator.entries**2 / max(p.rows, 1) for p in model.parts if not p.is_dense)
     products, pattern = size**3 / 3, min(size**2, gram)
-    blurs = _blurs(model)
-    if blurs and not any(isinstance(op, Rays) for op in model.operators()):
+    others = [op for op in model.operators() if not op.parts and op not in blurs]
+    if blurs and all(op.entries <= 30 * size for op in others) and not model.is_tangled:
         products = min(products, max(map(_dissection_products, blurs)))
         pattern = min(pattern, 2 * sum(blur.entries for blur in blurs))
-    return DENSE_PRODUCT * products + SPARSE_PRODUCT * gram + ANALYSIS * (pattern + 20 * size)
+    seconds = DENSE_PRODUCT * products + SPARSE_PRODUCT * gram + ANALYSIS * (pattern + 20 * size)
+    return seconds, math.sqrt(products * size)
 
 
 def _blurs(model: Model) -> list[Convolution]:
-    return [op for op in model.operators() if isinstance(op, Convolution)]
-
-
-def _is_sparse(operator: object) -> bool:
-    return not (isinstance(operator, Matrix) and operator.is_dense)
+    blurs = (op for op in model.operators() if isinstance(op, Convolution))
+    return [blur for blur in blurs if blur.shape[1] == model.size]
 
 
 def _dissection_products(blur: Convolution) -> float:

@@ -21,6 +21,8 @@ from lsqfront_server.engine.model import EPS, dot, norm
 
 Map = Callable[[Array], Array]
 
+KERNELS_FROM = 100_000
+"""Shorter vectors stay in the cache between the passes that NumPy makes."""
 CAUTION = 2.0
 """Covers a Ritz value that is still too large, and M⁻¹H not being symmetric in the 2-norm."""
 
@@ -71,12 +73,12 @@ class PlainIteration(Iteration):
     ) -> None:
         self._product, self._precondition = product, precondition
         self._residual, self._relative_error = residual, relative_error
-        self._p = self._correction = self._spare = np.zeros(0)
 
     def restart(self, x: Array) -> None:
         residual = self._residual(x)
         self._unit = norm(residual) or 1.0  # Keeps the inner products clear of overflow.
         self._start, self._x, self._r, self._steps = x, x, residual / self._unit, 0
+        self._p, self._correction = np.zeros(x.size), np.zeros(x.size)
 
     def precondition(self) -> tuple[float, float]:
         self._z = self._precondition(self._r)
@@ -90,26 +92,32 @@ class PlainIteration(Iteration):
         return energy, self._measured[1] * math.sqrt(energy / self._measured[0])
 
     def turn(self, beta: float) -> float:
-        if self._steps:
-            self._p *= beta
-            self._p += self._z
-        else:
-            self._p = np.array(self._z, float)
+        _blend(beta, self._p, 1.0, self._z)
         self._q = self._product(self._p)
         return dot(self._p, self._q)
 
     def advance(self, alpha: float) -> None:
-        if self._steps:
-            self._correction += np.multiply(self._p, alpha, out=self._spare)
-        else:
-            self._correction, self._spare = alpha * self._p, np.empty_like(self._p)
-        self._r -= np.multiply(self._q, alpha, out=self._spare)
+        _blend(1.0, self._correction, alpha, self._p)
+        _blend(1.0, self._r, -alpha, self._q)
         self._steps += 1
 
     def corrected(self) -> Array:
-        x = self._unit * self._correction
-        x += self._start
-        return x
+        return _blend(1.0, self._start.copy(), self._unit, self._correction)
+
+
+def _blend(kept: float, out: Array, added: float, other: Array) -> Array:
+    """out = kept × out + added × other."""
+    if out.size >= KERNELS_FROM:
+        from lsqfront_server.engine.linalg.product_kernels import blend, on_all_cores
+
+        on_all_cores(
+            blend, out.size, out.size, kept, out, added, np.ascontiguousarray(other, float)
+        )
+        return out
+    if kept != 1:
+        out *= kept
+    out += other if added == 1 else added * other
+    return out
 
 
 @dataclass

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -85,33 +86,40 @@ class Fourier:
         if not condition < 1e13:
             raise Unsuited("some waves are all but invisible to every term")
         spectrum = self._combined(self._stiffened(weights))
-        gains = 1 / spectrum
-        peak, gain = float(spectrum.max()), norm(gains.ravel()) / math.sqrt(gains.size)
+        gains, peak = 1 / spectrum, float(spectrum.max())
+        inverse = Preconditioner(
+            "cosine",
+            apply=partial(cosine_filtered, gains),
+            root=lambda noise: cosine_filtered(np.sqrt(spectrum), noise),
+            gain=norm(gains.ravel()) / math.sqrt(gains.size),
+            diagonals=self._means,
+            least=max(100 * EPS * condition, 1e-12),
+        )
         local, wide = (weights * self._peaks @ side for side in (self._is_local, ~self._is_local))
-        core: Map = partial(cosine_filtered, gains)
-        kind, slack = "cosine", 1.0
-        if peak * gains.max() < EDGES_UP_TO and (edges := self._edges_if_quicker(local, wide)):
-            strengths = weights * self._strengths / peak  # So float32 can hold H and its inverse.
-            is_cheap = self._edge_seconds < 3 * iteration_seconds(self._model)
-            reach = CLOSE_REACH if is_cheap else LOOSE_REACH
-            factors, scale, slack = self._edge_factors.at(strengths, reach, edges.factors)
-            kind, core = "edges", edges.inverse(strengths, factors, scale, 1 / peak)
-        fill = None
-        if local < wide:
-            fill, fill_scale, _ = self._hole_cycles.at(
-                weights, MULTIGRID_REACH, self._new_hole_cycle
-            )
+        if peak * gains.max() < EDGES_UP_TO and self._are_edges_quicker(local, wide):
+            inverse = self._with_edges(inverse, weights, peak)
+        yield self._with_holes(inverse, weights) if local < wide else inverse
+
+    def _with_edges(self, inverse: Preconditioner, weights: Array, peak: float) -> Preconditioner:
+        self._edges = self._edges or Edges(self._grid, [term.core for term in self._terms])
+        strengths = weights * self._strengths / peak  # So float32 can hold H and its inverse.
+        is_cheap = self._edge_seconds < 3 * iteration_seconds(self._model)
+        reach = CLOSE_REACH if is_cheap else LOOSE_REACH
+        factors, scale, slack = self._edge_factors.at(strengths, reach, self._edges.factors)
+        apply = self._edges.inverse(strengths, factors, scale, 1 / peak)
+        return replace(inverse, kind="edges", apply=apply, slack=slack)
+
+    def _with_holes(self, inverse: Preconditioner, weights: Array) -> Preconditioner:
+        cycle, scale, _ = self._hole_cycles.at(weights, MULTIGRID_REACH, self._new_hole_cycle)
+        if cycle is None:
+            return inverse
 
         def apply(residual: Array) -> Array:
-            step = core(residual)
-            if fill is not None:
-                step[self._holes] += fill(residual[self._holes]) / fill_scale
+            step = inverse.apply(residual)
+            step[self._holes] += cycle(residual[self._holes]) / scale
             return step
 
-        least = max(100 * EPS * condition, 1e-12)
-        yield Preconditioner(
-            kind, apply, partial(_root, spectrum), gain, self._means, least, slack=slack
-        )
+        return replace(inverse, apply=apply)
 
     def _stiffened(self, weights: Array) -> Array:
         """Weights with enough smoothing to blunt projections from too few angles.
@@ -151,14 +159,11 @@ class Fourier:
         waves = (scipy.fft.dctn(s.reshape(self._grid), norm="ortho") for s in term.samples())
         return np.asarray(uniform_filter(sum(wave**2 for wave in waves) / SAMPLES, 5)).clip(0)
 
-    def _edges_if_quicker(self, local: float, wide: float) -> Edges | None:
+    def _are_edges_quicker(self, local: float, wide: float) -> bool:
         # Measured: the cosine transform's iterations grow as the cube root of the blur's lead.
         spared = 37 * (wide / max(local, 1e-6 * wide)) ** (1 / 3) - 13
         seconds = self._edge_seconds * (1 if self._edges else 2.5)
-        if spared * iteration_seconds(self._model) < seconds:
-            return None
-        self._edges = self._edges or Edges(self._grid, [term.core for term in self._terms])
-        return self._edges
+        return bool(spared * iteration_seconds(self._model) >= seconds)
 
     @cached_property
     def _edge_seconds(self) -> float:
@@ -174,7 +179,7 @@ class Fourier:
             return math.inf
         products, entries = edge_costs(self._grid, blurs)
         fits = 100 * entries < self._model.memory_bytes
-        return DENSE_PRODUCT * products + 0.003 if fits else math.inf
+        return DENSE_PRODUCT * products + 1.5e-8 * entries + 0.003 if fits else math.inf
 
     @cached_property
     def _coverage(self) -> Array:
@@ -207,10 +212,6 @@ class Fourier:
             if share:
                 matrix = matrix + share * term.part.gram[self._holes][:, self._holes]
         return multigrid_cycle(matrix) if matrix.diagonal().all() else None
-
-
-def _root(spectrum: Array, vector: Array) -> Array:
-    return cosine_filtered(np.sqrt(spectrum), vector)
 
 
 def _blur_spectrum(blur: Convolution) -> Array:

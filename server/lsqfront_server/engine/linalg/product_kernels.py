@@ -10,7 +10,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg.threads import inlined, summing_kernel
+from lsqfront_server.engine.linalg.threads import (
+    THREADS,
+    inlined,
+    over_ranges,
+    summing_kernel,
+    unsigned,
+)
 
 LANES = 8
 
@@ -18,6 +24,7 @@ _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _VALUES = types.Array(types.float64, 1, "C", readonly=True)
 _INDICES = types.Array(types.uint32, 1, "C", readonly=True)
 _OUT = types.float64[::1]
+_RANGE = types.intp, types.intp
 _BY_ROWS = _INDICES, _INDICES, _INDICES, _VALUES
 _BY_LANES = types.void(_INDICES, _INDICES, _VALUES, _INDICES, _VALUES, _OUT)
 
@@ -32,6 +39,12 @@ def _compiled(signature: Any) -> Any:
         return kernel
 
     return decorate
+
+
+def on_all_cores(kernel: Any, size: int, work: float, *arguments: Any) -> list[Any]:
+    """Runs a kernel over a range of cells, on one thread if it makes few multiplications."""
+    parts = THREADS if work >= 200_000 else 1
+    return over_ranges(kernel, [size * part // parts for part in range(parts + 1)], *arguments)
 
 
 _intrinsic: Any = intrinsic  # Its stub counts the typing context as an argument.
@@ -144,7 +157,7 @@ def spread_columns(
     for column in range(pointers.size - 1):
         lanes = _new_lanes()
         for lane in range(LANES):
-            lanes[lane] = x[sources[LANES * column + lane]]
+            lanes[lane] = x[sources[unsigned(LANES * column + lane)]]
         for k in range(pointers[column], pointers[column + 1]):
             _add_lanes(out, rows[k], lanes, 0, values[k])
 
@@ -159,10 +172,10 @@ def gather_columns(
         for k in range(pointers[column], pointers[column + 1]):
             _add_lanes(lanes, 0, y, rows[k], values[k])
         for lane in range(LANES):
-            out[sources[LANES * column + lane]] += lanes[lane]
+            out[sources[unsigned(LANES * column + lane)]] += lanes[lane]
 
 
-@_compiled(types.void(types.intp, types.intp, types.float64[:, ::1], _VALUES, _VALUES, _OUT, _OUT))
+@_compiled(types.void(*_RANGE, types.float64[:, ::1], _VALUES, _VALUES, _OUT, _OUT))
 def add_projections(
     first: int, stop: int, directions: Array, x: Array, y: Array, of_x: Array, of_y: Array
 ) -> None:
@@ -180,28 +193,42 @@ def add_projections(
             of_y[k] += along_y
 
 
-@_compiled(types.float64(_VALUES, types.intp, types.intp, types.float64, _OUT))
-def add_differences(x: Array, span: int, stride: int, weight: float, out: Array) -> float:
-    """Adds the weighted gradient of the differences along one axis; returns their cost.
+@_compiled(types.float64(*_RANGE, types.intp[::1], _VALUES, types.float64, _OUT))
+def add_differences(
+    first: int, stop: int, spans: Array, x: Array, weight: float, out: Array
+) -> float:
+    """Adds the weighted gradient of a grid's differences at some cells; returns their cost.
 
-    Neighbours are `stride` apart, within runs of `span` entries.
+    On each axis, neighbours are the next of the `spans` apart, within runs of its own.
     """
     cost = 0.0
-    for start in range(0, x.size, span):
-        for first in range(start, start + span - stride, 2048):
-            stop = min(first + 2048, start + span - stride)
-            earlier, later = x[first:stop], x[first + stride : stop + stride]
-            behind, ahead = out[first:stop], out[first + stride : stop + stride]
-            for k in range(earlier.size):
-                step = later[k] - earlier[k]
-                cost += step * step
-                behind[k] -= weight * step
-            for k in range(earlier.size):
-                ahead[k] += weight * (later[k] - earlier[k])
+    for low in range(first, stop, 4096):
+        high = min(low + 4096, stop)
+        for axis in range(spans.size - 1):
+            span, stride = spans[axis], spans[axis + 1]
+            for run in range(low - low % span, high, span):
+                start, end = max(run, low), min(run + span - stride, high)
+                own, ahead, sums = x[start:end], x[start + stride :], out[start:end]
+                for k in range(own.size):
+                    step = ahead[k] - own[k]
+                    cost += step * step
+                    sums[k] -= weight * step
+                start, end = max(run + stride, low), min(run + span, high)
+                own, behind, sums = x[start:end], x[start - stride :], out[start:end]
+                for k in range(own.size):
+                    sums[k] += weight * (own[k] - behind[k])
     return cost
 
 
-@_compiled(types.void(types.intp, types.intp, types.intp[::1], _VALUES, _VALUES, _OUT))
+@_compiled(types.void(*_RANGE, types.float64, _OUT, types.float64, _VALUES))
+def blend(first: int, stop: int, kept: float, out: Array, added: float, other: Array) -> None:
+    """out = kept × out + added × other."""
+    sums, values = out[first:stop], other[first:stop]
+    for k in range(sums.size):
+        sums[k] = kept * sums[k] + added * values[k]
+
+
+@_compiled(types.void(*_RANGE, types.intp[::1], _VALUES, _VALUES, _OUT))
 def add_shifted(first: int, stop: int, shifts: Array, taps: Array, x: Array, out: Array) -> None:
     """out[i] += Σ taps[k] × x[i + shifts[k]], for a multiple of four taps."""
     for start in range(first, stop, 1024):

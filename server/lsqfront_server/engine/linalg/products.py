@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
 from typing import TYPE_CHECKING, Protocol
 from weakref import WeakKeyDictionary
 
@@ -217,8 +216,8 @@ def error_within(model: Model, bound: float, x: Array, scales: Array | None = No
 
 
 def _add_differences(grid: tuple[int, ...], total: Array, weight: float, x: Array) -> float:
-    from lsqfront_server.engine.linalg.product_kernels import add_differences
+    from lsqfront_server.engine.linalg.product_kernels import add_differences, on_all_cores
 
-    spans = [math.prod(grid[axis:]) for axis in range(len(grid) + 1)]
-    x = np.ascontiguousarray(x)
-    return float(sum(add_differences(x, *axis, weight, total) for axis in pairwise(spans)))
+    spans = np.array([math.prod(grid[axis:]) for axis in range(len(grid) + 1)])
+    given = spans, np.ascontiguousarray(x), weight, total
+    return float(sum(on_all_cores(add_differences, x.size, x.size, *given)))

@@ -3,7 +3,8 @@
 It needs only products with each Aₖ, and iterates in the null space of C. The preconditioner M
 comes from the operators' structure. An error can hide from the residual in any direction that
 M⁻¹H shrinks, so before an answer is trusted a solve with a random right-hand side measures the
-smallest eigenvalue of M⁻¹H. Where that fails x may not be unique, and the method declines.
+smallest eigenvalue of M⁻¹H. Where that fails x may not be unique, and the method declines. It
+also declines once that solve has taken so long that a factor would be quicker.
 """
 
 from __future__ import annotations
@@ -141,9 +142,8 @@ class _Iterated(System):
         """Takes the first preconditioner that a probe here or nearby finds sound."""
         if self._smallest:
             return
-        trial = (
-            math.inf if goal.is_forced else budget.trial_iterations(self._model, not goal.polish)
-        )
+        is_sweep = not goal.polish
+        trial = math.inf if goal.is_forced else budget.trial_iterations(self._model, is_sweep)
         if not trial:
             raise Unsuited("a factor is quicker")
         limit = int(min(trial, self._limit))
@@ -180,7 +180,7 @@ class _Iterated(System):
             misfit = math.sqrt(costs[index] / max(self._method.terms[index].observed_rows, 1))
             spread = np.sqrt(self._inverse.diagonals[index])
             noise = noise + 4 * EPS * self._weights[index] * misfit * spread
-        change = np.full(x.size, noise * self._inverse.gain)
+        change = np.broadcast_to(noise * self._inverse.gain, x.shape)
         return self._relative_size(change, x) + self._feasible.error
 
     def _relative_size(self, step: Array, x: Array) -> float:

@@ -42,8 +42,7 @@ EVEN_FROM = 0.7
 
 
 class Lanczos(Method):
-    sharing = Sharing.STARTS
-    """It needs no start, but its answers give one to whichever method serves the other weights."""
+    sharing = Sharing.GROWS
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -92,8 +91,8 @@ class Lanczos(Method):
         spans = self.rays.ends - self.rays.starts
         directions = spans / np.linalg.norm(spans, axis=1, keepdims=True).clip(1e-300)
         weighted = self.terms[self.fit].part.weigh(directions.T)
-        least, *_, most = np.repeat(np.linalg.eigvalsh(weighted @ directions), 2)
-        return float(least / most) if most > 0 else 0.0
+        moments = np.linalg.eigvalsh(weighted @ directions)
+        return float(moments[0] / moments[-1]) if moments[-1] > 0 else 0.0
 
     @property
     def nbytes(self) -> int:
@@ -127,6 +126,10 @@ class _Pencil:
         return flat
 
     @cached_property
+    def _levelling(self) -> Array:
+        return self.flat / dot(self.flat, self.flat)
+
+    @cached_property
     def reach(self) -> float:
         """The largest ‖e‖ for eᵀRe = 1."""
         reach = math.sqrt(self._gains.max())
@@ -149,12 +152,12 @@ class _Pencil:
         return cosine_filtered(self._gains, self._fit.quick.adjoint(self.roots * u))
 
     def product(self, u: Array) -> Array:
-        """Ku."""
+        """Ku. Deflating both sides keeps K symmetric, and its basis from leaning."""
         return self.deflated(self.forward(self.backward(self.deflated(u))))
 
     def level(self, rows: Array) -> float:
         """The constant whose image is nearest to these rows, if R leaves it free."""
-        return dot(self.flat, rows) / dot(self.flat, self.flat) if self.is_singular else 0.0
+        return dot(self._levelling, rows) if self.is_singular else 0.0
 
     def deflated(self, rows: Array) -> Array:
         return rows - self.level(rows) * self.flat
@@ -190,15 +193,8 @@ class _Shifted(System):
         for _ in range(4):
             wanted, previous = 0.7 * goal.tol * size / self._magnification, error
             y, claimed = self._converged(space, steps, wanted)
-            u = pencil.deflated(space.combined(y))
-            x = pencil.backward(u)
-            miss, residual, error = self._checked(b, u, x)
-            if error > goal.tol and len(y) and norm(residual) > 2 * claimed:
-                # x is corrected too, since forming it afresh would bring its rounding back.
-                change = pencil.deflated(space.correction(self._weight, len(y), residual))
-                x += pencil.backward(change)
-                miss, residual, error = self._checked(b, u + change, x)
-            is_stuck = len(y) == steps or norm(residual) > 2 * claimed or error > previous / 2
+            x, miss, residual, error = self._formed(space, y, claimed, b, goal.tol)
+            is_stuck = len(y) == steps or residual > 2 * claimed or error > previous / 2
             if error <= goal.tol or is_stuck:
                 break
             steps, size = len(y), size * goal.tol / error / 3
@@ -208,15 +204,27 @@ class _Shifted(System):
         ]
         return Answer(x, error, np.array(costs), iterations=len(y))
 
-    def _checked(self, b: Array, u: Array, x: Array) -> tuple[Array, Array, float]:
-        """Sets the level of x. Returns b − Ax, the residual of u, and the bound on x's error."""
-        pencil = self._pencil
-        miss = b - pencil.forward(x)
-        x += pencil.level(miss)
-        miss = pencil.deflated(miss)
-        residual = miss - self._weight * u
-        bound = self._magnification * norm(residual) + pencil.rounding(u) + 100 * EPS * norm(x)
-        return miss, residual, error_within(self._model, bound, x)
+    def _formed(
+        self, space: KrylovSpace, y: Array, claimed: float, b: Array, tol: float
+    ) -> tuple[Array, Array, float, float]:
+        """The x of these coefficients, b − Ax, the norm of ρ, and the bound on x's error."""
+        pencil, step = self._pencil, space.combined(y)
+        u, x = np.zeros(b.size), np.zeros(self._model.size)
+        # Corrections are added to x, since forming it afresh would bring its rounding back.
+        for corrections_left in (2, 1, 0):
+            step = pencil.deflated(step)
+            u += step
+            x += pencil.backward(step)
+            miss = b - pencil.forward(x)
+            x += pencil.level(miss)
+            miss = pencil.deflated(miss)
+            residual = miss - self._weight * u
+            bound = self._magnification * norm(residual) + pencil.rounding(u) + 100 * EPS * norm(x)
+            error = error_within(self._model, bound, x)
+            if error <= tol or norm(residual) <= 1.2 * claimed or not (corrections_left and y.size):
+                break
+            step = space.correction(self._weight, y.size, residual)
+        return x, miss, norm(residual), error
 
     def _space(self, targets: Targets, b: Array, goal: Goal) -> KrylovSpace:
         pencil = self._pencil
