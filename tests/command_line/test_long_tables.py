@@ -58,6 +58,7 @@ def test_every_digit_of_every_row_is_read(table, style):
         ("t,y", "line 20003, 'y': 'y'"),
         ("5,1,250.5", "line 20003 has 3 cells"),
         ('5,"2', "broken quoting"),
+        ('5,"1"2', "line 20003 has broken quoting"),
     ],
 )
 def test_one_bad_row_is_named(table, line, message):
@@ -84,3 +85,9 @@ def test_what_is_written_is_read_back(tmp_path):
     found = read_table(tmp_path / "out.csv")
     assert found.column("label").cells == labels
     np.testing.assert_array_equal(found.numbers(found.column("y")), Y)
+
+
+def test_a_row_may_hold_ten_thousand_numbers(table):
+    rows = Y.reshape(5, -1)
+    found = table(*(",".join(map(repr, row)) for row in rows.tolist()))
+    np.testing.assert_array_equal(found.matrix(found.numeric_columns()), rows)

@@ -6,10 +6,14 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 
 from lsqfront.errors import ProblemError
 from lsqfront.files.cells import is_gap, is_label, is_number
-from lsqfront.files.rows import Row, leading
+from lsqfront.files.rows import SAMPLE_ROWS, Row
+
+SAMPLE_CELLS, FEWEST_SAMPLE_ROWS = 10_000, 20
+"""A wide table is judged from fewer rows."""
 
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.IGNORECASE)
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
@@ -34,7 +38,8 @@ def header_and_data(rows: list[Row], header_line: int | None) -> tuple[list[Row]
 
 
 def _divide(rows: list[Row]) -> tuple[list[Row], list[Row]]:
-    sample = leading(rows, (len(row.cells) for row in rows))
+    totals = accumulate(len(row.cells) for row in rows[:SAMPLE_ROWS])
+    sample = rows[: max(sum(total <= SAMPLE_CELLS for total in totals), FEWEST_SAMPLE_ROWS)]
     numeric = _numeric_columns(sample)
     if all(map(_is_blank, rows)):
         raise ProblemError("it is empty.")

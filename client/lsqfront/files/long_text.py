@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import io
 import re
 from collections.abc import Sequence
@@ -35,12 +36,12 @@ class LongText:
         text = "".join(lines)
         if len(text) < LONG_CHARACTERS or "\0" in text or not separator.isascii():
             return None
-        if '"' in text and (_counts(lines, '"') % 2).any():
+        if '"' in text and not _quotes_close(lines, separator):
             return None
         if separator == SPACES:
             widths = np.fromiter(map(len, map(str.split, lines)), int, len(lines))
         else:
-            widths = _counts(lines, separator)
+            widths = np.fromiter(map(str.count, lines, repeat(separator)), int, len(lines))
         is_usual = widths == np.bincount(widths).argmax()
         is_usual[_blank_or_comment_lines(text, separator)] = False
         is_usual[: header_line + SAMPLE_ROWS] = is_usual[-SAMPLE_ROWS:] = False
@@ -70,6 +71,7 @@ class Body:
     text: bytes
     separator: str
     lines: Any
+    """The number in the file of each row's line."""
 
     def numbers(self, columns: Sequence[int], decimal: str) -> dict[int, Array]:
         """Those of the columns that hold nothing but gaps and plain, finite numbers."""
@@ -100,8 +102,14 @@ class Body:
         )
 
 
-def _counts(lines: Sequence[str], character: str) -> Array:
-    return np.fromiter(map(str.count, lines, repeat(character)), int, len(lines))
+def _quotes_close(lines: Sequence[str], separator: str) -> bool:
+    """Whether each quoted cell is well formed, and ends on its own line."""
+    quoted = [line for line in lines if '"' in line]
+    rows = csv.reader(quoted, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        return sum(1 for _ in rows) == len(quoted)
+    except csv.Error:
+        return False
 
 
 def _blank_or_comment_lines(text: str, separator: str) -> Array:

@@ -6,15 +6,15 @@ import csv
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lsqfront.errors import ProblemError
 from lsqfront.files.cells import is_number
 
-SAMPLE_ROWS, FEWEST_SAMPLE_ROWS = 200, 20
-SAMPLE_CELLS = 10_000
+SAMPLE_ROWS = 200
+SAMPLE_CHARACTERS = 2000
+"""Of each line, for judging the separator."""
 SPACES = " "
 # A comma comes last because it may be the decimal mark.
 SEPARATORS = ("\t", ";", "|", ",")
@@ -51,15 +51,9 @@ def delimited_lines(path: Path, form: TableFormat) -> tuple[list[str], str]:
     if declared:
         lines[0] = "\n"
     first = form.header_line or 0
-    sample = [line for line in lines[first : first + SAMPLE_ROWS] if line.strip()]
-    sample = leading(sample, [len(line) // 8 for line in sample])
+    starts = (line[:SAMPLE_CHARACTERS] for line in lines[first : first + SAMPLE_ROWS])
+    sample = list(filter(str.strip, starts))
     return lines, form.separator or (declared[1] if declared else _separator(sample))
-
-
-def leading(rows: list[Any], widths: Iterable[int]) -> list[Any]:
-    """The first rows, from which a table is judged: fewer where each has many cells."""
-    totals = accumulate(islice(widths, SAMPLE_ROWS))
-    return rows[: max(sum(total <= SAMPLE_CELLS for total in totals), FEWEST_SAMPLE_ROWS)]
 
 
 def sheet_rows(path: Path, form: TableFormat) -> list[Row]:

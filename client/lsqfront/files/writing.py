@@ -1,4 +1,4 @@
-"""Writes tables. Numbers keep every digit, and text stays text in a spreadsheet."""
+"""Writes tables. Numbers keep every digit (16 in a workbook), and text stays text."""
 
 from __future__ import annotations
 
