@@ -137,7 +137,7 @@ def test_many_right_hand_sides_at_low_rank(local, shape):
 
 
 def test_a_singular_solid_mesh_is_iterated(local):
-    edges, x = lf.ops.GridDifferences((30, 30, 30)).to_sparse(), noise(27_000)
+    edges, x = lf.ops.GridDifferences((40, 40, 40)).to_sparse(), noise(64_000)
     solution = local.solve(fit(edges, edges @ x))
     assert solution.iterations > 0
     assert_close(solution.x, x - x.mean(), 1e-7)

@@ -145,7 +145,7 @@ ROUTES = (
     Route("interior-point", "InteriorPoint", lambda c: c.has_bounds, keeps_bounds=True),
     Route("toeplitz", "Toeplitz", lambda c: c.has(Lags)),
     Route("riccati", "Riccati", lambda c: c.has(Dynamics)),
-    Route("ridge", "Ridge", lambda c: c.has_wide_term or (c.is_sweep and c.is_tangled())),
+    Route("ridge", "Ridge", lambda c: c.has_wide_term or (c.is_sweep and c.is_tangled(SMALL))),
     # Dense factors load no compiled kernels, so a small problem skips the other structure.
     Route("spectral", "Spectral", lambda c: c.is_sweep and c.suits_eigenvectors),
     Route("dense", "Dense", lambda c: c.is_small),

@@ -128,19 +128,25 @@ class Diagonalised(System):
         pulls, energies = known.data(targets)
         rounding = 4 * EPS * np.sqrt(known.scaled_lengths * energies[:, None])
         misses = length * pencil.misses + rounding[:, :, None] * pencil.noise[::-1]
-        block = np.c_[coordinates, np.tensordot(self._weights, misses, 1) / self._spectrum[:, None]]
-        is_orthogonal = any(self._model.terms[index].ridge_weight for index in known.indices)
-        block = block * np.sqrt(known.lengths)[:, None] if is_orthogonal else self._vectors @ block
-        bound = PROBE_CAUTION * np.linalg.norm(block[:, 1:]) / math.sqrt(PROBES)
-        bound += 4 * EPS * math.sqrt(known.lengths @ coordinates**2)
-        error = bound / (1 - self._coupling) / norm(block[:, 0])
+        samples = np.tensordot(self._weights, misses, 1) / self._spectrum[:, None]
+        samples *= PROBE_CAUTION / math.sqrt(PROBES) / (1 - self._coupling)
+        x, size = None, math.sqrt(known.lengths @ coordinates**2)
+        floor, bound = 4 * EPS * size, math.sqrt(np.sum(known.lengths @ samples**2))
+        # Beside a ridge the vectors are orthogonal. Otherwise those two norms are only guesses.
+        if not any(self._model.terms[index].ridge_weight for index in known.indices):
+            if bound > 10 * goal.tol * size:
+                return None
+            size = norm(x := self._vectors @ coordinates)
+            bound = self.reach * math.sqrt(np.sum(self._spectrum @ samples**2))
+            if bound > goal.tol * size / 2:
+                bound = float(np.linalg.norm(self._vectors @ samples))
+        error = (bound + floor) / size
         if not error <= goal.tol:
             return None
         costs = np.full(len(targets.terms), math.nan)
         expanded = energies + (pencil.values * coordinates - 2 * pulls) @ coordinates
         doubts = PROBE_CAUTION * abs(coordinates @ misses).mean(axis=1) + 4 * EPS * energies
         costs[known.indices] = np.where(doubts <= goal.tol * expanded, expanded, math.nan)
-        x = None if is_orthogonal else block[:, 0].copy()
         if x is None and (goal.needs_x or np.isnan(costs).any()):
             x = self._vectors @ coordinates
         for index in np.flatnonzero(np.isnan(costs)):
