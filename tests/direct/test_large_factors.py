@@ -176,3 +176,14 @@ def test_fixed_unknowns_are_left_out_of_the_factor(form):
             assert np.linalg.norm(point.x - x) <= 1e-8 * np.linalg.norm(x)
             found = np.append(point.multipliers["some"], point.multipliers["more"])
             assert np.linalg.norm(found - z) <= 1e-6 * np.linalg.norm(z)
+
+
+def test_a_cube_is_dissected_where_that_fills_in_less(compiled, monkeypatch):
+    rows = sp.block_diag([lf.ops.GridDifferences((k, k, k)).to_sparse() for k in (18, 2, 5)])
+    matrix = sp.csr_array(rows.T @ rows + sp.eye_array(rows.shape[1]))
+    by_degree = cholesky.Analysis(matrix)
+    monkeypatch.setattr(cholesky, "_DISSECTED_FROM", 0)
+    dissected = cholesky.Analysis(matrix)
+    assert dissected.flops < 0.6 * by_degree.flops
+    planted = np.random.default_rng(0).standard_normal(rows.shape[1])
+    assert_close(dissected.factor(matrix).solve(matrix @ planted), planted)

@@ -58,7 +58,8 @@ def test_factors_agree_with_dense_algebra(factors, kind):
         )
     units = np.arange(1.0, G.shape[0] + 1)
     assert_close(analysis.factor(sp.diags_array(units)).pivots(), units)
-    order = analysis.ordering()
+    order = cholesky.minimum_degree_order(analysis.pattern.structure)
+    order = np.sort(order) if analysis.is_narrow else order
     triangle = np.linalg.cholesky((G + identity).toarray()[np.ix_(order, order)])
     assert analysis.entries in (np.count_nonzero(triangle), len(order) * (len(order) + 1) // 2)
 

@@ -12,14 +12,13 @@ from lsqfront_server.engine.direct.pins import Pins
 from lsqfront_server.engine.direct.rounds import is_polished
 from lsqfront_server.engine.linalg.border import Border
 from lsqfront_server.engine.linalg.extended import Pair, product
+from lsqfront_server.engine.linalg.saddle import GONE
 from lsqfront_server.engine.method import Answer, Goal, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
 
 MAX_PASSES = 30
 ACCURATE = 0.01
 """A factor that may leave more than this of an error in a pass has to prove that it converges."""
-_GONE = 1e-5
-"""A random vector has a share this small of a given direction once in 10⁵ draws."""
 _COMPILED_FROM = 40_000
 """Sparse entries from which a compiled gradient repays loading it."""
 
@@ -54,10 +53,10 @@ class Normal(System):
             return
         terms = self._terms((None,) * len(self.weights))
         error, sizes = probe / self.scale, [norm(probe)]
-        while len(sizes) < 2 or _GONE <= sizes[-1] < sizes[-2] / 8:
+        while len(sizes) < 2 or GONE <= sizes[-1] < sizes[-2] / 8:
             error = error + self.correct(exact_descent(terms, error, None))[0]
             sizes.append(norm(error * self.scale))
-        if not sizes[-1] < min(_GONE, sizes[-2] / 8):
+        if not sizes[-1] < min(GONE, sizes[-2] / 8):
             raise Unsuited("the normal equations are singular or too ill-conditioned")
         self.contraction = max(expected, 32 * sizes[1])
         if not self.contraction < ACCURATE:

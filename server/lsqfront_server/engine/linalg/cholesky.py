@@ -22,6 +22,8 @@ _COUNTED_FROM = 3000
 """Up to this size, assuming that SuperLU's factor is full is cheaper than counting."""
 _SUPERLU_FLOPS = 1e8
 """A definite factor that is dearer than this is worth the kernels at any size."""
+_DISSECTED_FROM = 10_000
+"""Flops for each entry of the matrix from which a second ordering is worth trying."""
 _NARROW = 16
 """An envelope of this width is as quick as a reordered factor."""
 
@@ -34,7 +36,7 @@ class NotDefinite(Unsuited):
 
 
 class Analysis:
-    """The ordering and predicted cost of factors of matrices within the union of some patterns.
+    """The plan and predicted cost of factors of matrices within the union of some patterns.
 
     `quasi_definite` allows negative pivots (LDLᵀ without pivoting), as in [[H, Cᵀ], [C, −δI]].
     `entries`, `flops` and `nbytes` predict one factor.
@@ -50,10 +52,6 @@ class Analysis:
         self.entries = int(self._elimination.counts.sum())
         self.flops = _flops(self._elimination.counts)
         self.nbytes = self._elimination.bytes_per_entry * self.entries
-
-    def ordering(self) -> Array:
-        """The permutation p for which A[p][:, p] fills in little."""
-        return self._elimination.order
 
     def require_fit(self, memory_bytes: float) -> None:
         """Raises `Unsuited` if a factor would not fit."""
@@ -73,11 +71,14 @@ class Analysis:
             return library_factors.ByCholmod(structure, quasi_definite)
         if not is_compiled and structure.shape[0] <= _COUNTED_FROM:
             return library_factors.BySuperLU(structure, quasi_definite)
-        from lsqfront_server.engine.linalg import envelope, frontal
+        from lsqfront_server.engine.linalg import dissection, envelope, frontal
 
         if self.is_narrow:
             return envelope.Envelope(structure)
         tree = frontal.Tree(structure, minimum_degree_order(structure))
+        if _flops(tree.counts) > max(_DISSECTED_FROM * structure.nnz, _SUPERLU_FLOPS):
+            dissected = frontal.Tree(structure, dissection.dissection_order(*tree.pattern))
+            tree = min(tree, dissected, key=lambda tree: _flops(tree.counts))
         if is_compiled or (_flops(tree.counts) > _SUPERLU_FLOPS and not quasi_definite):
             return tree
         return library_factors.BySuperLU(structure, quasi_definite, (tree.order, tree.counts))

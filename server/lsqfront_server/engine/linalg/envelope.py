@@ -19,10 +19,9 @@ class Envelope:
     def __init__(self, structure: Sparse) -> None:
         size = structure.shape[0]
         self._pattern = structure.indptr.astype(np.int64), structure.indices.astype(np.uint32)
-        self.order = np.arange(size)
         firsts = structure.indices[structure.indptr[:-1]]
         self.counts = envelope_counts(structure)
-        self._diagonals = np.cumsum(np.append(-1, self.order + 1 - firsts))
+        self._diagonals = np.cumsum(np.append(-1, np.arange(1, size + 1) - firsts))
 
     def factor(self, values: Array) -> EnvelopeFactor | None:
         rows = np.zeros(self._diagonals[-1] + 1)

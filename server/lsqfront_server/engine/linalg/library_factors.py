@@ -39,7 +39,7 @@ class ByCholmod:
         self.counts = _read(self._symbolic, _COUNTS)
 
     @cached_property
-    def order(self) -> Array:
+    def _order(self) -> Array:
         return _read(self._symbolic, _ORDER)
 
     def factor(self, values: Array) -> Factor | None:
@@ -53,7 +53,7 @@ class ByCholmod:
         except _cholmod().CholmodError:
             return None
         return _CholmodFactor(
-            factor, scale, self.order, self.bytes_per_entry * int(self.counts.sum())
+            factor, scale, self._order, self.bytes_per_entry * int(self.counts.sum())
         )
 
 
@@ -68,10 +68,6 @@ class BySuperLU:
         self._structure, self._quasi_definite = structure, quasi_definite
         self._order = counted[0] if counted else None
         self.counts = counted[1] if counted else np.arange(structure.shape[0], 0, -1)
-
-    @cached_property
-    def order(self) -> Array:
-        return superlu_order(self._structure) if self._order is None else self._order
 
     def factor(self, values: Array) -> Factor | None:
         matrix, scale = _balanced(self._structure, values, self._quasi_definite)

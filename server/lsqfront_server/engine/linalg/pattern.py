@@ -32,10 +32,6 @@ class Elimination(Protocol):
     """The entries in each column of a factor."""
     bytes_per_entry: int
 
-    @property
-    def order(self) -> Array:
-        """The columns as they are eliminated."""
-
     def factor(self, values: Array) -> Factor | None:
         """The factor of these finite values on the pattern; None if a pivot fails."""
 
@@ -107,6 +103,7 @@ def envelope_counts(structure: Sparse) -> Array:
 
 
 def has_same_pattern(one: Sparse, other: Sparse) -> bool:
+    """Arrays that are views of the same memory need no comparing."""
     pairs = (one.indptr, other.indptr), (one.indices, other.indices)
     return all(
         a.__array_interface__ == b.__array_interface__ or np.array_equal(a, b) for a, b in pairs

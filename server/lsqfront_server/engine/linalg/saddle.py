@@ -19,7 +19,7 @@ from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, norm
 
-_GONE = 1e-5
+GONE = 1e-5
 """A random vector has a share this small of a given direction once in 10⁵ draws."""
 _NULL = 6 * EPS
 """A vector that the matrix shrinks this much is null, given the rounding of the entries."""
@@ -92,12 +92,12 @@ def _survives(saddle: Saddle, solver: SaddleSolver, x: Pair, y: Pair, stiff: Arr
         error = x if stiff is None else Pair(y.high * stiff, y.low * stiff)
         size, earlier = norm(error.high), size
         # The first pass may leave little, and yet no later pass reduce it.
-        if size < _GONE and size <= earlier / 2:
+        if size < GONE and size <= earlier / 2:
             return False
-        if size < _GONE and not earlier:
+        if size < GONE and not earlier:
             continue
         images.append(norm(product(saddle.matrix, error, transposed=stiff is not None).high))
-        if size >= _GONE and images[-1] < 1e-10 * size:
+        if size >= GONE and images[-1] < 1e-10 * size:
             sizes = abs(saddle.matrix if stiff is None else saddle.matrix.T)
             # Rounding can swell a null vector, which must not hide a slow direction beside it.
             allowed = _NULL * max(norm(sizes @ np.abs(error.high)), size) * min(3 * start / size, 1)

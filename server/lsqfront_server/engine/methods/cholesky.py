@@ -9,6 +9,7 @@ constraints that do more than fix unknowns.
 from __future__ import annotations
 
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.linalg
@@ -23,6 +24,10 @@ from lsqfront_server.engine.method import Method, Sharing, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, dot, norm
 from lsqfront_server.engine.weights import Weights
 
+if TYPE_CHECKING:
+    from lsqfront_server.engine.linalg.sparse_products import SparseRows
+
+THREADED_FROM = 300_000
 DEAR_ONCE, DEAR_IN_A_SWEEP = 15_000, 150_000
 """Flops for each entry of the matrix beyond which, as on 3-D meshes, iteration is quicker."""
 
@@ -100,7 +105,16 @@ class Cholesky(Method):
     def gram_product(self, term: int, x: Array) -> Array:
         if self._long[term].size:
             return super().gram_product(term, x)
-        return np.asarray(self._grams[term] @ x)
+        gram = self._grams[term]
+        if isinstance(gram, np.ndarray) or gram.nnz < THREADED_FROM:
+            return np.asarray(gram @ x)
+        return self._threaded_grams[term].apply(x)
+
+    @cached_property
+    def _threaded_grams(self) -> dict[int, SparseRows]:
+        from lsqfront_server.engine.linalg.sparse_products import SparseRows
+
+        return {k: SparseRows(g, None) for k, g in enumerate(self._grams) if sp.issparse(g)}
 
     def _expected_contraction(self, normal: Normal) -> float:
         """Rounding error over the least eigenvalue of the matrix scaled to a unit diagonal.

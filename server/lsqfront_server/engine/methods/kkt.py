@@ -18,10 +18,11 @@ from lsqfront_server.engine.direct.attempts import Attempts
 from lsqfront_server.engine.direct.factors import Factors, Regularised, least_norm_candidates
 from lsqfront_server.engine.direct.rounds import Round, Rounds, State, saddle_for
 from lsqfront_server.engine.direct.rows import Rows, Tier
+from lsqfront_server.engine.direct.single_passes import SinglePasses
 from lsqfront_server.engine.linalg.feasible import FeasibleSet
 from lsqfront_server.engine.linalg.saddle import Saddle, has_redundant_rows, leaves_x_free
 from lsqfront_server.engine.method import Answer, Method, Sharing, Unsuited
-from lsqfront_server.engine.model import Model, Targets, norm
+from lsqfront_server.engine.model import Model
 from lsqfront_server.engine.weights import Weights
 
 
@@ -35,10 +36,15 @@ class KKT(Method):
             raise Unsuited("the matrices are too large to store")
 
     def at(self, weights: Weights) -> Attempts:
-        return _Projecting(self, weights)
+        def product(x: Array) -> Array:
+            return np.asarray(
+                sum(w * self.gram_product(k, x) for k, w in enumerate(weights.values))
+            )
+
+        return SinglePasses(self.builders(weights), lambda: self._projections, product)
 
     @cached_property
-    def feasible(self) -> FeasibleSet | None:
+    def _projections(self) -> FeasibleSet | None:
         """Projections on the constraints, where they are accurate."""
         with suppress(Unsuited):
             feasible = FeasibleSet(self.model)
@@ -67,76 +73,6 @@ class KKT(Method):
     def least_norm(self, planning: Planning) -> tuple[Round, int | None]:
         """The last round of a problem with many minimisers, and the rank."""
         raise Unsuited("the minimiser is not unique; use 'qr'")
-
-
-class _Projecting(Attempts):
-    """Serves a sweep with single passes through the factor, where a test of each kind allows."""
-
-    def __init__(self, method: KKT, weights: Weights) -> None:
-        super().__init__(method.builders(weights))
-        self._method, self._weights = method, weights.array
-
-    def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
-        feasible = self._method.feasible
-        if feasible is None or not self._one_pass_suffices:
-            return super().correct(gradient)
-        step = self._one_pass(feasible, gradient)
-        return step, feasible.multipliers(gradient - self._product(step)) if feasible.rows else ()
-
-    def restoring_step(self, misses: Targets) -> Array | None:
-        if self._one_pass_restores:
-            return self._restoring_pass(misses)
-        return super().restoring_step(misses)
-
-    def _restoring_pass(self, misses: Targets) -> Array:
-        rows, (round,) = self.rounds.rows, self.rounds.rounds
-        gap, exponent = rows.target(misses)
-        step = round.solver.solve(gap, np.zeros(rows.model.size))[0]
-        return np.asarray(np.ldexp(step, rows.column_exponents + exponent))
-
-    def _one_pass(self, feasible: FeasibleSet, gradient: Array) -> Array:
-        (round,), exponents = self.rounds.rounds, self.rounds.rows.column_exponents
-        assert round.tier is not None
-        scaled = np.ldexp(feasible.project(gradient), exponents - round.tier.exponent)
-        step = round.solver.solve(np.zeros(round.saddle.matrix.shape[0]), scaled)[0]
-        return feasible.project(np.ldexp(step, exponents))
-
-    def _product(self, x: Array) -> Array:
-        return np.asarray(
-            sum(w * self._method.gram_product(k, x) for k, w in enumerate(self._weights))
-        )
-
-    @property
-    def _is_one_round(self) -> bool:
-        return len(self.rounds.rounds) == 1 and self.rounds.rounds[0].tier is not None
-
-    @cached_property
-    def _one_pass_restores(self) -> bool:
-        """Tried on random misses, which is what rounding leaves."""
-        if not self._is_one_round or self.rounds.rounds[0].loose is not None:
-            return False
-        model, random = self._method.model, np.random.default_rng(0)
-        noise = (
-            abs(c.matrix).sum(axis=1) * random.standard_normal(c.rows) for c in model.constraints
-        )
-        misses = Targets((None,) * len(model.terms), tuple(noise))
-        exact = super().restoring_step(misses)
-        return (
-            exact is not None
-            and model.relative_error(self._restoring_pass(misses) - exact, exact) < 0.01
-        )
-
-    @cached_property
-    def _one_pass_suffices(self) -> bool:
-        """A random x has a share of about 1 in every direction, and each must come back."""
-        feasible = self._method.feasible
-        if feasible is None or not self._is_one_round:
-            return False
-        planted = feasible.project(
-            np.random.default_rng(0).standard_normal(self._method.model.size)
-        )
-        with np.errstate(all="ignore"):
-            return norm(self._one_pass(feasible, self._product(planted)) - planted) < 1e-3
 
 
 class Planning:

@@ -6,10 +6,8 @@ short damped step proves nothing, so where steps stop helping the gradient has t
 
 from __future__ import annotations
 
-import enum
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,6 +20,7 @@ from lsqfront_server.engine.nonlinear import diagnosis
 from lsqfront_server.engine.nonlinear.control import Control, Damping, TrustRegion
 from lsqfront_server.engine.nonlinear.extrapolation import Extrapolation
 from lsqfront_server.engine.nonlinear.objective import Objective
+from lsqfront_server.engine.nonlinear.outcome import Ending, Outcome
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.choice import Grams, Stepper
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, Linearised, Step, column_norms
@@ -34,24 +33,6 @@ _MOST_ESCAPES = 5
 _CAUTION = 3.0
 _POOR_GAIN, _POOR_COST = 0.25, 0.01
 """A step that misses its predicted cost by either share is tried again with a bend."""
-
-
-class Ending(enum.Enum):
-    CONVERGED = enum.auto()
-    SETTLED = enum.auto()
-    """The cost has stopped falling, though the undamped step is not within `tol`."""
-    OUT_OF_STEPS = enum.auto()
-    DIVERGED = enum.auto()
-
-
-@dataclass
-class Outcome:
-    x: Array
-    cost: float
-    status: Status
-    error: float
-    iterations: int
-    message: str
 
 
 class Run:

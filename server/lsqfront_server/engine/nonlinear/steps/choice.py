@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.linalg.pattern import has_same_pattern
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.general import GeneralSteps
@@ -43,7 +44,7 @@ class Grams:
                 raise Unsuited("its dense factor would not fit in memory")
             return DenseGram(constraints)
         known = self._known
-        if not (known and known[1] is constraints and _same_pattern(known[0], jacobian)):
+        if not (known and known[1] is constraints and has_same_pattern(known[0], jacobian)):
             self._known = known = jacobian, constraints, self._sparse(jacobian, constraints)
         return known[2]
 
@@ -118,7 +119,3 @@ class Stepper:
         linear = column_norms(jacobian[self._fit_rows :])
         shared = (fit > 0) & (linear > 0)
         return bool(shared.any() and np.median(linear[shared] / fit[shared]) > _LOPSIDED)
-
-
-def _same_pattern(one: Sparse, other: Sparse) -> bool:
-    return np.array_equal(one.indptr, other.indptr) and np.array_equal(one.indices, other.indices)

@@ -36,15 +36,12 @@ class SingularSteps(Linearised):
         return self._decompose(self.held)
 
     def solve(self, damping: float, held: Array | None) -> Array:
-        squares, slopes, directions, _ = (
-            self.spectrum if held is self.held else self._decompose(held)
-        )
-        return np.asarray((slopes / (-damping - squares)) @ directions / self.point.scale)
+        spectrum = self.spectrum if held is self.held else self._decompose(held)
+        return self._downhill(spectrum, spectrum.slopes, damping)
 
     def respond(self, residuals: Array, damping: float) -> Array:
-        squares, _, directions, _ = self.spectrum
-        slopes = directions @ (residuals @ self.point.jacobian / self.point.scale)
-        return np.asarray((slopes / (-damping - squares)) @ directions / self.point.scale)
+        slopes = self.spectrum.directions @ (residuals @ self.point.jacobian / self.point.scale)
+        return self._downhill(self.spectrum, slopes, damping)
 
     def free_directions(self) -> list[Array]:
         directions, basis = self.spectrum[2:]
@@ -68,6 +65,10 @@ class SingularSteps(Linearised):
             step /= length
             damping += (length / radius - 1) / float(step @ (step / shifted))
         return damping
+
+    def _downhill(self, spectrum: Spectrum, slopes: Array, damping: float) -> Array:
+        shares = slopes / (-damping - spectrum.squares)
+        return np.asarray(shares @ spectrum.directions / self.point.scale)
 
     def _decompose(self, held: Array | None) -> Spectrum:
         point = self.point

@@ -12,7 +12,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg.cholesky import BACKEND, Analysis, NotDefinite
+from lsqfront_server.engine.linalg.cholesky import NotDefinite, minimum_degree_order
+from lsqfront_server.engine.linalg.frontal import Tree
+from lsqfront_server.engine.linalg.pattern import Pattern
 from lsqfront_server.engine.linalg.threads import kernel
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.normal import Inverse
@@ -21,7 +23,7 @@ from lsqfront_server.engine.nonlinear.steps.products import Columns, indices, wr
 _LEAST_SHARING = 1.25
 """How many of a triple's unknowns a residual must use, on average, if it uses any."""
 _LONGEST_COLUMN = 100
-"""Beyond this many blocks in a typical column, CHOLMOD's dense kernels are quicker."""
+"""Beyond this many blocks in a typical column, a factor that uses BLAS is quicker."""
 
 
 def in_triples(jacobian: Sparse, columns: Columns, memory_bytes: int) -> TripleGram | None:
@@ -37,12 +39,12 @@ def in_triples(jacobian: Sparse, columns: Columns, memory_bytes: int) -> TripleG
         touched.sum_duplicates()
         if jacobian.nnz < _LEAST_SHARING * touched.nnz:
             continue
-        graph = (touched.T @ touched).tocsr()
-        analysis = Analysis(graph)
-        is_dense = BACKEND == "CHOLMOD" and analysis.flops > _LONGEST_COLUMN * analysis.entries
-        if is_dense or 160 * analysis.entries > memory_bytes:
+        graph = Pattern([(touched.T @ touched).tocsr()]).structure
+        order = minimum_degree_order(graph)
+        counts = Tree(graph, order).counts.astype(float)
+        if counts @ counts > _LONGEST_COLUMN * counts.sum() or 160 * counts.sum() > memory_bytes:
             return None
-        return TripleGram(jacobian, columns, members, graph, analysis.ordering())
+        return TripleGram(jacobian, columns, members, graph, order)
     return None
 
 
