@@ -1,15 +1,16 @@
-"""Problems with bounds, against `lsq_linear`, Clarabel and PIQP."""
+"""Problems with bounds, against SciPy, Clarabel and PIQP."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
 from scipy.ndimage import gaussian_filter
-from scipy.optimize import lsq_linear
+from scipy.optimize import Bounds, lsq_linear, minimize, nnls
 from scipy.sparse.linalg import splu
 
 import lsqfront as lf
 from benchmarks.harness import Row, relative_error, timed, timed_sweep
+from benchmarks.signals import series
 
 PEER_TOL = 1e-11
 """Looser than this, the peers' errors in x are far above our default tolerance."""
@@ -171,7 +172,80 @@ def thrust(solver, steps=10_000):
     yield from compare(solver, work, limited_hovercraft, steps, {}, ["Clarabel", "PIQP"])
 
 
+def dense(solver):
+    rng = np.random.default_rng(0)
+    positive, wide = rng.random((2000, 1000)), rng.random((300, 2000))
+    mixed = [
+        A @ (rng.random(A.shape[1]) < 0.1) + rng.normal(scale=0.1, size=len(A))
+        for A in (positive, wide)
+    ]
+    cases = {
+        "2000 × 1000, Gaussian": (rng.normal(size=(2000, 1000)), rng.normal(size=2000)),
+        "2000 × 1000, positive": (positive, mixed[0]),
+        "2000 × 1000, overlapping peaks": spectrum(2000, 1000),
+        "300 × 2000, fitted exactly": (wide, mixed[1]),
+    }
+    solver.solve(lf.Problem({"fit": lf.Term(*spectrum(600, 300))}, bounds=(0, None)))
+    for name, (A, b) in cases.items():
+        problem = lf.Problem({"fit": lf.Term(A, b)}, bounds=(0, None))
+        seconds, solution = timed(lambda problem=problem: solver.solve(problem))
+        peer_seconds, (x, _) = timed(lambda A=A, b=b: nnls(A, b, maxiter=10**5))
+        row = Row(f"Dense non-negative fit, {name}", "nnls", seconds, peer_seconds, must=1)
+        if len(A) < A.shape[1]:
+            row.note = "ours is the fit of least norm, and the peer's is any fit"
+        else:
+            row.ours_error, row.note = relative_error(solution.x, x), "our distance from the peer"
+        yield row
+
+
+def curve(solver, size=100_000):
+    def build(size):
+        return lf.models.smooth(series(size)).extended(bounds=(-0.8, 0.8))
+
+    for weight in 1e2, 1e6:
+        work = f"Smoothing {size:,} samples within two bounds, weight {weight:g}"
+        yield from compare(solver, work, build, size, {"smooth": weight}, ["PIQP"])
+
+
+def blurred_image(side):
+    rng = np.random.default_rng(0)
+    scene = np.maximum(gaussian_filter(rng.normal(size=(side, side)), 3), 0)
+    bell = np.exp(-(np.arange(-5, 6) ** 2) / 8)
+    psf = np.outer(bell, bell) * rng.uniform(1, 1.2, (11, 11))
+    psf /= psf.sum()
+    blurred = lf.ops.Convolution(scene.shape, psf).apply(scene.ravel() / scene.max())
+    noisy = blurred.reshape(scene.shape) + rng.normal(scale=0.01, size=scene.shape)
+    return lf.models.restore_image(noisy, psf=psf).extended(bounds=(0, None))
+
+
+def deblurring(solver, side=256, weight=1e-5):
+    solver.solve(blurred_image(side // 2), {"smooth": 1.0})
+    problem = blurred_image(side)
+    seconds, solution = timed(lambda: solver.solve(problem, {"smooth": weight}))
+    blur, y, D = problem.terms["fit"].A, problem.terms["fit"].b, problem.terms["smooth"].A
+
+    def cost(x):
+        misfit, slopes = blur.apply(x) - y, D.apply(x)
+        gradient = blur.adjoint(misfit) + weight * D.adjoint(slopes)
+        return (misfit @ misfit + weight * slopes @ slopes) / 2, gradient
+
+    settings = {"jac": True, "bounds": Bounds(0), "options": {"ftol": 0, "gtol": 0, "maxcor": 5}}
+    peer_seconds, peer = timed(lambda: minimize(cost, y.clip(0), method="L-BFGS-B", **settings))
+    yield Row(
+        f"Non-negative deblurring, {side}², weight {weight:g}",
+        "L-BFGS-B, until it stalls",
+        seconds,
+        peer_seconds,
+        peer_error=relative_error(peer.x, solution.x),
+        must=1,
+        note="the peer's error is its distance from ours",
+    )
+
+
 CASES = {
+    "dense": dense,
+    "bounded curve": curve,
+    "non-negative deblurring": deblurring,
     "box": box,
     "non-negative inpainting": inpainting,
     "non-negative sweep": inpainting_sweep,

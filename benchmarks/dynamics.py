@@ -6,7 +6,7 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import splu
 
 import lsqfront as lf
-from benchmarks.harness import Row, relative_error, timed
+from benchmarks.harness import Row, relative_error, timed, timed_sweep
 from tests.exact_dynamics import exact_flight
 
 
@@ -66,13 +66,14 @@ def by_splu(problem, weights=None):
 
 
 def by_piqp(problem):
-    """Seconds to set up and solve, without assembly, and x."""
+    """Seconds to set up and solve, without assembly; x; and seconds for the solve alone."""
     H, g, C, d, order = quadratic_program(problem)
     H, C = sp.csc_matrix(H), sp.csc_matrix(C)
     peer = piqp.SparseSolver()
     peer.settings.kkt_solver = piqp.KKTSolver.sparse_multistage
-    seconds, _ = timed(lambda: (peer.setup(H, -g, C, d), peer.solve()))
-    return seconds, peer.result.x[np.argsort(order)]
+    setting_up, _ = timed(lambda: peer.setup(H, -g, C, d))
+    solving, _ = timed(peer.solve)
+    return setting_up + solving, peer.result.x[np.argsort(order)], solving
 
 
 def hovercraft(solver, steps=10**6):
@@ -141,7 +142,7 @@ def twelve_states(solver, steps=10**5, shrink=10):
     splu_seconds, splu_x, best = by_splu(short)
     peers = [
         ("`splu` on the KKT matrix", splu_seconds, splu_x, 10),
-        ("PIQP multistage", *by_piqp(short), 2),
+        ("PIQP multistage", *by_piqp(short)[:2], 2),
     ]
     for name, seconds, peer_x, must in peers:
         yield Row(
@@ -156,20 +157,42 @@ def twelve_states(solver, steps=10**5, shrink=10):
         )
 
 
-def time_varying(solver, steps=10**4):
-    problem = vehicle(steps, varying=True)
+def against_piqp(solver, work, problem, swept=None):
+    """One solve, and a sweep of 20 weights if a term is named."""
+    solver.solve(vehicle(100, varying=True))
     ours, solution = timed(lambda: solver.solve(problem))
+    peer, x, solving = by_piqp(problem)
     best = by_splu(problem)[2]
-    peer, x = by_piqp(problem)
-    yield Row(
-        f"12 states, 13 inputs, time-varying, T = {steps:,}",
-        "PIQP multistage",
-        ours,
-        peer,
-        relative_error(solution.x, best),
-        relative_error(x, best),
-        must=1,
-    )
+    errors = relative_error(solution.x, best), relative_error(x, best)
+    yield Row(work, "PIQP multistage", ours, peer, *errors, must=1)
+    if swept:
+        ours, _, _ = timed_sweep(solver, problem, swept, np.logspace(-3, 3, 20))
+        yield Row(
+            f"{work}, 20 weights",
+            "the same, set up once (one solve timed, and scaled)",
+            ours,
+            peer + 19 * solving,
+            must=2,
+        )
+
+
+def time_varying(solver, steps=10**4):
+    work = f"12 states, 13 inputs, time-varying, T = {steps:,}"
+    yield from against_piqp(solver, work, vehicle(steps, varying=True), "state")
+
+
+def tracking(solver, steps=10**5):
+    waypoints = np.cumsum(np.random.default_rng(0).normal(size=(steps - 1, 2)), axis=0)
+    problem = lf.models.hovercraft(np.arange(2, steps + 1), waypoints, exact=False)
+    work = f"Hovercraft with a waypoint at each of {steps:,} steps"
+    yield from against_piqp(solver, work, problem, "miss")
+
+
+def many_states(solver, states=200, steps=20):
+    rng = np.random.default_rng(0)
+    A, B = np.linalg.qr(rng.normal(size=(states, states)))[0], rng.normal(size=(states, 50))
+    problem = lf.models.trajectory(A, B, steps, start=rng.normal(size=states), state_cost=1)
+    yield from against_piqp(solver, f"{states} states, 50 inputs, T = {steps}", problem)
 
 
 CASES = {
@@ -178,4 +201,6 @@ CASES = {
     "many-waypoints": many_waypoints,
     "twelve-states": twelve_states,
     "time-varying": time_varying,
+    "tracking": tracking,
+    "many-states": many_states,
 }

@@ -1,7 +1,7 @@
-"""Smoothing a long series with gaps, against a banded Cholesky solve for each weight."""
+"""Smoothing, against a banded Cholesky solve for each weight, and fitting a long filter."""
 
 import numpy as np
-from scipy.linalg import solveh_banded
+from scipy.linalg import solve, solveh_banded, toeplitz
 
 import lsqfront as lf
 from benchmarks.harness import Row, relative_error, timed, timed_sweep
@@ -60,4 +60,32 @@ def smoothing(solver, size=1_000_000):
     )
 
 
-CASES = {"smoothing": smoothing}
+def one_weight(solver, size=2_000_000, weight=1e4):
+    solver.solve(lf.models.smooth(series(5000)))
+    y = series(size)
+    seconds, solution = timed(lambda: solver.solve(lf.models.smooth(y), {"smooth": weight}))
+    peer_seconds, x = timed(lambda: BandedPeer(y).solve(weight))
+    reference = BandedPeer(y).refined(weight)
+    errors = relative_error(solution.x, reference), relative_error(x, reference)
+    work = f"Smoothing {size:,} samples with gaps, one weight"
+    yield Row(work, "`solveh_banded`", seconds, peer_seconds, *errors, must=1)
+
+
+def long_filter(solver, size=100_000, window=500):
+    rng = np.random.default_rng(0)
+    u, taps = rng.normal(size=size), rng.normal(size=window)
+    y = np.convolve(u, taps)[:size]
+    solver.solve(lf.models.moving_average(u[:1000], y[:1000], window))
+    seconds, solution = timed(lambda: solver.solve(lf.models.moving_average(u, y, window)))
+
+    def normal_equations():
+        A = toeplitz(u, np.zeros(window))
+        return solve(A.T @ A, A.T @ y, assume_a="pos")
+
+    peer_seconds, x = timed(normal_equations)
+    errors = relative_error(solution.x, taps), relative_error(x, taps)
+    work = f"A filter of {window} taps from {size:,} samples"
+    yield Row(work, "dense normal equations", seconds, peer_seconds, *errors, must=2)
+
+
+CASES = {"smoothing": smoothing, "one weight": one_weight, "long filter": long_filter}

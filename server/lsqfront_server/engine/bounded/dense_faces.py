@@ -9,8 +9,11 @@ from scipy.linalg import lapack, solve_triangular
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.bounded.box import Round
-from lsqfront_server.engine.bounded.columns import is_explicit, per_part
+from lsqfront_server.engine.bounded.columns import per_part
 from lsqfront_server.engine.model import Model, Part
+
+MAX_ENTRIES = 4e6
+"""The most entries of a sparse operator that are worth forming."""
 
 _gram = per_part(Part.dense_gram)
 
@@ -20,7 +23,8 @@ def fits_dense(model: Model, max_order: int) -> bool:
     parts = [*(term for term in model.terms if term.curvature is None), *model.constraints]
     order = min(sum(part.rows for part in parts), model.size)
     needed = 32 * model.size * (order + sum(part.rows for part in model.constraints))
-    return order <= max_order and needed <= model.memory_bytes and all(map(is_explicit, parts))
+    are_at_hand = all(part.is_dense or part.operator.entries <= MAX_ENTRIES for part in parts)
+    return order <= max_order and needed <= model.memory_bytes and are_at_hand
 
 
 class DenseFaces:

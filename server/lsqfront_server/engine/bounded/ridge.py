@@ -21,6 +21,8 @@ FEW = 0.05
 """On the way down, a face will do if no more than this share of its free variables is wrong."""
 QUICK_STEPS = 8
 MAX_STEPS = 60
+WALK_UP_TO = 400
+"""With more free variables, a factor for each one that moves would cost too much."""
 MULTIPLIER_UPDATES = 6
 
 
@@ -52,20 +54,18 @@ class _Path:
     def descend(self) -> None:
         self.sides, ridge, shrink = 0 * self.sides, 0.1, 10.0
         while ridge > 10 * LEAST_RIDGE:
-            is_wide = self.faces.is_wide(self.sides)
-            steps = self.converge(ridge, MAX_STEPS if is_wide or ridge > 1e-3 else QUICK_STEPS, FEW)
-            if steps is None and not self.faces.is_wide(self.sides):
-                self._walk()
-                return
-            self.faces.update_multipliers(self.x)
-            shrink = min(shrink**2, 1e4) if steps in (1, 2) else max(shrink**0.5, 10.0)
+            is_patient = ridge > 1e-3 or not self._can_walk()
+            steps = self.converge(ridge, MAX_STEPS if is_patient else QUICK_STEPS, FEW)
+            if steps is None:
+                break
+            shrink = min(shrink**2, 1e4) if steps <= 2 else max(shrink**0.5, 10.0)
             ridge /= shrink
         self.finish()
 
     def finish(self) -> int | None:
-        is_wide = self.faces.is_wide(self.sides)
-        steps = self.converge(LEAST_RIDGE, MAX_STEPS if is_wide else QUICK_STEPS)
-        if steps is None:
+        can_walk = self._can_walk()
+        steps = self.converge(LEAST_RIDGE, QUICK_STEPS if can_walk else MAX_STEPS)
+        if steps is None and can_walk:
             self._walk()
         return steps
 
@@ -87,6 +87,9 @@ class _Path:
                 new_x, new_aim = x + length * (new_x - x), aim + length * (new_aim - aim)
             x, aim, sides = new_x, new_aim, round_.sides(new_aim)
         return None
+
+    def _can_walk(self) -> bool:
+        return int((self.sides == 0).sum()) <= WALK_UP_TO and not self.faces.is_wide(self.sides)
 
     def _walk(self) -> None:
         """Goes towards each face's minimiser as far as the bounds allow, so the cost only falls."""

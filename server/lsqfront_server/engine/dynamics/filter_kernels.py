@@ -240,11 +240,11 @@ def residual(
                     entry = D[input_places[r], i]
                     if entry:
                         high, low = _added(high, low, -entry, u[t, i])
-                pull = (high + low) / input_slack[r]
+                pull, lost = times(1 / input_slack[r], high, low)
                 for i in range(m):
                     entry = D[input_places[r], i]
                     if entry:
-                        g[t, i], g_low[i] = _added(g[t, i], g_low[i], entry, pull)
+                        g[t, i], g_low[i] = _added(g[t, i], g_low[i] + entry * lost, entry, pull)
             for j in range(n):
                 high, low = _two_sum(d[t + 1, j], -s[t + 1, j])
                 later = p[t + 1, j]

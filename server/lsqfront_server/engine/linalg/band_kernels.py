@@ -3,7 +3,8 @@
 `band` is a tuple of `order` zeros: its length is part of its type, so the inner loops unroll.
 `stencils` has D's entries for each row, or once for all. Every array but the data has `order`
 rows of zeros at each end, which spares the loops their edge cases. Row i of `factor` holds
-L[i, i − order : i], and then 1 / pivot.
+L[i, i − order : i], and then 1 / pivot. Each recurrence keeps its latest value in a variable,
+since reading it back from memory would take longer than the arithmetic.
 """
 
 from __future__ import annotations
@@ -53,6 +54,7 @@ def factor_and_solve(
     order, size = len(band), len(samples)
     slope = 1.0 / size
     gram = np.empty(order + 1)
+    inverse = latest = latest_probe = 0.0
     for start in range(size):
         i = start + order
         if len(stencils) > 1 or start <= order or i >= size:
@@ -68,23 +70,26 @@ def factor_and_solve(
             factor[i, k] = entry
         for k in range(order):
             entry = factor[i, k]
-            multiplier = entry * factor[start + k, order]
+            is_latest = k == order - 1
+            multiplier = entry * (inverse if is_latest else factor[start + k, order])
             factor[i, k] = multiplier
             pivot -= entry * multiplier
-            value -= multiplier * x[start + k]
-            probed -= multiplier * probe[start + k]
+            value -= multiplier * (latest if is_latest else x[start + k])
+            probed -= multiplier * (latest_probe if is_latest else probe[start + k])
         if not pivot > 0.0:
             return np.inf
-        factor[i, order], x[i], probe[i] = 1.0 / pivot, value, probed
+        inverse, latest, latest_probe = 1.0 / pivot, value, probed
+        factor[i, order], x[i], probe[i] = inverse, value, probed
     condition = 1.0
     for done in range(size):
         row = unsigned(size - 1 - done + order)
         value, probed = x[row] * factor[row, order], probe[row] * factor[row, order]
         for k in range(order):
-            later = row + unsigned(order - k)
-            value -= factor[later, k] * x[later]
-            probed -= factor[later, k] * probe[later]
+            later, is_latest = row + unsigned(order - k), k == order - 1
+            value -= factor[later, k] * (latest if is_latest else x[later])
+            probed -= factor[later, k] * (latest_probe if is_latest else probe[later])
         x[row], probe[row] = value, probed
+        latest, latest_probe = value, probed
         condition = max(condition, abs(probed))
     return condition
 
@@ -108,7 +113,7 @@ def refine(
     The gradient goes through D and then Dᵀ: through DᵀD it would be no better than the factor.
     Both costs take in the step before x is rounded, so they hold where they are tiny.
     """
-    order, size = len(band), len(samples)
+    order, size, latest = len(band), len(samples), 0.0
     for start in range(size):
         i = start + order
         difference, pull = -bends[start] if start < len(bends) else 0.0, 0.0
@@ -119,18 +124,19 @@ def refine(
             pull += _entry(stencils, size, start + k - order, order - k) * rows[start + k]
         value = weights[start] * (samples[start] - x[i]) - stiffness * pull
         for k in range(order):
-            value -= factor[i, k] * step[start + k]
-        step[i] = value
-    misfit = roughness = 0.0
+            value -= factor[i, k] * (latest if k == order - 1 else step[start + k])
+        step[i] = latest = value
+    misfit = roughness = latest = 0.0
     for done in range(size):
         first = unsigned(size - 1 - done)
         row = first + unsigned(order)
         value, difference = step[row] * factor[row, order], rows[row]
         for k in range(order):
             later = row + unsigned(order - k)
-            value -= factor[later, k] * step[later]
-            difference += _entry(stencils, size - order, first, order - k) * step[later]
-        step[row] = value
+            ahead = latest if k == order - 1 else step[later]
+            value -= factor[later, k] * ahead
+            difference += _entry(stencils, size - order, first, order - k) * ahead
+        step[row] = latest = value
         misfit += weights[first] * ((x[row] - samples[first]) + value) ** 2
         roughness += (difference + _entry(stencils, size - order, first, 0) * value) ** 2
         x[row] += value

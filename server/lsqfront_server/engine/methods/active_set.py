@@ -11,7 +11,6 @@ from __future__ import annotations
 import numpy as np
 
 from lsqfront_server.engine.bounded.box import Guess, Optimum, Round
-from lsqfront_server.engine.bounded.columns import is_explicit
 from lsqfront_server.engine.bounded.corners import exact_corner
 from lsqfront_server.engine.bounded.dense_faces import fits_dense
 from lsqfront_server.engine.bounded.faces import Face
@@ -25,9 +24,12 @@ from lsqfront_server.engine.planner import SMALL
 PATIENCE = 3
 QUICK_ORDER = 1500
 """Up to this order, a few dozen dense factors take under a second."""
-MAX_ORDER = 5000
+SPARSE_ORDER, DENSE_ORDER = 2500, 5000
+"""The orders up to which they are the best way left, for a factor that fills in and a dense A."""
+CROWDED = 20
+"""With more entries than this in each column, a factor is likely to fill in."""
 GLANCE = 20
-"""If this many steps of descent meet no bound, the problem may have no active ones."""
+"""If these steps of descent, and a hundredth of those allowed, meet no bound, none may hold."""
 STEPS_BESIDE_A_FACTOR = 500
 STEPS_WITHOUT_A_FACTOR = 10_000
 
@@ -42,32 +44,34 @@ class ActiveSet(BoundedMethod):
 
 
 def _search(round_: Round, goal: Goal) -> Guess | Optimum:
+    """Picks the way to the face. Some ways prove their own answer."""
     model, start = round_.model, goal.start
     if round_.is_structured:
         return stiffen(round_, start)
     is_dense = model.size <= SMALL or model.is_mostly_dense or any(t.is_dense for t in model.terms)
+    is_crowded = sum(part.operator.entries for part in model.parts) > CROWDED * model.size
+    order = DENSE_ORDER if is_dense else SPARSE_ORDER if is_crowded else QUICK_ORDER
+    has_ridge = fits_dense(model, order)
     if model.constraints:
-        if fits_dense(model, MAX_ORDER if is_dense else SMALL):
+        if has_ridge and (is_dense or is_crowded):
             return follow_ridge(round_, start)
         return Guess(np.zeros(model.size, np.int8) if start is None else round_.sides(start))
     if not (is_dense and fits_dense(model, QUICK_ORDER)):
-        found = _descend(round_, goal)
-        if isinstance(found, Optimum) or not fits_dense(
-            model, MAX_ORDER if is_dense else QUICK_ORDER
-        ):
+        fills_in = (is_crowded or model.is_tangled) and not (is_dense and has_ridge)
+        worth = min(model.size, STEPS_WITHOUT_A_FACTOR) if has_ridge else STEPS_WITHOUT_A_FACTOR
+        found = _descend(round_, goal, max(worth * fills_in, STEPS_BESIDE_A_FACTOR))
+        if isinstance(found, Optimum) or not has_ridge:
             return found
     found = follow_ridge(round_, start)
     assert found.x is not None
     return exact_corner(round_, found.x, goal.tol) or found
 
 
-def _descend(round_: Round, goal: Goal) -> Guess | Optimum:
+def _descend(round_: Round, goal: Goal, steps: int) -> Guess | Optimum:
     from lsqfront_server.engine.bounded.descent import Descent
 
-    can_factor = all(map(is_explicit, round_.model.terms))
-    steps = STEPS_BESIDE_A_FACTOR if can_factor else STEPS_WITHOUT_A_FACTOR
     descent = Descent(round_, goal.start, steps)
-    seems_free = not descent.run(1e-4, GLANCE) and not descent.guess.sides.any()
+    seems_free = not descent.run(1e-4, GLANCE + steps // 100) and not descent.guess.sides.any()
     if seems_free and (inside := Face(round_, descent.guess.sides, goal).as_optimum()):
         return inside
     return descent.optimum(goal.tol) or descent.guess

@@ -8,6 +8,7 @@ against a second run along the reversed series.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,8 +20,9 @@ from lsqfront.arrays import Array
 from lsqfront.ops import Identity
 from lsqfront.ops.differences import Differences
 from lsqfront_server.engine.linalg import band_kernels, smoother_kernels
+from lsqfront_server.engine.linalg.products import error_within
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
-from lsqfront_server.engine.model import EPS, Model, Targets, dot
+from lsqfront_server.engine.model import EPS, Model, Targets, dot, norm
 from lsqfront_server.engine.weights import Weights
 
 MAX_CONDITION = 3e13
@@ -41,7 +43,9 @@ class _Samples:
     scale: float
     observed: int
     lightest: float
-    values: WeakKeyDictionary[Targets, Array] = field(default_factory=WeakKeyDictionary)
+    values: WeakKeyDictionary[Targets, tuple[Array, float]] = field(
+        default_factory=WeakKeyDictionary
+    )
 
 
 class Banded(Method):
@@ -64,6 +68,7 @@ class Banded(Method):
         if not 1e-250 < self.stiffest < 1e250:
             raise Unsuited("the spacing of the positions is too extreme; rescale them")
         self._samples: _Samples | None = None
+        self.spare: list[tuple[Array, Array, Array]] = []
 
     def at(self, weights: Weights) -> System:
         tiers = weights.tiers()
@@ -89,6 +94,13 @@ class Banded(Method):
         array[: self.order] = array[-self.order :] = 0.0
         return array
 
+    def work_arrays(self) -> tuple[Array, Array, Array]:
+        """For a factor, a step and Dx. They go back to `spare`: fresh memory costs a solve."""
+        try:
+            return self.spare.pop()
+        except IndexError:
+            return self.padded(self.order + 1), self.padded(), self.padded()
+
     @cached_property
     def spacings(self) -> tuple[Array, Array]:
         """For the series and its reverse. Steps beyond the end only need a sensible size."""
@@ -104,7 +116,7 @@ class Banded(Method):
 
     @property
     def nbytes(self) -> int:
-        return 3 * self.stencils.nbytes + 16 * self.model.size
+        return 3 * self.stencils.nbytes + 8 * (self.order + 5) * self.model.size
 
     def _merged(self, shares: tuple[float, ...]) -> _Samples:
         samples = self._samples
@@ -132,9 +144,9 @@ class _Smoother(System):
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         rough = targets.terms[self.method.rough]
         bends = np.zeros(0) if rough is None else rough.copy()
-        values = self._values(targets)
+        values, size = self._values(targets)
         with np.errstate(all="ignore"):
-            found = self._by_factor(values, bends, goal)
+            found = self._by_factor(values, size, bends, goal)
             if found is None or not found[1] <= goal.tol:
                 other = self._by_states(values, bends)
                 found = other if found is None or not found[1] <= other[1] else found
@@ -178,38 +190,37 @@ class _Smoother(System):
         # Below the least stiffness, the freedom is in proportion to the weight.
         return change / COMPLEX_STEP * min(1.0, self.stiffness / self.least_stiffness)
 
-    def _values(self, targets: Targets) -> Array:
-        """The weighted mean of the identity terms' targets, and zero in the gaps."""
+    def _values(self, targets: Targets) -> tuple[Array, float]:
+        """The weighted mean of the identity terms' targets, and its size under the weights."""
         samples = self.samples
-        if (values := samples.values.get(targets)) is None:
+        if targets not in samples.values:
             values = np.zeros(self.model.size)
             for portion, target in zip(self._portions, targets.terms, strict=True):
                 if portion is not None and target is not None:
                     values += portion * target
-            samples.values[targets] = values
-        return values
+            size = norm(samples.weights * values)
+            samples.values[targets] = values, size
+        return samples.values[targets]
 
     @cached_property
-    def _portions(self) -> list[Array | None]:
+    def _portions(self) -> Sequence[Array | None]:
         """Each term's part in each sample's weight."""
         samples = self.samples
+        if np.count_nonzero(samples.shares) == 1:
+            return [samples.weights > 0 if share else None for share in samples.shares]
         total = samples.scale * np.where(samples.weights > 0, samples.weights, 1.0)
-        return [
-            share * (1.0 if term.row_weights is None else term.row_weights) / total
-            if share
-            else None
-            for share, term in zip(samples.shares, self.model.terms, strict=True)
-        ]
+        pairs = zip(samples.shares, self.model.terms, strict=True)
+        return [term.weigh(share / total) if share else None for share, term in pairs]
 
     def _by_factor(
-        self, values: Array, bends: Array, goal: Goal
+        self, values: Array, size: float, bends: Array, goal: Goal
     ) -> tuple[Array, float, float, float] | None:
         """x, its error, misfit and roughness; None where the factor cannot be trusted."""
         method, order = self.method, self.method.order
         stiffness = max(self.stiffness, NEGLIGIBLE * self.least_stiffness)
         if stiffness * method.stiffest > MAX_CONDITION:
             return None
-        factor, x, step, rows = method.padded(order + 1), *(method.padded() for _ in range(3))
+        x, (factor, step, rows) = method.padded(), method.work_arrays()
         shared = (stiffness, self.samples.weights, values, factor, x, step)
         condition = band_kernels.factor_and_solve(method.band, method.stencils, *shared)
         if not condition <= MAX_CONDITION:
@@ -226,8 +237,8 @@ class _Smoother(System):
             if left <= wanted:
                 break
         # Rounding is in proportion to the data, which may be far larger than x or a block of it.
-        np.multiply(self.samples.weights, values, out=rows[inside])
-        rounding = floor * max(1.0, self.model.relative_error(rows[inside], x[inside]))
+        rounding = floor * max(1.0, error_within(self.model, size, x[inside]))
+        method.spare.append((factor, step, rows))
         return x[inside], left + rounding, misfit, roughness
 
     def _by_states(self, values: Array, bends: Array) -> tuple[Array, float, float, float]:
