@@ -140,8 +140,8 @@ class _Pencil:
 
     def rounding(self, u: Array) -> float:
         """The error that x takes from the rounding of Aᵀu, which the residual of u cannot show."""
-        crossings = self._fit.strength * self._fit.core.entries / self._gains.size
-        noise = EPS * norm(u) * math.sqrt(crossings / self._fit.observed_rows)
+        crossings = self._fit.factor**2 * self._fit.core.entries / self._gains.size
+        noise = 10 * EPS * norm(self.roots * u) * math.sqrt(crossings / self._fit.observed_rows)
         return self.reach * noise * math.sqrt(self._gains.sum())
 
     def forward(self, x: Array) -> Array:
