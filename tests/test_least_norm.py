@@ -154,3 +154,15 @@ def test_a_few_repeats_among_uneven_columns_are_removed_explicitly(local, transp
     assert (solution.method, solution.rank) == ("cgls", 1500)
     assert solution.iterations < 100
     assert np.linalg.norm(solution.x - x) <= solution.error * np.linalg.norm(x)
+
+
+@pytest.mark.parametrize(
+    ("A", "method"), [(integers(9, 60, 250), "least-norm"), (scattered(1200, 4000), "cgls")]
+)
+def test_a_wide_fit_with_a_constraint_meets_every_row(local, A, method):
+    total = np.ones((1, A.shape[1]))
+    x = A.T @ noise(A.shape[0]) + 3 * total[0]
+    solution = local.solve(fit(A, A @ x, total=lf.Equality(total, total @ x)))
+    assert (solution.method, solution.rank) == (method, A.shape[0] + 1)
+    assert_close(solution.x, x, 1e-7)
+    assert not solution.multipliers["total"].any()

@@ -91,8 +91,11 @@ class Case:
         )
 
     @property
-    def has_sparse_constraints(self) -> bool:
-        return bool(self.model.constraints) and not self.model.is_mostly_dense
+    def suits_kkt(self) -> bool:
+        """Whether there are sparse constraints, and rows enough to fix x."""
+        model = self.model
+        is_tall = sum(part.rows for part in model.parts) >= model.size
+        return bool(model.constraints) and is_tall and not model.is_mostly_dense
 
     @property
     def has_tangled_constraints(self) -> bool:
@@ -161,7 +164,7 @@ ROUTES = (
     # General factors, from the quickest to the sturdiest.
     Route("least-norm", "LeastNorm", lambda c: c.ignores_constants),
     Route("cholesky", "Cholesky", lambda c: c.can_factor),
-    Route("least-norm", "LeastNorm", lambda c: c.can_factor and not c.has_sparse_constraints),
+    Route("least-norm", "LeastNorm", lambda c: c.can_factor and not c.suits_kkt),
     Route("dense", "Dense", lambda c: c.fills_in),
     Route("qr", "SparseQR", lambda c: c.can_factor and c.is_tangled()),
     Route("kkt", "KKT", lambda c: c.can_factor and not c.is_full),

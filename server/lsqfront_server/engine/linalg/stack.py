@@ -1,6 +1,7 @@
 """A problem restated as y = B⁺b, for one matrix B of any shape and rank.
 
-B is the weighted terms, stacked. Where diagonal terms only choose among the x with Cx = d, it is C.
+B is the weighted terms, stacked. Constraints may join them where all the rows are independent, as
+every row then holds exactly. Where diagonal terms only choose among the x with Cx = d, B is C.
 Methods work with the Gram matrix of B's shorter side, which is nonsingular if B is merely wide.
 """
 
@@ -24,8 +25,9 @@ from lsqfront_server.engine.weights import Weights
 
 
 def require_stackable(model: Model) -> None:
-    if model.constraints and any(term.curvature is None for term in model.terms):
-        raise Unsuited("it takes constraints only beside diagonal terms")
+    is_wide = sum(part.rows for part in model.parts) < model.size
+    if model.constraints and not (is_wide or _is_projection(model)):
+        raise Unsuited("it takes constraints only beside diagonal terms, or few rows")
     if 32 * sum(part.operator.entries for part in model.parts) > model.memory_bytes:
         raise Unsuited("the matrices are too large to store")
 
@@ -46,6 +48,10 @@ class Stack:
         self._tie_breakers = [index for tier in later for index in np.flatnonzero(tier)]
         if not self._used or not all(model.terms[k].ridge_weight for k in self._tie_breakers):
             raise Unsuited("it cannot find this limit of the weights")
+        self.is_projection = _is_projection(model)
+        self._stacked_terms = [] if self.is_projection else self._used
+        self._parts = [*model.constraints, *(model.terms[k] for k in self._stacked_terms)]
+        self._constraint_ends = np.cumsum([0, *(part.rows for part in model.constraints)])
         self._roots, self._units = self._scales(weights)
         """What the rows and columns are multiplied by. x is `_units` times y."""
         try:
@@ -59,7 +65,9 @@ class Stack:
         if not self._columns.all():
             matrix = matrix[:, self._columns]
         self.is_wide = matrix.shape[0] < matrix.shape[1]
-        if model.constraints and not (self.is_wide and self._rows.all()):
+        if model.constraints and not (
+            self.is_wide and self._rows[: self._constraint_ends[-1]].all()
+        ):
             raise Unsuited("the constraints are dependent, or leave no choice")
         self.tall: Sparse = matrix
         """Dense or CSR."""
@@ -86,10 +94,10 @@ class Stack:
         model, origin = self.model, np.zeros(self.model.size)
         if any(np.any(targets.terms[index]) for index in self._tie_breakers):
             raise Unsuited("a term that breaks ties has a right-hand side")
-        given = [(model.terms[index], targets.terms[index]) for index in self._used]
-        if model.constraints:
+        sides = [*targets.constraints, *(targets.terms[index] for index in self._stacked_terms)]
+        given = zip(self._parts, sides, strict=True)
+        if self.is_projection:
             origin = model.descent(self._weights, targets, origin)[0] * self._units**2
-            given = list(zip(model.constraints, targets.constraints, strict=True))
             pieces = [-part.misfit(origin, d) for part, d in given]
         else:
             pieces = [np.zeros(part.rows) if b is None else b for part, b in given]
@@ -102,9 +110,10 @@ class Stack:
         bound = length * found.bound + 4 * NULL * found.condition * norm(origin / self._units)
         error = error_within(self.model, bound, x, self._units * self._columns)
         answer = Answer(x, max(error, EPS), iterations=found.iterations)
-        if self.model.constraints and found.u is not None:
-            cuts = np.cumsum([part.rows for part in self.model.constraints])[:-1]
-            answer.multipliers = tuple(np.split(-length * self._roots * found.u, cuts))
+        forces = np.zeros(self._constraint_ends[-1])
+        if self.is_projection and found.u is not None:
+            forces = -length * self._roots * found.u
+        answer.multipliers = tuple(np.split(forces, self._constraint_ends[1:])[:-1])
         return answer
 
     def on_unknowns(self, inverse: Callable[[Array], Array], pulls: Array) -> Array:
@@ -126,13 +135,16 @@ class Stack:
             self.weight = float(shares.max(initial=1e-300))
             """BᵀB is Σ λAᵀWA over this."""
             return np.sqrt(shares / self.weight), np.ones(model.size)
+        if not self.is_projection:
+            observed_rows = [part.weight_diagonal() > 0 for part in self._parts]
+            return 1.0 * np.concatenate(observed_rows), np.ones(model.size)
         curvature = np.sum([weight * term.curvature for weight, term in used], axis=0)
         if math.inf in weights.values or not 1e-100 < curvature.min() <= curvature.max() < 1e100:
             raise Unsuited("beside constraints, it needs a moderate weight on every unknown")
-        return np.ones(sum(part.rows for part in model.constraints)), curvature**-0.5
+        return np.ones(self._constraint_ends[-1]), curvature**-0.5
 
     def _stacked(self) -> Array | Sparse:
-        parts = self.model.constraints or [self.model.terms[index] for index in self._used]
+        parts = self._parts
         is_dense = 10 * sum(part.rows for part in parts if part.is_dense) >= self._roots.size
         blocks = [part.dense() if is_dense else part.matrix for part in parts]
         if len(blocks) == 1:
@@ -162,7 +174,7 @@ class StackSystem(System):
 
     @property
     def rank(self) -> int | None:
-        if self.stack.model.constraints:
+        if self.stack.is_projection:
             return self.stack.model.size
         return None if self.nullity is None else self.stack.size - self.nullity
 
@@ -195,6 +207,10 @@ def rounding_bound(peak: float, smallest: float, y: float, misfit: float) -> flo
     From the longest column, the least singular value that is not zero, ‖y‖ and ‖By − b‖.
     """
     return 4 * NULL * (1 + peak * (y + misfit / smallest)) / smallest
+
+
+def _is_projection(model: Model) -> bool:
+    return bool(model.constraints) and all(term.curvature is not None for term in model.terms)
 
 
 def _scaled(matrix: Array | Sparse, rows: Array, columns: Array) -> Array | Sparse:

@@ -36,8 +36,8 @@ SHIFT = 256 * EPS
 """Relative to the norm of TᵀT."""
 DENSE_UP_TO = 1000
 """A dense factor of this size is cheap, and gives the rank."""
-WORTH_ITERATING = 100
-"""A factor that costs this many iterations, as on a 3-D mesh, waits until they have been tried."""
+WORTH_ITERATING, ITERATED_FROM = 100, 5000
+"""A factor of this cost in iterations and this size, as on a 3-D mesh, waits until they fail."""
 
 
 class LeastNorm(Method):
@@ -54,7 +54,8 @@ class LeastNorm(Method):
             analysis = Analysis(gram) if sp.issparse(gram) else None
             if analysis is not None:
                 seconds = 3 * budget.DENSE_PRODUCT * analysis.flops  # With its dozen solves.
-                if (steps := seconds / budget.iteration_seconds(self.model)) > WORTH_ITERATING:
+                steps = seconds / budget.iteration_seconds(self.model)
+                if steps > WORTH_ITERATING and stack.size > ITERATED_FROM:
                     with suppress(Unsuited):
                         return Iterated(stack, min(int(steps), budget.iteration_limit(self.model)))
                 analysis.require_fit(self.model.memory_bytes)
