@@ -64,15 +64,20 @@ def trial_iterations(model: Model, is_sweep: bool) -> float:
     return max(seconds / iteration_seconds(model) / (6 if is_sweep else 3), SHORTEST_TRIAL)
 
 
-def can_factor(model: Model) -> bool:
-    """Not with a wide blur or a projection on a large image, which would take minutes."""
-    is_wide = any(
+def spreads_widely(model: Model) -> bool:
+    """Whether a wide blur or a projection on a grid makes any sparse factor nearly full."""
+    return any(
         isinstance(op, Convolution | Rays)
         and op.entries > 30 * model.size
         and max(op.grid) < model.size
         for op in model.operators()
     )
-    return not is_wide or model.size <= 20_000 or _factor_costs(model)[0] < QUICK_FACTOR
+
+
+def can_factor(model: Model) -> bool:
+    """Not if it `spreads_widely` on a large image, which would take minutes."""
+    is_large = model.size > 20_000 and spreads_widely(model)
+    return not is_large or _factor_costs(model)[0] < QUICK_FACTOR
 
 
 def _factor_costs(model: Model) -> tuple[float, float]:
