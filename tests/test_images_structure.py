@@ -79,7 +79,7 @@ def test_constraints_stay_on_multigrid(local, shape, kind):
         x, z = constrained(image, known, point.weights["smooth"], matrix, sides)
         assert point.method == "multigrid"
         assert_vouched_for(point, x)
-        assert error(point.multipliers["c"], z) < 1e-4
+        assert error(point.multipliers["c"], z) < 1e-7
 
 
 def test_pinned_pixels_are_exact_and_outrank_the_fit_in_a_limit(local):
@@ -203,4 +203,4 @@ def test_row_and_column_sums_have_one_redundant_row(local):
     x, z = constrained(image, known, 1, matrix[1:], sides[1:])
     assert solution.method == "multigrid"
     assert_vouched_for(solution, x)
-    assert error(matrix.T @ solution.multipliers["c"], matrix[1:].T @ z) < 1e-6
+    assert error(matrix.T @ solution.multipliers["c"], matrix[1:].T @ z) < 1e-7

@@ -1,6 +1,6 @@
-"""Solves (pull + drag + L) x = pull · b on a grid, with a cosine transform on all axes but one.
+"""Minimises fit_weight‖x − b‖² + ‖Dx‖² + size_weight‖x‖², transforming all axes but one.
 
-Transforming the other axes leaves a tridiagonal system for each of their waves, and eliminating
+A cosine transform leaves a tridiagonal system for each wave of the other axes, and eliminating
 those side by side is quicker than a transform (Hockney, J. ACM 12, 1965). The same pass yields
 the costs and the residual.
 """
@@ -34,17 +34,18 @@ class Denoiser:
         self._bends = GridDifferences((1, *turned.shape[1:])).spectrum().ravel()
         self._data_norm = math.sqrt(np.einsum("ij,ij", self._data, self._data))
 
-    def solve(self, pull: float, drag: float) -> Filtered:
+    def solve(self, fit_weight: float, size_weight: float) -> Filtered:
         length, count = self._data.shape
         waves = np.empty((length, count))
         edges = np.linspace(0, count, min(THREADS, -(-count // 16)) + 1).astype(int).tolist()
-        parts = over_ranges(_eliminate, edges, self._data, self._bends, pull, drag, waves)
+        parts = over_ranges(
+            _eliminate, edges, self._data, self._bends, fit_weight, size_weight, waves
+        )
         fit, roughness, size, residual = np.sum(parts, axis=0).tolist()
-        if not 1e-250 < size < math.inf:
-            return Filtered(waves, math.inf, fit, roughness, size)
-        slip = pull / (pull + drag) * (math.sqrt(residual) + 16 * EPS * self._data_norm)
+        mass = fit_weight + size_weight
+        slip = fit_weight / mass * (math.sqrt(residual) + 16 * EPS * self._data_norm)
         # Each cell adds a step to its neighbour, and the roundings carry about this far.
-        carried = 16 + min(length, (pull + drag) ** -0.5)
+        carried = 16 + min(length, mass**-0.5)
         return Filtered(waves, slip + EPS * carried * math.sqrt(size), fit, roughness, size)
 
     def cells(self, waves: Array) -> Array:
@@ -63,9 +64,15 @@ def _eliminated_axis(grid: tuple[int, ...]) -> int:
 
 @summing_kernel
 def _eliminate(
-    first: int, stop: int, data: Array, bends: Array, pull: float, drag: float, x: Array
+    first: int,
+    stop: int,
+    data: Array,
+    bends: Array,
+    fit_weight: float,
+    size_weight: float,
+    x: Array,
 ) -> tuple[float, float, float, float]:
-    """Returns ‖b − x‖², xᵀLx, xᵀx and the squared residual over pull², for a range of waves.
+    """For a range of waves: ‖b − x‖², xᵀLx, xᵀx and ‖residual / fit_weight‖².
 
     The way back finds each step between neighbours first, and the misfit from those steps, so
     that neither cancels at extreme weights.
@@ -81,16 +88,16 @@ def _eliminate(
         for i in range(length):
             b = data[i, start:end]
             for k in range(end - start):
-                mass = masses[i, k] + (own[k] + (pull + drag))
+                mass = masses[i, k] + (own[k] + (fit_weight + size_weight))
                 share = 1 / (mass + 1)
                 masses[i + 1, k] = mass * share
-                pulls[i + 1, k] = (pulls[i, k] + pull * b[k]) * share
+                pulls[i + 1, k] = (pulls[i, k] + fit_weight * b[k]) * share
         x[-1, start:end] = (pulls[length] / masses[length])[: end - start]
         for i in range(length - 1, -1, -1):
             b, here = data[i, start:end], x[i, start:end]
             for k in range(end - start):
                 step = pulls[i, k] - masses[i, k] * here[k]
-                misfit = ((own[k] + drag) * here[k] + (steps[k] - step)) * (1 / pull)
+                misfit = ((own[k] + size_weight) * here[k] + (steps[k] - step)) * (1 / fit_weight)
                 steps[k] = step
                 fit += misfit * misfit
                 roughness += step * step + own[k] * here[k] * here[k]

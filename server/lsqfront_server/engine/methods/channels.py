@@ -77,14 +77,16 @@ class _EachChannel(System):
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         method = self._method
         x = np.empty((method.model.size // method.count, method.count))
-        costs, error, iterations = np.zeros(len(targets.terms)), 0.0, 0
+        costs, error, iterations, message = np.zeros(len(targets.terms)), 0.0, 0, ""
         for channel, own in enumerate(method.targets(targets)):
             driver = method.drivers[channel]
             share = replace(goal, start=method.share(goal.start, channel), needs_x=True)
             answer = driver.solve(self._weights, own, share, many=not goal.polish)
             if answer.x is None:
                 return Answer(None, math.inf, message=answer.message)
+            if not answer.error <= goal.tol:
+                message = f"in channel {channel}"
             x[:, channel] = answer.x
             costs += driver.model.costs(own, answer.x) if answer.costs is None else answer.costs
             error, iterations = float(np.max([error, answer.error])), iterations + answer.iterations
-        return Answer(x.ravel(), error, costs, iterations=iterations)
+        return Answer(x.ravel(), error, costs, iterations=iterations, message=message)

@@ -78,9 +78,9 @@ class CosineTransform(Method):
         return self._data[targets]
 
     def filtered(
-        self, targets: Targets, roles: tuple[int, int], pull: float, drag: float
+        self, targets: Targets, roles: tuple[int, int], fit_weight: float, size_weight: float
     ) -> tuple[Filtered, Callable[[Array], Array]]:
-        """The minimiser of pull · fit + smooth + drag · ‖x‖², and the way from its waves to x."""
+        """The minimiser with the differences at weight 1, and the way from its waves to x."""
         from lsqfront_server.engine.linalg import deconvolving, denoising
 
         fit, smooth = roles
@@ -88,10 +88,12 @@ class CosineTransform(Method):
             if targets not in self._denoisers:
                 image = np.asarray(targets.terms[fit]).reshape(self.grid)
                 self._denoisers[targets] = denoising.Denoiser(image)
-            return self._denoisers[targets].solve(pull, drag), self._denoisers[targets].cells
+            return self._denoisers[targets].solve(fit_weight, size_weight), self._denoisers[
+                targets
+            ].cells
         (data,) = filter(None, self.data(targets))
         spectra = self.spectra[fit], self.spectra[smooth]
-        return deconvolving.deconvolved(data.waves, *spectra, pull, drag), self.cells
+        return deconvolving.deconvolved(data.waves, *spectra, fit_weight, size_weight), self.cells
 
     def cells(self, waves: Array) -> Array:
         """The inverse transform, which may overwrite its input."""
@@ -145,11 +147,15 @@ class _Filter(System):
         if method.model.size <= CHUNK or len(self._tiers) != 1 or roles is None:
             return None
         (weights,), (fit, smooth) = self._tiers, roles
-        pull, stiffness = float(weights[fit]), float(weights[smooth])
-        drag = float(np.delete(weights, roles).sum())
-        if not 1e-100 * (stiffness + drag) < pull < 1e100 * stiffness:
+        fit_weight, stiffness = float(weights[fit]), float(weights[smooth])
+        size_weight = float(np.delete(weights, roles).sum())
+        if not 1e-100 * (stiffness + size_weight) < fit_weight < 1e100 * stiffness:
             return None
-        found, cells = method.filtered(targets, roles, pull / stiffness, drag / stiffness)
+        found, cells = method.filtered(
+            targets, roles, fit_weight / stiffness, size_weight / stiffness
+        )
+        if not 1e-250 < found.size < math.inf:  # The kernels' sums of squares left the range.
+            return None
         costs = np.full(len(terms), found.size)
         costs[fit], costs[smooth] = found.fit, found.roughness
         x = cells(found.waves) if goal.needs_x or method.model.blocks else None

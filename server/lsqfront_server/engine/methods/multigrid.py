@@ -9,29 +9,33 @@ constant in x. A few further constraints may involve any cells.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import GridDifferences, Identity
-from lsqfront_server.engine.linalg.cg import EigenvalueMemory
-from lsqfront_server.engine.linalg.multigrid.field import Equation, Field, Sums, merged, overlaid
-from lsqfront_server.engine.linalg.multigrid.layout import GridLayout
-from lsqfront_server.engine.linalg.multigrid.reading import (
-    GridConstraints,
+from lsqfront_server.engine.linalg.cg import EigenvalueMemory, Outcome
+from lsqfront_server.engine.linalg.multigrid.constraints import GridConstraints
+from lsqfront_server.engine.linalg.multigrid.field import (
+    Equation,
+    Field,
+    Sums,
     acts_on_single_cells,
     field_of,
+    merged,
+    overlaid,
 )
-from lsqfront_server.engine.linalg.multigrid.solver import GridSolver
+from lsqfront_server.engine.linalg.multigrid.layout import GridLayout
+from lsqfront_server.engine.linalg.multigrid.solver import Found, GridSolver, Solve
+from lsqfront_server.engine.linalg.products import error_within
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
 from lsqfront_server.engine.weights import Weights
 
 BYTES_PER_CELL = 200
-MULTIPLIER_SLACK = 1e3
-"""Multipliers may be this many times less accurate than x."""
+MULTIPLIER_SLACK = 10
+"""Each constraint's multipliers are within this many times `tol`, wherever x's error lies."""
 
 
 class Multigrid(Method):
@@ -73,17 +77,35 @@ class _GridSystem(System):
         self._method, self._weights = method, weights
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
+        method, constraints = self._method, self._method.constraints
+        if self._reports_multipliers(goal) and self._is_rigid and not constraints.only_row_sum:
+            raise Unsuited("it cannot find the multipliers at an infinite weight")
         posed = self._posed(targets)
-        answer = self._solved(posed, targets, goal)
-        stricter = self._strictness(answer, targets)
-        if answer.error <= goal.tol < stricter * answer.error:
-            tol = max(0.9 * goal.tol / stricter, 100 * EPS)
-            closer = self._solved(posed, targets, replace(goal, tol=tol, start=answer.x))
-            closer.iterations += answer.iterations
-            answer = closer if closer.error < answer.error else answer
-            stricter = self._strictness(answer, targets)
-        answer.error *= stricter
+        if not isinstance(posed, Equation):
+            if constraints.rows.size:
+                raise Unsuited("no cell is left for the differences to move")
+            x = method.layout.flatten(np.full(method.layout.shape, posed))
+            return self._answer(Found(Outcome(x, 64 * EPS, None, 0, False)), targets, goal)
+
+        with method.solver.prepared(posed, constraints.rows, constraints.sides(targets)) as solve:
+            found = self._found(solve, goal.start, goal.tol)
+            answer, x_error = self._answer(found, targets, goal), found.outcome.error
+            if x_error <= goal.tol < answer.error:
+                # A small block or a multiplier needs all of x to be closer.
+                tol = max(0.7 * goal.tol * x_error / answer.error, 100 * EPS)
+                closer = self._answer(self._found(solve, answer.x, tol), targets, goal)
+                closer.iterations += answer.iterations
+                return closer if closer.error < answer.error else answer
+        if found.sums is not None and not method.model.constraints:
+            answer.costs = self._costs(found.sums, posed.field, targets, found.outcome.x)
         return answer
+
+    @property
+    def _is_rigid(self) -> bool:
+        return self._weights.values[self._method.smooth] == math.inf
+
+    def _reports_multipliers(self, goal: Goal) -> bool:
+        return goal.needs_x and any(c.reports_multipliers for c in self._method.model.constraints)
 
     def _posed(self, targets: Targets) -> Equation | Array | float:
         """The equation, or x itself where that is a weighted mean of the data."""
@@ -132,64 +154,59 @@ class _GridSystem(System):
         source = None if slopes is None else method.model.terms[method.smooth].pull_back(slopes)
         return method.layout.spread(source) if source is not None and source.any() else None
 
-    def _solved(self, posed: Equation | Array | float, targets: Targets, goal: Goal) -> Answer:
-        method, layout, constraints = self._method, self._method.layout, self._method.constraints
-        forces, sums = np.zeros(0), None
-        if not isinstance(posed, Equation):
-            if constraints.rows.size:
-                raise Unsuited("no cell is left for the differences to move")
-            x = layout.flatten(np.full(layout.shape, posed))
-            return self._constrained(Answer(x, 64 * EPS), targets, forces)
-        smallest = method.eigenvalues.recall(self._weights.values) or _assumed_eigenvalue(layout)
-        if constraints.rows.size:
-            rows = constraints.rows, constraints.sides(targets)
-            outcome, forces = method.solver.solve_bordered(
-                posed, rows, goal.start, goal.tol, smallest
-            )
-        else:
-            outcome, sums = method.solver.solve(posed, goal.start, goal.tol, smallest)
-        if outcome.iterations and outcome.error <= goal.tol:
-            method.eigenvalues.record(self._weights.values, outcome.smallest)
-        answer = Answer(
-            outcome.x,
-            outcome.error,
-            iterations=outcome.iterations,
-            out_of_iterations=outcome.out_of_iterations,
-        )
-        if sums is not None and not method.model.constraints:
-            answer.costs = self._costs(sums, posed.field, targets, outcome.x)
-        return self._constrained(answer, targets, forces)
+    def _found(self, solve: Solve, start: Array | None, tol: float) -> Found:
+        method, weights = self._method, self._weights.values
+        smallest = method.eigenvalues.recall(weights) or _assumed_eigenvalue(method.layout)
+        found = solve(start, tol, smallest)
+        if found.outcome.iterations and found.outcome.error <= tol:
+            method.eigenvalues.record(weights, found.outcome.smallest)
+        return found
 
-    def _constrained(self, answer: Answer, targets: Targets, forces: Array) -> Answer:
-        """Makes the pins exact, and adds the multipliers, which have no limit at infinite λ."""
-        method, weights = self._method, self._weights.array
-        if method.model.constraints and answer.x is not None:
-            answer.x = method.constraints.with_pins(answer.x, targets)
-            if (stiffness := weights[method.smooth]) < math.inf:
-                finite = np.where(np.isinf(weights), 0.0, weights)
-                gradient, answer.costs = method.model.descent(finite, targets, answer.x)
-                answer.multipliers = method.constraints.multipliers(gradient, stiffness * forces)
+    def _answer(self, found: Found, targets: Targets, goal: Goal) -> Answer:
+        """With exact pins, and the error of x, its worst block or its multipliers."""
+        model, outcome = self._method.model, found.outcome
+        x = self._method.constraints.with_pins(outcome.x, targets)
+        answer = Answer(x, outcome.error, iterations=outcome.iterations)
+        answer.out_of_iterations = outcome.out_of_iterations
+        wants_multipliers = self._reports_multipliers(goal)
+        if not (model.blocks or wants_multipliers) or not outcome.error < math.inf:
+            return answer
+        distance = outcome.error * norm(x)
+        answer.error = max(answer.error, error_within(model, distance, x))
+        if wants_multipliers:
+            answer.multipliers, sensitivities, answer.costs = self._multipliers(found, targets, x)
+            for part, z, gain in zip(
+                model.constraints, answer.multipliers, sensitivities.tolist(), strict=True
+            ):
+                doubt, size = gain * distance / MULTIPLIER_SLACK, norm(z)
+                if part.reports_multipliers and not doubt <= answer.error * size < math.inf:
+                    answer.error = doubt / size if 0 < size < math.inf else math.inf
+                    answer.message = f"in the multipliers of {part.name!r}"
         return answer
 
-    def _strictness(self, answer: Answer, targets: Targets) -> float:
-        """How much smaller the error of all x must be, for the blocks and multipliers."""
-        method, model, weights = self._method, self._method.model, self._weights.values
-        if answer.x is None or not (model.blocks or model.constraints):
-            return 1.0
-        size = norm(answer.x)
-        blocks = [norm(answer.x[block]) for block in model.blocks if block.stop > block.start]
-        factor = size / max(min(blocks, default=size), EPS * size) if size else 1.0
-        if answer.multipliers and size:
-            # A multiplier is λ times differences of x, which a heavy λ leaves tiny beside x.
-            pull = sum(
-                weight * method.field(term, targets).total / model.size
-                for term, weight in enumerate(weights)
-                if term != method.smooth and weight
+    @np.errstate(over="ignore", invalid="ignore")  # Either ends as an infinite error.
+    def _multipliers(
+        self, found: Found, targets: Targets, x: Array
+    ) -> tuple[tuple[Array, ...], Array, Array]:
+        """Also how far a unit change in x can move those of each constraint, and the costs."""
+        method, constraints, weights = self._method, self._method.constraints, self._weights.array
+        stiffness, weights[method.smooth] = weights[method.smooth], 0.0
+        sensitivities = constraints.sensitivities(stiffness, stiffness * found.row_stiffness)
+        if (row_sum := constraints.only_row_sum) and np.isfinite(weights).all():
+            # The differences' forces sum to zero, so one row bears all that the others pull.
+            masses = sum(
+                w * method.field(k, targets).weight_norm for k, w in enumerate(weights) if w
             )
-            force = method.constraints.typical_force(answer.multipliers)
-            held = max(pull, force * math.sqrt(model.size) / size) if pull else math.inf
-            factor = max(factor, weights[method.smooth] / held / MULTIPLIER_SLACK)
-        return factor
+            if self._is_rigid or masses / abs(row_sum) < sensitivities.max():
+                pull, costs = method.model.descent(weights, targets, x)
+                rows = [part.rows for part in method.model.constraints]
+                multipliers = tuple(np.full(count, pull.sum() / row_sum) for count in rows)
+                return multipliers, np.array(rows) * masses / abs(row_sum), costs
+        weights[np.isinf(weights)], weights[method.smooth] = 0.0, stiffness
+        pull, costs = method.model.descent(weights, targets, x)
+        if (lacking := constraints.pin_rounding(targets)) is not None:
+            pull -= sum(w * method.gram_product(k, lacking) for k, w in enumerate(weights) if w)
+        return constraints.multipliers(pull, stiffness * found.forces), sensitivities, costs
 
     def _costs(self, sums: Sums, field: Field, targets: Targets, x: Array) -> Array:
         """Takes what it can from the sums of the last residual."""

@@ -41,12 +41,12 @@ class Band:
     def nbytes(self) -> int:
         return self._links.nbytes + self.fill.nbytes + self.masses.nbytes
 
-    def inverse(self, masses: Array, floats: bool = False) -> Callable[[Array], Array]:
-        """All the steps, at these masses. If the grid `floats`, its last cell is held at zero."""
+    def inverse(self, masses: Array, is_adrift: bool = False) -> Callable[[Array], Array]:
+        """All the steps, at these masses. A grid that `is_adrift` has its last cell held at 0."""
         size = self.size
         self.masses[:size] = masses
         self.eliminate(0, size)
-        if floats:
+        if is_adrift:
             self.masses[size - 1] = self.fill[size - 1] = 0
 
         def apply(pull: Array) -> Array:

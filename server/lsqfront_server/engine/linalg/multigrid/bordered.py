@@ -28,9 +28,14 @@ class Bordered:
     """The rows have length 1. Vectors are flat, in the order of the layout."""
 
     def __init__(
-        self, layout: GridLayout, equation: Equation, rows: Sparse, invert: Callable[[Array], Map]
+        self,
+        layout: GridLayout,
+        equation: Equation,
+        rows: Sparse,
+        sides: Array,
+        invert: Callable[[Array], Map],
     ) -> None:
-        self._layout, self._rows, self._columns = layout, rows, rows.T
+        self._layout, self._rows, self._columns, self._sides = layout, rows, rows.T, sides
         with np.errstate(over="ignore"):
             self._masses = np.minimum(equation.scale * equation.field.weights.ravel(), IMMOVABLE)
         self._target = equation.field.target.ravel()
@@ -44,9 +49,10 @@ class Bordered:
         self._stiffness, self._condition = _inverted(np.array([rows @ one for one in each]))
 
     def solve(
-        self, sides: Array, start: Array, tol: float, smallest: float, max_iterations: int
+        self, start: Array | None, tol: float, smallest: float, max_iterations: int
     ) -> Outcome:
         """Its x is `start` itself if that is within `tol`."""
+        start, sides = self._target if start is None else start, self._sides
         feasible = start + self._lift(sides - self._rows @ start)
         feasible += self._lift(sides - self._rows @ feasible)
         iteration = PlainIteration(
@@ -64,8 +70,14 @@ class Bordered:
             outcome.x, outcome.error = start, outcome.error + moved
         return outcome
 
-    def multipliers(self, x: Array) -> Array:
+    def forces(self, x: Array) -> Array:
+        """The rows' multipliers."""
         return self._reactions(self._residual(x))
+
+    @property
+    def row_stiffness(self) -> Array:
+        """How far each of the `forces` can move when x moves by a unit vector."""
+        return np.asarray(np.abs(self._stiffness).sum(axis=1))
 
     def _lift(self, change: Array) -> Array:
         """The smoothest step in x that changes Gx by this much."""
@@ -117,5 +129,5 @@ def _inverted(schur: Array) -> tuple[Array, float]:
 
 
 def _relative(change: Array, x: Array) -> float:
-    size = norm(x)
-    return norm(change) / size if 0 < size < math.inf else math.inf
+    distance, size = norm(change), norm(x)
+    return 0.0 if distance == 0 else distance / size if 0 < size < math.inf else math.inf

@@ -47,11 +47,11 @@ class Cycle:
     def nbytes(self) -> int:
         return self._band.nbytes + sum(array.nbytes for level in self._levels for array in level)
 
-    def coarsen(self, floats: bool = False) -> None:
-        """A grid that `floats` has next to no mass, and its steps are right up to a constant."""
+    def coarsen(self, is_adrift: bool = False) -> None:
+        """A grid that `is_adrift` has next to no mass, and its steps are right up to a constant."""
         for level, coarse, _ in self._visits:
             over_slabs(prepare, level.mass.shape, level, coarse.mass)
-        self._solve_coarsest = self._band.inverse(self._coarsest[0].ravel(), floats)
+        self._solve_coarsest = self._band.inverse(self._coarsest[0].ravel(), is_adrift)
 
     def run(self) -> tuple[float, float]:
         """Sets the finest `step` from its `residual`. Returns residual·step and step·step."""

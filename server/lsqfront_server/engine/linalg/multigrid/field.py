@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lsqfront.arrays import Array, frozen
+from lsqfront.arrays import Array, Sparse, frozen
+from lsqfront.ops import Identity
 from lsqfront_server.engine.linalg.extended import two_product
-from lsqfront_server.engine.model import EPS, norm
+from lsqfront_server.engine.linalg.multigrid.layout import GridLayout
+from lsqfront_server.engine.model import EPS, Part, norm
 
 IMMOVABLE = 1e40
 """A mass that holds its cell to rounding, whatever the neighbours do."""
@@ -28,6 +30,10 @@ class Field:
     def total(self) -> float:
         is_mask = self.weights.dtype == bool
         return float(np.count_nonzero(self.weights) if is_mask else self.weights.sum())
+
+    @cached_property
+    def weight_norm(self) -> float:
+        return norm(self.weights.ravel().astype(float))
 
     @cached_property
     def peak(self) -> float:
@@ -89,6 +95,35 @@ class Sums(NamedTuple):
     fit: float
     roughness: float
     size: float
+
+
+def acts_on_single_cells(term: Part) -> bool:
+    if isinstance(term.operator, Identity):
+        return True
+    if term.operator.entries > term.rows:
+        return False
+    return bool((np.diff(term.matrix.indptr) <= 1).all()) and is_moderate(term.matrix)
+
+
+def is_moderate(matrix: Sparse) -> bool:
+    """Whether the entries can be squared and weighted without leaving the range of floats."""
+    sizes = np.abs(matrix.data[matrix.data != 0])
+    return bool(sizes.min(initial=1.0) > 1e-50 and sizes.max(initial=1.0) < 1e50)
+
+
+def field_of(term: Part, target: Array | None, layout: GridLayout) -> Field:
+    """The field of a term that acts on single cells. Their costs differ by a constant."""
+    weights, size = term.row_weights, term.operator.shape[1]
+    if not isinstance(term.operator, Identity):
+        weights = term.matrix.power(2).T @ term.weight_diagonal()
+        if target is not None:
+            target = term.pull_back(target) / np.where(weights > 0, weights, np.inf)
+    elif target is not None and weights is not None:
+        target = target * (weights > 0)
+    return Field(
+        layout.spread(np.ones(size, bool) if weights is None else weights),
+        layout.spread(np.zeros(size) if target is None else target),
+    )
 
 
 def merged(pairs: list[tuple[Field, float]]) -> tuple[Field, float]:

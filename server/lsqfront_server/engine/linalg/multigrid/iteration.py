@@ -43,9 +43,9 @@ class GridIteration(Iteration):
         self._field, self._scale, self._is_coarsened = field, scale, False
         # With next to no mass, rounding in the residual would swamp the mean of x. The mean then
         # comes from Σw(target − x) = 0, and CG is deflated so as to leave that sum alone.
-        self.floats = equation.mean_mass < 0.01 / max(self._shape) ** 2
-        self._drift = 0.0 if self.floats else equation.source_rounding / equation.mean_mass
-        if self.floats:
+        self._is_adrift = equation.mean_mass < 0.01 / max(self._shape) ** 2
+        self._drift = 0.0 if self._is_adrift else equation.source_rounding / equation.mean_mass
+        if self._is_adrift:
             self._shares = np.zeros_like(self._r)
             np.divide(field.weights, field.total, out=self._unpadded(self._shares))
 
@@ -60,17 +60,17 @@ class GridIteration(Iteration):
             balance, fit, _, size, _ = self._measure()
         self._x_norm = math.sqrt(size)
         self._noise = self._drift / self._unit
-        self._shift = balance / self._field.total if self.floats else 0.0
-        if self.floats:
+        self._shift = balance / self._field.total if self._is_adrift else 0.0
+        if self._is_adrift:
             self._noise = EPS * math.sqrt(fit / self._field.total * self._cells)
             self._r -= (balance * self._scale) * self._shares
         if not self._is_coarsened:
-            self._cycle.coarsen(self.floats)
+            self._cycle.coarsen(self._is_adrift)
             self._is_coarsened = True
 
     def precondition(self) -> tuple[float, float]:
         energy, squares = self._cycle.run()
-        if self.floats:
+        if self._is_adrift:
             self._unpadded(self._z)[...] -= np.einsum("ijk,ijk", self._shares, self._z)
             squares = float(np.einsum("ijk,ijk", self._z, self._z))
         step = math.sqrt(squares)

@@ -28,6 +28,7 @@ class GridLayout:
         longest = int(np.argmax(self._given))
         across = [side for axis, side in enumerate(self._given) if axis != longest]
         self.diagonals = diagonals and len(self._given) > 1
+        self.neighbours = 3 ** len(self._given) - 1 if self.diagonals else 2 * len(self._given)
         reach = math.prod(across) + self.diagonals * (1 + sum(across[1:]))
         self.is_thin = reach <= REACHES[-1]
         if self.is_thin:

@@ -1,10 +1,7 @@
-"""Reads a model's terms and constraints as what they do to the cells of a grid."""
+"""Reads a model's constraints as what they do to the cells of a grid."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,38 +9,15 @@ import scipy.sparse as sp
 from scipy.linalg import cho_solve, lapack
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront.ops import Identity
-from lsqfront_server.engine.linalg.multigrid.field import Field
+from lsqfront_server.engine.linalg.extended import two_product
+from lsqfront_server.engine.linalg.multigrid.field import Field, is_moderate
 from lsqfront_server.engine.linalg.multigrid.layout import GridLayout
 from lsqfront_server.engine.method import Unsuited
-from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
+from lsqfront_server.engine.model import EPS, Model, Targets, norm
 
 FEW_ROWS, MAX_ROWS = 64, 2500
 """A row that involves several cells costs a cycle at each weight. Beyond a few, a factor is
 quicker, unless the rows are long enough to fill it in."""
-
-
-def acts_on_single_cells(term: Part) -> bool:
-    if isinstance(term.operator, Identity):
-        return True
-    if term.operator.entries > term.rows:
-        return False
-    return bool((np.diff(term.matrix.indptr) <= 1).all()) and _is_moderate(term.matrix)
-
-
-def field_of(term: Part, target: Array | None, layout: GridLayout) -> Field:
-    """The field of a term that acts on single cells. Their costs differ by a constant."""
-    weights, size = term.row_weights, term.operator.shape[1]
-    if not isinstance(term.operator, Identity):
-        weights = term.matrix.power(2).T @ term.weight_diagonal()
-        if target is not None:
-            target = term.pull_back(target) / np.where(weights > 0, weights, np.inf)
-    elif target is not None and weights is not None:
-        target = target * (weights > 0)
-    return Field(
-        layout.spread(np.ones(size, bool) if weights is None else weights),
-        layout.spread(np.zeros(size) if target is None else target),
-    )
 
 
 class GridConstraints:
@@ -57,6 +31,8 @@ class GridConstraints:
         self._pins: WeakKeyDictionary[Targets, Field] = WeakKeyDictionary()
         self.rows, self._cells = sp.csr_array((0, model.size)), np.empty(0, int)
         """The independent general rows, in the layout's order, scaled to length 1."""
+        self.only_row_sum = 0.0
+        """The sum of C's entries if it has one row, and otherwise 0."""
         if self._parts:
             self._sort_rows(model)
 
@@ -67,8 +43,10 @@ class GridConstraints:
         self._single, joint = np.flatnonzero(counts == 1), np.flatnonzero(counts != 1)
         if joint.size > FEW_ROWS and joint.size > min(MAX_ROWS, 6 * counts[joint].mean()):
             raise Unsuited("too many of the constraints' rows involve several cells")
-        if not counts.all() or not _is_moderate(matrix):
+        if not counts.all() or not is_moderate(matrix):
             raise Unsuited("the constraints have empty rows, or entries of extreme size")
+        if counts.size == 1 and abs(matrix.sum()) > 1e-3 * abs(matrix).sum():
+            self.only_row_sum = float(matrix.sum())
         self._cells = matrix.indices[matrix.indptr[self._single]]
         self._factors = matrix.data[matrix.indptr[self._single]]
         self._sharers = np.bincount(self._cells)[self._cells]
@@ -96,6 +74,8 @@ class GridConstraints:
 
     def sides(self, targets: Targets) -> Array:
         """The right-hand side of `rows`."""
+        if not self.rows.size:
+            return np.zeros(0)
         sides = self._stacked(targets) / self._lengths
         kept, implied = sides[self._general], sides[self._redundant]
         if (
@@ -106,11 +86,23 @@ class GridConstraints:
 
     def with_pins(self, x: Array, targets: Targets) -> Array:
         """x itself if its pinned cells have their values exactly, or else a copy that has."""
+        if not self._cells.size:
+            return x
         values = self._pinned_values(targets)
         if not np.array_equal(x[self._cells], values):
             x = x.copy()
             x[self._cells] = values
         return x
+
+    def pin_rounding(self, targets: Targets) -> Array | None:
+        """What each cell lacks of its exact pinned value, if any does."""
+        product, lost = two_product(self._factors, self._pinned_values(targets))
+        lacking = (self._stacked(targets)[self._single] - product - lost) / self._factors
+        if not lacking.any():
+            return None
+        cells = np.zeros(self._size)
+        cells[self._cells] = lacking
+        return cells
 
     def multipliers(self, gradient: Array, forces: Array) -> tuple[Array, ...]:
         """For each constraint. `forces` are those of `rows`, and the pins hold what is left."""
@@ -118,12 +110,24 @@ class GridConstraints:
         z[self._general] = forces / self._lengths[self._general]
         left = gradient[self._cells] - self._at_pins @ forces
         z[self._single] = left / (self._factors * self._sharers)
-        return tuple(np.split(z, np.cumsum([part.rows for part in self._parts])[:-1]))
+        return self._by_constraint(z)
 
-    def typical_force(self, multipliers: Sequence[Any]) -> float:
-        """Their root mean square, for rows scaled to length 1."""
-        forces = np.concatenate(multipliers) * self._lengths
-        return norm(forces) / math.sqrt(max(forces.size, 1))
+    def sensitivities(self, stiffness: float, row_stiffness: Array) -> Array:
+        """How far each constraint's `multipliers` can move when x moves by a unit vector.
+
+        A pin feels its neighbours through links of this `stiffness`, and also the general rows.
+        """
+        own, passed_on = np.zeros((2, self._lengths.size))
+        own[self._general] = row_stiffness
+        own[self._single] = stiffness * self._layout.neighbours
+        passed_on[self._single] = abs(self._at_pins) @ row_stiffness
+        pairs = zip(
+            *(self._by_constraint(v / self._lengths) for v in (own, passed_on)), strict=True
+        )
+        return np.array([direct.max(initial=0.0) + norm(passed) for direct, passed in pairs])
+
+    def _by_constraint(self, rows: Array) -> tuple[Array, ...]:
+        return tuple(np.split(rows, np.cumsum([part.rows for part in self._parts])[:-1]))
 
     def _pinned_values(self, targets: Targets) -> Array:
         return np.asarray(self._stacked(targets)[self._single] / self._factors)
@@ -154,9 +158,3 @@ def _independent(rows: Sparse) -> tuple[Array, Array, Array]:
         if norm(left) > 10 * EPS or np.abs(basis.data).min() < 1e-8:
             raise Unsuited("the constraints are nearly dependent")
     return kept, others, recipes
-
-
-def _is_moderate(matrix: Sparse) -> bool:
-    """Whether the entries can be squared and weighted without leaving the range of floats."""
-    sizes = np.abs(matrix.data[matrix.data != 0])
-    return bool(sizes.min(initial=1.0) > 1e-50 and sizes.max(initial=1.0) < 1e50)
