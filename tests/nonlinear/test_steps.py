@@ -6,7 +6,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import lsqfront as lf
-from lsqfront_server.engine.nonlinear.steps import elimination, products, triples
+from lsqfront_server.engine.nonlinear.steps import elimination, iterated, products, triples
 
 SIZES = [12, 240]
 
@@ -144,3 +144,18 @@ def test_a_tall_fit_is_right_whether_or_not_its_columns_are_nearly_parallel(offs
         np.testing.assert_allclose(
             solver.solve(problem).x, [2, 3, 0.5], rtol=1e-3 if offset else 1e-9
         )
+
+
+@pytest.mark.parametrize("converges", [True, False])
+def test_a_random_pattern_takes_a_factor_only_where_iteration_fails(monkeypatch, converges):
+    if converges:
+        monkeypatch.delattr(products, "SparseGram")
+    else:
+        monkeypatch.setattr(iterated, "_MOST_ITERATIONS", 2)
+    rng = np.random.default_rng(0)
+    A = sp.vstack([sp.random_array((5000, 1600), density=0.003, rng=rng), sp.eye_array(1600)])
+    x = rng.uniform(-0.3, 0.3, 1600)
+    data = {"A": A.tocsr(), "y": np.tanh(A @ x)}
+    with lf.local() as solver:
+        solution = solver.solve(lf.NonlinearProblem("tanh(A @ x) - y", {"x": 0 * x}, data=data))
+    assert_allclose(solution.x, x, atol=1e-8)

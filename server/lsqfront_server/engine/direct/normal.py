@@ -19,7 +19,7 @@ from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
 MAX_PASSES = 30
 ACCURATE = 0.01
 """A factor that may leave more than this of an error in a pass has to prove that it converges."""
-_COMPILED_FROM = 40_000
+_COMPILED_FROM = 55_000
 """Sparse entries from which a compiled gradient repays loading it."""
 
 

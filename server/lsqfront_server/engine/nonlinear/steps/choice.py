@@ -6,11 +6,14 @@ import math
 
 import numpy as np
 
+from lsqfront import ops
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg.pattern import has_same_pattern
 from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.model import Model, Part
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.general import GeneralSteps
+from lsqfront_server.engine.nonlinear.steps.iterated import IteratedGram
 from lsqfront_server.engine.nonlinear.steps.linearised import (
     Domain,
     Linearised,
@@ -27,6 +30,7 @@ _FADING = 0.25
 """Large problems have points that belong at infinity, and cannot afford to creep there."""
 _DENSE_SHARE = 0.15
 _AFFORDABLE_SVD = 2e9
+_FULL_FACTOR_UP_TO = 1500
 
 
 class Grams:
@@ -55,8 +59,13 @@ class Grams:
         given = jacobian, products.by_columns(jacobian), self.memory_bytes
         if constraints is not None:
             return products.SparseGram(*given, constraints)
-        gram = elimination.eliminating(*given) or triples.in_triples(*given)
-        return gram or products.SparseGram(*given)
+        if gram := elimination.eliminating(*given):
+            return gram
+
+        def factored() -> Gram:
+            return triples.in_triples(*given) or products.SparseGram(*given)
+
+        return IteratedGram(factored) if _fills_in(jacobian) else factored()
 
 
 class Stepper:
@@ -119,3 +128,10 @@ class Stepper:
         linear = column_norms(jacobian[self._fit_rows :])
         shared = (fit > 0) & (linear > 0)
         return bool(shared.any() and np.median(linear[shared] / fit[shared]) > _LOPSIDED)
+
+
+def _fills_in(jacobian: Sparse) -> bool:
+    size = jacobian.shape[1]
+    return (
+        size > _FULL_FACTOR_UP_TO and Model(size, (Part("fit", ops.Matrix(jacobian)),)).is_tangled
+    )

@@ -50,12 +50,12 @@ class NormalSteps(Linearised):
             shift = shift * self.point.scale**2
             try:
                 inverse = self._gram.factor(shift)
+                change = inverse(-self.point.gradient)
                 break
             except NotDefinite:
                 if damping > 1e-3:
                     raise
                 damping *= 100
-        change = inverse(-self.point.gradient)
         if held is not None:
             change[held] = 0.0
         self._latest = inverse, shift, change
