@@ -28,6 +28,7 @@ from lsqfront.wire.chunks import (
     as_first_field,
     content_hash,
     is_chunk,
+    keep_message_memory,
     loader,
     parse_chunk,
     serialized_chunks,
@@ -68,6 +69,7 @@ class Session:
     """What the requests of one client share."""
 
     def __init__(self, endpoint: Endpoint) -> None:
+        keep_message_memory()
         self.endpoint = endpoint
         self.has_answered = False
         self.closed = False

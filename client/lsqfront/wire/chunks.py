@@ -42,6 +42,12 @@ def content_hash(array: Array) -> str:
     return hashlib.sha256(raw_bytes(array)).hexdigest()
 
 
+def keep_message_memory() -> None:
+    """glibc hands back each message's memory, and faults it in again for the next, until it has
+    once freed a larger block."""
+    np.empty(16 * CHUNK_BYTES, np.uint8)
+
+
 class Parcel:
     """A `Store` that sends small arrays inline while there is room, and sets the rest aside."""
 
@@ -113,8 +119,6 @@ class Assembler:
 
     def expect(self, size: int) -> None:
         """Faults in the memory for an array now, while there is nothing else to do."""
-        # Once it has freed a block this large, glibc stops handing back each chunk's memory.
-        np.empty(16 * CHUNK_BYTES, np.uint8)
         if size not in self._spare:
             self._spare[size] = np.empty(size, np.uint8)
             self._spare[size][::_PAGE_BYTES] = 0
