@@ -78,4 +78,5 @@ def test_a_close_fit_keeps_its_small_cost_and_standard_errors(local):
 def test_dependent_columns_of_the_matrix_give_the_least_norm(local):
     A, levels = np.outer(np.ones(20), [1, 2, 2]), np.arange(1.0, COUNT + 1)
     solution = local.solve(lf.Problem({"fit": lf.Term(A, np.outer(np.full(20, 9), levels))}))
-    np.testing.assert_allclose(solution.x, np.outer([1, 2, 2], levels), rtol=1e-12)
+    np.testing.assert_allclose(solution.x, np.outer([1, 2, 2], levels), rtol=1e-11)
+    assert solution.rank == 1

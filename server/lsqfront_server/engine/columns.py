@@ -61,20 +61,19 @@ class Columns:
         given = [(w, term) for w, term in used if term.sides is not None]
         if not given:
             raise Unsuited("there is no data")
-        pulls = [term.pull if w == 1 else w * term.pull for w, term in given]
-        x = inverse(sum(pulls[1:], pulls[0]))
+        x = inverse(_total([(w, term.pull) for w, term in given]))
         is_blank = np.all([term.is_blank for _, term in given], axis=0)
         random = np.random.default_rng(0)
         for refinements in range(MAX_REFINEMENTS + 1):
             if refinements:
-                x += inverse(sum(w * term.descent(x, term.sides) for w, term in used))
+                x += inverse(_total([(w, term.descent(x, term.sides)) for w, term in used]))
             lengths = np.sqrt(_squares(x))
             if not (is_blank | ((lengths > 1e-100) & (lengths < 1e100))).all():
                 break
             shares = np.where(is_blank, 0.0, 1 / lengths)[:, None]
             mixing = shares * random.standard_normal((len(lengths), MIXTURES))
             mixed = x @ mixing
-            step = inverse(sum(w * term.descent(mixed, term.mixed(mixing)) for w, term in used))
+            step = inverse(_total([(w, t.descent(mixed, t.mixed(mixing))) for w, t in used]))
             error = CAUTION * math.sqrt(_squares(step).mean())
             is_polished = (_squares(step.T) <= POLISHED**2 * _squares(mixed.T)).all()
             if error <= goal.tol and (is_polished or not goal.polish):
@@ -130,6 +129,11 @@ class _Term:
 
     def _weighed(self, rows: Array) -> Array:
         return self._part.weigh(rows.T).T
+
+
+def _total(weighted: list[tuple[float, Array]]) -> Array:
+    first, *others = (columns if w == 1 else w * columns for w, columns in weighted)
+    return sum(others, first)
 
 
 def _products(left: Array, right: Array) -> Array:

@@ -9,7 +9,6 @@ from functools import cached_property
 from itertools import zip_longest
 
 import numpy as np
-import scipy.linalg
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
@@ -38,7 +37,7 @@ class LinearSession:
         self.lowered = Lowered(problem, memory_bytes)
         self.model = self.lowered.model
         self.driver = Driver(self.model)
-        self._x_shape, columns = problem.x_shape, problem.columns
+        columns = problem.columns
         self._blocks = {
             name: Block(block.start * columns, (*block.shape, columns)) if columns else block
             for name, block in problem.blocks.items()
@@ -78,7 +77,11 @@ class LinearSession:
         answer = answer or self._one_by_one(weights, goal, many, options)
         solution = self._solution(named, answer, goal)
         if options.wants_statistics and solution.status.ok:
-            return self._with_statistics(solution, weights, np.asarray(answer.costs), options)
+            from lsqfront_server.engine.uncertainty import with_statistics
+
+            finite = np.where(np.isinf(weights.array), 0.0, weights.array)
+            costs = finite @ np.asarray(answer.costs)
+            return with_statistics(solution, self.lowered, weights, costs, options)
         return solution
 
     @cached_property
@@ -121,7 +124,7 @@ class LinearSession:
         x = answer.x if goal.needs_x else None
         costs = np.asarray(answer.costs).sum(axis=1).tolist()
         return Solution(
-            x=None if x is None else lowered.restored(x).reshape(self._x_shape),
+            x=None if x is None else lowered.restored(x).reshape(lowered.x_shape),
             status=_status(answer, goal.tol),
             weights={name: named[name] for name in problem.terms},
             costs=dict(zip(problem.terms, costs, strict=True)),
@@ -138,32 +141,6 @@ class LinearSession:
             rank=None if answer.rank is None else int(answer.rank) // lowered.width,
             iterations=int(answer.iterations),
         )
-
-    def _with_statistics(
-        self, solution: Solution, weights: Weights, costs: Array, options: Options
-    ) -> Solution:
-        from lsqfront_server.engine import statistics
-
-        model, is_doubled = self.model, self.lowered.width == 2
-        if options.null_space:
-            basis = statistics.null_space(model, weights)
-            if is_doubled and basis.size:
-                basis = scipy.linalg.orth(basis[::2] + 1j * basis[1::2], rcond=0.1)
-            basis = basis.reshape(self.problem.size, -1)
-            solution = replace(solution, null_space=basis, rank=len(basis) - basis.shape[1])
-        if options.covariance is not None:
-            pairs = self.lowered.width * options.covariance
-            entries = statistics.covariance(model, weights, pairs)
-            if is_doubled:
-                below = pairs + np.array([1, 0])
-                entries = entries + 1j * statistics.covariance(model, weights, below)
-            solution = replace(solution, covariance=entries)
-        if options.standard_errors:
-            finite = np.where(np.isinf(weights.array), 0.0, weights.array)
-            at_unit_cost = statistics.standard_errors(model, weights, 1.0)
-            errors = self.lowered.restored(np.outer(at_unit_cost, np.sqrt(finite @ costs)))
-            solution = replace(solution, standard_errors=np.abs(errors).reshape(self._x_shape))
-        return solution
 
 
 def _side_by_side(vectors: Sequence[Array | None]) -> Array | None:

@@ -27,6 +27,7 @@ class Lowered:
         operators = [term.A for term in terms.values()] + [c.C for c in constraints.values()]
         self._is_complex = problem.is_complex
         self._columns = problem.columns
+        self.x_shape = problem.x_shape
         self.width = 2 if any(operator.is_complex for operator in operators) else 1
         """How many of the model's rows and unknowns stand for one of the problem's."""
         bounds = problem.bounds

@@ -2,29 +2,62 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from importlib import import_module
 
 import numpy as np
+import scipy.sparse as sp
 
-from lsqfront import models
-from lsqfront.problem import Problem
-from lsqfront.requests import Axis, Options, Request, SweepRequest
+from lsqfront import models, ops
+from lsqfront.arrays import Array
+from lsqfront.problem import Problem, Term
+from lsqfront.requests import Axis, Options, Request, SolveRequest, SweepRequest
 from lsqfront_server.engine.nonlinear import warm_up as nonlinear
 
 
 def samples() -> Iterator[Request]:
-    image = np.arange(289.0).reshape(17, 17)
-    inpainting = models.restore_image(image, image % 3 == 0)
-    yield _sweep(inpainting, "multigrid")
-    yield _sweep(inpainting, "cholesky")
-    yield _sweep(models.restore_image(image), "dct")
-    yield _sweep(models.restore_image(np.eye(320)), "cholesky")
-    yield _sweep(models.smooth(np.sqrt(image.ravel())), "banded")
-    import_module("lsqfront_server.engine.linalg.product_kernels")  # Only big problems run them.
-    yield _sweep(models.tomography(image[:9], np.arange(9) * 20, image.shape), "cg")
+    yield _sweep(_gappy(320, 320))
+    yield _sweep(_as_matrices(_gappy(150, 150)))
+    yield _sweep(models.restore_image(_ripples(260, 260)))
+    yield _sweep(models.smooth(_ripples(300)))
+    yield _sweep(models.restore_image(_ripples(260, 260), psf=[[1, 2, 1]]))
+    yield _sweep(models.restore_image(_ripples(230, 230), psf=[[0.1, 0.2, 0.7]]), "cg")
+    scan = models.tomography(_ripples(60, 72), np.arange(60) * 3, (72, 72))
+    yield SolveRequest(scan, {"smooth": 1e3}, Options(tol=1e-3))
+    yield _sweep(models.smooth(_ripples(12_000)), "cholesky")
+    yield _sweep(models.smooth(_ripples(300, 8)))
+    yield SolveRequest(models.smooth(_ripples(300)), {"smooth": 1e16})
+    yield _sweep(models.hovercraft(np.arange(2, 602), _ripples(600), exact=False), term="miss")
+    yield SolveRequest(_as_matrices(_gappy(20, 20)).extended(bounds=(0, None)))
+    yield from _plain_matrices()
     yield from nonlinear.samples()
+    for thickness in (1, 2, 4, 8, 12):
+        yield _sweep(_gappy(thickness, 230))
 
 
-def _sweep(problem: Problem, method: str) -> Request:
-    return SweepRequest(problem, (Axis("smooth", [1, 2, 3]),), options=Options(method=method))
+def _plain_matrices() -> Iterator[Request]:
+    random = np.random.default_rng(0)
+    scattered = sp.random_array((20_000, 2000), density=3e-3, rng=random)
+    for matrix in scattered, scattered.T, random.standard_normal((1500, 400)):
+        yield SolveRequest(Problem({"fit": Term(matrix, _ripples(matrix.shape[0]))}))
+    edges = ops.GridDifferences((120, 120)).to_sparse()
+    mesh = {"fit": Term(ops.Identity(120**2), _ripples(120**2, 8)), "smooth": Term(edges)}
+    yield SolveRequest(Problem(mesh), options=Options(method="cholesky"))
+
+
+def _ripples(*shape: int) -> Array:
+    return np.asarray(np.sin(np.arange(math.prod(shape)))).reshape(shape)
+
+
+def _gappy(*shape: int) -> Problem:
+    return models.restore_image(_ripples(*shape), _ripples(*shape) < 0.3)
+
+
+def _as_matrices(problem: Problem) -> Problem:
+    terms = problem.terms.items()
+    return Problem({n: Term(t.A.to_sparse(), t.b, t.weight, t.row_weights) for n, t in terms})
+
+
+def _sweep(problem: Problem, method: str | None = None, term: str = "smooth") -> Request:
+    axis = Axis(term, [1, 1.5, 2, 3])
+    return SweepRequest(problem, (axis,), options=Options(tol=1e-6, method=method))

@@ -1,0 +1,40 @@
+"""Adds to a solution the statistics that its request asked for, in the user's own variables."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import scipy.linalg
+
+from lsqfront.arrays import Array
+from lsqfront.requests import Options
+from lsqfront.solution import Solution
+from lsqfront_server.engine import statistics
+from lsqfront_server.engine.lowering import Lowered
+from lsqfront_server.engine.weights import Weights
+
+
+def with_statistics(
+    solution: Solution, lowered: Lowered, weights: Weights, costs: Array, options: Options
+) -> Solution:
+    """`costs` holds the weighted cost of each of the lowered right-hand sides."""
+    model, is_doubled = lowered.model, lowered.width == 2
+    if options.null_space:
+        basis = statistics.null_space(model, weights)
+        if is_doubled and basis.size:
+            basis = scipy.linalg.orth(basis[::2] + 1j * basis[1::2], rcond=0.1)
+        basis = basis.reshape(model.size // lowered.width, -1)
+        solution = replace(solution, null_space=basis, rank=len(basis) - basis.shape[1])
+    if options.covariance is not None:
+        pairs = lowered.width * options.covariance
+        entries = statistics.covariance(model, weights, pairs)
+        if is_doubled:
+            below = pairs + np.array([1, 0])
+            entries = entries + 1j * statistics.covariance(model, weights, below)
+        solution = replace(solution, covariance=entries)
+    if options.standard_errors:
+        at_unit_cost = statistics.standard_errors(model, weights, 1.0)
+        errors = lowered.restored(np.outer(at_unit_cost, np.sqrt(costs)))
+        solution = replace(solution, standard_errors=np.abs(errors).reshape(lowered.x_shape))
+    return solution
