@@ -218,7 +218,7 @@ def blurred_image(side):
     return lf.models.restore_image(noisy, psf=psf).extended(bounds=(0, None))
 
 
-def deblurring(solver, side=256, weight=1e-5):
+def deblurring(solver, side=176, weight=1e-5):
     solver.solve(blurred_image(side // 2), {"smooth": 1.0})
     problem = blurred_image(side)
     seconds, solution = timed(lambda: solver.solve(problem, {"smooth": weight}))

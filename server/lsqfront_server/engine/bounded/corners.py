@@ -14,7 +14,7 @@ import scipy.linalg
 from lsqfront.arrays import Array, frozen
 from lsqfront.ops import Matrix
 from lsqfront_server.engine.bounded.box import Optimum, Round
-from lsqfront_server.engine.bounded.ridge import follow_ridge
+from lsqfront_server.engine.bounded.ridge_path import follow_ridge
 from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.linalg.products import error_within
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm

@@ -9,13 +9,10 @@ from scipy.linalg import lapack, solve_triangular
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.bounded.box import Round
-from lsqfront_server.engine.bounded.columns import per_part
-from lsqfront_server.engine.model import Model, Part
+from lsqfront_server.engine.model import Model
 
 MAX_ENTRIES = 4e6
 """The most entries of a sparse operator that are worth forming."""
-
-_gram = per_part(Part.dense_gram)
 
 
 def fits_dense(model: Model, max_order: int) -> bool:
@@ -58,7 +55,7 @@ class DenseFaces:
         else:
             self._gram = np.zeros((model.size, model.size))
             for weight, term, target in terms:
-                self._gram += weight * _gram(term)
+                self._gram += weight * term.dense_gram()
                 self._q += weight * term.pull_back(target)
             squares = self._gram.diagonal()
         # The penalty on the constraints costs digits that only other rows could miss.

@@ -17,7 +17,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
-from lsqfront_server.engine.bounded import descent_kernels as kernels
+from lsqfront_server.engine.bounded import box_kernels as kernels
 from lsqfront_server.engine.bounded.box import Guess, Optimum, Round
 from lsqfront_server.engine.bounded.columns import per_part
 from lsqfront_server.engine.linalg.cg import CAUTION, probe_smallest

@@ -21,6 +21,7 @@ from lsqfront_server.engine.chain import Chain
 from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.method import Answer, Goal, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
+from lsqfront_server.engine.planner import SMALL
 from lsqfront_server.engine.weights import Weights
 
 STEP_TOL = 1e-4
@@ -57,7 +58,7 @@ class Face:
         self._precision = 8 * min(max(answer.error, EPS), 1.0)
         self.error = self._relative(answer.x, answer.error)
         self.multipliers = within.all_rows(answer.multipliers)
-        if round_.is_structured and not self.pinned.any():  # This spares forming its matrices.
+        if sides.size > SMALL and not self.pinned.any():  # There are no forces to weigh.
             self.force = self.noise = np.zeros(sides.size)
             return
         self.x = within.widened(round_.without_dust(self.x)[within.free])

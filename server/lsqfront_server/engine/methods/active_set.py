@@ -15,7 +15,7 @@ from lsqfront_server.engine.bounded.corners import exact_corner
 from lsqfront_server.engine.bounded.dense_faces import fits_dense
 from lsqfront_server.engine.bounded.faces import Face
 from lsqfront_server.engine.bounded.pivoting import settle
-from lsqfront_server.engine.bounded.ridge import follow_ridge
+from lsqfront_server.engine.bounded.ridge_path import follow_ridge
 from lsqfront_server.engine.bounded.rounds import BoundedMethod
 from lsqfront_server.engine.bounded.springs import stiffen
 from lsqfront_server.engine.method import Goal, Unsuited
