@@ -1,4 +1,4 @@
-"""The multipliers of constrained images, against 250-digit arithmetic."""
+"""Constrained images and their multipliers, against 250-digit arithmetic."""
 
 import math
 
@@ -76,3 +76,16 @@ def test_complex_data_with_no_imaginary_part_stays_on_multigrid(local):
     solution = local.solve(problem, method="multigrid")
     assert not solution.x.imag.any()
     assert_exact(inpainting(MEAN), solution)
+
+
+@pytest.mark.filterwarnings("ignore::lsqfront.SweepWarning")
+def test_rounding_in_the_force_of_a_tie_does_not_move_the_mean_unseen(local):
+    random, shape = np.random.default_rng(0), (21, 2, 3)
+    for weight in np.logspace(9, 10.5, 12):
+        gap = random.uniform(1, 100)
+        tie = lf.Equality(picking([0], 126) - picking([63], 126), gap, multipliers=False)
+        problem = restore_image(random.standard_normal(shape), scattered(shape, 0.5), colour=False)
+        problem = problem.extended(constraints={"tie": tie})
+        (point,) = local.sweep(problem, "smooth", [weight], method="multigrid")
+        x, *_ = exact_solution(problem, point.weights)
+        assert error(point.x.ravel(), x) <= point.error < 1e-3

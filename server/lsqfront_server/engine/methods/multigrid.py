@@ -191,7 +191,7 @@ class _GridSystem(System):
         """Also how far a unit change in x can move those of each constraint, and the costs."""
         method, constraints, weights = self._method, self._method.constraints, self._weights.array
         stiffness, weights[method.smooth] = weights[method.smooth], 0.0
-        sensitivities = constraints.sensitivities(stiffness, stiffness * found.row_stiffness)
+        sensitivities = stiffness * constraints.sensitivities(found.stiffness)
         if (row_sum := constraints.only_row_sum) and np.isfinite(weights).all():
             # The differences' forces sum to zero, so one row bears all that the others pull.
             masses = sum(

@@ -17,7 +17,7 @@ from lsqfront_server.engine.linalg.cg import Map, Outcome, PlainIteration, conju
 from lsqfront_server.engine.linalg.multigrid.field import IMMOVABLE, Equation
 from lsqfront_server.engine.linalg.multigrid.layout import GridLayout
 from lsqfront_server.engine.method import Unsuited
-from lsqfront_server.engine.model import EPS, norm
+from lsqfront_server.engine.model import EPS, dot, norm
 
 MAX_CONDITION = 1e12
 KEEPS_RESPONSES_UP_TO = 16
@@ -41,12 +41,14 @@ class Bordered:
         self._target = equation.field.target.ravel()
         self._source = 0.0 if equation.source is None else equation.source.ravel()
         lifted = self._masses + self._harmless_mass()
-        self._inverse, self._drift = invert(lifted), equation.source_rounding / lifted.mean()
+        self._inverse, self._mean_mass = invert(lifted), float(lifted.mean())
+        self._source_rounding = equation.source_rounding
         count = rows.shape[0]
         responses = (self._inverse(rows[[row]].toarray().ravel()) for row in range(count))
         self._responses = np.array(list(responses)) if count <= KEEPS_RESPONSES_UP_TO else None
         each = responses if self._responses is None else self._responses
-        self._stiffness, self._condition = _inverted(np.array([rows @ one for one in each]))
+        self.stiffness, self._condition = _inverted(np.array([rows @ one for one in each]))
+        """How the rows' forces change with Gx."""
 
     def solve(
         self, start: Array | None, tol: float, smallest: float, max_iterations: int
@@ -64,7 +66,7 @@ class Bordered:
         outcome = conjugate_gradients(iteration, feasible, 0.8 * tol, smallest, max_iterations)
         x = outcome.x
         rounding = 8 * EPS * norm(x) * np.random.default_rng(0).choice([-1, 1], sides.size)
-        slip = self._drift + sum(norm(self._lift(m)) for m in (sides - self._rows @ x, rounding))
+        slip = self._drift(x) + sum(norm(self._lift(m)) for m in (sides - self._rows @ x, rounding))
         outcome.error += _relative(np.array([slip]), x) + EPS * self._condition
         if x is feasible and outcome.error + (moved := _relative(x - start, x)) <= tol:
             outcome.x, outcome.error = start, outcome.error + moved
@@ -74,14 +76,15 @@ class Bordered:
         """The rows' multipliers."""
         return self._reactions(self._residual(x))
 
-    @property
-    def row_stiffness(self) -> Array:
-        """How far each of the `forces` can move when x moves by a unit vector."""
-        return np.asarray(np.abs(self._stiffness).sum(axis=1))
+    def _drift(self, x: Array) -> float:
+        """How far rounding in the source and in Lx can move the mean of x, unseen."""
+        size = norm(x) or 1.0
+        slopes = size * math.sqrt(abs(dot(x / size, self._layout.bends(x)) / size))
+        return (self._source_rounding + 16 * EPS * slopes / math.sqrt(x.size)) / self._mean_mass
 
     def _lift(self, change: Array) -> Array:
         """The smoothest step in x that changes Gx by this much."""
-        forces = self._stiffness @ change
+        forces = self.stiffness @ change
         if self._responses is None:
             return self._inverse(self._columns @ forces)
         return np.asarray(np.einsum("i,ij", forces, self._responses))
@@ -89,8 +92,8 @@ class Bordered:
     def _reactions(self, force: Array) -> Array:
         """How hard each row must push back, for a force to leave Gx as it is."""
         if self._responses is None:
-            return np.asarray(self._stiffness @ (self._rows @ self._inverse(force)))
-        return np.asarray(self._stiffness @ np.einsum("ij,j", self._responses, force))
+            return np.asarray(self.stiffness @ (self._rows @ self._inverse(force)))
+        return np.asarray(self.stiffness @ np.einsum("ij,j", self._responses, force))
 
     def _residual(self, x: Array) -> Array:
         return np.asarray(

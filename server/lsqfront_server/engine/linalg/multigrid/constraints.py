@@ -52,7 +52,10 @@ class GridConstraints:
         self._sharers = np.bincount(self._cells)[self._cells]
         self._lengths = np.sqrt(matrix.power(2).sum(axis=1))
         unit = sp.diags_array(1 / self._lengths[joint]) @ matrix[joint]
-        kept, redundant, self._recipes = _independent(unit)
+        full = unit.toarray() if 10 * unit.nnz > joint.size * model.size else None
+        gram = (unit @ unit.T).toarray() if full is None else full @ full.T
+        kept, redundant, self._recipes = _independent(unit, gram)
+        self._gram = gram[np.ix_(kept, kept)]
         self._general, self._redundant, unit = joint[kept], joint[redundant], unit[kept]
         self._at_pins = unit[:, self._cells].T
         self.rows = unit[:, self._layout.spread(np.arange(model.size)).ravel()]
@@ -112,19 +115,18 @@ class GridConstraints:
         z[self._single] = left / (self._factors * self._sharers)
         return self._by_constraint(z)
 
-    def sensitivities(self, stiffness: float, row_stiffness: Array) -> Array:
-        """How far each constraint's `multipliers` can move when x moves by a unit vector.
+    def sensitivities(self, stiffness: Array) -> Array:
+        """How far a unit change e in x can move each constraint's `multipliers`.
 
-        A pin feels its neighbours through links of this `stiffness`, and also the general rows.
+        The forces of `rows` move by `stiffness @ rows @ e`. The pins feel that, and also their
+        neighbours through links of weight 1.
         """
-        own, passed_on = np.zeros((2, self._lengths.size))
-        own[self._general] = row_stiffness
-        own[self._single] = stiffness * self._layout.neighbours
-        passed_on[self._single] = abs(self._at_pins) @ row_stiffness
-        pairs = zip(
-            *(self._by_constraint(v / self._lengths) for v in (own, passed_on)), strict=True
-        )
-        return np.array([direct.max(initial=0.0) + norm(passed) for direct, passed in pairs])
+        by_links, by_rows = np.zeros((2, self._lengths.size))
+        moved = np.sqrt(np.abs(np.einsum("ij,ij->i", stiffness @ self._gram, stiffness)))
+        by_rows[self._general], by_rows[self._single] = moved, abs(self._at_pins) @ moved
+        by_links[self._single] = self._layout.neighbours
+        links, rows = (self._by_constraint(v / self._lengths) for v in (by_links, by_rows))
+        return np.array([a.max(initial=0.0) + norm(b) for a, b in zip(links, rows, strict=True)])
 
     def _by_constraint(self, rows: Array) -> tuple[Array, ...]:
         return tuple(np.split(rows, np.cumsum([part.rows for part in self._parts])[:-1]))
@@ -137,13 +139,10 @@ class GridConstraints:
         return np.concatenate([np.zeros(part.rows) if d is None else d for part, d in pairs])
 
 
-def _independent(rows: Sparse) -> tuple[Array, Array, Array]:
+def _independent(rows: Sparse, gram: Array) -> tuple[Array, Array, Array]:
     """A basis among rows of length 1, the other rows, and a column of coefficients for each."""
-    count, size = rows.shape
-    if count < 2:
+    if (count := len(gram)) < 2:
         return np.arange(count), np.arange(0), np.zeros((count, 0))
-    full = rows.toarray() if 10 * rows.nnz > count * size else None
-    gram = (rows @ rows.T).toarray() if full is None else full @ full.T
     factor, pivots, rank, _ = lapack.dpstrf(gram, tol=1e-12)
     kept, others = pivots[:rank] - 1, pivots[rank:] - 1
     recipes = np.zeros((rank, others.size))

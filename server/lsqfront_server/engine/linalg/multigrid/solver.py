@@ -31,7 +31,7 @@ class Found:
     sums: Sums | None = None
     forces: Array = field(default_factory=lambda: np.zeros(0))
     """These two are those of `Bordered`, where there are general rows."""
-    row_stiffness: Array = field(default_factory=lambda: np.zeros(0))
+    stiffness: Array = field(default_factory=lambda: np.zeros((0, 0)))
 
 
 Solve = Callable[[Array | None, float, float], Found]
@@ -86,7 +86,7 @@ class GridSolver:
         forces = bordered.forces(outcome.x)
         is_start = start is not None and outcome.x is cells
         outcome.x = np.asarray(start) if is_start else self._layout.flatten(outcome.x)
-        return Found(outcome, None, forces, bordered.row_stiffness)
+        return Found(outcome, None, forces, bordered.stiffness)
 
     def _precision(self, equation: Equation) -> type:
         is_short = max(self._layout.shape) <= SINGLE_PRECISION_SPAN
