@@ -115,16 +115,17 @@ def test_bad_operators_are_named(build, complaint):
         build()
 
 
-def test_a_composition_solves_like_its_matrix(solver):
+@pytest.mark.parametrize("method", [None, "cg"])
+def test_a_composition_solves_like_its_matrix(solver, method):
     """Super-resolution: every other pixel of a blurred image."""
     random = np.random.default_rng(4)
     blur, steps = ops.Convolution((20, 22), random.random((3, 4))), ops.GridDifferences((20, 22))
     halved, data = sp.eye_array(440, format="csr")[::2], random.random(220)
     fit, penalty = ops.Matrix(halved) @ blur, ops.Stack([0.5 * steps, 0.1 * ops.Identity(440)])
-    solution = solver.solve(lf.Problem({"fit": lf.Term(fit, data), "penalty": lf.Term(penalty)}))
+    problem = lf.Problem({"fit": lf.Term(fit, data), "penalty": lf.Term(penalty)})
+    solution = solver.solve(problem, method=method)
     dense = sp.vstack([halved @ blur.to_sparse(), 0.5 * steps.to_sparse(), 0.1 * sp.eye(440)])
     expected = np.linalg.lstsq(dense.toarray(), np.pad(data, (0, penalty.shape[0])))[0]
-    assert solution.method == "cg"
     np.testing.assert_allclose(solution.x, expected, atol=1e-8)
 
 

@@ -14,6 +14,8 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg.cg import Map
+from lsqfront_server.engine.linalg.cholesky import factorize
+from lsqfront_server.engine.linalg.pattern import Factor
 from lsqfront_server.engine.linalg.products import Products
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Model, norm
@@ -93,8 +95,12 @@ def multigrid_cycle(matrix: Sparse) -> Map:
         postsmoother=("gauss_seidel", {"sweep": "backward"}),
         improve_candidates=None,
         max_coarse=300,
-        coarse_solver="splu",
+        # pyamg's own choice, SuperLU, may crash on a singular matrix.
+        coarse_solver=lambda _, side: coarse_factor.solve(side),
     )
+    coarsest = sp.csr_array(hierarchy.levels[-1].A)
+    unused = sp.diags_array(1.0 * (coarsest.diagonal() == 0))
+    coarse_factor: Factor = factorize(sp.csr_array((coarsest + coarsest.T) / 2 + unused))
     cycle: Map = hierarchy.aspreconditioner().matvec
     return cycle
 
