@@ -16,8 +16,8 @@ LSQR_TOLERANCES = {"atol": 1e-11, "btol": 1e-11}
 """These give an error in x of about 1e-9 on the random matrices."""
 
 
-def spread(weights):
-    return weights[len(weights) * np.array([1, 2, 3]) // 4]
+def spread(values):
+    return values[len(values) * np.array([1, 2, 3]) // 4]
 
 
 def sweep_row(solver, work, problem, weights, peer_name, peer_seconds, peer_solutions):
@@ -118,23 +118,36 @@ def random_sweeps(solver):
         b = random.standard_normal(A.shape[0])
         size = lf.Term(lf.ops.Identity(A.shape[1]))
         problem = lf.Problem({"fit": lf.Term(A, b), "smooth": size})
-        seconds, solutions = timed(partial(warm_cg_sweep, A, b, weights))
-        sampled = [solutions[weight] for weight in spread(weights)]
+        seconds, solutions = timed(partial(ridge_by_cg, A, b, weights))
         name = "SciPy's CG on the shorter side, warm-started"
-        yield sweep_row(solver, f"{work}, {shape_of(A)}", problem, weights, name, seconds, sampled)
-
-
-def warm_cg_sweep(A, b, weights):
-    is_wide = A.shape[0] < A.shape[1]
-    tall, flat = (A.T.tocsr(), A) if is_wide else (A, A.T.tocsr())
-    pull, v, solutions = b if is_wide else flat @ b, None, {}
-    for weight in weights[::-1]:
-        shifted = LinearOperator(
-            (pull.size,) * 2, lambda v, w=weight: flat @ (tall @ v) + w * v, dtype=float
+        yield sweep_row(
+            solver, f"{work}, {shape_of(A)}", problem, weights, name, seconds, spread(solutions)
         )
-        v = cg(shifted, pull, v, rtol=1e-10)[0]
-        solutions[weight] = tall @ v if is_wide else v
-    return solutions
+    edges, weights = lf.ops.GridDifferences((100, 100)).to_sparse(), np.logspace(-2, 3, 20)
+    for work, rows in (("Smoothing, wide random", 4000), ("Smoothing, tall random", 30_000)):
+        A, b = scattered(random, rows, 10_000), random.standard_normal(rows)
+        problem = lf.Problem({"fit": lf.Term(A, b), "smooth": lf.Term(edges)})
+        seconds, solutions = timed(partial(warm_cg, A, A.T @ b, edges.T @ edges, weights))
+        title, name = f"{work}, {shape_of(A)}", "SciPy's CG, warm-started"
+        yield sweep_row(solver, title, problem, weights, name, seconds, spread(solutions))
+
+
+def warm_cg(A, pull, penalty, weights):
+    """A row for each weight: the solution of (AᵀA + weight × penalty) v = pull."""
+    transposed, v, solutions = A.T.tocsr(), None, []
+    for weight in weights[::-1]:
+        normal = LinearOperator(
+            penalty.shape, lambda v, w=weight: transposed @ (A @ v) + w * (penalty @ v), dtype=float
+        )
+        solutions.append(v := cg(normal, pull, v, rtol=1e-10)[0])
+    return np.array(solutions[::-1])
+
+
+def ridge_by_cg(A, b, weights):
+    identity = sp.eye_array(min(A.shape))
+    if A.shape[0] < A.shape[1]:
+        return warm_cg(A.T.tocsr(), b, identity, weights) @ A
+    return warm_cg(A, A.T @ b, identity, weights)
 
 
 def dense(solver):

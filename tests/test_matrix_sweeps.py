@@ -7,7 +7,7 @@ import scipy.sparse as sp
 
 import lsqfront as lf
 from lsqfront_server.engine.linalg.extended import Pair, product
-from tests.direct.common import differences
+from tests.direct.common import differences, grid_differences
 from tests.direct.oracle import minimiser
 from tests.test_least_norm import integers, noise, scattered
 
@@ -129,3 +129,28 @@ def test_a_wide_ridge_sweep_of_many_right_hand_sides(local):
         u = np.linalg.solve(rows * A @ A.T + point.weights["size"] * np.eye(50), rows * b)
         assert point.method == "ridge"
         assert_within_its_error(point, A.T @ u)
+
+
+@pytest.mark.parametrize("penalty", ["line", "grid", "anchored", "bending"])
+def test_a_wide_random_fit_with_a_sparse_penalty(local, penalty):
+    A, b = scattered(500, 1225), noise(500)
+    D = {
+        "line": differences(1225),
+        "grid": grid_differences(35),
+        "anchored": sp.vstack([grid_differences(35), sp.eye_array(1, 1225)]),
+        "bending": differences(1225, 2),
+    }[penalty]
+    problem = lf.Problem({"fit": lf.Term(A, b), "smooth": lf.Term(D)})
+    for point in local.sweep(problem, "smooth", np.logspace(-1, 2, 8)):
+        H = (A.T @ A + point.weights["smooth"] * D.T @ D).toarray()
+        assert (point.method == "lanczos") == (penalty != "bending")
+        assert_within_its_error(point, scipy.linalg.solve(H, A.T @ b, assume_a="pos"))
+
+
+def test_the_multiplier_of_a_pin_survives_heavy_smoothing(local):
+    """Smoothing cannot see a constant, so the force on the pin balances the whole misfit."""
+    b, terms = noise(40), {"smooth": lf.Term(differences(40).toarray())}
+    terms["fit"] = lf.Term(np.eye(40), b)
+    problem = lf.Problem(terms, {"pin": lf.Equality(np.eye(1, 40), [2])})
+    for point in local.sweep(problem, "smooth", np.logspace(0, 16, 9)):
+        assert point.multipliers["pin"] == pytest.approx(np.sum(b - point.x), rel=1e-6)

@@ -26,12 +26,13 @@ from lsqfront_server.engine.method import Method
 from lsqfront_server.engine.model import Model, norm
 
 SMALL = 200
-"""Up to this many unknowns, dense linear algebra beats setting up anything else, on few rows."""
+"""Up to this many unknowns, dense linear algebra beats setting up anything else."""
 SMALL_ENTRIES = 500_000
+"""With more than this, a matrix of few unknowns repays the compiled kernels too."""
 LARGE = 1000
 """Beyond this many unknowns, sparse QR beats dense QR, and iteration can beat a full factor."""
-FULL_FACTOR_UP_TO, KKT_FACTOR_UP_TO = 15_000, 5000
-"""Up to this many unknowns a full factor takes under a minute, with no constraints or some."""
+CHOLESKY_UP_TO, QR_UP_TO = 15_000, 5000
+"""Up to this many unknowns, a full factor of each kind takes under a minute."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,32 @@ class Case:
     def has(self, *kinds: type[Operator]) -> bool:
         return any(isinstance(operator, kinds) for operator in self.model.operators())
 
+    def is_tangled(self, beyond: int = LARGE) -> bool:
+        return self.model.size > beyond and self.model.is_tangled
+
+    def fills_in(self, beyond: int = LARGE) -> bool:
+        return self.model.is_mostly_dense or self.is_tangled(beyond)
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.model.parts)
+
     @property
     def has_bounds(self) -> bool:
         return self.model.bounds is not None
+
+    @property
+    def has_dense_term(self) -> bool:
+        return any(term.is_dense for term in self.model.terms)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.model.size <= SMALL
+
+    @property
+    def is_small(self) -> bool:
+        has_few_entries = self.model.size * self.rows <= SMALL_ENTRIES
+        return self.is_narrow and (has_few_entries or bool(self.model.constraints))
 
     @property
     def is_bounded_curve(self) -> bool:
@@ -57,80 +81,66 @@ class Case:
             and any(isinstance(op, Differences) and op.order > 1 for op in self.model.operators())
         )
 
-    @property
-    def is_small(self) -> bool:
-        """A constrained problem has no quicker way, however many rows it has."""
-        model = self.model
-        entries = model.size * sum(term.rows for term in model.terms)
-        return model.size <= SMALL and (entries <= SMALL_ENTRIES or bool(model.constraints))
-
-    @property
-    def is_full(self) -> bool:
-        """Whether dense QR has the last word, since sparse factors would only repeat it slowly."""
-        model = self.model
-        entries = model.size * sum(part.rows for part in model.parts)
-        fits = model.size <= KKT_FACTOR_UP_TO and entries <= min(model.memory_bytes / 32, 5e7)
-        return model.is_mostly_dense and fits and not self.is_small
-
-    @property
-    def fills_in(self) -> bool:
-        """Whether a sparse factor would be about full."""
-        return self.model.is_mostly_dense or self.model.size <= SMALL or self.is_tangled(SMALL)
-
-    @property
+    @cached_property
     def has_wide_term(self) -> bool:
         """Whether a stored matrix with a full or small AAᵀ has fewer rows than columns."""
-        model = self.model
         return not self.is_small and any(
-            term.rows < model.size
-            and (
-                term.is_dense
-                or (term.is_sparse_matrix and (term.rows < LARGE or self.is_tangled()))
-            )
-            for term in model.terms
+            term.is_dense or (term.is_sparse_matrix and (term.rows < LARGE or self.is_tangled()))
+            for term in self.model.terms
+            if term.rows < self.model.size
+        )
+
+    @cached_property
+    def ignores_constants(self) -> bool:
+        """Whether each row adds up to zero, as in a graph's Laplacian or incidence matrix."""
+        parts = self.model.parts
+        if self.is_small or not all(part.is_sparse_matrix for part in parts):
+            return False
+        ones = np.ones(self.model.size)
+        return all(norm(part.matrix @ ones) <= 1e-12 * norm(part.matrix.data) for part in parts)
+
+    @property
+    def suits_cgls(self) -> bool:
+        """A sweep of a general penalty is seldom singular, and can share an affordable factor."""
+        model = self.model
+        if model.size > LARGE and model.has_tangled_constraints:
+            return True
+        return self.is_tangled() and (
+            not self.is_sweep or self.has_dear_factor or any(t.ridge_weight for t in model.terms)
         )
 
     @property
     def suits_kkt(self) -> bool:
         """Whether there are sparse constraints, and rows enough to fix x."""
         model = self.model
-        is_tall = sum(part.rows for part in model.parts) >= model.size
-        return bool(model.constraints) and is_tall and not model.is_mostly_dense
-
-    @property
-    def has_tangled_constraints(self) -> bool:
-        return self.model.size > LARGE and self.model.has_tangled_constraints
-
-    @cached_property
-    def ignores_constants(self) -> bool:
-        """Whether each row adds up to zero, as in a graph's Laplacian or incidence matrix."""
-        parts, size = self.model.parts, self.model.size
-        return (
-            not self.is_small
-            and all(part.is_sparse_matrix for part in parts)
-            and all(
-                norm(part.matrix @ np.ones(size)) <= 1e-12 * norm(part.matrix.data)
-                for part in parts
-            )
-        )
-
-    @property
-    def suits_eigenvectors(self) -> bool:
-        return self.model.size <= SMALL or any(term.is_dense for term in self.model.terms)
-
-    def is_tangled(self, beyond: int = LARGE) -> bool:
-        return self.model.size > beyond and self.model.is_tangled
-
-    @property
-    def has_dear_factor(self) -> bool:
-        """Whether even several runs of LSQR to rounding level should come before a factor."""
-        beyond = KKT_FACTOR_UP_TO if self.model.constraints else FULL_FACTOR_UP_TO
-        rows = sum(part.rows for part in self.model.parts)
-        return (rows > beyond and self.is_tangled(beyond)) or not self.can_factor
+        return bool(model.constraints) and self.rows >= model.size and not model.is_mostly_dense
 
     @cached_property
     def can_factor(self) -> bool:
         return budget.can_factor(self.model)
+
+    @property
+    def has_dear_factor(self) -> bool:
+        """Whether even several runs of LSQR to rounding level should come before a factor."""
+        beyond = QR_UP_TO if self.model.constraints else CHOLESKY_UP_TO
+        return (self.rows > beyond and self.is_tangled(beyond)) or not self.can_factor
+
+    @cached_property
+    def ends_with_dense(self) -> bool:
+        """Whether dense QR fits a dense problem, so that later methods would only be slower."""
+        model = self.model
+        fits = model.size <= QR_UP_TO and model.size * self.rows <= min(
+            model.memory_bytes / 32, 5e7
+        )
+        return model.is_mostly_dense and fits and not self.is_small
+
+    @cached_property
+    def can_augment(self) -> bool:
+        """Whether a sparse factor of the augmented system is worth its time."""
+        is_slow = not (self.is_small or self.model.constraints) and budget.spreads_widely(
+            self.model
+        )
+        return self.can_factor and not (self.ends_with_dense or is_slow)
 
 
 class Route(NamedTuple):
@@ -150,30 +160,31 @@ ROUTES = (
     Route("riccati", "Riccati", lambda c: c.has(Dynamics)),
     Route("ridge", "Ridge", lambda c: c.has_wide_term or (c.is_sweep and c.is_tangled(SMALL))),
     # Dense factors load no compiled kernels, so a small problem skips the other structure.
-    Route("spectral", "Spectral", lambda c: c.is_sweep and c.suits_eigenvectors),
+    Route("spectral", "Spectral", lambda c: c.is_sweep and (c.is_narrow or c.has_dense_term)),
     Route("dense", "Dense", lambda c: c.is_small),
     Route("dct", "CosineTransform", lambda c: c.has(GridDifferences)),
     Route("multigrid", "Multigrid", lambda c: c.has(GridDifferences)),
     Route("banded", "Banded", lambda c: c.has(Differences)),
     # A blur, a projection or a tangled pattern fills a factor in, so iteration goes first.
     Route("lanczos", "Lanczos", lambda c: c.has(Rays)),
+    Route("lanczos", "Lanczos", lambda c: c.is_sweep and c.has_wide_term and c.fills_in()),
     Route("cgls", "CGLS", lambda c: c.is_tangled() and c.ignores_constants),
     Route("cg", "ConjugateGradients", lambda c: c.has(Convolution, Rays) or c.is_tangled()),
-    Route("cgls", "CGLS", lambda c: c.is_tangled() or c.has_tangled_constraints),
+    Route("cgls", "CGLS", lambda c: c.suits_cgls),
     Route("lsqr", "LSQR", lambda c: c.has_dear_factor),
     # General factors, from the quickest to the sturdiest.
     Route("least-norm", "LeastNorm", lambda c: c.ignores_constants),
     Route("cholesky", "Cholesky", lambda c: c.can_factor),
     Route("least-norm", "LeastNorm", lambda c: c.can_factor and not c.suits_kkt),
-    Route("dense", "Dense", lambda c: c.fills_in),
-    Route("qr", "SparseQR", lambda c: c.can_factor and c.is_tangled()),
-    Route("kkt", "KKT", lambda c: c.can_factor and not c.is_full),
+    Route("dense", "Dense", lambda c: c.is_narrow or c.fills_in(SMALL)),
+    Route("qr", "SparseQR", lambda c: c.can_augment and c.is_tangled()),
+    Route("kkt", "KKT", lambda c: c.can_augment),
     Route("dense", "Dense", lambda c: c.model.size <= LARGE),
-    Route("qr", "SparseQR", lambda c: c.can_factor and not c.is_full),
+    Route("qr", "SparseQR", lambda c: c.can_augment),
     Route("dense", "Dense", lambda c: c.can_factor),
     # Iteration, where no factor fits.
-    Route("cg", "ConjugateGradients", lambda c: not c.is_full),
-    Route("lsqr", "LSQR", lambda c: not c.is_full),
+    Route("cg", "ConjugateGradients", lambda c: not c.ends_with_dense),
+    Route("lsqr", "LSQR", lambda c: not c.ends_with_dense),
     Route("lsmr", "LSMR", lambda _: False),
 )
 """A method is tried at the first of its routes that suits the case, and may still decline."""

@@ -1,9 +1,9 @@
-"""Minimises ‖Ax − b‖² + λ xᵀRx at every λ from one Krylov space, where A holds rays.
+"""Minimises ‖Ax − b‖² + λ xᵀRx at every λ from one Krylov space, for rays or a wide matrix A.
 
-R is a sum of grid differences and the identity, so the cosine transform inverts it. The minimiser
-is x = R⁺Aᵀu with (K + λ)u = b and K = AR⁺Aᵀ. A Lanczos basis of K is the same for every λ, so the
-smallest weight pays for all the others. If R cannot see a constant, that is fitted separately and
-its image is projected out of K and b (Eldén, BIT, 1982).
+The cosine transform or one sparse factor inverts R. The minimiser is x = R⁺Aᵀu with (K + λ)u = b
+and K = AR⁺Aᵀ. A Lanczos basis of K is the same for every λ, so the smallest weight pays for all
+the others. If R cannot see a constant, that is fitted separately and its image is projected out of
+K and b (Eldén, BIT, 1982).
 
 With ρ the residual of u, the error has eᵀRe ≤ ‖ρ‖²/4λ, which R's least eigenvalue turns into a
 bound on ‖e‖. So the check needs no estimate of the condition number.
@@ -18,13 +18,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront.ops import Identity
-from lsqfront.ops.grid import GridDifferences
-from lsqfront.ops.rays import Rays
+from lsqfront.ops import Matrix, Rays
 from lsqfront_server.engine.linalg.budget import require_room, traced_bytes
-from lsqfront_server.engine.linalg.fourier import cosine_filtered
 from lsqfront_server.engine.linalg.krylov_space import KrylovSpace
-from lsqfront_server.engine.linalg.products import Products, error_within, products_of
+from lsqfront_server.engine.linalg.penalties import CosinePenalty, FactoredPenalty, Penalty
+from lsqfront_server.engine.linalg.products import error_within, products_of
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, dot, norm
 from lsqfront_server.engine.weights import Weights
@@ -39,6 +37,8 @@ WEAK_UP_TO = 0.002
 """With λR stronger than this, in units of `ray_strength`, one solve is quicker by CG."""
 EVEN_FROM = 0.7
 """The `evenness` of beams that turn through 150°. Any less, and CG has no good preconditioner."""
+FACTOR_SHARE = 20
+"""How many times the entries of A a factor of R may have, since each step reads both."""
 
 
 class Lanczos(Method):
@@ -48,16 +48,14 @@ class Lanczos(Method):
         super().__init__(model)
         require_room(model)
         self.terms = products_of(model)
-        rays = [k for k, term in enumerate(self.terms) if isinstance(term.core, Rays)]
-        if len(rays) != 1 or model.constraints:
-            raise Unsuited("it needs one term of rays, and no constraints")
-        self.fit = rays[0]
+        self.fit = max(range(len(self.terms)), key=self._fitness)
         fit = self.terms[self.fit]
-        assert isinstance(fit.core, Rays)
-        self.rays = fit.core
+        if model.constraints or not isinstance(fit.core, Rays | Matrix):
+            raise Unsuited("it needs a term of rays or a matrix, and no constraints")
+        self.rays = fit.core if isinstance(fit.core, Rays) else None
         density = fit.observed_rows / model.size
         if not 0 < density <= MOST_RAYS or (density > FEW_RAYS and self.evenness >= EVEN_FROM):
-            raise Unsuited("there are enough rays to precondition")
+            raise Unsuited("there are enough rows to precondition")
         self.pencil: _Pencil | None = None
         self._last_shares = np.zeros(len(self.terms))
 
@@ -65,7 +63,7 @@ class Lanczos(Method):
         values = weights.array
         others = np.delete(values, self.fit)
         if weights.is_limit or not values[self.fit] or not others.any():
-            raise Unsuited("it needs finite weights on the rays and on a penalty")
+            raise Unsuited("it needs finite weights on the fit and on a penalty")
         weight = float(others.max() / values[self.fit])
         shares = np.insert(others / others.max(), self.fit, 0.0)
         if self.pencil is None or not np.allclose(shares, self.pencil.shares, 4 * EPS, 0):
@@ -83,11 +81,13 @@ class Lanczos(Method):
         """About the length of a ray, and more the fewer they are."""
         fit = self.terms[self.fit]
         scarcity = self.model.size / fit.observed_rows - 0.5
-        return fit.strength * self.rays.entries / fit.part.rows * scarcity
+        return fit.strength * fit.core.entries / fit.part.rows * scarcity
 
     @cached_property
     def evenness(self) -> float:
         """1 where the rays run in all directions alike, and 0 where some direction has none."""
+        if self.rays is None:
+            return 1.0
         spans = self.rays.ends - self.rays.starts
         directions = spans / np.linalg.norm(spans, axis=1, keepdims=True).clip(1e-300)
         weighted = self.terms[self.fit].part.weigh(directions.T)
@@ -97,32 +97,39 @@ class Lanczos(Method):
     @property
     def nbytes(self) -> int:
         spaces = self.pencil.spaces.values() if self.pencil else ()
-        return traced_bytes(self.model) + sum(space.nbytes for space in spaces)
+        factor = self.pencil.penalty.nbytes if self.pencil else 0
+        return traced_bytes(self.model) + factor + sum(space.nbytes for space in spaces)
+
+    def _fitness(self, index: int) -> tuple[bool, float]:
+        """The fit is the term of rays, or else the one with the longest rows."""
+        core = self.terms[index].core
+        return isinstance(core, Rays), core.entries / max(core.shape[0], 1)
 
 
 class _Pencil:
     """K and its factors, for one mixture R of the penalties. A includes the roots of W."""
 
     def __init__(self, method: Lanczos, shares: Array) -> None:
-        self.shares, self._grid = shares, method.rays.grid
+        self.shares, self._size = shares, method.model.size
         self.spaces: WeakKeyDictionary[Targets, KrylovSpace] = WeakKeyDictionary()
-        spectrum = np.zeros(self._grid)
-        for index in np.flatnonzero(shares):
-            spectrum += shares[index] * self._spectrum(method.terms[index])
-        if np.count_nonzero(spectrum) < max(spectrum.size - 1, 1):
-            raise Unsuited("the penalties are zero")
-        self.peak = float(spectrum.max())
-        self._gains = 1 / np.where(spectrum > 0, spectrum, np.inf)
-        self.is_singular = spectrum.flat[0] == 0
         self._fit = method.terms[method.fit]
+        mixture = [(shares[index], method.terms[index]) for index in np.flatnonzero(shares)]
+        affordable = min(
+            FACTOR_SHARE * (self._fit.core.entries + self._size), method.model.memory_bytes / 100
+        )
+        self.penalty: Penalty = (
+            CosinePenalty(mixture, method.rays.grid)
+            if method.rays
+            else FactoredPenalty(mixture, affordable)
+        )
         self.roots = np.sqrt(self._fit.part.weight_diagonal())
 
     @cached_property
     def flat(self) -> Array:
         """The image of a constant."""
-        flat = self.forward(np.ones(self._gains.size))
+        flat = self.forward(np.ones(self._size))
         if not flat.any():
-            raise Unsuited("no ray crosses the grid")
+            raise Unsuited("the fit cannot see a constant")
         return flat
 
     @cached_property
@@ -132,24 +139,25 @@ class _Pencil:
     @cached_property
     def reach(self) -> float:
         """The largest ‖e‖ for eᵀRe = 1."""
-        reach = math.sqrt(self._gains.max())
-        if not self.is_singular:
+        reach = math.sqrt(self.penalty.gain)
+        if not self.penalty.is_singular:
             return reach
         pulled = self._fit.quick.adjoint(self.roots * self.flat)
         return reach * math.sqrt(pulled.size) * norm(pulled) / norm(self.flat) ** 2
 
-    def rounding(self, u: Array) -> float:
-        """The error that x takes from the rounding of Aᵀu, which the residual of u cannot show."""
-        crossings = self._fit.factor**2 * self._fit.core.entries / self._gains.size
+    def rounding(self, x: Array, u: Array) -> float:
+        """The error that x takes from rounding in R⁺Aᵀu, which the residual of u cannot show."""
+        crossings = self._fit.factor**2 * self._fit.core.entries / self._size
         noise = 10 * EPS * norm(self.roots * u) * math.sqrt(crossings / self._fit.observed_rows)
-        return self.reach * noise * math.sqrt(self._gains.sum())
+        slip = self.penalty.slip(x, lambda: self._fit.quick.adjoint(self.roots * u))
+        return self.reach * (noise * math.sqrt(self.penalty.total_gain) + slip)
 
     def forward(self, x: Array) -> Array:
         return np.asarray(self.roots * self._fit.quick.apply(x))
 
     def backward(self, u: Array) -> Array:
         """R⁺Aᵀu."""
-        return cosine_filtered(self._gains, self._fit.quick.adjoint(self.roots * u))
+        return self.penalty.inverse(self._fit.quick.adjoint(self.roots * u))
 
     def product(self, u: Array) -> Array:
         """Ku. Deflating both sides keeps K symmetric, and its basis from leaning."""
@@ -157,19 +165,10 @@ class _Pencil:
 
     def level(self, rows: Array) -> float:
         """The constant whose image is nearest to these rows, if R leaves it free."""
-        return dot(self._levelling, rows) if self.is_singular else 0.0
+        return dot(self._levelling, rows) if self.penalty.is_singular else 0.0
 
     def deflated(self, rows: Array) -> Array:
         return rows - self.level(rows) * self.flat
-
-    def _spectrum(self, term: Products) -> Array | float:
-        core = term.core
-        if term.part.row_weights is None:
-            if isinstance(core, Identity):
-                return term.strength
-            if isinstance(core, GridDifferences) and core.grid == self._grid and not core.diagonals:
-                return term.strength * core.spectrum()
-        raise Unsuited(f"the cosine transform does not diagonalise {term.part.name!r}")
 
 
 class _Shifted(System):
@@ -219,7 +218,9 @@ class _Shifted(System):
             x += pencil.level(miss)
             miss = pencil.deflated(miss)
             residual = miss - self._weight * u
-            bound = self._magnification * norm(residual) + pencil.rounding(u) + 100 * EPS * norm(x)
+            bound = (
+                self._magnification * norm(residual) + pencil.rounding(x, u) + 100 * EPS * norm(x)
+            )
             error = error_within(self._model, bound, x)
             if error <= tol or norm(residual) <= 1.2 * claimed or not (corrections_left and y.size):
                 break
@@ -229,7 +230,10 @@ class _Shifted(System):
     def _space(self, targets: Targets, b: Array, goal: Goal) -> KrylovSpace:
         pencil = self._pencil
         if targets not in pencil.spaces:
-            is_weak = self._weight * pencil.peak < WEAK_UP_TO * self._method.ray_strength
+            is_weak = (
+                self._method.rays
+                and self._weight * pencil.penalty.peak < WEAK_UP_TO * self._method.ray_strength
+            )
             is_single = goal.polish and not goal.is_forced
             if is_single and not is_weak and self._method.evenness >= EVEN_FROM:
                 raise Unsuited("conjugate gradients are quicker at one weight")

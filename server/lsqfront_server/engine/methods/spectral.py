@@ -19,7 +19,7 @@ import scipy.sparse as sp
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.direct.attempts import Attempts
 from lsqfront_server.engine.direct.diagonalised import Decomposition, Diagonalised
-from lsqfront_server.engine.direct.elimination import Elimination
+from lsqfront_server.engine.direct.null_basis import NullBasis
 from lsqfront_server.engine.linalg.pencil import ProbedPencil, SharpPencil
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import Model, Part, Targets
@@ -42,7 +42,7 @@ class Spectral(Method):
             and 32.0 * model.size * sum(t.rows for t in model.terms) > model.memory_bytes
         ):
             raise Unsuited("its terms would not fit as dense matrices")
-        self._elimination = Elimination(model) if model.constraints else None
+        self._basis = NullBasis(model) if model.constraints else None
         self._terms: _TwoTerms | None = None
 
     def at(self, weights: Weights) -> System:
@@ -50,16 +50,16 @@ class Spectral(Method):
         used = np.flatnonzero(np.sum(tiers, axis=0)).tolist()
         if len(used) != 2:
             raise Unsuited("it needs exactly two terms")
-        model = self._elimination.reduced if self._elimination else self.model
+        model = self._basis.reduced if self._basis else self.model
         # At a limit, either the first tier alone fixes x or the system declines as singular.
         if sum(model.terms[index].rows for index in np.flatnonzero(tiers[0])) < model.size:
             raise Unsuited("there are fewer rows than unknowns")
-        if self._elimination and math.inf in weights.values:
+        if self._basis and math.inf in weights.values:
             raise Unsuited("it cannot find the multipliers at an infinite weight")
         if self._terms is None or self._terms.indices != used:
             self._terms = _TwoTerms(model, used)
-        if self._elimination:
-            return _Constrained(self._elimination, self._terms, tiers[0])
+        if self._basis:
+            return _Constrained(self._basis, self._terms, tiers[0])
         return _RoughThenSharp(self._terms, tiers[0], weights.is_limit)
 
     @property
@@ -119,17 +119,17 @@ class _RoughThenSharp(Attempts):
 
 
 class _Constrained(System):
-    def __init__(self, elimination: Elimination, terms: _TwoTerms, weights: Array) -> None:
-        self._elimination, self._weights = elimination, weights
+    def __init__(self, basis: NullBasis, terms: _TwoTerms, weights: Array) -> None:
+        self._basis, self._weights = basis, weights
         with np.errstate(all="ignore"):
             self._reduced = Diagonalised(terms.rough, weights)
 
     @np.errstate(all="ignore")
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         half = replace(goal, tol=goal.tol / 2, needs_x=True)
-        answer = self._reduced.solve(self._elimination.targets(targets), half)
+        answer = self._reduced.solve(self._basis.targets(targets), half)
         reach = self._reduced.reach / math.sqrt(self._weights.max())
-        return self._elimination.restored(answer, targets, self._weights, reach)
+        return self._basis.restored(answer, targets, self._weights, reach)
 
 
 def _weighted(part: Part) -> Array | Sparse:
