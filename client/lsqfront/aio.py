@@ -12,10 +12,7 @@ import grpc
 
 from lsqfront.remote.conversation import Conversation, Session
 from lsqfront.remote.endpoint import Endpoint, Stubs
-from lsqfront.requests import (
-    Request,
-    SweepRequest,
-)
+from lsqfront.requests import Request, SweepRequest
 from lsqfront.solution import Solution
 from lsqfront.solver import Calls, OnProgress, vouched
 from lsqfront.sweep import SweepRecord

@@ -1,5 +1,7 @@
 """Files long enough for pandas to read their bulk, with surprises far from both ends."""
 
+import csv
+
 import numpy as np
 import pytest
 
@@ -31,6 +33,8 @@ def interrupted(*lines):
 SAVED_AS = {
     "clean": ["t,y", *CLEAN],
     "title and footnote": ["Pump 7", "", "t,y", *CLEAN, "", "Source: the log"],
+    "many empty rows below": ["t,y", *CLEAN, *[","] * 1000],
+    "a long footnote": ["t,y", *CLEAN, "", *(f"Note {k}," for k in range(1000)), *["#"] * 1000],
     "comments and empty rows": ["t,y", *interrupted("", " , ", '"",""', "# on, then off", "#")],
     "decimal commas": ["t;y", *(line.replace(",", ";").replace(".", ",") for line in CLEAN)],
     "aligned": ["t y", *(f"{t:6} {y!r:>25}" for t, y in enumerate(Y.tolist()))],
@@ -65,6 +69,40 @@ def test_one_bad_row_is_named(table, line, message):
     with pytest.raises(ProblemError, match=message):
         found = table("t,y", *interrupted("", line))
         found.numbers(found.column("y"))
+
+
+def test_a_total_is_found_above_many_empty_rows(table):
+    with pytest.warns(UserWarning, match="Line 50002 is a total"):
+        found = table("t,y", *CLEAN, "Total,7", *[","] * 1000)
+    np.testing.assert_array_equal(found.numbers(found.column("y")), Y)
+
+
+@pytest.mark.parametrize("usual", ['5,"1,250.125000000000000"', "5,1250.125000000000000,"])
+def test_a_split_number_is_named_among_rows_with_as_many_commas(table, usual):
+    with pytest.raises(ProblemError, match="line 20002 has 3 cells"):
+        table("t,y", *[usual] * MIDDLE, "5,1,250.5", *[usual] * ROWS)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "days"),
+    [
+        ("2024-02-28 23:59:59,500", "2024-02-29 00:00:00,250", 0.75 / 86400),
+        ("2024-02-28_12:00:00", "2024-03-01_00:00:00", 1.5),
+        ("2020-W53-7", "2021-W01-2", 2),
+    ],
+)
+def test_times_from_logs_and_week_dates(tmp_path, first, second, days):
+    (tmp_path / "log.csv").write_text(f"when;y\n{first};1\n{second};2\n")
+    found = read_table(tmp_path / "log.csv")
+    assert found.times(found.column("when")) == pytest.approx([0, days], rel=1e-12)
+
+
+def test_extreme_numbers_and_gaps_are_written_exactly(tmp_path):
+    values = np.array([5e-324, np.nan, 1.7976931348623157e308, -np.inf, np.inf, 0.1 + 0.2])
+    write_table(tmp_path / "out.csv", ["x"], [values])
+    with open(tmp_path / "out.csv", newline="") as file:
+        written = [float(row["x"] or "nan") for row in csv.DictReader(file)]
+    np.testing.assert_array_equal(written, values)
 
 
 def test_gaps_keep_their_places(table):

@@ -15,6 +15,9 @@ GAPS = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none"})
 _DAYS = ("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y")
 DATE_STYLES = (
     "ISO8601",
+    "%Y-%m-%d %H:%M:%S,%f",
+    "%Y-%m-%d_%H:%M:%S",
+    "%G-W%V-%u",
     *(day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")),
 )
 

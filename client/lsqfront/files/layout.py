@@ -33,8 +33,13 @@ def header_and_data(rows: list[Row], header_line: int | None) -> tuple[list[Row]
     if all(len(row.cells) == 1 for row in data):
         return header, _single_column(body, bool(header))
     if header:
-        _require_names_for_all(header, data)
+        require_names_for_all(header, data)
     return header, data
+
+
+def is_entry(row: Row) -> bool:
+    """Whether the row holds data or a total, so that no footer begins above it."""
+    return not (_is_blank(row) or _is_comment(row) or _is_title(row))
 
 
 def _divide(rows: list[Row]) -> tuple[list[Row], list[Row]]:
@@ -166,7 +171,7 @@ def _single_column(body: list[Row], has_header: bool) -> list[Row]:
     return body[first:]
 
 
-def _require_names_for_all(header: Sequence[Row], data: Sequence[Row]) -> None:
+def require_names_for_all(header: Sequence[Row], data: Sequence[Row]) -> None:
     width = max(len(row.cells) for row in header)
     for row in data:
         if len(row.cells) > width and "".join(row.cells[width:]).strip():

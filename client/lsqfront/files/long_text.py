@@ -7,14 +7,15 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress, pairwise, repeat
+from itertools import compress, islice, pairwise, repeat
 from typing import Any
 
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.files.cells import GAPS
-from lsqfront.files.rows import SAMPLE_ROWS, SPACES, Row, split
+from lsqfront.files.layout import is_entry
+from lsqfront.files.rows import SAMPLE_ROWS, SPACES, Row, cell_reader
 
 LONG_CHARACTERS = 1 << 20
 """A shorter file is read in the time that pandas takes to load."""
@@ -26,9 +27,7 @@ class LongText:
     lines: list[str]
     separator: str
     is_usual: Array
-    """For each line: whether it is far from both ends, and shaped like most others."""
-    telling_rows: list[Row]
-    """The other lines, which show all that there is to know of the table's layout."""
+    """For each line: whether it is clear of the header and the footer, and as wide as most."""
 
     @classmethod
     def of(cls, lines: list[str], separator: str, header_line: int) -> LongText | None:
@@ -36,27 +35,27 @@ class LongText:
         text = "".join(lines)
         if len(text) < LONG_CHARACTERS or "\0" in text or not separator.isascii():
             return None
-        if '"' in text and not _quotes_close(lines, separator):
+        if (widths := _widths(lines, separator)) is None:
             return None
-        if separator == SPACES:
-            widths = np.fromiter(map(len, map(str.split, lines)), int, len(lines))
-        else:
-            widths = np.fromiter(map(str.count, lines, repeat(separator)), int, len(lines))
-        is_usual = widths == np.bincount(widths).argmax()
+        is_usual = np.ones(len(lines), bool)
         is_usual[_blank_or_comment_lines(text, separator)] = False
-        is_usual[: header_line + SAMPLE_ROWS] = is_usual[-SAMPLE_ROWS:] = False
+        is_usual[: header_line + SAMPLE_ROWS] = is_usual[_tail(lines, separator) :] = False
+        is_usual &= widths == np.bincount(widths[is_usual], minlength=1).argmax()
         is_usual[is_usual.argmax()] = False  # One stands for them all.
-        telling = np.flatnonzero(~is_usual).tolist()
-        rows = split([lines[index] for index in telling], separator)
-        if len(rows) != len(telling):
-            return None
-        rows = [Row(index + 1, row.cells) for index, row in zip(telling, rows, strict=True)]
-        return cls(lines, separator, is_usual, rows)
+        return cls(lines, separator, is_usual)
+
+    def telling_rows(self) -> list[Row]:
+        """The unusual lines, which show the table's layout."""
+        return self.rows((np.flatnonzero(~self.is_usual) + 1).tolist())
+
+    def rows(self, numbers: Sequence[int]) -> list[Row]:
+        """The lines with these numbers, counted from 1."""
+        cells = cell_reader((self.lines[number - 1] for number in numbers), self.separator)
+        return list(map(Row, numbers, cells))
 
     def body(self, data_lines: Sequence[int], width: int) -> Body:
-        """These telling rows, and the usual ones between them."""
+        """These telling rows, and all the usual ones."""
         kept = self.is_usual.copy()
-        kept[: data_lines[0]] = kept[data_lines[-1] :] = False
         kept[np.array(data_lines) - 1] = True
         # pandas takes the number of columns from the first line.
         text = self.separator.join(map(str, range(width))) + "\n"
@@ -102,14 +101,28 @@ class Body:
         )
 
 
-def _quotes_close(lines: Sequence[str], separator: str) -> bool:
-    """Whether each quoted cell is well formed, and ends on its own line."""
-    quoted = [line for line in lines if '"' in line]
-    rows = csv.reader(quoted, delimiter=separator, skipinitialspace=True, strict=True)
+def _widths(lines: Sequence[str], separator: str) -> Array | None:
+    """The number of cells in each line. None if a quoted cell is broken, or spans lines."""
+    if separator == SPACES:
+        widths = np.fromiter(map(len, map(str.split, lines)), int, len(lines))
+    else:
+        widths = np.fromiter(map(str.count, lines, repeat(separator)), int, len(lines)) + 1
+    quoted = [index for index, line in enumerate(lines) if '"' in line]
+    rows = cell_reader(map(lines.__getitem__, quoted), separator, strict=True)
     try:
-        return sum(1 for _ in rows) == len(quoted)
+        counts = list(map(len, rows))
     except csv.Error:
-        return False
+        return None
+    if len(counts) < len(quoted):
+        return None
+    widths[quoted] = counts
+    return widths
+
+
+def _tail(lines: Sequence[str], separator: str) -> int:
+    """The index of the last entry but one: the last may be a total, above a footer of any size."""
+    rows = map(Row, range(len(lines), 0, -1), cell_reader(reversed(lines), separator))
+    return next((row.line - 1 for row in islice(filter(is_entry, rows), 1, None)), 0)
 
 
 def _blank_or_comment_lines(text: str, separator: str) -> Array:

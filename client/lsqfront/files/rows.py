@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lsqfront.errors import ProblemError
 from lsqfront.files.cells import is_number
@@ -93,15 +93,19 @@ def _separator(sample: Sequence[str]) -> str:
 
 def split(lines: Sequence[str], separator: str, strict: bool = False) -> list[Row]:
     """The rows of these lines, numbered from 1."""
-    if separator == SPACES:
-        lines = [line.strip().replace("\t", " ") for line in lines]
-    else:
-        lines = [line if line.strip() else "\n" for line in lines]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    reader = cell_reader(lines, separator, strict)
     try:
         return [Row(reader.line_num, cells) for cells in reader]
     except csv.Error as error:
         raise ProblemError(f"line {reader.line_num} has broken quoting: {error}.") from None
+
+
+def cell_reader(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
+    if separator == SPACES:
+        lines = (line.strip().replace("\t", " ") for line in lines)
+    else:
+        lines = (line if line.strip() else "\n" for line in lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def _count_numbers(rows: Iterable[Row]) -> int:

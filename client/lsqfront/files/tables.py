@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import filterfalse, islice
+from itertools import compress, filterfalse, islice
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,7 +16,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.files import cells
-from lsqfront.files.layout import header_and_data
+from lsqfront.files.layout import header_and_data, require_names_for_all
 from lsqfront.files.long_text import Body, LongText
 from lsqfront.files.reading import reading, suffix
 from lsqfront.files.rows import (
@@ -180,7 +180,7 @@ def read_table(path: Path, form: TableFormat | None = None) -> Table:
         else:
             lines, separator = delimited_lines(path, form)
             long = LongText.of(lines, separator, form.header_line or 0)
-            rows = long.telling_rows if long else split(lines, separator, strict=True)
+            rows = long.telling_rows() if long else split(lines, separator, strict=True)
         header, data = header_and_data(rows, form.header_line)
         width = max(len(row.cells) for row in data)
         if separator == SPACES:
@@ -195,6 +195,9 @@ def read_table(path: Path, form: TableFormat | None = None) -> Table:
         numbers: Sequence[int] = [row.line for row in data]
         if long:
             numbers, columns = _whole(long.body(numbers, width), columns, form)
+            if header:
+                unnamed = columns[max(len(row.cells) for row in header) :]
+                require_names_for_all(header, long.rows(_first_filled(unnamed, numbers)))
         filled = [c for c in columns if c.headings or c.is_numeric or any(map(str.strip, c.cells))]
     columns = [replace(column, position=place) for place, column in enumerate(filled, start=1)]
     return Table(path, columns, numbers, form.decimal, separator == ";")
@@ -247,6 +250,12 @@ def _whole(
         replace(column, read_cells=partial(body.cells, index), values=values.get(index))
         for index, column in enumerate(samples)
     ]
+
+
+def _first_filled(columns: Iterable[Column], lines: Sequence[int]) -> list[int]:
+    """The first line on which each of these columns holds anything."""
+    filled = (compress(lines, map(str.strip, column.cells)) for column in columns)
+    return sorted(line for found in filled for line in islice(found, 1))
 
 
 def _proven_decimals(columns: Iterable[Column]) -> set[str]:

@@ -34,7 +34,9 @@ def write_table(path: Path, names: Sequence[str], columns: Sequence[Array | Sequ
             file.write(join(_cells(names)) + "\r\n")
             for start in range(0, len(columns[0]), ROWS_AT_ONCE):
                 block = (_cells(column[start : start + ROWS_AT_ONCE]) for column in columns)
-                file.write("\r\n".join(map(join, zip(*block, strict=True))) + "\r\n")
+                lines = map(join, zip(*block, strict=True))
+                # A gap in a single column is quoted, since readers skip an empty line.
+                file.write("\r\n".join([line or '""' for line in lines]) + "\r\n")
 
 
 def _cells(values: Any) -> Iterable[str]:
