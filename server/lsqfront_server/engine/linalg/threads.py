@@ -37,18 +37,9 @@ class _FirstCompilation(event.Listener):
         pass
 
 
-def _can_cache() -> bool:
-    try:
-        numba.njit(cache=True)(_can_cache)
-    except RuntimeError:
-        log.warning("No folder can keep compiled code, so each run compiles; set NUMBA_CACHE_DIR.")
-        return False
-    return True
+event.register("numba:compile", _FirstCompilation())
 
-
-_OPTIONS: dict[str, Any] = {"cache": _can_cache(), "nogil": True, "error_model": "numpy"}
-if _OPTIONS["cache"]:
-    event.register("numba:compile", _FirstCompilation())
+_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy"}
 
 exact_kernel = numba.njit(**_OPTIONS, fastmath=False)
 """Rounds every operation as written."""
