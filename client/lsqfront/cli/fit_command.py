@@ -126,8 +126,9 @@ def _response(table: Table, wanted: str | None) -> Column:
 
 
 def _complete_rows(table: Table, columns: Sequence[Column]) -> Array:
-    values = table.matrix(columns, gaps=True)
-    values = values[~np.isnan(values).any(axis=1)]
+    # With each column contiguous, the steps over a tall table run several times as fast.
+    values = np.array([table.numbers(column, gaps=True) for column in columns])
+    values = values.compress(~np.isnan(values).any(axis=0), axis=1).T
     if not len(values):
         table.refuse(f"no row has a value in each of {tables.listed(columns)}.")
     return np.asarray(values)
@@ -141,7 +142,7 @@ def _linear_model(
     for column, given in zip(inputs, values[:, 1:].T, strict=True):
         name = f"{column.name} ({column.position})" if column.name in features else column.name
         features |= {name + f"^{p}" * (p > 1): given**p for p in range(1, degree + 1)}
-    design = np.column_stack(list(features.values()))
+    design = np.array(list(features.values())).T
     size = lf.Term(np.eye(len(features))[intercept:], weight=0.0)
 
     def draw(path: Path, x: Array) -> None:

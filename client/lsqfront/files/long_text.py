@@ -58,8 +58,8 @@ class LongText:
         kept = self.is_usual.copy()
         kept[np.array(data_lines) - 1] = True
         # pandas takes the number of columns from the first line.
-        text = self.separator.join(map(str, range(width))) + "\n"
-        text += "".join(compress(self.lines, kept.tolist()))
+        first = self.separator.join(map(str, range(width))) + "\n"
+        text = "".join([first, *compress(self.lines, kept.tolist())])
         return Body(text.encode(), self.separator, np.flatnonzero(kept) + 1)
 
 
