@@ -8,7 +8,7 @@ __all__ = ["Engine", "describe"]
 
 
 def describe() -> str:
-    """Says which library factors sparse matrices."""
+    """Says which libraries serve beside our own large Cholesky factors."""
     if find_spec("sksparse"):
-        return "sparse factors by CHOLMOD (scikit-sparse)"
-    return "sparse factors by SuperLU; install scikit-sparse 0.5 or later for quicker ones"
+        return "small and indefinite sparse factors by CHOLMOD, sparse QR by SuiteSparseQR"
+    return "small and indefinite sparse factors by SuperLU, no sparse QR (scikit-sparse is absent)"

@@ -8,8 +8,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
-from operator import attrgetter, methodcaller
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,6 @@ from lsqfront_server.engine.linalg.pattern import Factor, by_unknown, with_value
 from lsqfront_server.engine.method import Unsuited
 
 _SYMMETRIC: dict[str, Any] = {"diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
-_COUNTS, _ORDER = attrgetter("colcount"), methodcaller("get_perm")
 
 
 class ByCholmod:
@@ -36,11 +34,8 @@ class ByCholmod:
             )
         except _cholmod().CholmodError:
             raise Unsuited("its factor would be too large") from None
-        self.counts = _read(self._symbolic, _COUNTS)
-
-    @cached_property
-    def _order(self) -> Array:
-        return _read(self._symbolic, _ORDER)
+        self.counts = _read(self._symbolic, lambda factor: factor.colcount)
+        self._order = _read(self._symbolic, lambda factor: factor.get_perm())
 
     def factor(self, values: Array) -> Factor | None:
         matrix, scale = _balanced(self._structure, values, self._quasi_definite)
@@ -191,20 +186,13 @@ def _cholmod() -> Any:
 
 
 def _read(factor: Any, part: Callable[[Any], Any]) -> Array:
-    """Copies a view of a CHOLMOD factor, and drops the references that the view leaks.
+    """Copies a view of a CHOLMOD factor that no other thread can reach.
 
-    Only the first read of each part leaks, so a second one would free the factor.
+    scikit-sparse 0.5 keeps each view in the factor that the view refers to, a cycle that is never
+    collected. So any references that this read leaves behind are dropped.
     """
+    before = sys.getrefcount(factor)
     value = np.array(part(factor))
-    for _ in range(_stray_references(part)):
+    for _ in range(sys.getrefcount(factor) - before):
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(factor))
     return value
-
-
-@cache
-def _stray_references(part: Callable[[Any], Any]) -> int:
-    """scikit-sparse 0.5 leaks one with each view. They are counted, as a later release may not."""
-    factor = _cholmod().cho_factor(sp.eye_array(2, format="csc"))
-    before = sys.getrefcount(factor)
-    part(factor)
-    return sys.getrefcount(factor) - before
