@@ -12,7 +12,7 @@ import numpy as np
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg import library_factors
-from lsqfront_server.engine.linalg.pattern import Elimination, Factor, Pattern, envelope_counts
+from lsqfront_server.engine.linalg.pattern import Elimination, Factor, Pattern
 from lsqfront_server.engine.method import Unsuited
 
 BACKEND = "CHOLMOD" if importlib.util.find_spec("sksparse") else "SuperLU"
@@ -46,9 +46,10 @@ class Analysis:
         self.pattern = Pattern(matrices)
         structure = self.pattern.structure
         is_compiled = structure.shape[0] >= _COMPILED_FROM and not quasi_definite
-        self.is_narrow = is_compiled and _is_narrow(structure)
+        narrow = _narrow_envelope(structure) if is_compiled else None
+        self.is_narrow = narrow is not None
         """Whether a factor costs little more than a solve with it."""
-        self._elimination = self._choose(structure, is_compiled, quasi_definite)
+        self._elimination = narrow or _reordered(structure, is_compiled, quasi_definite)
         self.entries = int(self._elimination.counts.sum())
         self.flops = _flops(self._elimination.counts)
         self.nbytes = self._elimination.bytes_per_entry * self.entries
@@ -66,23 +67,6 @@ class Analysis:
             raise NotDefinite
         return factor
 
-    def _choose(self, structure: Sparse, is_compiled: bool, quasi_definite: bool) -> Elimination:
-        if not is_compiled and BACKEND == "CHOLMOD":
-            return library_factors.ByCholmod(structure, quasi_definite)
-        if not is_compiled and structure.shape[0] <= _COUNTED_FROM:
-            return library_factors.BySuperLU(structure, quasi_definite)
-        from lsqfront_server.engine.linalg import dissection, envelope, frontal
-
-        if self.is_narrow:
-            return envelope.Envelope(structure)
-        tree = frontal.Tree(structure, minimum_degree_order(structure))
-        if _flops(tree.counts) > max(_DISSECTED_FROM * structure.nnz, _SUPERLU_FLOPS):
-            dissected = frontal.Tree(structure, dissection.dissection_order(*tree.pattern))
-            tree = min(tree, dissected, key=lambda tree: _flops(tree.counts))
-        if is_compiled or (_flops(tree.counts) > _SUPERLU_FLOPS and not quasi_definite):
-            return tree
-        return library_factors.BySuperLU(structure, quasi_definite, (tree.order, tree.counts))
-
 
 def factorize(matrix: Sparse, quasi_definite: bool = False, memory_bytes: float = np.inf) -> Factor:
     """Analyses and factors one matrix."""
@@ -98,8 +82,27 @@ def minimum_degree_order(structure: Sparse) -> Array:
     return library_factors.superlu_order(structure)
 
 
-def _is_narrow(structure: Sparse) -> bool:
-    return _flops(envelope_counts(structure)) <= _NARROW**2 * structure.shape[0]
+def _narrow_envelope(structure: Sparse) -> Elimination | None:
+    from lsqfront_server.engine.linalg.envelope import Envelope
+
+    envelope = Envelope(structure)
+    return envelope if _flops(envelope.counts) <= _NARROW**2 * structure.shape[0] else None
+
+
+def _reordered(structure: Sparse, is_compiled: bool, quasi_definite: bool) -> Elimination:
+    if not is_compiled and BACKEND == "CHOLMOD":
+        return library_factors.ByCholmod(structure, quasi_definite)
+    if not is_compiled and structure.shape[0] <= _COUNTED_FROM:
+        return library_factors.BySuperLU(structure, quasi_definite)
+    from lsqfront_server.engine.linalg import dissection, frontal
+
+    tree = frontal.Tree(structure, minimum_degree_order(structure))
+    if _flops(tree.counts) > max(_DISSECTED_FROM * structure.nnz, _SUPERLU_FLOPS):
+        dissected = frontal.Tree(structure, dissection.dissection_order(*tree.pattern))
+        tree = min(tree, dissected, key=lambda tree: _flops(tree.counts))
+    if is_compiled or (_flops(tree.counts) > _SUPERLU_FLOPS and not quasi_definite):
+        return tree
+    return library_factors.BySuperLU(structure, quasi_definite, (tree.order, tree.counts))
 
 
 def _flops(counts: Array) -> float:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import numpy as np
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg.pattern import envelope_counts
 from lsqfront_server.engine.linalg.threads import kernel, unsigned
 
 
@@ -17,11 +16,11 @@ class Envelope:
     bytes_per_entry = 8
 
     def __init__(self, structure: Sparse) -> None:
-        size = structure.shape[0]
+        unknowns = np.arange(structure.shape[0])
         self._pattern = structure.indptr.astype(np.int64), structure.indices.astype(np.uint32)
         firsts = structure.indices[structure.indptr[:-1]]
-        self.counts = envelope_counts(structure)
-        self._diagonals = np.cumsum(np.append(-1, np.arange(1, size + 1) - firsts))
+        self.counts = np.cumsum(np.bincount(firsts, minlength=unknowns.size)) - unknowns
+        self._diagonals = np.cumsum(np.append(-1, unknowns + 1 - firsts))
 
     def factor(self, values: Array) -> EnvelopeFactor | None:
         rows = np.zeros(self._diagonals[-1] + 1)

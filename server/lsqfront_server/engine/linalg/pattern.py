@@ -43,13 +43,14 @@ class Pattern:
         matrices = [_canonical(matrix) for matrix in matrices]
         # The fullest matrix usually contains all the rest, which spares forming the union.
         fullest = max(matrices, key=lambda matrix: matrix.nnz)
-        self.structure = _marked(fullest, True)
+        self.structure = _mirrored(_marked(fullest, True))
         if not self.structure.diagonal().all():
             self.structure += sp.eye_array(fullest.shape[0], format="csr", dtype=bool)
         try:
             self._terms = [self._laid_out(matrix) for matrix in matrices]
         except ValueError:
-            self.structure = sum((_marked(matrix, True) for matrix in matrices), self.structure)
+            union = sum((_marked(matrix, True) for matrix in matrices), self.structure)
+            self.structure = _mirrored(union)
             self._terms = [self._laid_out(matrix) for matrix in matrices]
 
     def spread(self, matrix: Sparse) -> Array:
@@ -95,13 +96,6 @@ def by_unknown(values: Array, order: Array) -> Array:
     return result
 
 
-def envelope_counts(structure: Sparse) -> Array:
-    """For each column, the rows from the diagonal down whose first entry is not beyond it."""
-    size = structure.shape[0]
-    firsts = structure.indices[structure.indptr[:-1]]
-    return np.cumsum(np.bincount(firsts, minlength=size)) - np.arange(size)
-
-
 def has_same_pattern(one: Sparse, other: Sparse) -> bool:
     """Arrays that are views of the same memory need no comparing."""
     pairs = (one.indptr, other.indptr), (one.indices, other.indices)
@@ -122,6 +116,12 @@ def with_values(matrix: Sparse, values: Array) -> Sparse:
     result = sp.csr_array((values, matrix.indices, matrix.indptr), shape=matrix.shape)
     result.has_canonical_format = True
     return result
+
+
+def _mirrored(marks: Sparse) -> Sparse:
+    """A product may round to zero, and be dropped, on one side of the diagonal only."""
+    mirror = marks.T.tocsr()
+    return marks if has_same_pattern(marks, mirror) else marks + mirror
 
 
 def _marked(matrix: Sparse, mark: bool | np.int8) -> Sparse:
