@@ -1,5 +1,8 @@
 """The compiled paths of the sparse factor methods, made to serve small problems."""
 
+import sys
+import weakref
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -8,9 +11,9 @@ import scipy.sparse as sp
 import lsqfront as lf
 from lsqfront_server.engine.direct import normal
 from lsqfront_server.engine.linalg import cholesky
-from lsqfront_server.engine.linalg.library_factors import lu, superlu_order
+from lsqfront_server.engine.linalg.library_factors import _read, lu, superlu_order
 from lsqfront_server.engine.method import Unsuited
-from tests.direct.common import assert_close, grid_differences
+from tests.direct.common import assert_close, fit, grid_differences
 from tests.direct.test_properties import is_solved, random_case
 
 
@@ -187,3 +190,64 @@ def test_a_cube_is_dissected_where_that_fills_in_less(compiled, monkeypatch):
     assert dissected.flops < 0.6 * by_degree.flops
     planted = np.random.default_rng(0).standard_normal(rows.shape[1])
     assert_close(dissected.factor(matrix).solve(matrix @ planted), planted)
+
+
+def test_a_cholmod_factor_outlives_repeated_reads_and_is_then_freed():
+    cholmod = pytest.importorskip("sksparse.cholmod")
+    factor = cholmod.cho_factor(4 * sp.eye_array(3, format="csc"))
+    references = sys.getrefcount(factor)
+    for _ in range(3):
+        assert list(_read(factor, lambda factor: factor.colcount)) == [1, 1, 1]
+        assert sorted(_read(factor, lambda factor: factor.get_perm())) == [0, 1, 2]
+        assert sys.getrefcount(factor) == references
+    assert_close(factor.solve(np.ones(3)), np.full(3, 0.25))
+    view = weakref.ref(factor.colcount)
+    del factor
+    assert view() is None
+
+
+def test_a_sweep_refines_multipliers_of_unknowns_in_small_units():
+    random = np.random.default_rng(0)
+    identity, rough = np.eye(225), grid_differences(15).toarray()
+    rows = np.vstack([identity[::20], random.standard_normal((3, 225))])
+    data, units = random.standard_normal(15), np.where(np.arange(225) < 100, 2.0**-20, 1.0)
+    C, d = identity[[7]], np.ones(1)
+    problem = lf.Problem(
+        {
+            "fit": lf.Term(sp.csr_array(rows * units), data),
+            "rough": lf.Term(sp.csr_array(rough * units)),
+        },
+        {"held": lf.Equality(sp.csr_array(C), d * 2.0**20)},
+    )
+    for weight in (3e-5, 0.3):
+        with lf.local() as solver:
+            (point,) = solver.sweep(problem, "rough", [weight], method="kkt")
+        system = np.block([[rows.T @ rows + weight * rough.T @ rough, C.T], [C, np.zeros((1, 1))]])
+        exact = np.linalg.solve(system, np.append(data @ rows, d))[225:]
+        assert_close(point.multipliers["held"] * 2.0**20, exact, 1e-6)
+
+
+def test_products_that_cancel_on_one_side_of_the_diagonal_only(compiled):
+    """Rounding leaves 1(15w) − 3(5w) and 15w − 5(3w) unequal, and SciPy drops exact zeros."""
+    random, identity = np.random.default_rng(0), sp.eye_array(256, format="csr")
+    one, other = identity[:128], identity[128 + random.permutation(128)]
+    rows = sp.vstack([one + 15 * other, 3 * one - 5 * other, grid_differences(16)], format="csr")
+    weights = np.append(np.tile(random.random(128), 2), np.ones(480))
+    gram = rows.T.tocsr() @ (sp.diags_array(weights) @ rows)
+    assert ((gram != 0) != (gram.T != 0)).nnz
+    planted = random.standard_normal(256)
+    assert_close(cholesky.factorize(gram).solve(gram @ planted), planted)
+    problem = lf.Problem({"fit": lf.Term(rows, rows @ planted, row_weights=weights)})
+    with lf.local() as solver:
+        assert_close(solver.solve(problem, method="cholesky").x, planted)
+
+
+@pytest.mark.parametrize("method", ["kkt", "qr"])
+def test_multipliers_of_redundant_rows_balance_the_gradient(local, method):
+    random = np.random.default_rng(0)
+    for _ in range(20):
+        C = random.integers(-2, 3, (6, 12)) * (random.random((6, 12)) < 0.25) + 3 * np.eye(6, 12)
+        C, data = np.vstack([C, C[0] + C[1]]), random.standard_normal(12)
+        d = C @ random.integers(5, size=12)
+        solution = local.solve(fit(np.eye(12), data, held=lf.Equality(C, d)), method=method)
+        assert_close(C.T @ solution.multipliers["held"], np.linalg.pinv(C) @ (C @ data - d))

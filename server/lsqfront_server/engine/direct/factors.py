@@ -35,6 +35,8 @@ class Regularised:
     nbytes: int
     bears_null_space = True
     """Whether its shift outweighs rounding, so that x does not run off along a null vector."""
+    bears_dependence = True
+    """Whether its cap does the same for the multipliers of dependent rows."""
 
     def solve(self, gap: Array, gradient: Array) -> tuple[Array, Array]:
         raise NotImplementedError
@@ -73,6 +75,7 @@ class Augmented(Regularised):
     def __init__(self, owner: Factors, unit: float, cap: float, shift: float, pivot: bool) -> None:
         self.cap, self._unit = cap, unit
         self.bears_null_space = shift > 1e-15 * unit
+        self.bears_dependence = cap < 1e20 * unit
         saddle = owner.saddle
         curvature = saddle.curvature
         if curvature is None:
@@ -84,7 +87,8 @@ class Augmented(Regularised):
             # A long row that became a pivot early would fill in all the rest.
             lengths = np.diff(matrix.indptr)
             self._demotion[lengths >= long_row_length(lengths, diagonal.size)] = 2.0**-30
-            factor = lu((sp.diags_array(self._demotion) @ matrix).tocsc(), panel_size=4)
+            # Relaxed supernodes would make each solve with a thin factor three times slower.
+            factor = lu((sp.diags_array(self._demotion) @ matrix).tocsc(), panel_size=4, relax=1)
             self._solve, self.nbytes = factor.solve, 14 * factor.nnz
         else:
             symmetric = cholesky.factorize(matrix, True, owner.memory_bytes)

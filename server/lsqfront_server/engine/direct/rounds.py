@@ -141,6 +141,7 @@ class Rounds:
         floor = self._expected_size(target, gradient)
         sizes = [np.inf] * 4
         while len(sizes) < MAX_PASSES:
+            earlier = list(state)
             step, y_step = self._advance(state, target, gradient)
             x, latest = state[-1][0].high, np.abs(step)
             if self.condition is None:
@@ -152,11 +153,20 @@ class Rounds:
                 remaining = latest = np.full(x.size, bound)
             error = self._relative(remaining, x, floor)
             sizes.append(norm(step))
-            if error <= goal.tol / 10 and (not goal.polish or is_polished(latest, x)):
+            is_exact = error <= goal.tol / 10 and (not goal.polish or is_polished(latest, x))
+            if is_exact and self._multipliers_settled(earlier, state, 100 * goal.tol):
                 break
             if not 0 < sizes[-1] < sizes[-4] / 4 and not sizes[-1] == 0 < sizes[-2]:
                 break
         return state, max(error, EPS), len(sizes) - 3
+
+    def _multipliers_settled(self, earlier: State, state: State, tol: float) -> bool:
+        """Where the terms are light beside the constraints, x is right long before they are."""
+        for index in self._main:
+            y, rows = state[index][1].high, slice(self.rows.constraint_rows)
+            if norm(y[rows] - earlier[index][1].high[rows]) > tol * norm(y[rows]) + EPS * norm(y):
+                return False
+        return True
 
     def _advance(
         self,

@@ -107,10 +107,11 @@ class Planning:
             candidates = Factors(saddle, tier.light, memory).candidates(
                 method.uses_qr, self.cautious
             )
+        has_multipliers = bool(tier and tier.is_main and self.rows.constraint_rows)
         refusal = ""
         for build in candidates:
             try:
-                solver, is_free, loose = _tested(saddle, build())
+                solver, is_free, loose = _tested(saddle, build(), has_multipliers)
             except Unsuited as reason:
                 refusal = str(reason)
             else:
@@ -119,9 +120,13 @@ class Planning:
         raise Unsuited(refusal or "its factor would take too long")
 
 
-def _tested(saddle: Saddle, solver: Regularised) -> tuple[Regularised, bool, Array | None]:
+def _tested(
+    saddle: Saddle, solver: Regularised, has_multipliers: bool
+) -> tuple[Regularised, bool, Array | None]:
     stiff = saddle.all_weights > solver.cap
     is_dependent = bool(stiff.any()) and has_redundant_rows(saddle, solver, stiff)
+    if is_dependent and has_multipliers and not solver.bears_dependence:
+        raise Unsuited("its factor would swamp the multipliers of dependent rows")
     is_free = leaves_x_free(saddle, solver)
     if is_free and (saddle.curvature is not None or not solver.bears_null_space):
         raise Unsuited("its factor is singular")
