@@ -55,7 +55,7 @@ class Border:
     """Solves S x + Uᵀ y = g and U x − y / w = f through the Schur complement of a factored S."""
 
     def __init__(self, solve: Callable[[Array], Array], rows: Array, weights: Array) -> None:
-        self.solve_inner, self.rows = solve, rows
+        self._solve_inner, self.rows = solve, rows
         self.nbytes = 2 * rows.nbytes
         if len(rows):
             self.responses = solve(rows.T)
@@ -68,7 +68,7 @@ class Border:
                 raise NotDefinite
 
     def solve(self, gradient: Array, gap: Array | float = 0.0) -> tuple[Array, Array]:
-        x = self.solve_inner(gradient)
+        x = self._solve_inner(gradient)
         if not len(self.rows):
             return x, np.zeros(0)
         units = self._units if x.ndim == 1 else self._units[:, None]

@@ -8,6 +8,7 @@ constraints that do more than fix unknowns.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -57,15 +58,14 @@ class Cholesky(Method):
             raise Unsuited("the normal equations would fill in; use 'kkt'")
         pairs = list(zip(model.terms, self._long, strict=True))
         self._long_rows = pins.freed(np.vstack([_rows(term, long) for term, long in pairs]).T).T
+        self._long_weights = [term.weight_diagonal()[long] for term, long in pairs]
         with np.errstate(all="ignore"):
             self._grams = [pins.uncoupled(_gram(term, long)) for term, long in pairs]
         self._diagonals = np.array([gram.diagonal() for gram in self._grams])
         self._analysis = None
-        self.flops = size**3 / 3
         if all(sp.issparse(gram) for gram in self._grams):
             self._analysis = Analysis(*self._grams)
             self._analysis.require_fit(model.memory_bytes)
-            self.flops = self._analysis.flops
             if self._analysis.is_narrow:
                 self.sharing = Sharing.NONE
         self._probed: tuple[Array, float] | None = None
@@ -78,9 +78,8 @@ class Cholesky(Method):
         if weights.is_limit or not any(weights.values):
             raise Unsuited("it takes only finite weights; use 'kkt'")
         values, model = weights.array, self.model
-        shares = zip(values, model.terms, self._long, strict=True)
         with np.errstate(all="ignore"):
-            row_weights = np.concatenate([w * _row_weights(term, long) for w, term, long in shares])
+            row_weights = np.concatenate(list(map(np.multiply, values, self._long_weights)))
             rows = self._long_rows if row_weights.all() else self._long_rows[row_weights > 0]
             row_weights = row_weights[row_weights > 0]
             diagonal = np.einsum("k,kj->j", values, self._diagonals)
@@ -100,7 +99,7 @@ class Cholesky(Method):
         if self._analysis is None:
             return ()
         limit = (DEAR_IN_A_SWEEP if many else DEAR_ONCE) * self._analysis.pattern.structure.nnz
-        return ("cg",) if self.flops > max(limit, 2e9) else ()
+        return ("cg",) if self._analysis.flops > max(limit, 2e9) else ()
 
     def gram_product(self, term: int, x: Array) -> Array:
         if self._long[term].size:
@@ -165,10 +164,6 @@ def _row_lengths(term: Part) -> Array:
     return np.diff(term.matrix.indptr)
 
 
-def _row_weights(term: Part, rows: Array) -> Array:
-    return np.ones(rows.size) if term.row_weights is None else term.row_weights[rows] * 1.0
-
-
 def _rows(term: Part, rows: Array) -> Array:
     return np.asarray(term.dense()[rows] if term.is_dense else term.matrix[rows].toarray())
 
@@ -178,12 +173,11 @@ def _gram(term: Part, long: Array) -> Array | Sparse:
     rows, size = term.operator.shape
     if long.size == rows:
         return sp.csr_array((size, size))
-    if not long.size:
-        if term.is_dense:
-            return term.dense_gram()
-        term.gram.sort_indices()  # In place, or the analysis would sort a copy.
-        return term.gram
-    weights = _row_weights(term, np.arange(rows))
-    weights[long] = 0.0
-    short = np.flatnonzero(weights)
-    return term.matrix[short].T.tocsr() @ (sp.diags_array(weights[short]) @ term.matrix[short])
+    if term.is_dense:
+        return term.dense_gram()
+    if long.size:
+        weights = term.weight_diagonal()
+        weights[long] = 0.0
+        term = replace(term, row_weights=weights)
+    term.gram.sort_indices()  # In place, or the analysis would sort a copy.
+    return term.gram

@@ -13,10 +13,10 @@ from lsqfront.arrays import Array
 from lsqfront.callback import Callback
 from lsqfront.errors import ProblemError
 from lsqfront.nonlinear import FIT, MAX_STARTS, NonlinearProblem, merge_starts
-from lsqfront.ops import Matrix
+from lsqfront.problem import Equality, Problem, Term
 from lsqfront.requests import Options
 from lsqfront.solution import Minimum, Progress, Solution, Status
-from lsqfront_server.engine.model import Model, Part
+from lsqfront_server.engine.lowering import Lowered
 from lsqfront_server.engine.nonlinear.diagnosis import BadStartError
 from lsqfront_server.engine.nonlinear.differences import Differenced, JacobianLayout, SparseLayout
 from lsqfront_server.engine.nonlinear.formula.compiled import Formula
@@ -163,25 +163,16 @@ class NonlinearSession:
 
     def _with_statistics(self, solution: Solution, run: Run, options: Options) -> Solution:
         """Those of the linear problem that the Jacobian at the minimum states."""
-        from lsqfront_server.engine import statistics
+        from lsqfront_server.engine.uncertainty import with_statistics
 
         problem, feasible = self.problem, self._feasible_set(solution.weights)
         run.objective.values(run.x)
-        jacobian = Part(FIT, Matrix(run.objective.jacobian(run.x) / run.objective.unit))
+        terms = {FIT: Term(run.objective.jacobian(run.x) / run.objective.unit)}
         is_constrained = problem.constraints or math.inf in map(solution.weights.get, problem.terms)
-        constraints = (Part("constraints", Matrix(feasible.rows[0])),) if is_constrained else ()
-        model = Model(problem.size, (jacobian,), constraints, memory_bytes=self._memory_bytes)
-        weights = Weights((1.0,))
-        if options.null_space:
-            basis = statistics.null_space(model, weights).reshape(problem.size, -1)
-            solution = replace(solution, null_space=basis, rank=len(basis) - basis.shape[1])
-        if options.covariance is not None:
-            entries = statistics.covariance(model, weights, options.covariance)
-            solution = replace(solution, covariance=entries)
-        if options.standard_errors:
-            errors = statistics.standard_errors(model, weights, solution.minima[0].cost)
-            solution = replace(solution, standard_errors=errors.reshape(problem.x_shape))
-        return solution
+        constraints = {"constraints": Equality(feasible.rows[0])} if is_constrained else {}
+        lowered = Lowered(Problem(terms, constraints, shape=problem.x_shape), self._memory_bytes)
+        costs = np.array([solution.minima[0].cost])
+        return with_statistics(solution, lowered, Weights((1.0,)), costs, options)
 
 
 def _check(weights: Mapping[str, float], options: Options) -> None:

@@ -73,9 +73,8 @@ class Linearised(ABC):
         """
         point = self.point
         bend = self.respond(reached - point.residuals - point.jacobian @ step.change, step.damping)
-        if bend is None or not norm(point.scale * bend) <= _MOST_BEND * norm(
-            point.scale * step.change
-        ):
+        longest = _MOST_BEND * norm(point.scale * step.change)
+        if bend is None or not norm(point.scale * bend) <= longest:
             return None
         return self.domain.clip(step.x + bend)
 
