@@ -94,3 +94,16 @@ def test_a_craft_too_weak_for_its_waypoints_flies_at_full_thrust(local):
     solution = local.solve(problem)
     assert np.mean(np.abs(solution["thrust"]) == 3e-3) > 0.3
     assert relative_error(solution.x, Plain.of(problem, {}).reference(solution.x)) < 1e-8
+
+
+def test_the_units_of_a_limited_input_do_not_matter(local):
+    def steered(gain):
+        reference = np.sin(np.arange(121) / 9)[:, None]
+        problem = lf.models.trajectory([[0.5]], [[gain]], 120, state_cost=1, reference=reference)
+        limits = lf.models.block_bounds(problem, input=(-0.3 / gain, 0.3 / gain))
+        return gain * local.solve(problem.extended(bounds=limits), {"input": 0})["input"][:, 0]
+
+    response = np.tril(0.5 ** np.subtract.outer(np.arange(120), np.arange(120)))
+    expected = lsq_linear(response, np.sin(np.arange(1, 121) / 9), (-0.3, 0.3), method="bvls").x
+    for gain in 1, 1e12:
+        assert relative_error(steered(gain), expected) < 1e-9

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import toeplitz
 from scipy.ndimage import gaussian_filter1d
+from scipy.optimize import lsq_linear
 
 import lsqfront as lf
 from lsqfront_server.engine.methods.banded import Banded
@@ -219,3 +220,17 @@ def test_many_series_at_once(local, even):
     assert (
         relative_error(solution.x[:, 7], exact_smooth(y[:, 7], weights, 50, 3, positions)) < 1e-11
     )
+
+
+@pytest.mark.parametrize("window", [100, 260])
+def test_an_input_that_only_missing_outputs_see_changes_nothing(local, window):
+    u, y = np.random.default_rng(window).normal(size=(2, 1500))
+    u[700], y[700 : 700 + window] = 1e30, np.nan
+    A, b = toeplitz(u, np.zeros(window))[~np.isnan(y)], y[~np.isnan(y)]
+    assert_allclose(lf.ops.Lags(u, window).gram(~np.isnan(y)), A.T @ A, atol=1e-10)
+    problem = lf.models.moving_average(u, y, window)
+    for bounds in (-np.inf, np.inf), (-0.01, 0.01):
+        expected = lsq_linear(A, b, bounds, method="bvls")
+        solution = local.solve(problem.extended(bounds=bounds))
+        assert relative_error(solution.x, expected.x) < 1e-10
+        assert solution.costs["fit"] == pytest.approx(2 * expected.cost, rel=1e-10)

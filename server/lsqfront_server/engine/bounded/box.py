@@ -11,12 +11,20 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.ops import Differences, Dynamics, GridDifferences, Identity, Outputs
 from lsqfront_server.engine.bounded.columns import ROUNDING, magnitudes
-from lsqfront_server.engine.model import Model, Targets, norm
+from lsqfront_server.engine.model import Model, Part, Targets, norm
 from lsqfront_server.engine.planner import SMALL
 from lsqfront_server.engine.weights import Weights
 
 STRUCTURED = (Differences, GridDifferences, Dynamics, Outputs)
 """Operators whose own methods take a further weighted identity term."""
+
+
+class Infeasible(Exception):  # noqa: N818 - a finding about the problem, not a failure
+    """No point within the bounds meets these rows of the constraints."""
+
+    def __init__(self, conflicts: tuple[Array, ...]) -> None:
+        super().__init__()
+        self.conflicts = conflicts
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +42,12 @@ class Round:
         return np.asarray(self.lower == self.upper)
 
     @cached_property
+    def terms(self) -> list[tuple[float, Part, Array]]:
+        """Each term's weight, part and target."""
+        triples = zip(self.weights.values, self.model.terms, self.targets.terms, strict=True)
+        return [(w, term, np.zeros(term.rows) if b is None else b) for w, term, b in triples]
+
+    @cached_property
     def is_structured(self) -> bool:
         """Whether a face is best solved with its operators whole, and springs for its bounds."""
         kinds = {type(part.operator) for part in self.model.parts} - {Identity}
@@ -48,9 +62,7 @@ class Round:
 
     def gradient(self, misfits: list[Array]) -> Array:
         gradient = np.zeros(self.model.size)
-        for weight, term, misfit in zip(
-            self.weights.values, self.model.terms, misfits, strict=True
-        ):
+        for (weight, term, _), misfit in zip(self.terms, misfits, strict=True):
             gradient += weight * term.pull_back(misfit)
         return gradient
 
@@ -72,12 +84,10 @@ class Round:
     def _scales(self) -> tuple[Array, float]:
         """The size of each weighted column, and of the weighted targets."""
         columns, data = np.zeros(self.model.size), 0.0
-        for weight, term, target in zip(
-            self.weights.values, self.model.terms, self.targets.terms, strict=True
-        ):
+        for weight, term, target in self.terms:
             roots = math.sqrt(weight) * np.sqrt(term.weight_diagonal())
             columns += magnitudes(term).adjoint(roots)
-            data += 0.0 if target is None else norm(roots * target)
+            data += norm(roots * target)
         return columns, data
 
     def is_flat(self, one: Array, other: Array) -> bool:
@@ -115,7 +125,3 @@ class Optimum:
     is_least_norm: bool
     """If so, `x` is within the bounds; if not, it may lie outside them."""
     faces: int
-    fits: bool = False
-    """If so, `x` is only a guess, and the minimisers are the points where every cost is zero.
-    The next round proves that there are some.
-    """

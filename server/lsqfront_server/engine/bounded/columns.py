@@ -28,7 +28,8 @@ Kept = TypeVar("Kept")
 def is_explicit(part: Part) -> bool:
     """Whether working on the entries costs about as little as applying the operator."""
     operator = part.operator
-    return isinstance(operator, Matrix) or operator.entries <= max(32 * max(operator.shape), 1e5)
+    is_stored = isinstance(operator, Matrix) or part.is_dense
+    return is_stored or operator.entries <= max(32 * max(operator.shape), 1e5)
 
 
 def per_part(make: Callable[[Part], Kept]) -> Callable[[Part], Kept]:

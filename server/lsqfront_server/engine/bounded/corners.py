@@ -33,10 +33,9 @@ def exact_corner(round_: Round, guess: Array, tol: float) -> Optimum | None:
     costs = (model.costs(round_.targets, x) @ round_.weights.array for x in (guess, 0 * guess))
     if not next(costs) < 1e-14 * next(costs):
         return None
-    pairs = list(zip(round_.weights.values, model.terms, round_.targets.terms, strict=True))
-    roots = np.concatenate([np.sqrt(weight * term.weight_diagonal()) for weight, term, _ in pairs])
+    roots = np.concatenate([np.sqrt(w * term.weight_diagonal()) for w, term, _ in round_.terms])
     A = roots[:, None] * np.vstack([term.dense() for term in model.terms])
-    b = roots * np.concatenate([np.zeros(t.rows) if b is None else b for _, t, b in pairs])
+    b = roots * np.concatenate([target for _, _, target in round_.terms])
     lengths = np.linalg.norm(A, axis=0)
     lengths[lengths == 0] = 1.0
     room = np.minimum(guess - round_.lower, round_.upper - guess) * lengths

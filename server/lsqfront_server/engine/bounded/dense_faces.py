@@ -34,10 +34,7 @@ class DenseFaces:
         self._round, model = round_, round_.model
         self._d, self._q = np.zeros((2, model.size))
         terms = []
-        for weight, term, target in zip(
-            round_.weights.values, model.terms, round_.targets.terms, strict=True
-        ):
-            target = np.zeros(term.rows) if target is None else target
+        for weight, term, target in round_.terms:
             if term.curvature is not None:
                 self._d += weight * term.curvature
                 self._q += weight * term.pull_back(target)
@@ -77,20 +74,6 @@ class DenseFaces:
     def update_multipliers(self, x: Array) -> None:
         rows = slice(len(self._b) - len(self._wanted), None)
         self._b[rows] += self._wanted - x @ self._columns[:, rows]
-
-    def can_fit(self, sides: Array) -> bool:
-        """Whether the free variables are more than enough to meet every row."""
-        free = (sides == 0) & ~self._round.fixed
-        if self._gram is not None or self._d.any() or not 0 < len(self._b) < free.sum():
-            return False
-        columns = self._columns[free] / np.sqrt(self._units[free, None])
-        columns = columns[:, columns.any(axis=0) | (self._b != 0)]
-        if not columns.size:
-            return False
-        columns /= np.linalg.norm(columns, axis=0)
-        gram = columns.T @ columns
-        factor, failed = lapack.dpotrf(gram)
-        return not failed and bool(lapack.dpocon(factor, np.abs(gram).sum(axis=0).max())[0] > 1e-9)
 
     def solve(self, sides: Array, diagonal: Array) -> tuple[Array, Array]:
         """The minimiser on a face, and its `aim`: (Aᵀ(b − Ax) + q) / diagonal."""

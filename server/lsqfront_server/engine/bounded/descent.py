@@ -29,6 +29,8 @@ REVIEW = 40
 """Steps between forecasts of how many more it will take."""
 AMPLE_CURVATURE = 1e-3
 """If the diagonal terms alone give this share of the diagonal, a probe would cost more steps."""
+PROBE_RISK = 1e-5
+"""The chance of missing a lone flat direction, such as a repeated column makes."""
 
 _products = per_part(lambda part: Products(replace(part)))
 
@@ -37,9 +39,7 @@ class Descent:
     def __init__(self, round_: Round, start: Array | None, max_steps: int) -> None:
         self._round, self._max_steps, size = round_, max_steps, round_.model.size
         self._box = round_.lower.copy(), round_.upper.copy()
-        self._terms = list(
-            zip(round_.weights.values, map(_products, round_.model.terms), strict=True)
-        )
+        self._terms = [(weight, _products(term)) for weight, term, _ in round_.terms]
         grams = [w * term.part.gram for w, term in self._terms if _has_small_gram(term.part)]
         self._merged = sum(grams[1:], grams[0]) if grams else None
         self._others = [(w, term) for w, term in self._terms if not _has_small_gram(term.part)]
@@ -146,7 +146,9 @@ class Descent:
         scales = roots * loose
         noise = np.random.default_rng(0).standard_normal(loose.size) * loose
         limit = 3 * len(self._sizes) + self._max_steps // 4
-        found = probe_smallest(lambda v: scales * self._product(scales * v), np.copy, noise, limit)
+        found = probe_smallest(
+            lambda v: scales * self._product(scales * v), np.copy, noise, limit, PROBE_RISK
+        )
         return max(float(least), found / CAUTION if found > 1e-12 else 0.0)
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
-from lsqfront_server.engine.bounded.box import Optimum, Round
+from lsqfront_server.engine.bounded.box import Infeasible, Optimum, Round
 from lsqfront_server.engine.bounded.columns import (
     ROUNDING,
     Restriction,
@@ -41,12 +42,19 @@ class Face:
         self.round, self.sides = round_, sides
         self.pinned = (sides != 0) | round_.fixed
         values = np.where(sides > 0, round_.upper, round_.lower)
-        kind = Springs if round_.is_structured else Restriction
-        self._within = within = kind(round_.model, round_.targets, self.pinned, values)
-        self.conflicts = within.conflicts
-        if self.conflicts is not None:
-            return
-        answer = self._solve(Goal(goal.tol / 2, goal.start, polish=goal.polish))
+        # Springs give way where the constraints magnify a force; dropping columns never does.
+        has_springs = round_.is_structured and self.pinned.any()
+        for kind in (Springs, Restriction) if has_springs else (Restriction,):
+            self._within = within = kind(round_.model, round_.targets, self.pinned, values)
+            self.conflicts = within.conflicts
+            if self.conflicts is not None:
+                return
+            answer = self._solve(Goal(goal.tol / 2, goal.start, polish=goal.polish))
+            if answer.x is not None:
+                self.x = within.widened(answer.x)
+                self.error = self._relative(answer.x, answer.error)
+                if self.error <= goal.tol:
+                    break
         if answer.conflicts is not None:
             pairs = zip(within.model.constraints, answer.conflicts, strict=True)
             marks = tuple(np.isin(np.arange(part.rows), rows) for part, rows in pairs)
@@ -54,9 +62,7 @@ class Face:
             return
         if answer.x is None:
             raise Unsuited(answer.message)
-        self.x = within.widened(answer.x)
         self._precision = 8 * min(max(answer.error, EPS), 1.0)
-        self.error = self._relative(answer.x, answer.error)
         self.multipliers = within.all_rows(answer.multipliers)
         if sides.size > SMALL and not self.pinned.any():  # There are no forces to weigh.
             self.force = self.noise = np.zeros(sides.size)
@@ -78,6 +84,11 @@ class Face:
     @property
     def is_firm(self) -> bool:
         return bool(np.array_equal(self.firm, self.pinned))
+
+    @property
+    def has_moved_targets(self) -> bool:
+        """Whether rounding, as the pinned values joined the targets, may have been magnified."""
+        return not isinstance(self._within, Springs) and bool(self._within.base.any())
 
     def outside(self) -> Array:
         """Free variables beyond a bound; none if moving them back is lost in rounding."""
@@ -115,7 +126,7 @@ class Face:
         change = answer.x
         self.error = max(self.error, self._relative(change, answer.error))
         moved = self._relative(change - (self.x - origin)[within.free], 1.0)
-        if moved > 1e-12 and not self.round.is_structured:
+        if moved > 1e-12 and not isinstance(within, Springs):
             # So sensitive an x feels the rounding of the residuals as well.
             rest = self._step([residual.low for residual in residuals], 0 * origin)
             change = change if rest.x is None else change + rest.x
@@ -177,9 +188,7 @@ class Face:
         spread[free] = precision * _blurred(solved[free])
         spread += 16 * EPS**2 * np.abs(self.x)
         self._noise = np.zeros(solved.size)
-        for weight, term, size in zip(
-            round_.weights.values, round_.model.terms, sizes, strict=True
-        ):
+        for (weight, term, _), size in zip(round_.terms, sizes, strict=True):
             rows = magnitudes(term).apply(spread) + 16 * EPS * np.abs(size)
             self._noise += weight * magnitudes(term).adjoint(term.weigh(rows))
         self.force = -self.sides * (self._gradient + self._reaction(self.multipliers))
@@ -202,6 +211,14 @@ class Face:
             for scale, z in zip(scales, multipliers, strict=True)
         )
         return np.asarray(self._noise + passed * columns + self._precision * own)
+
+
+def unbounded_face(round_: Round, goal: Goal) -> Face:
+    """The face that pins only the fixed variables. Raises `Infeasible` if even that conflicts."""
+    face = Face(round_, np.zeros(round_.model.size, np.int8), replace(goal, start=None))
+    if face.conflicts is not None:
+        raise Infeasible(face.conflicts)
+    return face
 
 
 def _residual(part: Part, target: Array | None, x: Array) -> Pair:

@@ -31,7 +31,8 @@ def settle(round_: Round, guess: Guess, goal: Goal, patience: int) -> Optimum | 
         if guess.multipliers and not face.is_firm:
             face.prefer(guess.multipliers)
         is_tied = _is_tied(face, guess.x)
-        if not face.wrong.any() and (is_tied or not face.outside().any()) and _is_blunt(face):
+        is_blunt = face.has_moved_targets or not face.is_firm
+        if is_blunt and not face.wrong.any() and (is_tied or not face.outside().any()):
             face.sharpen()
             if guess.multipliers and not face.is_firm:
                 face.prefer(guess.multipliers)
@@ -61,15 +62,6 @@ def _is_tied(face: Face, near: Array | None) -> bool:
     return is_far and face.round.is_flat(face.x, near)
 
 
-def _is_blunt(face: Face) -> bool:
-    return _has_moved_targets(face) or not face.is_firm
-
-
-def _has_moved_targets(face: Face) -> bool:
-    """Whether rounding, as the pinned values joined the targets, may have been magnified."""
-    return not face.round.is_structured and bool(face.x[face.pinned].any())
-
-
 def _confirmed(face: Face, goal: Goal, faces: int) -> Optimum:
     """The optimum, from a face that is within the bounds and has no force clearly wrong."""
     round_, model = face.round, face.round.model
@@ -81,7 +73,7 @@ def _confirmed(face: Face, goal: Goal, faces: int) -> Optimum:
     relaxed = Face(round_, face.sides * face.firm, replace(goal, start=x))
     if relaxed.conflicts is not None:
         return replace(found, error=math.inf)
-    if _has_moved_targets(relaxed):
+    if relaxed.has_moved_targets:
         relaxed.sharpen()
     error = max(error, relaxed.error)
     distance = 2 * model.relative_error(relaxed.x - x, x)

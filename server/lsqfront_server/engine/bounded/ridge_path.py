@@ -12,7 +12,7 @@ import bisect
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.bounded.box import Guess, Optimum, Round
+from lsqfront_server.engine.bounded.box import Guess, Round
 from lsqfront_server.engine.bounded.dense_faces import DenseFaces
 
 LEAST_RIDGE = 1e-13
@@ -26,7 +26,7 @@ WALK_UP_TO = 400
 MULTIPLIER_UPDATES = 6
 
 
-def follow_ridge(round_: Round, start: Array | None) -> Guess | Optimum:
+def follow_ridge(round_: Round, start: Array | None) -> Guess:
     with np.errstate(all="ignore"):
         path = _Path(round_)
         if start is not None:
@@ -37,11 +37,7 @@ def follow_ridge(round_: Round, start: Array | None) -> Guess | Optimum:
             path.faces.update_multipliers(path.x)
             if path.finish() == 1:
                 break
-        x = round_.clipped(path.x)
-        if not path.faces.can_fit(path.sides):
-            return Guess(path.sides, x)
-    multipliers = [np.zeros(part.rows) for part in round_.model.constraints]
-    return Optimum(x, 0.0, round_.fixed, multipliers, False, 0, fits=True)
+    return Guess(path.sides, round_.clipped(path.x))
 
 
 class _Path:

@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from lsqfront.arrays import Array, frozen
+from lsqfront.arrays import Array
 from lsqfront.ops import Identity, Matrix, Operator, Product
-from lsqfront_server.engine.bounded.box import Optimum, Round
+from lsqfront_server.engine.bounded.box import Infeasible, Optimum, Round
 from lsqfront_server.engine.bounded.columns import is_explicit, per_part, selection
 from lsqfront_server.engine.bounded.polynomials import bounded_polynomial
 from lsqfront_server.engine.driver import Driver
@@ -26,14 +26,6 @@ from lsqfront_server.engine.weights import Weights
 
 REMEMBERED = 16
 """How many answers are kept as starts for other weights."""
-
-
-class Infeasible(Exception):  # noqa: N818 - a finding about the problem, not a failure
-    """No point within the bounds meets these rows of the constraints."""
-
-    def __init__(self, conflicts: tuple[Array, ...]) -> None:
-        super().__init__()
-        self.conflicts = conflicts
 
 
 class BoundedMethod(Method):
@@ -119,7 +111,7 @@ class _Rounds(System):
                 answer.x = optimum.x
                 method.remember(self.weights, targets, optimum.x)
                 return answer
-            round_, start = _keeping(round_, optimum), optimum.x if optimum.fits else start
+            round_ = _keeping(round_, optimum)
         raise Unsuited("it could not find the minimiser of least norm")
 
     def _unbounded(self, targets: Targets, goal: Goal) -> Answer | None:
@@ -171,14 +163,9 @@ def _keeping(round_: Round, optimum: Optimum) -> Round:
     """The round's bounds and constraints, narrowed to its set of minimisers."""
     fixed, x = optimum.firm.copy(), optimum.x
     constraints, images = list(round_.model.constraints), list(round_.targets.constraints)
-    for term, target in zip(round_.model.terms, round_.targets.terms, strict=True):
+    for term in round_.model.terms:
         rows = np.flatnonzero(term.weight_diagonal())
         operator: Operator
-        if optimum.fits:
-            if rows.size:
-                constraints.append(Part(term.name, Matrix(frozen(term.dense()[rows]))))
-                images.append(None if target is None else target[rows])
-            continue
         if is_explicit(term):
             # A row with one variable left only fixes it, which is cheaper said with bounds.
             matrix = term.dense_or_csr()[rows]

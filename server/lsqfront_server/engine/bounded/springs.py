@@ -39,7 +39,7 @@ class Springs(Restriction):
     """Holds the pinned variables by rigid springs."""
 
     def solve(self, weights: Weights, goal: Goal, step: Targets | None = None) -> Answer:
-        if self.free.size in (0, self.model.size):
+        if self.free.size == 0:
             return super().solve(weights, goal, step)
         pairs = zip(weights.values, self._whole.terms, strict=True)
         stiffest = sum(weight * magnitudes(term).stiffest for weight, term in pairs)
@@ -57,24 +57,24 @@ class Springs(Restriction):
         self.targets = replace(targets, terms=(*targets.terms, self.base))
 
 
-def stiffen(round_: Round, start: Array | None) -> Guess:
+def stiffen(round_: Round, x: Array, is_warm: bool) -> Guess:
     """Each variable beyond a bound has a spring, which grows stiffer while it stays beyond."""
-    model = round_.model
-    x = _rough(model, round_.weights, round_.targets, None) if start is None else start
-    sides = round_.sides(x)
+    model, sides = round_.model, round_.sides(x)
     if not sides.any():
         return Guess(sides, x)
     units = np.empty(model.size)
     for block in model.blocks or (slice(None),):
         units[block] = norm(x[block]) / math.sqrt(x[block].size) or norm(x) or 1.0
     energy = round_.weights.array @ model.costs(Targets((None,) * len(model.terms)), x)
-    level = (float(energy) / model.size or 1.0) * (1.0 if start is None else GROWTH**2)
+    level = (float(energy) / model.size or 1.0) * (GROWTH**2 if is_warm else 1.0)
     springs, first = level / units**2 * (sides != 0), 0.0
     weights, anchors = Weights((*round_.weights.values, 1.0)), round_.clipped(x)
     for _ in range(MAX_STEPS):
         targets = replace(round_.targets, terms=(*round_.targets.terms, anchors))
-        x = _rough(with_springs(model, springs), weights, targets, x)
-        held, before = np.flatnonzero(sides), sides
+        answer = Chain(with_springs(model, springs)).solve(weights, targets, Goal(ROUGH_TOL, x))
+        if answer.x is None or answer.conflicts is not None:
+            raise Unsuited(answer.message or "the constraints conflict")
+        x, held, before = answer.x, np.flatnonzero(sides), sides
         forces = springs[held] * units[held] * np.abs(x[held] - anchors[held])
         anchors = round_.clipped(x)
         stretch = (x - anchors) / units
@@ -94,10 +94,3 @@ def stiffen(round_: Round, start: Array | None) -> Guess:
             before[beyond] == sides[beyond], grown, fresh / units[beyond] ** 2
         )
     return Guess(sides, anchors)
-
-
-def _rough(model: Model, weights: Weights, targets: Targets, start: Array | None) -> Array:
-    answer = Chain(model).solve(weights, targets, Goal(ROUGH_TOL, start))
-    if answer.x is None or answer.conflicts is not None:
-        raise Unsuited(answer.message or "the constraints conflict")
-    return answer.x

@@ -13,7 +13,7 @@ import numpy as np
 from lsqfront_server.engine.bounded.box import Guess, Optimum, Round
 from lsqfront_server.engine.bounded.corners import exact_corner
 from lsqfront_server.engine.bounded.dense_faces import fits_dense
-from lsqfront_server.engine.bounded.faces import Face
+from lsqfront_server.engine.bounded.faces import unbounded_face
 from lsqfront_server.engine.bounded.pivoting import settle
 from lsqfront_server.engine.bounded.ridge_path import follow_ridge
 from lsqfront_server.engine.bounded.rounds import BoundedMethod
@@ -46,8 +46,11 @@ class ActiveSet(BoundedMethod):
 def _search(round_: Round, goal: Goal) -> Guess | Optimum:
     """Picks the way to the face. Some ways prove their own answer."""
     model, start = round_.model, goal.start
+    if round_.is_structured and start is not None:
+        return stiffen(round_, start, is_warm=True)
     if round_.is_structured:
-        return stiffen(round_, start)
+        unbounded = unbounded_face(round_, goal)
+        return unbounded.as_optimum() or stiffen(round_, unbounded.x, is_warm=False)
     is_dense = model.size <= SMALL or model.is_mostly_dense or any(t.is_dense for t in model.terms)
     is_crowded = sum(part.operator.entries for part in model.parts) > CROWDED * model.size
     order = DENSE_ORDER if is_dense else SPARSE_ORDER if is_crowded else QUICK_ORDER
@@ -62,9 +65,9 @@ def _search(round_: Round, goal: Goal) -> Guess | Optimum:
         found = _descend(round_, goal, max(worth * fills_in, STEPS_BESIDE_A_FACTOR))
         if isinstance(found, Optimum) or not has_ridge:
             return found
-    found = follow_ridge(round_, start)
-    assert found.x is not None
-    return exact_corner(round_, found.x, goal.tol) or found
+    guess = follow_ridge(round_, start)
+    assert guess.x is not None
+    return exact_corner(round_, guess.x, goal.tol) or guess
 
 
 def _descend(round_: Round, goal: Goal, steps: int) -> Guess | Optimum:
@@ -72,6 +75,6 @@ def _descend(round_: Round, goal: Goal, steps: int) -> Guess | Optimum:
 
     descent = Descent(round_, goal.start, steps)
     seems_free = not descent.run(1e-4, GLANCE + steps // 100) and not descent.guess.sides.any()
-    if seems_free and (inside := Face(round_, descent.guess.sides, goal).as_optimum()):
+    if seems_free and (inside := unbounded_face(round_, goal).as_optimum()):
         return inside
     return descent.optimum(goal.tol) or descent.guess

@@ -9,17 +9,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.bounded.box import Guess, Optimum, Round
+from lsqfront_server.engine.bounded.box import Guess, Infeasible, Optimum, Round
 from lsqfront_server.engine.bounded.columns import Restriction
-from lsqfront_server.engine.bounded.faces import STEP_TOL, Face
+from lsqfront_server.engine.bounded.faces import STEP_TOL, unbounded_face
 from lsqfront_server.engine.bounded.farkas import conflicting_rows
 from lsqfront_server.engine.bounded.pivoting import settle
-from lsqfront_server.engine.bounded.rounds import BoundedMethod, Infeasible
+from lsqfront_server.engine.bounded.rounds import BoundedMethod
 from lsqfront_server.engine.bounded.springs import with_springs
 from lsqfront_server.engine.chain import Chain
 from lsqfront_server.engine.method import Goal, Unsuited
@@ -34,9 +33,7 @@ JAMMED = 0.1
 
 class InteriorPoint(BoundedMethod):
     def minimise(self, round_: Round, goal: Goal) -> Optimum:
-        unbounded = Face(round_, np.zeros(round_.model.size, np.int8), replace(goal, start=None))
-        if unbounded.conflicts is not None:
-            raise Infeasible(unbounded.conflicts)
+        unbounded = unbounded_face(round_, goal)
         if inside := unbounded.as_optimum():
             return inside
         best = None
