@@ -41,7 +41,7 @@ def test_any_shape_and_rank_matches_the_pseudoinverse(local, method, layout, row
     b, roots = noise(rows + 2), np.linspace(0, 1, rows + 2) + 0.5
     solution = local.solve(lf.Problem({"fit": lf.Term(layout(A), b, 3, roots**2)}), method=method)
     assert_close(solution.x, np.linalg.pinv(roots[:, None] * A, 1e-11) @ (roots * b), 1e-8)
-    assert solution.rank == rank or (method, solution.rank) == ("cgls", None)
+    assert solution.rank == rank
 
 
 @both_methods
@@ -91,7 +91,7 @@ def test_a_graph_takes_one_factor(local, pieces, shape):
     unreachable = 0 if shape == "incidence" else levels
     solution = local.solve(fit(A, A @ x + unreachable))
     assert solution.method == "least-norm"
-    assert solution.rank == (1599 if pieces == 1 else None)
+    assert solution.rank == 1599 * pieces
     assert_close(solution.x, x)
 
 
@@ -103,7 +103,7 @@ def test_a_random_pattern_is_iterated(local, transposed, repeats):
     A = A.T if transposed else A
     x = A.T @ noise(A.shape[0])
     solution = local.solve(fit(A, A @ x))
-    assert solution.method == "cgls"
+    assert (solution.method, solution.rank) == ("cgls", 3000)
     assert np.linalg.norm(solution.x - x) <= solution.error * np.linalg.norm(x)
 
 
@@ -166,3 +166,14 @@ def test_a_wide_fit_with_a_constraint_meets_every_row(local, A, method):
     assert (solution.method, solution.rank) == (method, A.shape[0] + 1)
     assert_close(solution.x, x, 1e-7)
     assert not solution.multipliers["total"].any()
+
+
+def test_many_weak_directions_do_not_add_up_to_a_null_vector(local):
+    """Each of the 500 pairs has a singular value of about 5e-6."""
+    pairs = [sp.coo_array([[1, 1], [0, 7.5e-6], [0, 0]])] * 500
+    A = sp.block_diag([*pairs, np.ones((1, 2)), *[np.ones((2, 2))] * 3], format="csr")
+    for matrix in (A, A[:, 100:]):
+        x = np.ones(matrix.shape[1])
+        solution = local.solve(fit(matrix, matrix @ x), method="least-norm", tol=1e-4)
+        assert solution.rank in (None, x.size - 4)
+        assert_close(solution.x, x, 1e-4)

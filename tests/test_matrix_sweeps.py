@@ -118,6 +118,7 @@ def test_the_limits_of_a_wide_ridge_sweep(local):
     A, b = integers(4, 30, 900), noise(30)
     points = {p.weights["size"]: p for p in local.sweep(ridge(A, b), "size", [0, 1, np.inf])}
     assert_within_its_error(points[0], np.linalg.pinv(A) @ b)
+    assert {point.rank for point in (points[0], points[1])} == {900}
     assert not points[np.inf].x.any()
     assert points[np.inf].costs["fit"] == pytest.approx(b @ b)
 
@@ -154,3 +155,27 @@ def test_the_multiplier_of_a_pin_survives_heavy_smoothing(local):
     problem = lf.Problem(terms, {"pin": lf.Equality(np.eye(1, 40), [2])})
     for point in local.sweep(problem, "smooth", np.logspace(0, 16, 9)):
         assert point.multipliers["pin"] == pytest.approx(np.sum(b - point.x), rel=1e-6)
+
+
+@pytest.mark.parametrize("size", [1300, 5000])
+def test_the_smoothest_exact_fit_of_a_wide_random_matrix(local, size):
+    """DᵀDx = Aᵀu makes x the answer. The last row is empty, so only the cost sees its reading."""
+    A, D, u = scattered(size // 3, size), differences(size), noise(size // 3)
+    flat = A @ np.ones(size)
+    pull = A.T @ (u - flat * (flat @ u) / (flat @ flat))
+    x = np.r_[0, -pull.cumsum()[:-1].cumsum()]
+    fit = lf.Term(sp.vstack([A, sp.csr_array((1, size))]), np.r_[A @ x, 1e3])
+    (point,) = local.sweep(lf.Problem({"fit": fit, "smooth": lf.Term(D)}), "smooth", [0], tol=1e-7)
+    assert (point.method, point.rank) == ("lanczos", size)
+    assert point.costs["fit"] == pytest.approx(1e6)
+    assert_within_its_error(point, x)
+
+
+@pytest.mark.filterwarnings("ignore::lsqfront.SweepWarning")
+@pytest.mark.parametrize("gap", [0, 1e-7, 1e-12])
+def test_an_exact_fit_of_nearly_dependent_rows_is_left_to_other_methods(local, gap):
+    A = integers(7, 30, 90)
+    A[1] = A[0] + gap * noise(90)
+    terms = {"fit": lf.Term(A, A @ noise(90)), "smooth": lf.Term(differences(90))}
+    (point,) = local.sweep(lf.Problem(terms), "smooth", [0], method="lanczos")
+    assert point.status is lf.Status.INACCURATE

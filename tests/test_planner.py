@@ -57,3 +57,8 @@ def test_a_mesh_is_factored(matrices):
 def test_a_dense_matrix_meets_no_sparse_factor():
     for matrix in (np.ones((400, 300)), sp.csr_array(np.tri(400, 300))):
         assert planned(matrix, lf.ops.Identity(300)) == ["cholesky", "least-norm", "dense"]
+
+
+def test_a_grid_of_four_axes_is_iterated_before_it_is_factored():
+    assert precedes(planned(lf.ops.GridDifferences((8, 8, 8, 8))), "cg", "cholesky")
+    assert precedes(planned(lf.ops.GridDifferences((16, 1, 16, 16))), "cholesky", "cg")

@@ -78,10 +78,11 @@ def test_least_norm_by_sparse_factors(local, backend, data, name):
     assert np.linalg.norm(solution.x) == pytest.approx(length, rel=1e-9)
 
 
-def test_franz6(local, data):
+@pytest.mark.parametrize("method", [None, "qr"])
+def test_franz6(local, data, method):
     A = stored_matrix(data / "rank_deficient", "Franz6_id1959_aug")[0][:7576]
     x = A.T @ np.random.default_rng(0).standard_normal(7576)
-    solution = local.solve(fit(A, A @ x), method="qr")
+    solution = local.solve(fit(A, A @ x), method=method, tol=1e-8 if method else 1e-11)
     assert solution.rank == 2327
     assert np.linalg.norm(solution.x - x) < 1e-12 * np.linalg.norm(x)
 

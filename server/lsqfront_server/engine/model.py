@@ -216,8 +216,8 @@ def _is_tangled(parts: tuple[Part, ...], size: int) -> bool:
     if stored <= sum(part.operator.entries for part in parts if part.is_dense):
         return False
     matrices = [part.matrix for part in sparse if part.matrix.nnz > part.rows]
-    if not matrices:
-        return False
+    if all(_widest_row(matrix) < size / 500 for matrix in matrices):
+        return False  # A narrow band, which spares the passes below.
     counts = sum(np.bincount(matrix.indices, minlength=size) for matrix in matrices)
     columns = np.asarray(counts) < max(size, *(m.shape[0] for m in matrices)) / 10
     short_rows = [np.diff(matrix.indptr) < size / 10 for matrix in matrices]
@@ -233,6 +233,13 @@ def _is_tangled(parts: tuple[Part, ...], size: int) -> bool:
             spread = sum(m.T @ (rows * (m @ (columns * reached))) for m, rows in pairs)
         reached = np.where(spread != 0, marks, reached)
     return grown >= enough
+
+
+def _widest_row(matrix: Sparse) -> int:
+    """The most that a row's first and last stored columns differ."""
+    filled = np.diff(matrix.indptr) > 0
+    firsts, lasts = matrix.indptr[:-1][filled], matrix.indptr[1:][filled] - 1
+    return int(abs(matrix.indices[lasts] - matrix.indices[firsts]).max())
 
 
 def dot(one: Array, other: Array) -> float:

@@ -100,6 +100,17 @@ class Case:
         return all(norm(part.matrix @ ones) <= 1e-12 * norm(part.matrix.data) for part in parts)
 
     @property
+    def suits_lanczos(self) -> bool:
+        return self.has_wide_term and self.fills_in()
+
+    @property
+    def suits_cg(self) -> bool:
+        """A blur, a projection, a tangled pattern or a grid of four axes fills a factor in."""
+        grids = (op.grid for op in self.model.operators() if isinstance(op, GridDifferences))
+        has_many_axes = self.model.size > LARGE and any(sum(n > 1 for n in g) > 3 for g in grids)
+        return has_many_axes or self.has(Convolution, Rays) or self.is_tangled()
+
+    @property
     def suits_cgls(self) -> bool:
         """A sweep of a general penalty is seldom singular, and can share an affordable factor."""
         model = self.model
@@ -165,17 +176,17 @@ ROUTES = (
     Route("dct", "CosineTransform", lambda c: c.has(GridDifferences)),
     Route("multigrid", "Multigrid", lambda c: c.has(GridDifferences)),
     Route("banded", "Banded", lambda c: c.has(Differences)),
-    # A blur, a projection or a tangled pattern fills a factor in, so iteration goes first.
-    Route("lanczos", "Lanczos", lambda c: c.has(Rays)),
-    Route("lanczos", "Lanczos", lambda c: c.is_sweep and c.has_wide_term and c.fills_in()),
+    # Iteration, where a factor would fill in.
+    Route("lanczos", "Lanczos", lambda c: c.has(Rays) or (c.is_sweep and c.suits_lanczos)),
     Route("cgls", "CGLS", lambda c: c.is_tangled() and c.ignores_constants),
-    Route("cg", "ConjugateGradients", lambda c: c.has(Convolution, Rays) or c.is_tangled()),
+    Route("cg", "ConjugateGradients", lambda c: c.suits_cg),
     Route("cgls", "CGLS", lambda c: c.suits_cgls),
     Route("lsqr", "LSQR", lambda c: c.has_dear_factor),
     # General factors, from the quickest to the sturdiest.
     Route("least-norm", "LeastNorm", lambda c: c.ignores_constants),
     Route("cholesky", "Cholesky", lambda c: c.can_factor),
     Route("least-norm", "LeastNorm", lambda c: c.can_factor and not c.suits_kkt),
+    Route("lanczos", "Lanczos", lambda c: c.suits_lanczos),
     Route("dense", "Dense", lambda c: c.is_narrow or c.fills_in(SMALL)),
     Route("qr", "SparseQR", lambda c: c.can_augment and c.is_tangled()),
     Route("kkt", "KKT", lambda c: c.can_augment),

@@ -62,6 +62,14 @@ def probed_nullity(
     return count if count < probes and spread[count - 1] > 1e-6 else None, found[0]
 
 
+def counted_nulls(growth: Array, shift_growth: float) -> int | None:
+    """From how each pivot of TᵀT + shift grows with the shift: a null vector's is in proportion."""
+    shares = np.log(growth) / math.log(shift_growth)
+    # Two pivots may share one null vector. The rest are rounded singly, lest noise add up.
+    count = np.where(abs(shares - shares.round()) < 0.02, shares.round(), shares).sum()
+    return round(count) if abs(count - round(count)) < 0.25 else None
+
+
 class LocalNullSpace:
     """An orthonormal basis of a null space that involves few columns, such as repeated ones.
 

@@ -26,9 +26,24 @@ Allowance = Callable[[float, float], float]
 """The residual that will do, given ‖v‖ and √(vᵀGv)."""
 
 
+def least_eigenvalue(product: Map, noise: Array, max_steps: int) -> float:
+    """A lower bound for a semidefinite G, from a random vector; 0 if G may be singular."""
+    least = probe_smallest(product, lambda r: r, noise, max_steps, risk=1e-5)
+    return least / 2 if least * norm(noise) > 1e-10 * norm(product(noise)) else 0.0
+
+
 class Shifts(ABC):
     polished = 1.0
     """The relative error that a single solve is worth refining to."""
+
+    @property
+    def smallest(self) -> float:
+        """A lower bound on the eigenvalues of G."""
+        return 0.0
+
+    def is_uneven(self, shift: float) -> bool:
+        """Whether G's diagonal is too uneven for this shift to share the work."""
+        return False
 
     @abstractmethod
     def shared(
@@ -126,11 +141,8 @@ class KrylovSpaces(Shifts):
 
     @cached_property
     def smallest(self) -> float:
-        """A lower bound on the eigenvalues of G."""
         noise = np.random.default_rng(0).standard_normal(self._size)
-        least = probe_smallest(self._product, lambda r: r, noise, self._capacity)
-        typical = norm(self._product(noise)) / norm(noise)
-        return least / 2 if least > 1e-10 * typical else 0.0
+        return least_eigenvalue(self._product, noise, self._capacity)
 
     @property
     def nbytes(self) -> int:

@@ -49,6 +49,8 @@ class Stack:
         if not self._used or not all(model.terms[k].ridge_weight for k in self._tie_breakers):
             raise Unsuited("it cannot find this limit of the weights")
         self.is_projection = _is_projection(model)
+        self.is_unique = self.is_projection or bool(self._tie_breakers)
+        """Whether terms outside B fix x, whatever its rank."""
         self._stacked_terms = [] if self.is_projection else self._used
         self._parts = [*model.constraints, *(model.terms[k] for k in self._stacked_terms)]
         self._constraint_ends = np.cumsum([0, *(part.rows for part in model.constraints)])
@@ -171,12 +173,19 @@ class StackSystem(System):
         if stack.needs_full_rank and nullity != 0:
             raise Unsuited("its rows or columns are dependent")
         self.stack, self.nullity = stack, nullity
+        self._is_counted = nullity is not None
 
     @property
     def rank(self) -> int | None:
-        if self.stack.is_projection:
+        if self.stack.is_unique:
             return self.stack.model.size
+        if not self._is_counted:
+            self.nullity, self._is_counted = self.count_nullity(), True
         return None if self.nullity is None else self.stack.size - self.nullity
+
+    @abstractmethod
+    def count_nullity(self) -> int | None:
+        """For a null space that is too large for the probes; None if that is dear or unclear."""
 
     @abstractmethod
     def find(self, b: Array, tol: float, polish: bool) -> Found:
@@ -193,7 +202,8 @@ class StackSystem(System):
             if goal.tol < answer.error < math.inf and found.bound <= goal.tol * norm(found.y):
                 tol = goal.tol / answer.error * found.bound / norm(found.y) / 4
                 answer = stack.answer(self.find(b / length, tol, goal.polish), length, origin)
-        answer.rank = self.rank
+        if answer.error <= goal.tol:
+            answer.rank = self.rank
         return answer
 
     @property

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
+import scipy.sparse as sp
+from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
@@ -28,11 +30,13 @@ from lsqfront_server.engine.linalg.stack import (
     worthwhile_steps,
 )
 from lsqfront_server.engine.method import Method, System, Unsuited
-from lsqfront_server.engine.model import Model, Part, dot, norm
+from lsqfront_server.engine.model import EPS, Model, Part, dot, norm
 from lsqfront_server.engine.weights import Weights
 
 LEAST_EIGENVALUE = 1e-10
 """Of the Gram matrix scaled to a unit diagonal. A smaller one may be the rounding error of zero."""
+COUNTED_UP_TO = 3500
+"""Up to this size, the dense factor that counts the rank takes a fraction of a second."""
 
 
 class CGLS(Method):
@@ -41,6 +45,9 @@ class CGLS(Method):
         require_stackable(model)
 
     def at(self, weights: Weights) -> System:
+        pairs = zip(weights.values, self.model.terms, strict=True)
+        if not self.model.constraints and any(w and term.ridge_weight for w, term in pairs):
+            raise Unsuited("a ridge term makes x unique; use 'cg'")
         with np.errstate(all="ignore"):
             stack = Stack(self.model, weights)
             return Iterated(stack, worthwhile_steps(self.model, stack.size))
@@ -80,6 +87,17 @@ class Iterated(StackSystem):
             found.bound += local.error * norm(found.y)
             found.y = local.removed_from(found.y)
         return found
+
+    def count_nullity(self) -> int | None:
+        """By pivoted Cholesky, whose last true pivot is at least the least eigenvalue over n."""
+        size = self.stack.size
+        threshold = self._least**2 / size / 4
+        fits = size <= COUNTED_UP_TO and 32 * size**2 <= self.stack.model.memory_bytes
+        if not (fits and threshold > 10 * size * EPS):
+            return None
+        even = sp.csr_array(self.stack.tall) @ sp.diags_array(1 / self._lengths)
+        gram = (even.T @ even).toarray(order="F")
+        return size - int(lapack.dpstrf(gram, threshold, lower=True, overwrite_a=True)[2])
 
     def _by_rows(self, b: Array, tol: float, least: float) -> Found:
         def size(step: Array, u: Array) -> float:

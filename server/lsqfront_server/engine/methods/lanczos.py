@@ -6,7 +6,8 @@ the others. If R cannot see a constant, that is fitted separately and its image 
 K and b (Eldén, BIT, 1982).
 
 With ρ the residual of u, the error has eᵀRe ≤ ‖ρ‖²/4λ, which R's least eigenvalue turns into a
-bound on ‖e‖. So the check needs no estimate of the condition number.
+bound on ‖e‖. So the check needs no estimate of the condition number, except in the limit λ → 0,
+where eᵀRe ≤ ‖ρ‖²‖R‖/σ² for the least singular value σ of independent rows.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from lsqfront_server.engine.linalg.budget import require_room, traced_bytes
 from lsqfront_server.engine.linalg.krylov_space import KrylovSpace
 from lsqfront_server.engine.linalg.penalties import CosinePenalty, FactoredPenalty, Penalty
 from lsqfront_server.engine.linalg.products import error_within, products_of
+from lsqfront_server.engine.linalg.shifts import least_eigenvalue
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, dot, norm
 from lsqfront_server.engine.weights import Weights
@@ -60,11 +62,16 @@ class Lanczos(Method):
         self._last_shares = np.zeros(len(self.terms))
 
     def at(self, weights: Weights) -> System:
-        values = weights.array
+        tiers = weights.tiers()
+        is_exact_fit = len(tiers) == 2 and np.flatnonzero(tiers[0]).tolist() == [self.fit]
+        values = tiers[1] if is_exact_fit else weights.array
         others = np.delete(values, self.fit)
-        if weights.is_limit or not values[self.fit] or not others.any():
+        if is_exact_fit and self.least_singular_value:
+            weight = 0.0
+        elif weights.is_limit or not values[self.fit] or not others.any():
             raise Unsuited("it needs finite weights on the fit and on a penalty")
-        weight = float(others.max() / values[self.fit])
+        elif not 0 < (weight := float(others.max() / values[self.fit])) < math.inf:
+            raise Unsuited("the weights are too far apart")
         shares = np.insert(others / others.max(), self.fit, 0.0)
         if self.pencil is None or not np.allclose(shares, self.pencil.shares, 4 * EPS, 0):
             # A mixture of penalties is worth a basis only if the sweep keeps its proportions.
@@ -72,9 +79,27 @@ class Lanczos(Method):
             if np.count_nonzero(shares) > 1 and not np.allclose(shares, previous, 4 * EPS, 0):
                 raise Unsuited("the penalties changed their proportions")
             self.pencil = _Pencil(self, shares)
-        if not 0 < weight < math.inf:
-            raise Unsuited("the weights are too far apart")
         return _Shifted(self, self.pencil, weight)
+
+    @cached_property
+    def roots(self) -> Array:
+        """Of the fit's row weights; 0 for an empty row of a matrix, which has no say in x."""
+        part = self.terms[self.fit].part
+        is_used = True if self.rays else abs(part.dense_or_csr()).sum(axis=1) > 0
+        return np.asarray(np.sqrt(part.weight_diagonal()) * is_used)
+
+    @cached_property
+    def least_singular_value(self) -> float:
+        """A lower bound for the fit's weighted rows; 0 if they may be dependent."""
+        if self.rays:
+            return 0.0
+        roots, fit = self.roots, self.terms[self.fit].quick
+
+        def product(u: Array) -> Array:
+            return np.asarray(roots * fit.apply(fit.adjoint(roots * u)))
+
+        noise = (roots > 0) * np.random.default_rng(0).standard_normal(roots.size)
+        return math.sqrt(least_eigenvalue(product, noise, MAX_STEPS))
 
     @cached_property
     def ray_strength(self) -> float:
@@ -122,7 +147,7 @@ class _Pencil:
             if method.rays
             else FactoredPenalty(mixture, affordable)
         )
-        self.roots = np.sqrt(self._fit.part.weight_diagonal())
+        self.roots = method.roots
 
     @cached_property
     def flat(self) -> Array:
@@ -143,7 +168,7 @@ class _Pencil:
         if not self.penalty.is_singular:
             return reach
         pulled = self._fit.quick.adjoint(self.roots * self.flat)
-        return reach * math.sqrt(pulled.size) * norm(pulled) / norm(self.flat) ** 2
+        return reach * math.sqrt(pulled.size) * norm(pulled) / norm(self.flat) / norm(self.flat)
 
     def rounding(self, x: Array, u: Array) -> float:
         """The error that x takes from rounding in R⁺Aᵀu, which the residual of u cannot show."""
@@ -178,7 +203,17 @@ class _Shifted(System):
 
     @property
     def _magnification(self) -> float:
-        return self._pencil.reach / (2 * math.sqrt(self._weight))
+        pencil = self._pencil
+        if self._weight:
+            return pencil.reach / (2 * math.sqrt(self._weight))
+        return pencil.reach * math.sqrt(pencil.penalty.peak) / self._method.least_singular_value
+
+    @property
+    def _suits_cg(self) -> bool:
+        method = self._method
+        if method.rays is None or method.evenness < EVEN_FROM:
+            return False
+        return self._weight * self._pencil.penalty.peak >= WEAK_UP_TO * method.ray_strength
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         pencil, fit = self._pencil, self._method.fit
@@ -198,10 +233,12 @@ class _Shifted(System):
                 break
             steps, size = len(y), size * goal.tol / error / 3
         costs = [
-            dot(miss, miss) if index == fit else term.cost(x, targets.terms[index])
+            dot(miss, miss)
+            if index == fit and self._method.rays
+            else term.cost(x, targets.terms[index])
             for index, term in enumerate(self._method.terms)
         ]
-        return Answer(x, error, np.array(costs), iterations=len(y))
+        return Answer(x, error, np.array(costs), rank=x.size, iterations=len(y))
 
     def _formed(
         self, space: KrylovSpace, y: Array, claimed: float, b: Array, tol: float
@@ -218,29 +255,31 @@ class _Shifted(System):
             x += pencil.level(miss)
             miss = pencil.deflated(miss)
             residual = miss - self._weight * u
-            bound = (
-                self._magnification * norm(residual) + pencil.rounding(x, u) + 100 * EPS * norm(x)
-            )
-            error = error_within(self._model, bound, x)
-            if error <= tol or norm(residual) <= 1.2 * claimed or not (corrections_left and y.size):
+            floor = pencil.rounding(x, u) + 100 * EPS * norm(x)
+            error = error_within(self._model, self._magnification * norm(residual) + floor, x)
+            can_improve = norm(residual) > 1.2 * claimed and floor < tol * norm(x)
+            if error <= tol or not (can_improve and corrections_left and y.size):
                 break
-            step = space.correction(self._weight, y.size, residual)
+            if self._weight:
+                step = space.correction(self._weight, y.size, residual)
+            else:  # The rounding outside the space matters too, and no quick method follows.
+                fresh = KrylovSpace(residual, self._capacity(b.size))
+                step = fresh.combined(
+                    self._converged(fresh, 0, norm(residual) * tol / error / 4)[0]
+                )
         return x, miss, norm(residual), error
 
     def _space(self, targets: Targets, b: Array, goal: Goal) -> KrylovSpace:
         pencil = self._pencil
         if targets not in pencil.spaces:
-            is_weak = (
-                self._method.rays
-                and self._weight * pencil.penalty.peak < WEAK_UP_TO * self._method.ray_strength
-            )
-            is_single = goal.polish and not goal.is_forced
-            if is_single and not is_weak and self._method.evenness >= EVEN_FROM:
+            if goal.polish and not goal.is_forced and self._suits_cg:
                 raise Unsuited("conjugate gradients are quicker at one weight")
-            room = (self._model.memory_bytes - self._method.nbytes) // (16 * b.size)
-            capacity = max(min(MAX_STEPS, b.size, self._model.size, room), 1)
-            pencil.spaces[targets] = KrylovSpace(pencil.deflated(b), capacity)
+            pencil.spaces[targets] = KrylovSpace(pencil.deflated(b), self._capacity(b.size))
         return pencil.spaces[targets]
+
+    def _capacity(self, rows: int) -> int:
+        room = (self._model.memory_bytes - self._method.nbytes) // (16 * rows)
+        return max(min(MAX_STEPS, rows, self._model.size, room), 1)
 
     def _converged(self, space: KrylovSpace, steps: int, residual: float) -> tuple[Array, float]:
         """`KrylovSpace.coefficients` of the fewest steps beyond `steps` to reach this residual."""

@@ -19,7 +19,7 @@ from scipy.linalg import lapack
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.linalg.cholesky import Analysis, NotDefinite
-from lsqfront_server.engine.linalg.null_probes import probed_nullity
+from lsqfront_server.engine.linalg.null_probes import counted_nulls, probed_nullity
 from lsqfront_server.engine.linalg.stack import (
     Found,
     Stack,
@@ -36,7 +36,7 @@ SHIFT = 256 * EPS
 """Relative to the norm of TᵀT."""
 DENSE_UP_TO = 1000
 """A dense factor of this size is cheap, and gives the rank."""
-WORTH_ITERATING, ITERATED_FROM = 100, 5000
+WORTH_ITERATING, ITERATED_FROM = 250, 5000
 """A factor of this cost in iterations and this size, as on a 3-D mesh, waits until they fail."""
 
 
@@ -74,14 +74,14 @@ class _Shifted(StackSystem):
         """`gram` is TᵀT. It is dense, and is overwritten, if it has no analysis."""
         self._tall, self._wide = stack.tall, stack.tall.T
         self._shift = SHIFT * float(abs(gram).sum(axis=0).max())
-        self._triangle: Array | None = None
-        self._inverse = self._factor(gram, analysis)
+        self._analysis = analysis
+        self._inverse = self._factor(gram)
         probes = 2 if sp.issparse(stack.tall) else 4
         nullity, _ = probed_nullity(stack.tall, stack.lengths, self._fit, probes)
         self._smallest = self._least_singular_value()
         if not self._smallest**2 > self._shift:
             raise Unsuited("it is too ill-conditioned for its shift")
-        super().__init__(stack, self._counted_nullity() if nullity is None else nullity)
+        super().__init__(stack, nullity)
 
     def solve_columns(self, pulls: Array) -> Array:
         """Tᵀ or T comes last, which keeps null vectors out of the result."""
@@ -163,11 +163,12 @@ class _Shifted(StackSystem):
             rows = self._tall @ self._inverse(columns / norm(columns))
         return 0.5 / norm(rows)
 
-    def _factor(self, gram: Sparse, analysis: Analysis | None) -> Callable[[Array], Array]:
+    def _factor(self, gram: Sparse) -> Callable[[Array], Array]:
         size = gram.shape[0]
-        if analysis is not None:
-            factor = analysis.factor(gram + self._shift * sp.eye_array(size))
-            self._factor_bytes = factor.nbytes
+        if self._analysis is not None:
+            self._shifted = gram + self._shift * sp.eye_array(size)
+            factor = self._analysis.factor(self._shifted)
+            self._pivots, self._factor_bytes = factor.pivots, factor.nbytes
             return factor.solve
         gram.flat[:: size + 1] += self._shift
         triangle, failed = lapack.dpotrf(gram.T, lower=True, overwrite_a=True)
@@ -176,12 +177,20 @@ class _Shifted(StackSystem):
         self._triangle, self._factor_bytes = triangle, triangle.nbytes
         return lambda vector: np.asarray(lapack.dpotrs(triangle, vector, lower=True)[0])
 
-    def _counted_nullity(self) -> int | None:
-        """The shift times the inverse keeps null vectors, and all but removes the others."""
-        if self._triangle is None:
+    def count_nullity(self) -> int | None:
+        """A null vector's eigenvalue is the shift, which the others must hardly notice."""
+        noise = np.random.default_rng(2).standard_normal(self._tall.shape[0])
+        inverse_trace = max(norm(self._fit(noise, 0.0)), 1 / self._smallest) ** 2
+        if self._shift * inverse_trace > 0.01:
             return None
-        trace = self._shift * norm(lapack.dtrtri(self._triangle, lower=True)[0].ravel("K")) ** 2
-        return round(trace) if abs(trace - round(trace)) < 0.1 < trace else None
+        if self._analysis is None:
+            inverse = lapack.dtrtri(self._triangle, lower=True)[0]
+            count = self._shift * norm(inverse.ravel("K")) ** 2
+            return round(count) if abs(count - round(count)) < 0.1 < count else None
+        if 2 * self._factor_bytes > self.stack.model.memory_bytes:
+            return None
+        larger = self._shifted + 3 * self._shift * sp.eye_array(self.stack.size)
+        return counted_nulls(self._analysis.factor(larger).pivots() / self._pivots(), 4) or None
 
 
 def _gram(stack: Stack) -> Array | Sparse:

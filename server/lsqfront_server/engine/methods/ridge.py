@@ -110,7 +110,10 @@ class _Shifted(System):
             return Answer(np.zeros(model.size), 0.0)
         if not 1e-100 < norm(method.roots * b) < 1e100:
             raise Unsuited("the products of the entries leave the range of float64")
-        gain = self._gain(goal.tol)
+        # The most that a residual of length 1 can mean for x.
+        gain = 0.5 / math.sqrt(self._shift) if method.is_wide else 1 / self._shift
+        if not method.is_wide and method.shifts.is_uneven(self._shift):
+            raise Unsuited("its columns differ too much in size to share a Krylov space")
         first = method.shifts.shared(
             targets,
             lambda: method.roots * b if method.is_wide else method.fit.pull_back(b),
@@ -121,6 +124,8 @@ class _Shifted(System):
         v, previous = Pair.of(first), math.inf
         for passes in range(MAX_PASSES):
             x, cost, residual = self._checked(v, b)
+            if not method.is_wide and error_within(model, gain * norm(residual), x) > goal.tol:
+                gain = 1 / (method.shifts.smallest + self._shift)  # Only now is a probe worth it.
             bound = gain * norm(residual)
             # The roots of the row weights are rounded.
             floor = 2 * EPS * gain * math.sqrt(cost) if method.is_wide else 0.0
@@ -145,18 +150,6 @@ class _Shifted(System):
         rows = int(np.count_nonzero(method.roots))
         reached = method.shifts.values[::-1][:rows]
         return rows - reached.size + float(np.sum(self._shift / (reached + self._shift)))
-
-    def _gain(self, tol: float) -> float:
-        """The most that a residual of length 1 can mean for x."""
-        method, shift, shifts = self._method, self._shift, self._method.shifts
-        if method.is_wide:
-            return 0.5 / math.sqrt(shift)
-        if isinstance(shifts, KrylovSpaces):
-            if shifts.is_uneven(shift):
-                raise Unsuited("its columns differ too much in size to share a Krylov space")
-            if method.scale / shift > 1e13 * tol:
-                return 1 / (shifts.smallest + shift)
-        return 1 / shift
 
     def _checked(self, v: Pair, b: Array) -> tuple[Array, float, Array]:
         """x, the cost of its fit, and the residual of v."""
