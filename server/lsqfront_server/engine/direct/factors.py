@@ -16,6 +16,7 @@ from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg import cholesky, scaling
 from lsqfront_server.engine.linalg.border import Border, fills_in, long_row_length
 from lsqfront_server.engine.linalg.library_factors import lu
+from lsqfront_server.engine.linalg.null_probes import counted_nulls
 from lsqfront_server.engine.linalg.saddle import Saddle, leaves_x_free
 from lsqfront_server.engine.method import Unsuited
 
@@ -208,10 +209,7 @@ class Factors:
             )
         except Unsuited:
             return None
-        shares = np.log2(high / low) / 4
-        # Two pivots may share one null vector. The rest are rounded singly, lest noise add up.
-        count = np.where(np.abs(shares - shares.round()) < 0.02, shares.round(), shares).sum()
-        return round(count) if abs(count - round(count)) < 0.25 else None
+        return counted_nulls(high / low, 16)
 
     def _cholesky(self, weighted: Sparse, added: Array) -> tuple[Solve, int]:
         assert self._analysis is not None

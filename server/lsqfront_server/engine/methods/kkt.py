@@ -107,26 +107,28 @@ class Planning:
             candidates = Factors(saddle, tier.light, memory).candidates(
                 method.uses_qr, self.cautious
             )
-        has_multipliers = bool(tier and tier.is_main and self.rows.constraint_rows)
-        refusal = ""
+        reports = any(part.reports_multipliers for part in method.model.constraints)
+        has_multipliers = reports and tier is not None and tier.is_main
+        found, refusal = None, ""
         for build in candidates:
             try:
-                solver, is_free, loose = _tested(saddle, build(), has_multipliers)
+                solver, is_free, loose = _tested(saddle, build())
             except Unsuited as reason:
                 refusal = str(reason)
-            else:
-                self.met_dependent_rows |= loose is not None
-                return Round(saddle, solver, fixed, tier, loose), is_free
-        raise Unsuited(refusal or "its factor would take too long")
+                continue
+            found = Round(saddle, solver, fixed, tier, loose), is_free
+            # A solver that may swamp the multipliers is the last resort.
+            if loose is None or solver.bears_dependence or not has_multipliers:
+                break
+        if found is None:
+            raise Unsuited(refusal or "its factor would take too long")
+        self.met_dependent_rows |= found[0].loose is not None
+        return found
 
 
-def _tested(
-    saddle: Saddle, solver: Regularised, has_multipliers: bool
-) -> tuple[Regularised, bool, Array | None]:
+def _tested(saddle: Saddle, solver: Regularised) -> tuple[Regularised, bool, Array | None]:
     stiff = saddle.all_weights > solver.cap
     is_dependent = bool(stiff.any()) and has_redundant_rows(saddle, solver, stiff)
-    if is_dependent and has_multipliers and not solver.bears_dependence:
-        raise Unsuited("its factor would swamp the multipliers of dependent rows")
     is_free = leaves_x_free(saddle, solver)
     if is_free and (saddle.curvature is not None or not solver.bears_null_space):
         raise Unsuited("its factor is singular")
