@@ -120,15 +120,17 @@ class Face:
         origin = within.widened(self.x[within.free] * (1 - STEP_BACK))
         residuals = [_residual(part, target, origin) for part, target in pairs]
         leading = [residual.high for residual in residuals]
+        trailing = [] if isinstance(within, Springs) else [residual.low for residual in residuals]
+        del residuals  # The step is the peak of a long trajectory's memory.
         answer = self._step(leading, self.x - origin)
         if answer.x is None or not answer.error < 0.1:
             return
         change = answer.x
         self.error = max(self.error, self._relative(change, answer.error))
         moved = self._relative(change - (self.x - origin)[within.free], 1.0)
-        if moved > 1e-12 and not isinstance(within, Springs):
+        if moved > 1e-12 and trailing:
             # So sensitive an x feels the rounding of the residuals as well.
-            rest = self._step([residual.low for residual in residuals], 0 * origin)
+            rest = self._step(trailing, 0 * origin)
             change = change if rest.x is None else change + rest.x
         step = within.widened(change, np.zeros(model.size))
         self.x = within.widened(self.round.without_dust(origin + step)[within.free])
