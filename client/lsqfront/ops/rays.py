@@ -81,7 +81,8 @@ class Rays(Operator):
         room = int(np.ceil(np.abs(spans)).sum()) + len(spans) * (len(self.grid) + 1)
         lengths, cells = np.empty(room), np.empty(room, np.int32)
         counts = np.zeros(self.shape[0] + 1, np.int64)
-        batch, filled = max(CROSSINGS_AT_ONCE // sum(self.grid), 1), 0
+        crossings = int(np.abs(spans).max(axis=0, initial=0).sum()) + len(self.grid)
+        batch, filled = max(CROSSINGS_AT_ONCE // crossings, 1), 0
         for first in range(0, len(spans), batch):
             rays = slice(first, first + batch)
             pieces, places = _traced(origins[rays], spans[rays], self.grid)

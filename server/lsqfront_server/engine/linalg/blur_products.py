@@ -47,6 +47,7 @@ class BlurGram:
         self._grid = blur.grid
         self._periods = tuple(scipy.fft.next_fast_len(side, real=True) for side in blur.grid)
         self._gains = abs(blur.transfer(self._periods)) ** 2
+        self.peak = float(self._gains.max())
         self._faces = []
         for axis, taps in enumerate(blur.kernel.shape):
             # The two ends of an axis, joined, are a thin image with the same boundary.

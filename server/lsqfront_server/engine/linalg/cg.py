@@ -61,7 +61,8 @@ class PlainIteration(Iteration):
     """CG on callables, which may reuse their output arrays but must not change their input.
 
     `residual(x)` is g − Hx, as accurately as it can be had. `relative_error(change, x)` is
-    usually `Model.relative_error`.
+    usually `Model.relative_error`. `leakage`, given ‖z‖²/rᵀz, says by what factor the error may
+    exceed what the size of z = M⁻¹r suggests.
     """
 
     def __init__(
@@ -70,8 +71,10 @@ class PlainIteration(Iteration):
         precondition: Map,
         residual: Map,
         relative_error: Callable[[Array, Array], float],
+        leakage: Callable[[float], float] | None = None,
     ) -> None:
         self._product, self._precondition = product, precondition
+        self._leakage = leakage
         self._residual, self._relative_error = residual, relative_error
 
     def restart(self, x: Array) -> None:
@@ -87,7 +90,10 @@ class PlainIteration(Iteration):
         if self._steps < 8 or self._steps % 8 == 0 or not energy > 0:
             if self._steps in (1, 2, 4) or (self._steps and self._steps % 8 == 0):
                 self._x = self.corrected()
-            self._measured = energy, self._unit * self._relative_error(self._z, self._x)
+            size = self._unit * self._relative_error(self._z, self._x)
+            if self._leakage and energy > 0:
+                size *= self._leakage((length := norm(self._z)) / energy * length)
+            self._measured = energy, size
             return self._measured
         return energy, self._measured[1] * math.sqrt(energy / self._measured[0])
 
@@ -167,18 +173,23 @@ def conjugate_gradients(
 
 
 def probe_smallest(
-    product: Map, precondition: Map, noise: Array, max_iterations: int = 1000
+    product: Map,
+    precondition: Map,
+    noise: Array,
+    max_iterations: int = 1000,
+    risk: float = 1e-3,
 ) -> float:
-    """The smallest eigenvalue of M⁻¹H from a random right-hand side, which hides none.
+    """The smallest eigenvalue of M⁻¹H from a random right-hand side.
 
     The covariance of `noise` must be about M. It costs about one solve. The result is 0 if the
-    iterations run out or H is singular.
+    iterations run out or H is singular. `risk` is about the chance that the noise is too faint
+    along a lone eigenvector to show it.
     """
     iteration = PlainIteration(product, precondition, lambda _: noise, lambda *_: math.inf)
     iteration.restart(np.zeros(noise.size))
     energy, size = iteration.precondition()
     # Each eigenvector holds about 1 of rᵀM⁻¹r, so none may be left once that is far below 1.
-    iteration.reach = 1e-3 / math.sqrt(max(energy * dot(noise, noise), noise.size))
+    iteration.reach = risk / math.sqrt(max(energy * dot(noise, noise), noise.size))
     lanczos = _Lanczos(None)
     claim = _descend(iteration, lanczos, energy, size, 0.0, max_iterations)
     return 0.0 if claim is None else lanczos.smallest()

@@ -70,6 +70,7 @@ class Fourier:
         self._means: list[float | Array] = [float(spectrum.mean()) for spectrum in self._spectra]
         self._strengths = np.array([term.strength for term in terms])
         self._is_local = np.array([isinstance(t.core, GridDifferences | Identity) for t in terms])
+        self._is_matched = self._is_local & [t.part.row_weights is None for t in terms]
         self._edges: Edges | None = None
         self._edge_factors: Nearby[list[Array]] = Nearby(capacity=16)
         self._hole_cycles: Nearby[Map | None] = Nearby(capacity=8)
@@ -94,6 +95,7 @@ class Fourier:
             gain=norm(gains.ravel()) / math.sqrt(gains.size),
             diagonals=self._means,
             least=max(100 * EPS * condition, 1e-12),
+            mismatch=float(weights * self._peaks @ ~self._is_matched),
         )
         local, wide = (weights * self._peaks @ side for side in (self._is_local, ~self._is_local))
         if peak * gains.max() < EDGES_UP_TO and self._are_edges_quicker(local, wide):

@@ -25,7 +25,7 @@ MULTIGRID_SHIFT = 1e-10
 """Keeps M definite, so that a null vector of H shows as a tiny eigenvalue of M⁻¹H."""
 MULTIGRID_REACH = 4.0
 """A hierarchy serves weights whose ratios are within this factor of its own."""
-DIAGONAL_TRIAL = 100
+DIAGONAL_TRIAL = 130
 """If a probe with the diagonal needs more iterations, multigrid repays its set-up."""
 
 Built = TypeVar("Built")
@@ -47,6 +47,17 @@ class Preconditioner:
     """Needing more iterations than this shows that it does not suit H."""
     slack: float = 1.0
     """Its set-up is for nearby weights, which may change an eigenvalue by this factor."""
+    floor: float = 0.0
+    """A proven lower bound on the eigenvalues of M⁻¹H."""
+    risk: float = 1e-3
+    """What `probe_smallest` may run."""
+    mismatch: float = 0.0
+    """The size of the terms that M only approximates, where `gain` is one number."""
+
+    def leakage(self, own_gain: float) -> float:
+        """How much a step may grow as those terms pass it on to waves that M magnifies more."""
+        passed_on = self.mismatch / max(self.mismatch * own_gain, 1.0)
+        return math.sqrt(max(float(self.gain) * passed_on, 1.0))
 
 
 def log_ratios(weights: Array, others: Array) -> Array:
@@ -122,7 +133,16 @@ class Algebraic:
             raise Unsuited("some unknowns are in no term, so x is not unique")
         gains = 1 / np.where(total > 0, total, total.max() or 1.0)
         roots = 1 / np.sqrt(gains)
-        plain = Preconditioner("diagonal", gains.__mul__, roots.__mul__, gains, diagonals)
+        curvatures = [(w, term.part.curvature) for w, term in pairs if w]
+        plain = Preconditioner(
+            "diagonal",
+            apply=gains.__mul__,
+            root=roots.__mul__,
+            gain=gains,
+            diagonals=diagonals,
+            floor=float((gains * sum(w * c for w, c in curvatures if c is not None)).min()),
+            risk=1e-5,  # One repeated column is common, and only the probe can find it.
+        )
         if not total.all() or self._constant_costs is None:
             yield plain
             return
@@ -144,6 +164,7 @@ class Algebraic:
             apply=lambda residual: cycle(residual) / scale,
             gain=norm(roots * cycle(roots * noise)) / norm(noise) / scale * gains,
             least=1e-4,
+            floor=0.0,
             patience=500,
             slack=slack,
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 from weakref import WeakKeyDictionary
@@ -15,9 +15,10 @@ from lsqfront.ops import Diagonal, Identity, Matrix, Operator, Scaled
 from lsqfront.ops.convolution import Convolution
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
-from lsqfront_server.engine.model import Model, Part, Targets, dot
+from lsqfront_server.engine.model import Model, Part, Targets, dot, norm
 
 if TYPE_CHECKING:
+    from lsqfront_server.engine.linalg.blur_products import BlurGram
     from lsqfront_server.engine.linalg.sparse_products import SparseRows
 
 KERNELS_FROM = 100_000
@@ -29,6 +30,9 @@ FEW_TAPS = 125
 BLUR_GRAM_FROM = 150_000
 """On fewer cells, its extra transforms along the faces cost more than it saves."""
 SAMPLES = 16
+
+may_overflow = np.errstate(over="ignore", invalid="ignore", divide="ignore")
+"""Decorates work in which a result beyond float64 ends as an infinite cost or error."""
 
 
 class Multiplier(Protocol):
@@ -60,12 +64,14 @@ class Products:
         weights = self.part.row_weights
         return self.factor**2 * (1.0 if weights is None else float(weights.mean()))
 
+    @may_overflow
     def add_gradient(
         self, total: Array | None, weight: float, x: Array, target: Array | None, is_rough: bool
     ) -> tuple[Array, float]:
         """`total`, which may be overwritten, plus `weight` times the gradient; and the cost.
 
-        `is_rough` allows a quicker way, which rounds in proportion to b and not to the misfit.
+        `is_rough` allows a quicker way, which rounds in proportion to x and b, not the misfit.
+        Without a target, the cost may then be all rounding error.
         """
         operator, row_weights = self.part.operator, self.part.row_weights
         if self._sparse_rows is not None:
@@ -84,14 +90,18 @@ class Products:
         """AᵀW(Ax − b) as a new array, and the cost."""
         return self.add_gradient(None, 1.0, x, target, False)
 
+    @may_overflow
     def cost(self, x: Array, target: Array | None) -> float:
         misfit = self._misfit(x, target)
         return dot(misfit, self.part.weigh(misfit))
 
+    def misfit_norm(self, x: Array, target: Array | None) -> float:
+        """The root of the cost, also where the cost leaves the range of float64."""
+        return norm(self._roots * self._misfit(x, target))
+
     def samples(self) -> Iterator[Array]:
         """Random vectors whose covariance is AᵀWA."""
-        random, weights = np.random.default_rng(0), self.part.row_weights
-        roots = 1.0 if weights is None else np.sqrt(weights, dtype=float)
+        random, roots = np.random.default_rng(0), self._roots
         for _ in range(SAMPLES):
             yield self.quick.adjoint(roots * random.standard_normal(self.part.rows))
 
@@ -108,6 +118,11 @@ class Products:
     def quick(self) -> Multiplier:
         """The products of A, without W."""
         return self._symmetric_rays or self._sparse_rows or self._direct_blur or self.part.operator
+
+    @property
+    def _roots(self) -> float | Array:
+        weights = self.part.row_weights
+        return 1.0 if weights is None else np.sqrt(weights, dtype=float)
 
     @cached_property
     def _direct_blur(self) -> Multiplier | None:
@@ -133,17 +148,21 @@ class Products:
     def _by_blur_gram(
         self, x: Array, target: Array | None, is_rough: bool
     ) -> tuple[Array, float] | None:
+        """None where the cost is a small difference of large numbers."""
         if self._blur_gram is None or not (target is None or is_rough):
             return None
         gradient = self._blur_gram(x)
-        if target is None:
-            return gradient, dot(x, gradient)
-        if self._pulled is None or self._pulled[0] is not target:
-            self._pulled = target, self.part.pull_back(target), dot(target, target)
-        _, pulled, energy = self._pulled
-        gradient -= pulled
-        cost = dot(x, gradient) - dot(x, pulled) + energy
-        return (gradient, cost) if cost > 1e-5 * energy else None
+        cost, energy = dot(x, gradient), 0.0
+        if target is None and is_rough:
+            return gradient, cost
+        if target is not None:
+            if self._pulled is None or self._pulled[0] is not target:
+                self._pulled = target, self.part.pull_back(target), dot(target, target)
+            _, pulled, energy = self._pulled
+            gradient -= pulled
+            cost += energy - 2 * dot(x, pulled)
+        largest = max(energy, self._blur_gram.peak * dot(x, x))
+        return (gradient, cost) if 1e-5 * largest < cost < math.inf else None
 
     @cached_property
     def _symmetric_rays(self) -> Multiplier | None:
@@ -164,7 +183,7 @@ class Products:
         return SparseRows(self.part.matrix, self.part.row_weights)
 
     @cached_property
-    def _blur_gram(self) -> Callable[[Array], Array] | None:
+    def _blur_gram(self) -> BlurGram | None:
         blur = self.part.operator
         if not isinstance(blur, Convolution) or self.part.row_weights is not None:
             return None
@@ -191,11 +210,15 @@ def weighted_gradient(
     targets: Targets | None = None,
     is_rough: bool = False,
 ) -> tuple[Array, Array]:
-    """Σ λAᵀW(Ax − b), and the costs of the terms that have any weight, as some must."""
+    """Σ λAᵀW(Ax − b), and the costs of the terms that have any weight, as some must.
+
+    Without `targets` it is only the product with H, and the costs are not to be used.
+    """
     total, costs = None, np.zeros(len(terms))
     for index in np.flatnonzero(weights).tolist():
         target = targets.terms[index] if targets else None
-        total, costs[index] = terms[index].add_gradient(total, weights[index], x, target, is_rough)
+        rough = targets is None or (is_rough and target is not None)
+        total, costs[index] = terms[index].add_gradient(total, weights[index], x, target, rough)
     assert total is not None
     return total, costs
 

@@ -20,6 +20,8 @@ SYMMETRIES = np.array(
 """The eight turns and reflections of a square."""
 FEWEST_COPIES = 1.8
 """With fewer copies of the average ray, the plain matrix is quicker."""
+LONGEST = 4
+"""The copies are traced on a square, which would dwarf a strip of a higher aspect ratio."""
 TILE = 8
 """Cells are visited by tiles, so that the turned copies also read whole cache lines."""
 
@@ -67,7 +69,7 @@ class SymmetricRays:
 
 def symmetric_rays(rays: Rays) -> SymmetricRays | None:
     """None unless the rays have enough copies, and taking those as one changes only rounding."""
-    if len(rays.grid) != 2:
+    if len(rays.grid) != 2 or max(rays.grid) > LONGEST * min(rays.grid):
         return None
     distinct, slots = _distinct_rays(rays)
     if distinct.entries > rays.entries / FEWEST_COPIES:

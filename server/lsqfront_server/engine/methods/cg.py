@@ -3,13 +3,14 @@
 It needs only products with each Aₖ, and iterates in the null space of C. The preconditioner M
 comes from the operators' structure. An error can hide from the residual in any direction that
 M⁻¹H shrinks, so before an answer is trusted a solve with a random right-hand side measures the
-smallest eigenvalue of M⁻¹H. Where that fails x may not be unique, and the method declines. It
-also declines once that solve has taken so long that a factor would be quicker.
+smallest eigenvalue of M⁻¹H, unless a diagonal term bounds it. Where that solve fails x may not be
+unique, and the method declines. It also declines once a factor would have been quicker.
 """
 
 from __future__ import annotations
 
 import math
+import sys
 from collections import defaultdict
 from dataclasses import replace
 
@@ -17,24 +18,39 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.linalg import budget
-from lsqfront_server.engine.linalg.cg import PlainIteration, conjugate_gradients, probe_smallest
+from lsqfront_server.engine.linalg.cg import (
+    Map,
+    PlainIteration,
+    conjugate_gradients,
+    probe_smallest,
+)
 from lsqfront_server.engine.linalg.feasible import Conflict, FeasibleSet
 from lsqfront_server.engine.linalg.flattened import Flattened, flat_directions
 from lsqfront_server.engine.linalg.fourier import Fourier, grid_of
 from lsqfront_server.engine.linalg.preconditioning import Algebraic, Preconditioner
 from lsqfront_server.engine.linalg.probes import Probes
-from lsqfront_server.engine.linalg.products import error_within, products_of, weighted_gradient
+from lsqfront_server.engine.linalg.products import (
+    error_within,
+    may_overflow,
+    products_of,
+    weighted_gradient,
+)
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
 from lsqfront_server.engine.weights import Weights
 
 OVERSHOOT = 0.2
 """A start that fails goes this far below the tolerance, which spares its neighbours."""
+TINY = sys.float_info.min
+"""A smaller product loses digits."""
+USEFUL_FLOOR = 0.003
+"""A proven eigenvalue this large costs fewer extra iterations than a probe would take."""
 
 
 class ConjugateGradients(Method):
     sharing = Sharing.STARTS
 
+    @may_overflow
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         budget.require_room(model)
@@ -47,6 +63,7 @@ class ConjugateGradients(Method):
         self.probes: dict[str, Probes] = defaultdict(Probes)
         """For each kind of preconditioner."""
 
+    @may_overflow
     def at(self, weights: Weights) -> System:
         tiers = weights.tiers()
         if not tiers:
@@ -81,6 +98,7 @@ class _Iterated(System):
         self._smallest = 0.0
         """A lower bound on the smallest eigenvalue of M⁻¹H, once `_prepare` has chosen M."""
 
+    @may_overflow
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         start = np.zeros(self._model.size) if goal.start is None else goal.start
         try:
@@ -104,9 +122,7 @@ class _Iterated(System):
             residual(start)
             answer = Answer(start, self._feasible.error)
         else:
-            iteration = PlainIteration(
-                self._product, self._precondition, residual, self._relative_size
-            )
+            iteration = self._iteration(residual)
             outcome = conjugate_gradients(iteration, start, goal.tol, smallest, limit, OVERSHOOT)
             # A start far larger than the answer can stall the iteration, as when x is zero.
             if (
@@ -115,7 +131,7 @@ class _Iterated(System):
                 and norm(start) > 2 * norm(outcome.x)
             ):
                 return self.solve(targets, replace(goal, start=None))
-            error = max(outcome.error, self._rounding(outcome.x, *latest) / smallest)
+            error = max(outcome.error, self._rounding(outcome.x, targets, *latest) / smallest)
             answer = Answer(outcome.x, error, iterations=outcome.iterations)
             answer.out_of_iterations = outcome.out_of_iterations
         gradient, costs = latest
@@ -124,8 +140,35 @@ class _Iterated(System):
             costs[index] = self._method.terms[index].cost(answer.x, targets.terms[index])
         answer.costs = costs
         if self._model.constraints:
+            is_wanted = goal.needs_x and any(c.reports_multipliers for c in self._model.constraints)
+            if is_wanted and not is_rough and answer.error <= goal.tol:
+                gradient = self._balanced(gradient, goal.tol)
             answer.multipliers = self._feasible.multipliers(-self._unit * gradient)
         return answer
+
+    def _balanced(self, gradient: Array, tol: float) -> Array:
+        """The gradient at the minimiser itself, from that at x.
+
+        A stiff term turns an error that is too small to show in x into a large force.
+        """
+        unbalanced, wanted = norm(self._feasible.project(gradient)), 10 * tol * norm(gradient)
+        if unbalanced <= wanted or self._feasible.is_point:
+            return gradient
+
+        def after(step: Array) -> Array:
+            return gradient + self._gradient(step)[0]
+
+        iteration = self._iteration(lambda step: -self._feasible.project(after(step)))
+        start, reduction = np.zeros(gradient.size), wanted / unbalanced
+        return after(
+            conjugate_gradients(iteration, start, reduction, self._smallest, self._limit).x
+        )
+
+    def _iteration(self, residual: Map) -> PlainIteration:
+        leakage = self._inverse.leakage if self._inverse.mismatch else None
+        return PlainIteration(
+            self._product, self._precondition, residual, self._relative_size, leakage
+        )
 
     def _gradient(
         self, x: Array, targets: Targets | None = None, is_rough: bool = False
@@ -158,6 +201,8 @@ class _Iterated(System):
     def _probed(self, limit: int) -> float:
         """The smallest eigenvalue of M⁻¹H; 0 if it may be zero."""
         inverse, probes = self._inverse, self._method.probes[self._inverse.kind]
+        if inverse.floor >= USEFUL_FLOOR:
+            return inverse.floor
         limit = min(limit, inverse.patience)
         if (bound := probes.bound(self._weights) / inverse.slack) >= inverse.least:
             return bound
@@ -166,20 +211,25 @@ class _Iterated(System):
             return 0.0
         noise = inverse.root(np.random.default_rng(0).standard_normal(self._model.size))
         noise = self._feasible.project(noise)
-        smallest = probe_smallest(self._product, self._precondition, noise, limit)
+        smallest = probe_smallest(self._product, self._precondition, noise, limit, inverse.risk)
         smallest = smallest if smallest >= inverse.least else 0.0
         probes.record(self._weights, smallest / inverse.slack, limit)
         return smallest
 
-    def _rounding(self, x: Array, gradient: Array, costs: Array) -> float:
+    def _rounding(self, x: Array, targets: Targets, gradient: Array, costs: Array) -> float:
         """The relative size of M⁻¹ times the rounding error of the gradient, which x cannot see."""
-        if not gradient.any() and not x.any():
-            return 0.0
         noise: float | Array = self._feasible.error * norm(gradient) / math.sqrt(x.size)
+        has_underflowed = False
         for index in self._used:
-            misfit = math.sqrt(costs[index] / max(self._method.terms[index].observed_rows, 1))
-            spread = np.sqrt(self._inverse.diagonals[index])
-            noise = noise + 4 * EPS * self._weights[index] * misfit * spread
+            term, cost = self._method.terms[index], costs[index]
+            is_in_range = 1e-280 < cost < 1e280
+            misfit = math.sqrt(cost) if is_in_range else term.misfit_norm(x, targets.terms[index])
+            spread = np.sqrt(self._inverse.diagonals[index] / max(term.observed_rows, 1))
+            pull = self._weights[index] * misfit * spread
+            has_underflowed |= misfit > 0 and np.max(pull) < TINY
+            noise = noise + 4 * EPS * pull + TINY
+        if not gradient.any() and not x.any():
+            return math.inf if has_underflowed else 0.0
         change = np.broadcast_to(noise * self._inverse.gain, x.shape)
         return self._relative_size(change, x) + self._feasible.error
 
