@@ -14,13 +14,13 @@ from lsqfront_server.engine.weights import Weights
 
 
 class Chain:
-    """The methods prepared for one model, each with the system that it made last."""
+    """The methods prepared for one model, each with its latest system or reason to decline."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self._plans: dict[tuple[bool, str | None], list[str]] = {}
         self._methods: dict[str, Method | str] = {}
-        self._latest: dict[Method, tuple[Weights, System]] = {}
+        self._latest: dict[Method, tuple[Weights, System | str]] = {}
 
     def methods(
         self, many: bool = False, forced: str | None = None
@@ -42,8 +42,13 @@ class Chain:
     def system(self, method: Method, weights: Weights) -> System:
         if method not in self._latest or self._latest[method][0] != weights:
             self._latest.pop(method, None)  # Two factors need not fit at once.
-            self._latest[method] = weights, method.at(weights)
-        return self._latest[method][1]
+            try:
+                self._latest[method] = weights, method.at(weights)
+            except Unsuited as refusal:
+                self._latest[method] = weights, str(refusal)
+        if isinstance(system := self._latest[method][1], str):
+            raise Unsuited(system)
+        return system
 
     def solve(
         self,
@@ -89,7 +94,7 @@ class Chain:
         return self._methods[name]
 
     def _systems(self) -> set[System]:
-        return {system for _, system in self._latest.values()}
+        return {system for _, system in self._latest.values() if isinstance(system, System)}
 
     def _attempt(self, method: Method, weights: Weights, targets: Targets, goal: Goal) -> Answer:
         return self.system(method, weights).solve(targets, goal)
