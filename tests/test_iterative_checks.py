@@ -117,3 +117,9 @@ def test_a_sweep_of_a_filter_that_barely_sees_a_constant(local, boundary):
         expected = np.linalg.lstsq(stack, np.r_[target[seen], np.zeros(smooth.shape[0])])[0]
         assert point.status.ok
         assert error(point.x, expected) <= 1e-5
+
+
+@pytest.mark.parametrize("weight", [1, np.inf])
+def test_a_unique_answer_has_full_rank(local, weight):
+    problem = lf.models.restore_image(normal((9, 8)), psf=normal((2, 3)) ** 2)
+    assert local.solve(problem, {"smooth": weight}, method="cg").rank == 72

@@ -49,7 +49,7 @@ class Flattened(System):
             raise Unsuited("the constraints keep the term of infinite weight from zero")
         x = self._flat @ answer.x
         answer.error = max(answer.error, error_within(self._model, answer.error * norm(x), x))
-        answer.x = x
+        answer.x, answer.rank = x, x.size if answer.rank == self._flat.shape[1] else None
         return answer
 
 

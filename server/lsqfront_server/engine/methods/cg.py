@@ -138,7 +138,7 @@ class _Iterated(System):
         assert answer.x is not None
         for index in set(range(len(costs))) - set(self._used):
             costs[index] = self._method.terms[index].cost(answer.x, targets.terms[index])
-        answer.costs = costs
+        answer.costs, answer.rank = costs, self._model.size  # A singular H was declined.
         if self._model.constraints:
             is_wanted = goal.needs_x and any(c.reports_multipliers for c in self._model.constraints)
             if is_wanted and not is_rough and answer.error <= goal.tol:
