@@ -75,6 +75,21 @@ def sweeps(solver):
         yield sweep_row(solver, work, problem, weights, peer.name, peer.seconds, peer.solutions)
 
 
+def graph_sweep(solver):
+    edges, weights = lf.ops.GridDifferences((120, 120)).to_sparse(), np.logspace(-4, 3, 20)
+    b = np.random.default_rng(6).standard_normal(edges.shape[0])
+    laplacian = edges.T @ edges
+
+    def problem(columns):
+        fit, smooth = lf.Term(edges[:, columns], b), lf.Term(laplacian[:, columns])
+        return lf.Problem({"fit": fit, "smooth": smooth})
+
+    peer = factor_per_weight(problem(slice(1, None)), weights, spread(weights))
+    solutions = [x - x.mean() for x in np.insert(peer.solutions, 0, 0.0, axis=1)]
+    work, name = "A 120² graph whose terms both ignore a constant", f"{peer.name}, told so"
+    yield sweep_row(solver, work, problem(slice(None)), weights, name, peer.seconds, solutions)
+
+
 def solves(solver):
     random = np.random.default_rng(3)
     tall = scattered(random, 60_000, 20_000)
@@ -180,4 +195,10 @@ def dense(solver):
         yield sweep_row(solver, title, problem, weights, name, seconds, spread(solutions))
 
 
-CASES = {"sweeps": sweeps, "solves": solves, "random_sweeps": random_sweeps, "dense": dense}
+CASES = {
+    "sweeps": sweeps,
+    "graph_sweep": graph_sweep,
+    "solves": solves,
+    "random_sweeps": random_sweeps,
+    "dense": dense,
+}

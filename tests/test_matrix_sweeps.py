@@ -179,3 +179,30 @@ def test_an_exact_fit_of_nearly_dependent_rows_is_left_to_other_methods(local, g
     terms = {"fit": lf.Term(A, A @ noise(90)), "smooth": lf.Term(differences(90))}
     (point,) = local.sweep(lf.Problem(terms), "smooth", [0], method="lanczos")
     assert point.status is lf.Status.INACCURATE
+
+
+@pytest.mark.parametrize("columns", [1, 9])
+@pytest.mark.parametrize("pieces", [1, 3])
+def test_a_sweep_on_a_graph_keeps_each_piece_level(local, pieces, columns):
+    """The last unknown is a piece by itself."""
+    edges = sp.block_diag([*[grid_differences(15)] * pieces, sp.csr_array((1, 1))], format="csr")
+    laplacian, b = edges.T @ edges, integers(8, edges.shape[0], columns).squeeze()
+    values, vectors = scipy.linalg.eigh(laplacian.toarray())
+    values, vectors = values[pieces + 1 :], vectors[:, pieces + 1 :]
+    problem = lf.Problem({"fit": lf.Term(edges, b), "bend": lf.Term(laplacian)})
+    for point in local.sweep(problem, "bend", [0, *np.logspace(-3, 3, 7), np.inf]):
+        weight = point.weights["bend"]
+        x = vectors / (values + weight * values**2) @ (vectors.T @ (edges.T @ b))
+        assert point.status is lf.Status.SOLVED
+        assert np.linalg.norm(point.x - x) <= 1e-8 * np.linalg.norm(x) + 1e-20
+        if 0 < weight < np.inf:
+            assert (point.method, point.rank) == ("levelled", values.size)
+
+
+def test_a_graph_that_row_weights_cut_in_two_gets_the_least_norm_answer(local):
+    D, kept, b = differences(400), np.arange(399) != 199, noise(399)
+    terms = {"fit": lf.Term(D, b, 1, kept), "flat": lf.Term(D, None, 1, kept)}
+    heights = np.r_[0, b.cumsum()].reshape(2, 200)
+    x = (heights - heights.mean(axis=1, keepdims=True)).ravel()
+    for point in local.sweep(lf.Problem(terms), "flat", [0.1, 1, 10]):
+        assert_within_its_error(point, x / (1 + point.weights["flat"]))

@@ -183,6 +183,7 @@ ROUTES = (
     Route("cgls", "CGLS", lambda c: c.suits_cgls),
     Route("lsqr", "LSQR", lambda c: c.has_dear_factor),
     # General factors, from the quickest to the sturdiest.
+    Route("levelled", "Levelled", lambda c: c.is_sweep and c.ignores_constants),
     Route("least-norm", "LeastNorm", lambda c: c.ignores_constants),
     Route("cholesky", "Cholesky", lambda c: c.can_factor),
     Route("least-norm", "LeastNorm", lambda c: c.can_factor and not c.suits_kkt),
