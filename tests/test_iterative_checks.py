@@ -104,6 +104,25 @@ def test_a_pin_on_a_rigid_curve_bears_the_whole_misfit(local, weight):
     assert solution.multipliers["pin"] == pytest.approx(np.sum(target - 0.3), rel=1e-7)
 
 
+@pytest.mark.parametrize("weight", [1e4, 1e10, 1e16])
+@pytest.mark.parametrize("method", ["cg", None])
+def test_slopes_that_cannot_be_met_leave_a_pin_its_multiplier(local, weight, method):
+    target, edges = normal(240), lf.ops.GridDifferences((15, 16))
+    terms = {
+        "fit": lf.Term(lf.ops.Identity(240), target),
+        "smooth": lf.Term(edges, normal(edges.shape[0], 1), weight),
+    }
+    problem = lf.Problem(terms, {"pin": lf.Equality(np.eye(1, 240, 7), [0.3])})
+    if method and weight > 1e4:
+        with pytest.raises(lf.SolveError, match="multipliers"):
+            local.solve(problem, method=method)
+    else:
+        solution = local.solve(problem, method=method)
+        # The differences exert no net force, so the pin balances the fit alone.
+        expected = np.sum(target - solution.x)
+        assert solution.multipliers["pin"] == pytest.approx(expected, rel=1e-6)
+
+
 @pytest.mark.parametrize("boundary", ["reflect", "wrap"])
 def test_a_sweep_of_a_filter_that_barely_sees_a_constant(local, boundary):
     kernel = normal((3, 4), 1)

@@ -141,8 +141,10 @@ class _Iterated(System):
         answer.costs, answer.rank = costs, self._model.size  # A singular H was declined.
         if self._model.constraints:
             is_wanted = goal.needs_x and any(c.reports_multipliers for c in self._model.constraints)
-            if is_wanted and not is_rough and answer.error <= goal.tol:
+            if is_wanted and answer.error <= goal.tol:
                 gradient = self._balanced(gradient, goal.tol)
+                if self._drowns(gradient, costs, goal.tol):
+                    raise Unsuited("rounding in a stiff term's force would drown the multipliers")
             answer.multipliers = self._feasible.multipliers(-self._unit * gradient)
         return answer
 
@@ -163,6 +165,14 @@ class _Iterated(System):
         return after(
             conjugate_gradients(iteration, start, reduction, self._smallest, self._limit).x
         )
+
+    def _drowns(self, gradient: Array, costs: Array, tol: float) -> bool:
+        """Whether a stiff term that cannot be met rounds by more than the forces that are left."""
+        used = self._used
+        reach = np.array([np.mean(self._inverse.diagonals[index]) for index in used])
+        forces = self._weights[used] * np.sqrt(reach * costs[used])
+        scale = max(norm(gradient), forces[forces > 0].min(initial=math.inf))
+        return bool(4 * EPS * forces.max() > 10 * tol * scale)
 
     def _iteration(self, residual: Map) -> PlainIteration:
         leakage = self._inverse.leakage if self._inverse.mismatch else None
