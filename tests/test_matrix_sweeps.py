@@ -206,3 +206,11 @@ def test_a_graph_that_row_weights_cut_in_two_gets_the_least_norm_answer(local):
     x = (heights - heights.mean(axis=1, keepdims=True)).ravel()
     for point in local.sweep(lf.Problem(terms), "flat", [0.1, 1, 10]):
         assert_within_its_error(point, x / (1 + point.weights["flat"]))
+
+
+def test_infinite_smoothing_of_a_random_fit_is_the_best_constant(local):
+    b, flat = noise(3000), CORE @ np.ones(1100)
+    problem = lf.Problem({"fit": lf.Term(CORE, b), "smooth": lf.Term(lf.ops.Differences(1100))})
+    solution = local.solve(problem, {"smooth": np.inf})
+    assert solution.method == "cg"
+    assert_within_its_error(solution, np.full(1100, flat @ b / (flat @ flat)))

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
 from lsqfront.arrays import Sparse
-from lsqfront.ops import Matrix, Product
+from lsqfront.ops import Differences, Matrix, Product
 from lsqfront.ops.grid import GridDifferences
 from lsqfront_server.engine.linalg.products import Products, error_within
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
@@ -73,7 +73,10 @@ def flat_directions(term: Products) -> Sparse | None:
         return None
     if isinstance(core, GridDifferences) and (weights is None or weights.all()):
         groups = np.zeros(size, int)
-    elif isinstance(core, GridDifferences | Matrix) and core.entries == 2 * core.shape[0]:
+    elif (
+        isinstance(core, Differences | GridDifferences | Matrix)
+        and core.entries == 2 * core.shape[0]
+    ):
         matrix = term.part.matrix
         if (np.diff(matrix.indptr) != 2).any() or (matrix.data[::2] != -matrix.data[1::2]).any():
             return None

@@ -110,6 +110,7 @@ class KrylovSpaces(Shifts):
     def __init__(self, product: Map, diagonal: Array, max_steps: int, memory_bytes: int) -> None:
         self._product, self._diagonal, self._memory_bytes = product, diagonal, memory_bytes
         self._size, self._max_steps = diagonal.size, max_steps
+        self._failed_shift = 0.0
         self._feeble = float(np.quantile(diagonal, 0.05))
         self._capacity = max(min(max_steps, memory_bytes // (32 * self._size)), 1)
         self._spaces: WeakKeyDictionary[Targets, KrylovSpace] = WeakKeyDictionary()
@@ -128,12 +129,17 @@ class KrylovSpaces(Shifts):
     def alone(self, g: Array, shift: float, allowed: float) -> Array:
         if not self.is_uneven(shift):
             return self._solved(_LooseSpace(g, self._capacity), shift, lambda *_: allowed)
+        # This shift shares nothing, so it gets only its share of what a sweep may spend.
+        limit = max(self._max_steps // 8, min(self._max_steps, 300))
+        if shift <= self._failed_shift:
+            raise Unsuited(f"{limit} iterations were too few at a larger weight")
         shape, gains, unit = (g.size, g.size), 1 / (self._diagonal + shift), norm(g) or 1.0
         shifted = LinearOperator(shape, lambda v: self._product(v) + shift * v, dtype=float)
         scaling = LinearOperator(shape, gains.__mul__, dtype=float)
-        v, ran_out = cg(shifted, g / unit, rtol=allowed / unit, maxiter=self._max_steps, M=scaling)
+        v, ran_out = cg(shifted, g / unit, rtol=allowed / unit, maxiter=limit, M=scaling)
         if ran_out:
-            raise Unsuited(f"{self._max_steps} iterations are too few")
+            self._failed_shift = shift
+            raise Unsuited(f"{limit} iterations are too few")
         return np.asarray(unit * v)
 
     def is_uneven(self, shift: float) -> bool:

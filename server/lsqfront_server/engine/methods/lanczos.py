@@ -66,7 +66,8 @@ class Lanczos(Method):
         is_exact_fit = len(tiers) == 2 and np.flatnonzero(tiers[0]).tolist() == [self.fit]
         values = tiers[1] if is_exact_fit else weights.array
         others = np.delete(values, self.fit)
-        if is_exact_fit and self.least_singular_value:
+        is_ridge = all(self.model.terms[k].ridge_weight for k in np.flatnonzero(values))
+        if is_exact_fit and not is_ridge and self.least_singular_value:  # Else `cgls` is quicker.
             weight = 0.0
         elif weights.is_limit or not values[self.fit] or not others.any():
             raise Unsuited("it needs finite weights on the fit and on a penalty")
