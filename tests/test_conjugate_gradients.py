@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lsqfront_server.engine.linalg.cg import (
+from lsqfront_server.engine.iterative.cg import (
     EigenvalueMemory,
     PlainIteration,
     conjugate_gradients,

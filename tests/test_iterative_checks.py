@@ -7,8 +7,8 @@ from scipy.fft import dctn, idctn
 from scipy.ndimage import convolve
 
 import lsqfront as lf
-from lsqfront_server.engine.linalg.products import Products
 from lsqfront_server.engine.model import Part
+from lsqfront_server.engine.products.terms import Products
 
 LAPLACIAN = np.array([[0.0, 1, 0], [1, -4, 1], [0, 1, 0]])
 

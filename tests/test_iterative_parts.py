@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import lsqfront as lf
-from lsqfront_server.engine.linalg.edges import Edges
-from lsqfront_server.engine.linalg.krylov_space import KrylovSpace
-from lsqfront_server.engine.linalg.preconditioning import Nearby
-from lsqfront_server.engine.linalg.probes import Probes
+from lsqfront_server.engine.iterative.edges import Edges
+from lsqfront_server.engine.iterative.krylov_space import KrylovSpace
+from lsqfront_server.engine.iterative.preconditioning import Nearby
+from lsqfront_server.engine.iterative.probes import Probes
 
 
 def preconditioned(grid, kernel, boundary, weights):

@@ -6,9 +6,9 @@ import scipy.sparse as sp
 from scipy.ndimage import convolve
 
 import lsqfront as lf
-from lsqfront_server.engine.linalg.products import Products
-from lsqfront_server.engine.linalg.ray_products import symmetric_rays
 from lsqfront_server.engine.model import Part
+from lsqfront_server.engine.products.ray_products import symmetric_rays
+from lsqfront_server.engine.products.terms import Products
 
 BOUNDARIES = ["reflect", "mirror", "nearest", "wrap", "constant"]
 

@@ -184,3 +184,18 @@ def test_a_large_surface_is_right():
 def test_a_problem_beyond_memory_is_refused_before_anything_is_allocated(local):
     with pytest.raises(lf.ProblemError, match="1000000000000 unknowns"):
         local.solve(lf.Problem({"size": lf.Term(lf.ops.Identity(10**12))}))
+
+
+@pytest.mark.parametrize("has_slopes", [False, True])
+@pytest.mark.parametrize("pinned", [[7], [7, 99]])
+def test_multipliers_stay_right_under_a_stiff_term(local, has_slopes, pinned):
+    random = np.random.default_rng(0)
+    edges, data = lf.ops.GridDifferences((20, 20)).to_sparse(), random.standard_normal(400)
+    slopes = random.standard_normal(edges.shape[0]) if has_slopes else None
+    terms = {"fit": lf.Term(lf.ops.Identity(400), data), "smooth": lf.Term(edges, slopes)}
+    row = sp.csr_array(np.eye(400)[pinned].sum(axis=0, keepdims=True))
+    problem = lf.Problem(terms, {"pin": lf.Equality(row, [0.3])})
+    for point in local.sweep(problem, "smooth", [1, 3, 1e10, 3e10, 1e15, 3e15, 1e16]):
+        # The differences exert no net force, so the constraint balances the fit alone.
+        expected = np.sum(data - point.x) / len(pinned)
+        assert point.multipliers["pin"] == pytest.approx(expected, rel=1e-5)

@@ -1,6 +1,6 @@
 import pytest
 
-from lsqfront_server.engine.linalg import cholesky
+from lsqfront_server.engine.factoring import cholesky
 
 
 @pytest.fixture(params=sorted({cholesky.BACKEND, "SuperLU"}))

@@ -10,8 +10,8 @@ import scipy.sparse as sp
 
 import lsqfront as lf
 from lsqfront_server.engine.direct import normal
-from lsqfront_server.engine.linalg import cholesky
-from lsqfront_server.engine.linalg.library_factors import _read, lu, superlu_order
+from lsqfront_server.engine.factoring import cholesky
+from lsqfront_server.engine.factoring.library_factors import _read, lu, superlu_order
 from lsqfront_server.engine.method import Unsuited
 from tests.direct.common import assert_close, fit, grid_differences
 from tests.direct.test_properties import is_solved, random_case

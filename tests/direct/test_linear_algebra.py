@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from lsqfront_server.engine.linalg import cholesky, extended
+from lsqfront_server.engine.factoring import cholesky
+from lsqfront_server.engine.linalg import extended
 from lsqfront_server.engine.method import Unsuited
 from tests.direct.common import assert_close, grid_differences
 

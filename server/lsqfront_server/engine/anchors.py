@@ -13,9 +13,14 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.basis import Basis
-from lsqfront_server.engine.linalg.products import Products, weighted_gradient
 from lsqfront_server.engine.method import Answer, Goal, Method, System
 from lsqfront_server.engine.model import EPS, Targets, dot, norm
+from lsqfront_server.engine.products.terms import (
+    Products,
+    spoils_multipliers,
+    term_forces,
+    weighted_gradient,
+)
 
 REACH = 40.0
 """A factor serves weights within this ratio of its own."""
@@ -62,7 +67,12 @@ class Anchor:
             error = amplification * model.relative_error(step, x)
             # A step near rounding level is noise, and would only clutter the basis.
             grew = error > 1e-13 and basis.add(step)
-            if error <= goal.tol:
+            is_done = error <= goal.tol
+            if is_done and goal.wants_multipliers(model):
+                stray = norm(weighted_gradient(self._terms, self.weights, step)[0])
+                forces = term_forces(self._terms, weights, found)
+                is_done = not spoils_multipliers(stray, gradient, forces, goal.tol)
+            if is_done:
                 self._checks_passed += 1
                 error += self._drift_from_constraints(targets, x)
                 answer = Answer(x, max(error, EPS), costs, multipliers, iterations=len(errors))

@@ -12,10 +12,10 @@ import numpy as np
 from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg.products import products_of
 from lsqfront_server.engine.linalg.vectors import Vectors
 from lsqfront_server.engine.method import Method
 from lsqfront_server.engine.model import Model, Targets, dot, norm
+from lsqfront_server.engine.products.terms import products_of
 
 MAX_VECTORS = 1000
 SINGLE_PRECISION_BELOW = 1e6

@@ -7,9 +7,9 @@ from dataclasses import replace
 from lsqfront_server.engine.anchors import REACH, Anchor
 from lsqfront_server.engine.basis import Basis
 from lsqfront_server.engine.chain import Chain
-from lsqfront_server.engine.linalg.products import products_of
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System
 from lsqfront_server.engine.model import Model, Targets
+from lsqfront_server.engine.products.terms import products_of
 from lsqfront_server.engine.weights import Weights
 
 MAX_ANCHORS = 8

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg.products import products_of
 from lsqfront_server.engine.model import Model, Targets
+from lsqfront_server.engine.products.terms import products_of
 from lsqfront_server.engine.weights import Weights
 
 
@@ -46,6 +46,9 @@ class Goal:
     """A single solve: a direct method refines each component to rounding level."""
     is_forced: bool = False
     """No other method follows, so this one persists where it would otherwise hand over."""
+
+    def wants_multipliers(self, model: Model) -> bool:
+        return self.needs_x and any(part.reports_multipliers for part in model.constraints)
 
 
 @dataclass

@@ -21,7 +21,7 @@ from lsqfront.ops import (
     Operator,
     Rays,
 )
-from lsqfront_server.engine.linalg import budget
+from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.method import Method
 from lsqfront_server.engine.model import Model, norm
 

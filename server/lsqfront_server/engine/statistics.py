@@ -15,9 +15,9 @@ import scipy.linalg
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
+from lsqfront_server.engine.direct.householder import LeastNorm
 from lsqfront_server.engine.direct.rounds import Rounds
 from lsqfront_server.engine.direct.rows import Rows
-from lsqfront_server.engine.linalg.householder import LeastNorm
 from lsqfront_server.engine.method import Goal, Unsuited
 from lsqfront_server.engine.methods.cholesky import Cholesky
 from lsqfront_server.engine.methods.dense import Dense

@@ -16,8 +16,8 @@ from lsqfront.ops import Matrix
 from lsqfront_server.engine.bounded.box import Optimum, Round
 from lsqfront_server.engine.bounded.ridge_path import follow_ridge
 from lsqfront_server.engine.linalg.extended import Pair, product
-from lsqfront_server.engine.linalg.products import error_within
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
+from lsqfront_server.engine.products.terms import error_within
 from lsqfront_server.engine.weights import Weights
 
 NEAR = (1e-3, 1e-6, 1e-9)

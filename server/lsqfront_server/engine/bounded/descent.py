@@ -20,9 +20,9 @@ from lsqfront.ops import Matrix
 from lsqfront_server.engine.bounded import box_kernels as kernels
 from lsqfront_server.engine.bounded.box import Guess, Optimum, Round
 from lsqfront_server.engine.bounded.columns import per_part
-from lsqfront_server.engine.linalg.cg import CAUTION, probe_smallest
-from lsqfront_server.engine.linalg.products import Products, error_within
+from lsqfront_server.engine.iterative.cg import CAUTION, probe_smallest
 from lsqfront_server.engine.model import EPS, Part, norm
+from lsqfront_server.engine.products.terms import Products, error_within
 
 OTHER_UNIT = 0.7
 REVIEW = 40

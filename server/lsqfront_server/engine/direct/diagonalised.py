@@ -9,8 +9,8 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.direct.normal import exact_descent
+from lsqfront_server.engine.direct.pencil import PROBE_CAUTION, PROBES, ProbedPencil, SharpPencil
 from lsqfront_server.engine.linalg.extended import Pair
-from lsqfront_server.engine.linalg.pencil import PROBE_CAUTION, PROBES, ProbedPencil, SharpPencil
 from lsqfront_server.engine.method import Answer, Goal, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, dot, norm
 

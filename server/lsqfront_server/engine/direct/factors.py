@@ -13,11 +13,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg import cholesky, scaling
-from lsqfront_server.engine.linalg.border import Border, fills_in, long_row_length
-from lsqfront_server.engine.linalg.library_factors import lu
-from lsqfront_server.engine.linalg.null_probes import counted_nulls
-from lsqfront_server.engine.linalg.saddle import Saddle, leaves_x_free
+from lsqfront_server.engine.direct import scaling
+from lsqfront_server.engine.direct.saddle import Saddle, leaves_x_free
+from lsqfront_server.engine.factoring import cholesky
+from lsqfront_server.engine.factoring.border import Border, fills_in, long_row_length
+from lsqfront_server.engine.factoring.library_factors import lu
+from lsqfront_server.engine.iterative.null_probes import counted_nulls
 from lsqfront_server.engine.method import Unsuited
 
 MAX_LU_FLOPS = 4e10

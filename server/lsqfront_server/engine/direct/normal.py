@@ -10,9 +10,9 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront_server.engine.direct.pins import Pins
 from lsqfront_server.engine.direct.rounds import is_polished
-from lsqfront_server.engine.linalg.border import Border
+from lsqfront_server.engine.direct.saddle import GONE
+from lsqfront_server.engine.factoring.border import Border
 from lsqfront_server.engine.linalg.extended import Pair, product
-from lsqfront_server.engine.linalg.saddle import GONE
 from lsqfront_server.engine.method import Answer, Goal, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
 
@@ -134,7 +134,7 @@ def exact_descent(
     """Σ λAᵀW(b − Ax) at x = high + low, computed in extended precision."""
     parts = [term for _, term, _ in terms]
     if not any(p.is_dense for p in parts) and sum(p.matrix.nnz for p in parts) >= _COMPILED_FROM:
-        from lsqfront_server.engine.linalg.descent_kernels import descent
+        from lsqfront_server.engine.direct.descent_kernels import descent
 
         return descent(terms, high, low)
     x, pulls = Pair.of(high) if low is None else Pair(high, low), []

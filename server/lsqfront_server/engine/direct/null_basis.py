@@ -10,7 +10,7 @@ import scipy.linalg
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
-from lsqfront_server.engine.linalg.null_probes import row_lengths
+from lsqfront_server.engine.iterative.null_probes import row_lengths
 from lsqfront_server.engine.method import Answer, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.direct.rows import Rows, Tier, normalised
+from lsqfront_server.engine.direct.saddle import Saddle, SaddleSolver
 from lsqfront_server.engine.linalg.extended import Pair, product
-from lsqfront_server.engine.linalg.saddle import Saddle, SaddleSolver
 from lsqfront_server.engine.method import Answer, Goal, Unsuited
 from lsqfront_server.engine.model import EPS, Targets, norm
 

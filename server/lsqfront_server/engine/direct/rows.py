@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg import scaling
+from lsqfront_server.engine.direct import scaling
 from lsqfront_server.engine.linalg.extended import Pair, product, two_product
 from lsqfront_server.engine.model import Model, Part, Targets
 from lsqfront_server.engine.weights import Weights

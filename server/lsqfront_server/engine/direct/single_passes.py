@@ -14,7 +14,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront_server.engine.direct.attempts import Attempts
 from lsqfront_server.engine.direct.rounds import Rounds
-from lsqfront_server.engine.linalg.feasible import FeasibleSet
+from lsqfront_server.engine.iterative.feasible import FeasibleSet
 from lsqfront_server.engine.model import Targets, norm
 
 

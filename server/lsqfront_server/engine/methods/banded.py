@@ -19,10 +19,10 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.ops import Identity
 from lsqfront.ops.differences import Differences
-from lsqfront_server.engine.linalg import band_kernels, smoother_kernels
-from lsqfront_server.engine.linalg.products import error_within
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, dot, norm
+from lsqfront_server.engine.products.terms import error_within
+from lsqfront_server.engine.signals import band_kernels, smoother_kernels
 from lsqfront_server.engine.weights import Weights
 
 MAX_CONDITION = 3e13

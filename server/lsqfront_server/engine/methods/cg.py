@@ -17,26 +17,28 @@ from dataclasses import replace
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg import budget
-from lsqfront_server.engine.linalg.cg import (
+from lsqfront_server.engine.iterative import budget
+from lsqfront_server.engine.iterative.cg import (
     Map,
     PlainIteration,
     conjugate_gradients,
     probe_smallest,
 )
-from lsqfront_server.engine.linalg.feasible import Conflict, FeasibleSet
-from lsqfront_server.engine.linalg.flattened import Flattened, flat_directions
-from lsqfront_server.engine.linalg.fourier import Fourier, grid_of
-from lsqfront_server.engine.linalg.preconditioning import Algebraic, Preconditioner
-from lsqfront_server.engine.linalg.probes import Probes
-from lsqfront_server.engine.linalg.products import (
+from lsqfront_server.engine.iterative.feasible import Conflict, FeasibleSet
+from lsqfront_server.engine.iterative.flattened import Flattened, flat_directions
+from lsqfront_server.engine.iterative.fourier import Fourier, grid_of
+from lsqfront_server.engine.iterative.preconditioning import Algebraic, Preconditioner
+from lsqfront_server.engine.iterative.probes import Probes
+from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
+from lsqfront_server.engine.model import EPS, Model, Targets, norm
+from lsqfront_server.engine.products.terms import (
     error_within,
     may_overflow,
     products_of,
+    spoils_multipliers,
+    term_forces,
     weighted_gradient,
 )
-from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
-from lsqfront_server.engine.model import EPS, Model, Targets, norm
 from lsqfront_server.engine.weights import Weights
 
 OVERSHOOT = 0.2
@@ -140,19 +142,18 @@ class _Iterated(System):
             costs[index] = self._method.terms[index].cost(answer.x, targets.terms[index])
         answer.costs, answer.rank = costs, self._model.size  # A singular H was declined.
         if self._model.constraints:
-            is_wanted = goal.needs_x and any(c.reports_multipliers for c in self._model.constraints)
-            if is_wanted and answer.error <= goal.tol:
+            if goal.wants_multipliers(self._model) and answer.error <= goal.tol:
                 gradient = self._balanced(gradient, goal.tol)
-                if self._drowns(gradient, costs, goal.tol):
+                forces = term_forces(self._method.terms, self._weights, costs)
+                if spoils_multipliers(
+                    400 * EPS * forces.max(initial=0), gradient, forces, goal.tol
+                ):
                     raise Unsuited("rounding in a stiff term's force would drown the multipliers")
             answer.multipliers = self._feasible.multipliers(-self._unit * gradient)
         return answer
 
     def _balanced(self, gradient: Array, tol: float) -> Array:
-        """The gradient at the minimiser itself, from that at x.
-
-        A stiff term turns an error that is too small to show in x into a large force.
-        """
+        """The gradient at the minimiser itself, from that at x."""
         unbalanced, wanted = norm(self._feasible.project(gradient)), 10 * tol * norm(gradient)
         if unbalanced <= wanted or self._feasible.is_point:
             return gradient
@@ -165,14 +166,6 @@ class _Iterated(System):
         return after(
             conjugate_gradients(iteration, start, reduction, self._smallest, self._limit).x
         )
-
-    def _drowns(self, gradient: Array, costs: Array, tol: float) -> bool:
-        """Whether a stiff term that cannot be met rounds by more than the forces that are left."""
-        used = self._used
-        reach = np.array([np.mean(self._inverse.diagonals[index]) for index in used])
-        forces = self._weights[used] * np.sqrt(reach * costs[used])
-        scale = max(norm(gradient), forces[forces > 0].min(initial=math.inf))
-        return bool(4 * EPS * forces.max() > 10 * tol * scale)
 
     def _iteration(self, residual: Map) -> PlainIteration:
         leakage = self._inverse.leakage if self._inverse.mismatch else None

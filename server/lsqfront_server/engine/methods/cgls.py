@@ -18,10 +18,9 @@ from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
-from lsqfront_server.engine.linalg.cg import Map, Outcome, PlainIteration, conjugate_gradients
-from lsqfront_server.engine.linalg.null_probes import LocalNullSpace, probed_nullity
-from lsqfront_server.engine.linalg.products import Products
-from lsqfront_server.engine.linalg.stack import (
+from lsqfront_server.engine.iterative.cg import Map, Outcome, PlainIteration, conjugate_gradients
+from lsqfront_server.engine.iterative.null_probes import LocalNullSpace, probed_nullity
+from lsqfront_server.engine.iterative.stack import (
     Found,
     Stack,
     StackSystem,
@@ -31,6 +30,7 @@ from lsqfront_server.engine.linalg.stack import (
 )
 from lsqfront_server.engine.method import Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, dot, norm
+from lsqfront_server.engine.products.terms import Products
 from lsqfront_server.engine.weights import Weights
 
 LEAST_EIGENVALUE = 1e-10

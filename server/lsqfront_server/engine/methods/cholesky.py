@@ -19,14 +19,14 @@ import scipy.sparse as sp
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.direct.normal import Normal
 from lsqfront_server.engine.direct.pins import Pins
-from lsqfront_server.engine.linalg.border import Border, fills_in, grounded, long_row_length
-from lsqfront_server.engine.linalg.cholesky import Analysis, NotDefinite
+from lsqfront_server.engine.factoring.border import Border, fills_in, grounded, long_row_length
+from lsqfront_server.engine.factoring.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.method import Method, Sharing, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, dot, norm
 from lsqfront_server.engine.weights import Weights
 
 if TYPE_CHECKING:
-    from lsqfront_server.engine.linalg.sparse_products import SparseRows
+    from lsqfront_server.engine.products.sparse_products import SparseRows
 
 THREADED_FROM = 300_000
 DEAR_ONCE, DEAR_IN_A_SWEEP = 15_000, 150_000
@@ -111,7 +111,7 @@ class Cholesky(Method):
 
     @cached_property
     def _threaded_grams(self) -> dict[int, SparseRows]:
-        from lsqfront_server.engine.linalg.sparse_products import SparseRows
+        from lsqfront_server.engine.products.sparse_products import SparseRows
 
         return {k: SparseRows(g, None) for k, g in enumerate(self._grams) if sp.issparse(g)}
 

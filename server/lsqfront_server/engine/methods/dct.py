@@ -19,13 +19,13 @@ import scipy.fft
 from lsqfront.arrays import Array
 from lsqfront.ops import Convolution, GridDifferences, Identity
 from lsqfront.ops.convolution import fft_workers
-from lsqfront_server.engine.linalg.cosine import TRANSFORM_ERROR, Filtered, Spectrum
+from lsqfront_server.engine.grids.cosine import TRANSFORM_ERROR, Filtered, Spectrum
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import Model, Part, Targets, norm
 from lsqfront_server.engine.weights import Weights
 
 if TYPE_CHECKING:
-    from lsqfront_server.engine.linalg.denoising import Denoiser
+    from lsqfront_server.engine.grids.denoising import Denoiser
 
 CHUNK = 65_536
 """Frequencies handled at a time, so that NumPy's temporaries stay in the cache. A grid of up to
@@ -81,7 +81,7 @@ class CosineTransform(Method):
         self, targets: Targets, roles: tuple[int, int], fit_weight: float, size_weight: float
     ) -> tuple[Filtered, Callable[[Array], Array]]:
         """The minimiser with the differences at weight 1, and the way from its waves to x."""
-        from lsqfront_server.engine.linalg import deconvolving, denoising
+        from lsqfront_server.engine.grids import deconvolving, denoising
 
         fit, smooth = roles
         if isinstance(self.model.terms[fit].operator, Identity):

@@ -15,16 +15,16 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront_server.engine.direct.attempts import Attempt, Attempts
 from lsqfront_server.engine.direct.gram import Gram
-from lsqfront_server.engine.direct.rounds import Round, Rounds, State, saddle_for
-from lsqfront_server.engine.direct.rows import Rows, Tier
-from lsqfront_server.engine.linalg.extended import product
-from lsqfront_server.engine.linalg.householder import (
+from lsqfront_server.engine.direct.householder import (
     Householder,
     LeastNorm,
     independent_rows,
     ranked_columns,
 )
-from lsqfront_server.engine.linalg.saddle import has_redundant_rows, leaves_x_free
+from lsqfront_server.engine.direct.rounds import Round, Rounds, State, saddle_for
+from lsqfront_server.engine.direct.rows import Rows, Tier
+from lsqfront_server.engine.direct.saddle import has_redundant_rows, leaves_x_free
+from lsqfront_server.engine.linalg.extended import product
 from lsqfront_server.engine.method import Method, Unsuited
 from lsqfront_server.engine.model import EPS, Model
 from lsqfront_server.engine.planner import SMALL

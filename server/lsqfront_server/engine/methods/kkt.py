@@ -18,9 +18,9 @@ from lsqfront_server.engine.direct.attempts import Attempts
 from lsqfront_server.engine.direct.factors import Factors, Regularised, least_norm_candidates
 from lsqfront_server.engine.direct.rounds import Round, Rounds, State, saddle_for
 from lsqfront_server.engine.direct.rows import Rows, Tier
+from lsqfront_server.engine.direct.saddle import Saddle, has_redundant_rows, leaves_x_free
 from lsqfront_server.engine.direct.single_passes import SinglePasses
-from lsqfront_server.engine.linalg.feasible import FeasibleSet
-from lsqfront_server.engine.linalg.saddle import Saddle, has_redundant_rows, leaves_x_free
+from lsqfront_server.engine.iterative.feasible import FeasibleSet
 from lsqfront_server.engine.method import Answer, Method, Sharing, Unsuited
 from lsqfront_server.engine.model import Model
 from lsqfront_server.engine.weights import Weights

@@ -20,13 +20,13 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix, Rays
-from lsqfront_server.engine.linalg.budget import require_room, traced_bytes
-from lsqfront_server.engine.linalg.krylov_space import KrylovSpace
-from lsqfront_server.engine.linalg.penalties import CosinePenalty, FactoredPenalty, Penalty
-from lsqfront_server.engine.linalg.products import error_within, products_of
-from lsqfront_server.engine.linalg.shifts import least_eigenvalue
+from lsqfront_server.engine.iterative.budget import require_room, traced_bytes
+from lsqfront_server.engine.iterative.krylov_space import KrylovSpace
+from lsqfront_server.engine.iterative.penalties import CosinePenalty, FactoredPenalty, Penalty
+from lsqfront_server.engine.iterative.shifts import least_eigenvalue
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, dot, norm
+from lsqfront_server.engine.products.terms import error_within, products_of
 from lsqfront_server.engine.weights import Weights
 
 MAX_STEPS = 3000

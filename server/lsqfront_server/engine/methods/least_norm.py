@@ -17,10 +17,10 @@ import scipy.sparse as sp
 from scipy.linalg import lapack
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg import budget
-from lsqfront_server.engine.linalg.cholesky import Analysis, NotDefinite
-from lsqfront_server.engine.linalg.null_probes import counted_nulls, probed_nullity
-from lsqfront_server.engine.linalg.stack import (
+from lsqfront_server.engine.factoring.cholesky import Analysis, NotDefinite
+from lsqfront_server.engine.iterative import budget
+from lsqfront_server.engine.iterative.null_probes import counted_nulls, probed_nullity
+from lsqfront_server.engine.iterative.stack import (
     Found,
     Stack,
     StackSystem,

@@ -18,9 +18,9 @@ from lsqfront.errors import ProblemError
 from lsqfront.ops import Matrix
 from lsqfront_server.engine.driver import Driver
 from lsqfront_server.engine.linalg.extended import Pair, product
-from lsqfront_server.engine.linalg.products import error_within
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
+from lsqfront_server.engine.products.terms import error_within
 from lsqfront_server.engine.weights import Weights
 
 MARGIN = 10

@@ -14,11 +14,17 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator, lsqr
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg.budget import iteration_limit, require_room, traced_bytes
-from lsqfront_server.engine.linalg.feasible import Conflict, FeasibleSet
-from lsqfront_server.engine.linalg.products import Products, error_within
+from lsqfront_server.engine.iterative.budget import iteration_limit, require_room, traced_bytes
+from lsqfront_server.engine.iterative.feasible import Conflict, FeasibleSet
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
+from lsqfront_server.engine.products.terms import (
+    Products,
+    error_within,
+    products_of,
+    spoils_multipliers,
+    term_forces,
+)
 from lsqfront_server.engine.weights import Weights
 
 BACKWARD_ERROR = 4 * EPS
@@ -182,7 +188,13 @@ class _Bidiagonalised(System):
         answer.error += self._feasible.error
         if self._model.constraints:
             assert answer.x is not None
-            answer.multipliers = self._feasible.multipliers(self._descent(answer.x, targets))
+            gradient, costs = self._model.descent(self._weights, targets, answer.x)
+            if goal.wants_multipliers(self._model) and answer.error <= goal.tol:
+                stray = norm(self._feasible.project(gradient))
+                forces = term_forces(products_of(self._model), self._weights, costs)
+                if spoils_multipliers(stray, gradient, forces, goal.tol) and len(forces) > 1:
+                    raise Unsuited("a stiff term's force would drown the multipliers")
+            answer.multipliers = self._feasible.multipliers(gradient)
         return answer
 
     def _minimised(self, rows: _Stacked, x: Array, targets: Targets, tol: float) -> Answer:

@@ -15,9 +15,8 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import GridDifferences, Identity
-from lsqfront_server.engine.linalg.cg import EigenvalueMemory, Outcome
-from lsqfront_server.engine.linalg.multigrid.constraints import GridConstraints
-from lsqfront_server.engine.linalg.multigrid.field import (
+from lsqfront_server.engine.grids.multigrid.constraints import GridConstraints
+from lsqfront_server.engine.grids.multigrid.field import (
     Equation,
     Field,
     Sums,
@@ -26,11 +25,12 @@ from lsqfront_server.engine.linalg.multigrid.field import (
     merged,
     overlaid,
 )
-from lsqfront_server.engine.linalg.multigrid.layout import GridLayout
-from lsqfront_server.engine.linalg.multigrid.solver import Found, GridSolver, Solve
-from lsqfront_server.engine.linalg.products import error_within
+from lsqfront_server.engine.grids.multigrid.layout import GridLayout
+from lsqfront_server.engine.grids.multigrid.solver import Found, GridSolver, Solve
+from lsqfront_server.engine.iterative.cg import EigenvalueMemory, Outcome
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
+from lsqfront_server.engine.products.terms import error_within
 from lsqfront_server.engine.weights import Weights
 
 BYTES_PER_CELL = 200

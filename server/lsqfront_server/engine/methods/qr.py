@@ -13,12 +13,12 @@ from functools import partial
 import numpy as np
 
 from lsqfront_server.engine.direct.factors import Factors
+from lsqfront_server.engine.direct.householder import LeastNorm
 from lsqfront_server.engine.direct.rounds import Round, Rounds, saddle_for
 from lsqfront_server.engine.direct.rows import Rows
-from lsqfront_server.engine.linalg import cholesky
+from lsqfront_server.engine.direct.saddle import Saddle
+from lsqfront_server.engine.factoring import cholesky
 from lsqfront_server.engine.linalg.extended import Pair
-from lsqfront_server.engine.linalg.householder import LeastNorm
-from lsqfront_server.engine.linalg.saddle import Saddle
 from lsqfront_server.engine.method import Sharing, Unsuited
 from lsqfront_server.engine.methods.kkt import KKT, Planning
 from lsqfront_server.engine.model import Model

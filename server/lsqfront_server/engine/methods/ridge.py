@@ -15,12 +15,12 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
+from lsqfront_server.engine.iterative.shifts import Eigenvectors, KrylovSpaces, Shifts
+from lsqfront_server.engine.iterative.stack import worthwhile_steps
 from lsqfront_server.engine.linalg.extended import Pair, product
-from lsqfront_server.engine.linalg.products import Products, error_within
-from lsqfront_server.engine.linalg.shifts import Eigenvectors, KrylovSpaces, Shifts
-from lsqfront_server.engine.linalg.stack import worthwhile_steps
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, dot, norm
+from lsqfront_server.engine.products.terms import Products, error_within
 from lsqfront_server.engine.weights import Weights
 
 DENSE_UP_TO = 600

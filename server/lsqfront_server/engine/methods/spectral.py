@@ -20,7 +20,7 @@ from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.direct.attempts import Attempts
 from lsqfront_server.engine.direct.diagonalised import Decomposition, Diagonalised
 from lsqfront_server.engine.direct.null_basis import NullBasis
-from lsqfront_server.engine.linalg.pencil import ProbedPencil, SharpPencil
+from lsqfront_server.engine.direct.pencil import ProbedPencil, SharpPencil
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import Model, Part, Targets
 from lsqfront_server.engine.weights import Weights

@@ -15,9 +15,9 @@ from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
 from lsqfront.ops.lags import Lags
-from lsqfront_server.engine.linalg.products import error_within
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
+from lsqfront_server.engine.products.terms import error_within
 from lsqfront_server.engine.weights import Weights
 
 LEAST_ENTRIES = 100_000

@@ -15,10 +15,10 @@ import numpy as np
 import scipy.linalg
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg.pencil import Pencil
-from lsqfront_server.engine.linalg.products import products_of
+from lsqfront_server.engine.direct.pencil import Pencil
 from lsqfront_server.engine.method import Goal, Sharing, Unsuited
 from lsqfront_server.engine.model import Targets, dot, norm
+from lsqfront_server.engine.products.terms import products_of
 from lsqfront_server.engine.session import Job
 from lsqfront_server.engine.weights import Weights
 

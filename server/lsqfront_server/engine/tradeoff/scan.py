@@ -10,8 +10,8 @@ import numpy as np
 
 from lsqfront.solution import Progress, Solution
 from lsqfront.tradeoff.curve import Curve, rest_cost
-from lsqfront_server.engine.linalg.products import products_of
 from lsqfront_server.engine.model import norm
+from lsqfront_server.engine.products.terms import products_of
 from lsqfront_server.engine.session import Job
 
 MAX_DECADES = 36

@@ -8,7 +8,7 @@ import numpy as np
 
 from lsqfront import ops
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg.pattern import has_same_pattern
+from lsqfront_server.engine.factoring.pattern import has_same_pattern
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import Model, Part
 from lsqfront_server.engine.nonlinear.residual import Matrix

@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg.cholesky import NotDefinite
+from lsqfront_server.engine.factoring.cholesky import NotDefinite
 from lsqfront_server.engine.linalg.threads import kernel
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.normal import Inverse, dense_inverse

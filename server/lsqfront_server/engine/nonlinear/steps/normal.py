@@ -9,7 +9,7 @@ import numpy as np
 import scipy.linalg
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg.cholesky import NotDefinite
+from lsqfront_server.engine.factoring.cholesky import NotDefinite
 from lsqfront_server.engine.model import norm
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.linearised import (

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg.cholesky import Analysis
+from lsqfront_server.engine.factoring.cholesky import Analysis
 from lsqfront_server.engine.linalg.threads import kernel
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import norm

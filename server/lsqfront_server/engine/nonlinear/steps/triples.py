@@ -12,9 +12,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.linalg.cholesky import NotDefinite, minimum_degree_order
-from lsqfront_server.engine.linalg.frontal import Tree
-from lsqfront_server.engine.linalg.pattern import Pattern
+from lsqfront_server.engine.factoring.cholesky import NotDefinite, minimum_degree_order
+from lsqfront_server.engine.factoring.frontal import Tree
+from lsqfront_server.engine.factoring.pattern import Pattern
 from lsqfront_server.engine.linalg.threads import kernel
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.normal import Inverse

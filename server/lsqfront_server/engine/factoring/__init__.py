@@ -1,0 +1,1 @@
+"""Sparse symmetric factors: orderings, and the code that factors and solves."""

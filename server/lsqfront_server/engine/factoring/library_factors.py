@@ -1,0 +1,198 @@
+"""Factors by CHOLMOD, and by SciPy's SuperLU in symmetric mode, with their orderings."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import SuperLU, spilu
+
+from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.factoring.pattern import Factor, by_unknown, with_values
+from lsqfront_server.engine.method import Unsuited
+
+_SYMMETRIC: dict[str, Any] = {"diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
+
+
+class ByCholmod:
+    bytes_per_entry = 14
+
+    def __init__(self, structure: Sparse, quasi_definite: bool) -> None:
+        self._structure, self._quasi_definite = structure, quasi_definite
+        mode = "simplicial" if quasi_definite else "auto"
+        try:
+            self._symbolic = _cholmod().CholeskyFactor(
+                _filled(structure, 1.0), supernodal_mode=mode, order="amd"
+            )
+        except _cholmod().CholmodError:
+            raise Unsuited("its factor would be too large") from None
+        self.counts = _read(self._symbolic, lambda factor: factor.colcount)
+        self._order = _read(self._symbolic, lambda factor: factor.get_perm())
+
+    def factor(self, values: Array) -> Factor | None:
+        matrix, scale = _balanced(self._structure, values, self._quasi_definite)
+        if scale is None:
+            return None
+        # Refactoring a used factor is many times slower than starting from the analysis.
+        factor = self._symbolic.copy()
+        try:
+            factor.factorize(matrix, ldl=self._quasi_definite)
+        except _cholmod().CholmodError:
+            return None
+        return _CholmodFactor(
+            factor, scale, self._order, self.bytes_per_entry * int(self.counts.sum())
+        )
+
+
+class BySuperLU:
+    """SuperLU predicts no fill: without a given order and its counts, a full factor is assumed."""
+
+    bytes_per_entry = 28
+
+    def __init__(
+        self, structure: Sparse, quasi_definite: bool, counted: tuple[Array, Array] | None = None
+    ) -> None:
+        self._structure, self._quasi_definite = structure, quasi_definite
+        self._order = counted[0] if counted else None
+        self.counts = counted[1] if counted else np.arange(structure.shape[0], 0, -1)
+
+    def factor(self, values: Array) -> Factor | None:
+        matrix, scale = _balanced(self._structure, values, self._quasi_definite)
+        if scale is None:
+            return None
+        ordering = "MMD_AT_PLUS_A"
+        if self._order is not None:
+            matrix, ordering = matrix[self._order][:, self._order], "NATURAL"
+        try:
+            factor = lu(matrix, permc_spec=ordering, **_SYMMETRIC)
+        except Unsuited:
+            return None
+        if not self._quasi_definite and not (factor.U.diagonal() > 0).all():
+            return None
+        return _SuperLUFactor(factor, scale, self._order, self.bytes_per_entry // 2 * factor.nnz)
+
+
+def lu(matrix: Sparse, diag_pivot_thresh: float = 1.0, **settings: Any) -> SuperLU:
+    """The LU factor of a CSC matrix, as an incomplete factor that drops nothing.
+
+    `splu` carries on past a zero pivot, and may then corrupt the heap. `spilu` fails cleanly.
+    """
+    try:
+        return spilu(
+            matrix, 0.0, drop_rule="basic", diag_pivot_thresh=diag_pivot_thresh, **settings
+        )
+    except (RuntimeError, MemoryError) as error:
+        raise Unsuited(f"its LU factorisation failed: {error}") from None
+
+
+def amd_order(structure: Sparse) -> Array:
+    from sksparse.amd import amd
+
+    return np.asarray(amd(_filled(structure, 1.0)))
+
+
+def superlu_order(structure: Sparse) -> Array:
+    """Minimum degree, with the long columns last: among the rest they would take quadratic time."""
+    size = structure.shape[0]
+    is_long = np.diff(structure.indptr) > max(10 * size**0.5, 200)
+    short = np.flatnonzero(~is_long)
+    if not short.size:
+        return np.arange(size)
+    if short.size < size:
+        structure = structure[short][:, short]
+    # SciPy offers this ordering only as part of a factor, so make an empty one.
+    dominant = _filled(structure, 1e-12) + sp.eye_array(short.size, format="csc")
+    empty = spilu(
+        dominant, 1.0, 1.0, permc_spec="MMD_AT_PLUS_A", panel_size=1, relax=1, **_SYMMETRIC
+    )
+    return np.concatenate([short[np.argsort(empty.perm_c)], np.flatnonzero(is_long)])
+
+
+@dataclass(frozen=True)
+class _CholmodFactor:
+    """A factor of S A S, where the diagonal S brings A's diagonal near ±1."""
+
+    backend: Any
+    scale: Array
+    order: Array
+    nbytes: int
+
+    def solve(self, rhs: Array) -> Array:
+        # The methods measure their own error, so scikit-sparse's guess at it is only noise.
+        warnings.filterwarnings("ignore", "Matrix is nearly singular", module=__name__)
+        scale = self.scale if rhs.ndim == 1 else self.scale[:, None]
+        return np.asarray(self.backend.solve(rhs * scale).reshape(rhs.shape) * scale)
+
+    def pivots(self) -> Array:
+        return np.asarray((by_unknown(self.backend.L.diagonal(), self.order) / self.scale) ** 2)
+
+
+@dataclass(frozen=True)
+class _SuperLUFactor:
+    """The same, of a matrix that was first put in `order`, if that is given."""
+
+    backend: SuperLU
+    scale: Array
+    order: Array | None
+    nbytes: int
+
+    def solve(self, rhs: Array) -> Array:
+        scale = self.scale if rhs.ndim == 1 else self.scale[:, None]
+        scaled, order = rhs * scale, slice(None) if self.order is None else self.order
+        scaled[order] = self.backend.solve(scaled[order])
+        return np.asarray(scaled * scale)
+
+    def pivots(self) -> Array:
+        pivots = self.backend.U.diagonal()[self.backend.perm_c]
+        return np.asarray(
+            (pivots if self.order is None else by_unknown(pivots, self.order)) / self.scale**2
+        )
+
+
+def _filled(structure: Sparse, value: float) -> Sparse:
+    return with_values(structure, np.full(structure.nnz, value)).T
+
+
+def _balanced(
+    structure: Sparse, values: Array, quasi_definite: bool
+) -> tuple[Sparse, Array | None]:
+    """S A S as CSC, and S; or None for S, if A's diagonal already rules a factor out."""
+    diagonal = with_values(structure, values).diagonal()
+    if not (diagonal != 0 if quasi_definite else diagonal > 0).all():
+        return None, None
+    scale = np.ldexp(1.0, -(np.frexp(diagonal)[1] // 2))
+    scaled = np.repeat(scale, np.diff(structure.indptr))
+    scaled *= values
+    scaled *= scale[structure.indices]
+    return with_values(structure, scaled).T, scale
+
+
+@cache
+def _cholmod() -> Any:
+    from sksparse import cholmod
+
+    # CHOLMOD reports each singular matrix on standard output, where a command's results go.
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(cholmod.__file__).SuiteSparse_config_printf_func_set(None)
+    return cholmod
+
+
+def _read(factor: Any, part: Callable[[Any], Any]) -> Array:
+    """Copies a view of a CHOLMOD factor that no other thread can reach.
+
+    scikit-sparse 0.5 keeps each view in the factor that the view refers to, a cycle that is never
+    collected. So any references that this read leaves behind are dropped.
+    """
+    before = sys.getrefcount(factor)
+    value = np.array(part(factor))
+    for _ in range(sys.getrefcount(factor) - before):
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(factor))
+    return value

@@ -1,0 +1,1 @@
+"""The parts of the Krylov methods: iterations, preconditioners and their error bounds."""

@@ -1,0 +1,88 @@
+"""An infinite weight on differences, which leaves one unknown for each connected group."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.csgraph import connected_components
+
+from lsqfront.arrays import Sparse
+from lsqfront.ops import Differences, Matrix, Product
+from lsqfront.ops.grid import GridDifferences
+from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
+from lsqfront_server.engine.model import Model, Part, Targets, norm
+from lsqfront_server.engine.products.terms import Products, error_within
+from lsqfront_server.engine.weights import Weights
+
+
+class Flattened(System):
+    """Solves for y in x = Ny, where N spans what the term at `index` cannot see."""
+
+    def __init__(
+        self, kind: type[Method], model: Model, weights: Weights, index: int, flat: Sparse
+    ) -> None:
+        def reduced(part: Part) -> Part:
+            if flat.shape[1] == 1:
+                column = part.operator.apply(flat.toarray().ravel())
+                return replace(part, operator=Matrix(column[:, None]))
+            if isinstance(part.operator, Matrix):
+                return replace(part, operator=Matrix(part.operator.values @ flat))
+            return replace(part, operator=Product(part.operator, Matrix(flat)))
+
+        self._index, self._flat = index, flat
+        terms, constraints = (tuple(map(reduced, p)) for p in (model.terms, model.constraints))
+        smaller = Model(flat.shape[1], terms, constraints, memory_bytes=model.memory_bytes)
+        _require_visible(model, smaller, weights)
+        rest = tuple(0.0 if weight == math.inf else weight for weight in weights.values)
+        self._system = kind(smaller).at(replace(weights, values=rest))
+        self._model = model
+
+    def solve(self, targets: Targets, goal: Goal) -> Answer:
+        target = targets.terms[self._index]
+        if target is not None and target.any():
+            raise Unsuited("the term of infinite weight has a right-hand side")
+        answer = self._system.solve(targets, replace(goal, start=None))
+        if answer.conflicts is not None or answer.x is None:
+            raise Unsuited("the constraints keep the term of infinite weight from zero")
+        x = self._flat @ answer.x
+        answer.error = max(answer.error, error_within(self._model, answer.error * norm(x), x))
+        answer.x, answer.rank = x, x.size if answer.rank == self._flat.shape[1] else None
+        return answer
+
+
+def _require_visible(model: Model, smaller: Model, weights: Weights) -> None:
+    """Declines where what the terms make of the flat directions is only rounding error."""
+    noise = np.random.default_rng(0).standard_normal(model.size)
+    tier, nothing = (
+        sum(weights.tiers()[1:2], np.zeros(len(model.terms))),
+        (None,) * len(model.terms),
+    )
+    usual = tier @ model.costs(Targets(nothing), noise) / model.size
+    flat = tier @ smaller.costs(Targets(nothing), noise[: smaller.size]) / smaller.size
+    if flat < 1e-12 * usual:
+        raise Unsuited("no term sees a constant x, so x is not unique")
+
+
+def flat_directions(term: Products) -> Sparse | None:
+    """An orthonormal basis of the null space of a term whose rows are differences of pairs."""
+    core, weights, size = term.core, term.part.row_weights, term.core.shape[1]
+    if not term.factor:
+        return None
+    if isinstance(core, GridDifferences) and (weights is None or weights.all()):
+        groups = np.zeros(size, int)
+    elif (
+        isinstance(core, Differences | GridDifferences | Matrix)
+        and core.entries == 2 * core.shape[0]
+    ):
+        matrix = term.part.matrix
+        if (np.diff(matrix.indptr) != 2).any() or (matrix.data[::2] != -matrix.data[1::2]).any():
+            return None
+        pairs = matrix.indices.reshape(-1, 2)[term.part.weigh(matrix.data[::2]) != 0]
+        links = sp.coo_array((np.ones(len(pairs)), pairs.T), shape=(size, size))
+        groups = connected_components(links, directed=False)[1]
+    else:
+        return None
+    return sp.csr_array((np.bincount(groups)[groups] ** -0.5, groups, np.arange(size + 1)))

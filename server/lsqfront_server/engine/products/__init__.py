@@ -1,0 +1,1 @@
+"""Quick products with the operators of a model."""
