@@ -199,3 +199,15 @@ def test_multipliers_stay_right_under_a_stiff_term(local, has_slopes, pinned):
         # The differences exert no net force, so the constraint balances the fit alone.
         expected = np.sum(data - point.x) / len(pinned)
         assert point.multipliers["pin"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("grid", "method"), [((37, 38, 39), "cg"), ((3, 130, 131), "cholesky")])
+def test_a_solid_mesh_is_iterated_and_a_thin_one_factored(local, grid, method):
+    edges = lf.ops.GridDifferences(grid).to_sparse()
+    planted = np.random.default_rng(0).standard_normal(edges.shape[1])
+    fit = lf.Term(sp.eye_array(planted.size), planted + edges.T @ (edges @ planted))
+    problem = lf.Problem({"fit": fit, "smooth": lf.Term(edges)})
+    for forced in (None, "cholesky"):
+        solution = local.solve(problem, method=forced)
+        assert solution.method == (forced or method)
+        assert np.linalg.norm(solution.x - planted) <= 1e-8 * np.linalg.norm(planted)

@@ -13,6 +13,9 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 
+BALL, MAX_RADIUS = 2000, 20
+"""How many unknowns, within how many steps, show the dimension of a mesh."""
+
 
 class Factor(Protocol):
     @property
@@ -102,6 +105,24 @@ def has_same_pattern(one: Sparse, other: Sparse) -> bool:
     return all(
         a.__array_interface__ == b.__array_interface__ or np.array_equal(a, b) for a, b in pairs
     )
+
+
+def grows_as_a_solid(matrices: Sequence[Sparse]) -> bool:
+    """Whether twice the steps from one unknown reach over six times as many; on a surface, four."""
+    size = matrices[0].shape[0]
+    if max(matrix.nnz for matrix in matrices) < 6 * size:
+        return False
+    is_reached = np.zeros(size, bool)
+    front, counts = np.array([size * 382 // 1000]), [0]
+    while counts[-1] < BALL or len(counts) % 2 == 0:
+        if not front.size or len(counts) > MAX_RADIUS:
+            return False
+        is_reached[front] = True
+        counts.append(counts[-1] + front.size)
+        front = np.unique(np.concatenate([matrix[front].indices for matrix in matrices]))
+        front = front[~is_reached[front]]
+    # A long column reaches everything at once, and yet causes little fill.
+    return len(counts) > 6 and counts[-1] > 6 * counts[len(counts) // 2] > counts[-1] / 3
 
 
 def _canonical(matrix: Sparse) -> Sparse:

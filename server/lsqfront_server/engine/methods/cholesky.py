@@ -21,6 +21,7 @@ from lsqfront_server.engine.direct.normal import Normal
 from lsqfront_server.engine.direct.pins import Pins
 from lsqfront_server.engine.factoring.border import Border, fills_in, grounded, long_row_length
 from lsqfront_server.engine.factoring.cholesky import Analysis, NotDefinite
+from lsqfront_server.engine.factoring.pattern import grows_as_a_solid
 from lsqfront_server.engine.method import Method, Sharing, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, dot, norm
 from lsqfront_server.engine.weights import Weights
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from lsqfront_server.engine.products.sparse_products import SparseRows
 
 THREADED_FROM = 300_000
+SOLID_FROM = 50_000
 DEAR_ONCE, DEAR_IN_A_SWEEP = 15_000, 150_000
 """Flops for each entry of the matrix beyond which, as on 3-D meshes, iteration is quicker."""
 
@@ -62,12 +64,10 @@ class Cholesky(Method):
         with np.errstate(all="ignore"):
             self._grams = [pins.uncoupled(_gram(term, long)) for term, long in pairs]
         self._diagonals = np.array([gram.diagonal() for gram in self._grams])
-        self._analysis = None
-        if all(sp.issparse(gram) for gram in self._grams):
-            self._analysis = Analysis(*self._grams)
-            self._analysis.require_fit(model.memory_bytes)
-            if self._analysis.is_narrow:
-                self.sharing = Sharing.NONE
+        self._is_sparse = all(sp.issparse(gram) for gram in self._grams)
+        self._is_solid = self._is_sparse and size >= SOLID_FROM and grows_as_a_solid(self._grams)
+        if not self._is_solid and self._analysis is not None and self._analysis.is_narrow:
+            self.sharing = Sharing.NONE
         self._probed: tuple[Array, float] | None = None
 
     @property
@@ -96,8 +96,13 @@ class Cholesky(Method):
         return normal
 
     def quicker(self, many: bool) -> tuple[str, ...]:
-        if self._analysis is None:
-            return ()
+        if self._is_solid and not many:
+            return ("cg",)  # The analysis alone would take longer.
+        try:
+            if self._analysis is None:
+                return ()
+        except Unsuited:
+            return ("cg",)
         limit = (DEAR_IN_A_SWEEP if many else DEAR_ONCE) * self._analysis.pattern.structure.nnz
         return ("cg",) if self._analysis.flops > max(limit, 2e9) else ()
 
@@ -108,6 +113,14 @@ class Cholesky(Method):
         if isinstance(gram, np.ndarray) or gram.nnz < THREADED_FROM:
             return np.asarray(gram @ x)
         return self._threaded_grams[term].apply(x)
+
+    @cached_property
+    def _analysis(self) -> Analysis | None:
+        if not self._is_sparse:
+            return None
+        analysis = Analysis(*self._grams)
+        analysis.require_fit(self.model.memory_bytes)
+        return analysis
 
     @cached_property
     def _threaded_grams(self) -> dict[int, SparseRows]:
