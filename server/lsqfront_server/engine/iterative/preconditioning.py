@@ -14,13 +14,13 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.factoring.cholesky import factorize
-from lsqfront_server.engine.factoring.pattern import Factor
 from lsqfront_server.engine.iterative.cg import Map
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Model, norm
 from lsqfront_server.engine.products.terms import Products
 
 MULTIGRID_FROM = 2000
+COARSEST, MAX_LEVELS = 300, 9
 MULTIGRID_SHIFT = 1e-10
 """Keeps M definite, so that a null vector of H shows as a tiny eigenvalue of M⁻¹H."""
 MULTIGRID_REACH = 4.0
@@ -95,23 +95,29 @@ def multigrid_cycle(matrix: Sparse) -> Map:
     """One symmetric V-cycle of smoothed aggregation."""
     import pyamg
 
-    shifted = sp.csr_array(matrix + MULTIGRID_SHIFT * sp.diags_array(matrix.diagonal()))
-    shifted.indices, shifted.indptr = (
-        a.astype(np.int32) for a in (shifted.indices, shifted.indptr)
-    )
-    hierarchy = pyamg.smoothed_aggregation_solver(
-        shifted,
-        smooth=("jacobi", {"weighting": "local"}),  # The default draws from the global generator.
-        presmoother=("gauss_seidel", {"sweep": "forward"}),
-        postsmoother=("gauss_seidel", {"sweep": "backward"}),
-        improve_candidates=None,
-        max_coarse=300,
-        # pyamg's own choice, SuperLU, may crash on a singular matrix.
-        coarse_solver=lambda _, side: coarse_factor.solve(side),
-    )
-    coarsest = sp.csr_array(hierarchy.levels[-1].A)
-    unused = sp.diags_array(1.0 * (coarsest.diagonal() == 0))
-    coarse_factor: Factor = factorize(sp.csr_array((coarsest + coarsest.T) / 2 + unused))
+    coarse = sp.csr_array(matrix + MULTIGRID_SHIFT * sp.diags_array(matrix.diagonal()))
+    coarse.indices, coarse.indptr = (a.astype(np.int32) for a in (coarse.indices, coarse.indptr))
+    levels, near_null = [], None
+    # A level at a time, in CSR: pyamg would go on in BSR, which SciPy sums in a Python loop.
+    while coarse.shape[0] > COARSEST and len(levels) < MAX_LEVELS:
+        fine, below = pyamg.smoothed_aggregation_solver(
+            coarse,
+            near_null,
+            smooth=("jacobi", {"weighting": "local"}),  # The default uses the global generator.
+            presmoother=("gauss_seidel", {"sweep": "forward"}),
+            postsmoother=("gauss_seidel", {"sweep": "backward"}),
+            improve_candidates=None,
+            max_levels=2,
+        ).levels
+        fine.P, fine.R = fine.P.tocsr(), fine.R.tocsr()
+        levels.append(fine)
+        coarse, near_null = sp.csr_array(below.A), below.B
+    levels.append(pyamg.MultilevelSolver.Level())
+    levels[-1].A = coarse
+    unused = sp.diags_array(1.0 * (coarse.diagonal() == 0))
+    factor = factorize(sp.csr_array((coarse + coarse.T) / 2 + unused))
+    # pyamg's own choice, SuperLU, may crash on a singular matrix.
+    hierarchy = pyamg.MultilevelSolver(levels, coarse_solver=lambda _, side: factor.solve(side))
     cycle: Map = hierarchy.aspreconditioner().matvec
     return cycle
 
