@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import scipy.sparse as sp
@@ -97,7 +97,8 @@ def multigrid_cycle(matrix: Sparse) -> Map:
 
     coarse = sp.csr_array(matrix + MULTIGRID_SHIFT * sp.diags_array(matrix.diagonal()))
     coarse.indices, coarse.indptr = (a.astype(np.int32) for a in (coarse.indices, coarse.indptr))
-    levels, near_null = [], None
+    levels: list[Any] = []
+    near_null = None
     # A level at a time, in CSR: pyamg would go on in BSR, which SciPy sums in a Python loop.
     while coarse.shape[0] > COARSEST and len(levels) < MAX_LEVELS:
         fine, below = pyamg.smoothed_aggregation_solver(
