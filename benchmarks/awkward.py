@@ -8,10 +8,9 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, cg, lsqr
 
 import lsqfront as lf
-from benchmarks.harness import Row, relative_error, timed, timed_sweep
+from benchmarks.harness import AGREEMENT, Row, relative_error, timed, timed_sweep
 from benchmarks.peers import FACTOR, analyse, factor_per_weight
 
-AGREEMENT = "the error is our distance from the peer"
 LSQR_TOLERANCES = {"atol": 1e-11, "btol": 1e-11}
 """These give an error in x of about 1e-9 on the random matrices."""
 

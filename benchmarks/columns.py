@@ -4,10 +4,9 @@ import numpy as np
 import scipy.linalg
 
 import lsqfront as lf
-from benchmarks.harness import Row, relative_error, timed, timed_sweep
+from benchmarks.harness import AGREEMENT, Row, relative_error, timed, timed_sweep
 from benchmarks.peers import FACTOR, factor_once, factor_per_weight
 
-AGREEMENT = "the error is our distance from the peer"
 WEIGHTS = np.logspace(-3, 3, 20)
 
 

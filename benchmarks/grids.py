@@ -9,12 +9,11 @@ import scipy.sparse as sp
 from threadpoolctl import threadpool_limits
 
 import lsqfront as lf
-from benchmarks.harness import Row, relative_error, timed, timed_sweep
+from benchmarks.harness import AGREEMENT, Row, relative_error, timed, timed_sweep
 from benchmarks.peers import FACTOR, PeerSweep, analyse, factor_per_weight, normal_equations
 from lsqfront.models import restore_image
 
 FEW = np.logspace(-3, 3, 20)
-AGREEMENT = "the error is our distance from the peer"
 
 
 def described(work, shape, weights):

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+AGREEMENT = "the error is our distance from the peer"
+
 
 @dataclass
 class Row:

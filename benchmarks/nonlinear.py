@@ -16,7 +16,7 @@ from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
 
 import lsqfront as lf
-from benchmarks.harness import Row, relative_error, timed
+from benchmarks.harness import AGREEMENT, Row, relative_error, timed
 from lsqfront_server.engine.nonlinear.formula.compiled import Formula
 from tests.conftest import DATA
 from tests.nonlinear import reference
@@ -86,7 +86,7 @@ def long_curve(solver, rows=1_000_000):
                 peer_seconds,
                 relative_error(solution.x, peer.x),
                 must=1,
-                note="the error is our distance from the peer",
+                note=AGREEMENT,
             )
 
 

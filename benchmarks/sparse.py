@@ -10,12 +10,11 @@ from scipy.spatial import Delaunay
 
 import lsqfront as lf
 from benchmarks import peers
-from benchmarks.harness import Row, relative_error, timed, timed_sweep
+from benchmarks.harness import AGREEMENT, Row, relative_error, timed, timed_sweep
 
 WEIGHTS = np.logspace(-3, 3, 50)
 SAMPLED = tuple(WEIGHTS[[4, 45]])
 FEW_WEIGHTS = np.logspace(-3, 3, 20)
-AGREEMENT = "the error is our distance from the peer"
 
 
 def grid(size, axes=2):

@@ -7,7 +7,13 @@ from lsqfront.models import Target, trajectory
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.methods import riccati
 from tests.exact_dynamics import precise_solution
-from tests.test_dynamics_trajectory import PUSH, SLIDE, random_problem, worst_block
+from tests.test_dynamics_trajectory import (
+    PUSH,
+    SLIDE,
+    assert_matches_eighty_digits,
+    random_problem,
+    worst_block,
+)
 
 
 @pytest.fixture
@@ -35,16 +41,7 @@ def only_filter(monkeypatch):
 )
 def test_matches_eighty_digits(only_filter, varying, options):
     problem = random_problem(1, varying=varying, **options)
-    reporting = {name: lf.Equality(c.C, c.d) for name, c in problem.constraints.items()}
-    problem, weights = problem.extended(constraints=reporting), {"input": 0.5, "gates": 7}
-    solution = only_filter.solve(problem, weights, method="riccati")
-    x, z = precise_solution(problem, weights)
-    assert worst_block(problem, solution.x, x) <= solution.error < 1e-10
-    found = np.concatenate([solution.multipliers[name] for name in reporting])
-    assert_allclose(found, z, atol=1e-11 * np.abs(z).max())
-    for name, term in problem.terms.items():
-        misfit = term.A @ x - (0 if term.b is None else term.b)
-        assert solution.costs[name] == pytest.approx(misfit @ misfit, rel=1e-10)
+    assert_matches_eighty_digits(only_filter, problem, 1e-10)
 
 
 @pytest.mark.filterwarnings("ignore::lsqfront.SweepWarning")

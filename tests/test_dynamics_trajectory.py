@@ -56,6 +56,19 @@ def test_operators_agree_with_their_matrices(varying):
         assert operator.entries == matrix.nnz
 
 
+def assert_matches_eighty_digits(solver, problem, error_limit):
+    reporting = {name: lf.Equality(c.C, c.d) for name, c in problem.constraints.items()}
+    problem, weights = problem.extended(constraints=reporting), {"input": 0.5, "gates": 7}
+    solution = solver.solve(problem, weights, method="riccati")
+    x, z = precise_solution(problem, weights)
+    assert worst_block(problem, solution.x, x) <= solution.error < error_limit
+    found = np.concatenate([solution.multipliers[name] for name in reporting])
+    assert_allclose(found, z, atol=1e-11 * np.abs(z).max())
+    for name, term in problem.terms.items():
+        misfit = term.A @ x - (0 if term.b is None else term.b)
+        assert solution.costs[name] == pytest.approx(misfit @ misfit, rel=1e-10)
+
+
 @pytest.mark.parametrize("varying", [False, True], ids=["constant", "varying"])
 @pytest.mark.parametrize("growth", [0.5, 1, 3])
 @pytest.mark.parametrize(
@@ -70,16 +83,7 @@ def test_operators_agree_with_their_matrices(varying):
 )
 def test_matches_eighty_digits(local, varying, growth, options):
     problem = random_problem(1, growth, varying, **options)
-    reporting = {name: lf.Equality(c.C, c.d) for name, c in problem.constraints.items()}
-    problem, weights = problem.extended(constraints=reporting), {"input": 0.5, "gates": 7}
-    solution = local.solve(problem, weights, method="riccati")
-    x, z = precise_solution(problem, weights)
-    assert worst_block(problem, solution.x, x) <= solution.error < 1e-11
-    found = np.concatenate([solution.multipliers[name] for name in reporting])
-    assert_allclose(found, z, atol=1e-11 * np.abs(z).max())
-    for name, term in problem.terms.items():
-        misfit = term.A @ x - (0 if term.b is None else term.b)
-        assert solution.costs[name] == pytest.approx(misfit @ misfit, rel=1e-10)
+    assert_matches_eighty_digits(local, problem, 1e-11)
 
 
 @pytest.mark.parametrize("varying", [False, True], ids=["constant", "varying"])

@@ -16,7 +16,7 @@ from lsqfront_server.engine.basis import Basis
 from lsqfront_server.engine.method import Answer, Goal, Method, System
 from lsqfront_server.engine.model import EPS, Targets, dot, norm
 from lsqfront_server.engine.products.terms import (
-    Products,
+    products_of,
     spoils_multipliers,
     term_forces,
     weighted_gradient,
@@ -36,10 +36,8 @@ PROBE_CAUTION = 8.0
 class Anchor:
     """A factor, with the weights at which it was made and passed its check."""
 
-    def __init__(
-        self, method: Method, weights: Array, system: System, terms: list[Products]
-    ) -> None:
-        self._terms = terms
+    def __init__(self, method: Method, weights: Array, system: System) -> None:
+        self._terms = products_of(method.model)
         self.method = method
         self.weights = weights
         self.system = system

@@ -9,7 +9,6 @@ from lsqfront_server.engine.basis import Basis
 from lsqfront_server.engine.chain import Chain
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System
 from lsqfront_server.engine.model import Model, Targets
-from lsqfront_server.engine.products.terms import products_of
 from lsqfront_server.engine.weights import Weights
 
 MAX_ANCHORS = 8
@@ -85,7 +84,7 @@ class Driver(Chain):
         answer = system.solve(targets, goal)
         # Where x is not unique, a projection need not be the least-norm minimiser.
         if _passed(answer, goal) and answer.rank in (None, self.model.size):
-            self._anchors.append(Anchor(method, values, system, products_of(self.model)))
+            self._anchors.append(Anchor(method, values, system))
         return answer
 
     def _make_room(self) -> None:

@@ -200,7 +200,9 @@ _SHARED: WeakKeyDictionary[Model, list[Products]] = WeakKeyDictionary()
 
 def products_of(model: Model) -> list[Products]:
     """One for each term, shared by all who work on the model, so that set-up is done once."""
-    return _SHARED.setdefault(model, [Products(part) for part in model.terms])
+    if model not in _SHARED:
+        _SHARED[model] = [Products(part) for part in model.terms]
+    return _SHARED[model]
 
 
 def weighted_gradient(
