@@ -8,7 +8,7 @@ from lsqfront.in_process import local
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.problem import Block, Equality, Problem, Term
 from lsqfront.requests import Options
-from lsqfront.rules import GCV, Budget, Discrepancy, Knee
+from lsqfront.rules import GCV, Auto, Budget, Discrepancy, Knee
 from lsqfront.solution import Minimum, Progress, Solution, Status
 from lsqfront.solver import Solver
 from lsqfront.sweep import Sweep
@@ -21,6 +21,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GCV",
+    "Auto",
     "Block",
     "Budget",
     "Discrepancy",

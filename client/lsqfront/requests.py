@@ -15,7 +15,7 @@ from lsqfront.arrays import Array, as_count, as_finite, as_real, assign, frozen
 from lsqfront.errors import ProblemError
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.problem import Problem, as_weight
-from lsqfront.rules import GCV, Budget, Discrepancy, Knee, Rule
+from lsqfront.rules import Budget, Knee, Rule
 
 AnyProblem: TypeAlias = Problem | NonlinearProblem
 
@@ -41,12 +41,14 @@ class Options:
     linearisation: str | None = None
     """Nonlinear: "sampled" fits an affine model to samples in place of a Jacobian."""
     max_iterations: int | None = None
-    """Nonlinear: the most steps from one start."""
+    """The most iterations for one point; for a nonlinear problem, steps from one start."""
     starts: int = 1
     """Nonlinear: how many starts to try, the problem's own first."""
     first_start: int = 0
     """Nonlinear: where in the seeded sequence of starts to begin."""
     seed: int = 0
+    time_limit: float | None = None
+    """The seconds that the whole solve, sweep or choice may take."""
 
     def __post_init__(self) -> None:
         tol = as_real(self.tol, "tol")
@@ -57,6 +59,11 @@ class Options:
         assign(self, first_start=as_count(self.first_start, "first_start", minimum=0))
         if self.max_iterations is not None:
             assign(self, max_iterations=as_count(self.max_iterations, "max_iterations"))
+        if self.time_limit is not None:
+            seconds = as_real(self.time_limit, "time_limit")
+            if seconds.size != 1 or not seconds.item() > 0:
+                raise ProblemError(f"time_limit must be positive seconds, not {self.time_limit}.")
+            assign(self, time_limit=seconds.item())
         if self.x0 is not None:
             assign(self, x0=as_finite(self.x0, "x0"))
         if self.covariance is not None:
@@ -171,9 +178,9 @@ class ChooseRequest:
         assign(self, fixed=_fixed_weights(self.problem, self.fixed, (self.term,)))
         _require_one_infinite([name for name, w in self.fixed.items() if w == math.inf])
         self.options.check_against(self.problem)
-        if not isinstance(self.rule, Knee | GCV | Discrepancy | Budget):
+        if not isinstance(self.rule, Rule):
             raise ProblemError(
-                "The rule must be lf.Knee(), lf.GCV(), lf.Discrepancy(sigma) or "
+                "The rule must be lf.Auto(), lf.Knee(), lf.GCV(), lf.Discrepancy(sigma) or "
                 f"lf.Budget(term, at_most), not {self.rule!r}."
             )
         if not any(self.fixed.values()):

@@ -4,15 +4,34 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from lsqfront.arrays import as_count, assign
+from lsqfront.arrays import as_count, as_real, assign
 from lsqfront.errors import ProblemError
 
 
 @dataclass(frozen=True)
+class Auto:
+    """The weight of least estimated error in x, for white or correlated noise.
+
+    `sigma` is the noise's standard deviation, where that is known. `fit` names the term that
+    holds the data; by default it is the first other term. `per_column` gives each right-hand
+    side a weight of its own.
+    """
+
+    sigma: float | None = None
+    fit: str | None = None
+    per_column: bool = False
+
+    def __post_init__(self) -> None:
+        if self.sigma is not None:
+            assign(self, sigma=_as_sigma(self.sigma))
+        assign(self, per_column=bool(self.per_column))
+
+
+@dataclass(frozen=True)
 class Knee:
-    """The corner of the curve: its largest positive curvature on log-log axes."""
+    """The corner of an L on log-log axes, or else the point farthest from the curve's chord."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +57,7 @@ class Discrepancy:
     fit: str | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.sigma < math.inf:
-            raise ProblemError(f"sigma must be finite and not negative, not {self.sigma}.")
+        assign(self, sigma=_as_sigma(self.sigma))
 
 
 @dataclass(frozen=True)
@@ -54,4 +72,11 @@ class Budget:
             raise ProblemError(f"A budget cannot be negative or NaN, not {self.at_most}.")
 
 
-Rule: TypeAlias = Knee | GCV | Discrepancy | Budget
+Rule: TypeAlias = Auto | Knee | GCV | Discrepancy | Budget
+
+
+def _as_sigma(value: Any) -> float:
+    sigma = as_real(value, "sigma")
+    if sigma.size != 1 or not 0 <= sigma.item() < math.inf:
+        raise ProblemError(f"sigma must be finite and not negative, not {value}.")
+    return float(sigma.item())

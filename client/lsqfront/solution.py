@@ -21,7 +21,7 @@ class Status(enum.Enum):
     INFEASIBLE = 4
     """The constraints conflict, or no weight meets the rule."""
     LIMIT = 5
-    """The solver ran out of iterations or memory."""
+    """The solver ran out of time, iterations or memory."""
 
     @property
     def ok(self) -> bool:
@@ -69,6 +69,8 @@ class Solution:
     minima: tuple[Minimum, ...] = ()
     iterations: int = 0
     seconds: float = 0.0
+    column_weights: Array | None = None
+    """From `Auto(per_column=True)`: the weight that was chosen for each right-hand side."""
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.blocks:

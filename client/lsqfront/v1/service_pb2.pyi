@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Options(_message.Message):
-    __slots__ = ("tol", "method", "x0", "null_space", "standard_errors", "covariance", "linearisation", "max_iterations", "starts", "first_start", "seed")
+    __slots__ = ("tol", "method", "x0", "null_space", "standard_errors", "covariance", "linearisation", "max_iterations", "starts", "first_start", "seed", "time_limit")
     TOL_FIELD_NUMBER: _ClassVar[int]
     METHOD_FIELD_NUMBER: _ClassVar[int]
     X0_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,7 @@ class Options(_message.Message):
     STARTS_FIELD_NUMBER: _ClassVar[int]
     FIRST_START_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    TIME_LIMIT_FIELD_NUMBER: _ClassVar[int]
     tol: float
     method: str
     x0: _array_pb2.Array
@@ -33,7 +34,8 @@ class Options(_message.Message):
     starts: int
     first_start: int
     seed: int
-    def __init__(self, tol: _Optional[float] = ..., method: _Optional[str] = ..., x0: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., null_space: bool = ..., standard_errors: bool = ..., covariance: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., linearisation: _Optional[str] = ..., max_iterations: _Optional[int] = ..., starts: _Optional[int] = ..., first_start: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
+    time_limit: float
+    def __init__(self, tol: _Optional[float] = ..., method: _Optional[str] = ..., x0: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., null_space: bool = ..., standard_errors: bool = ..., covariance: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., linearisation: _Optional[str] = ..., max_iterations: _Optional[int] = ..., starts: _Optional[int] = ..., first_start: _Optional[int] = ..., seed: _Optional[int] = ..., time_limit: _Optional[float] = ...) -> None: ...
 
 class Delivery(_message.Message):
     __slots__ = ("raw_bytes", "progress")
@@ -99,6 +101,16 @@ class SweepRequest(_message.Message):
     delivered: _array_pb2.Array
     def __init__(self, problem: _Optional[_Union[_problem_pb2.Problem, _Mapping]] = ..., nonlinear_problem: _Optional[_Union[_problem_pb2.NonlinearProblem, _Mapping]] = ..., options: _Optional[_Union[Options, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., axes: _Optional[_Iterable[_Union[Axis, _Mapping]]] = ..., fixed: _Optional[_Mapping[str, float]] = ..., solutions: bool = ..., delivered: _Optional[_Union[_array_pb2.Array, _Mapping]] = ...) -> None: ...
 
+class Auto(_message.Message):
+    __slots__ = ("sigma", "fit", "per_column")
+    SIGMA_FIELD_NUMBER: _ClassVar[int]
+    FIT_FIELD_NUMBER: _ClassVar[int]
+    PER_COLUMN_FIELD_NUMBER: _ClassVar[int]
+    sigma: float
+    fit: str
+    per_column: bool
+    def __init__(self, sigma: _Optional[float] = ..., fit: _Optional[str] = ..., per_column: bool = ...) -> None: ...
+
 class Knee(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -128,7 +140,7 @@ class Budget(_message.Message):
     def __init__(self, term: _Optional[str] = ..., at_most: _Optional[float] = ...) -> None: ...
 
 class ChooseRequest(_message.Message):
-    __slots__ = ("problem", "nonlinear_problem", "options", "delivery", "term", "fixed", "knee", "gcv", "discrepancy", "budget")
+    __slots__ = ("problem", "nonlinear_problem", "options", "delivery", "term", "fixed", "knee", "gcv", "discrepancy", "budget", "auto")
     class FixedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +158,7 @@ class ChooseRequest(_message.Message):
     GCV_FIELD_NUMBER: _ClassVar[int]
     DISCREPANCY_FIELD_NUMBER: _ClassVar[int]
     BUDGET_FIELD_NUMBER: _ClassVar[int]
+    AUTO_FIELD_NUMBER: _ClassVar[int]
     problem: _problem_pb2.Problem
     nonlinear_problem: _problem_pb2.NonlinearProblem
     options: Options
@@ -156,7 +169,8 @@ class ChooseRequest(_message.Message):
     gcv: GCV
     discrepancy: Discrepancy
     budget: Budget
-    def __init__(self, problem: _Optional[_Union[_problem_pb2.Problem, _Mapping]] = ..., nonlinear_problem: _Optional[_Union[_problem_pb2.NonlinearProblem, _Mapping]] = ..., options: _Optional[_Union[Options, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., term: _Optional[str] = ..., fixed: _Optional[_Mapping[str, float]] = ..., knee: _Optional[_Union[Knee, _Mapping]] = ..., gcv: _Optional[_Union[GCV, _Mapping]] = ..., discrepancy: _Optional[_Union[Discrepancy, _Mapping]] = ..., budget: _Optional[_Union[Budget, _Mapping]] = ...) -> None: ...
+    auto: Auto
+    def __init__(self, problem: _Optional[_Union[_problem_pb2.Problem, _Mapping]] = ..., nonlinear_problem: _Optional[_Union[_problem_pb2.NonlinearProblem, _Mapping]] = ..., options: _Optional[_Union[Options, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., term: _Optional[str] = ..., fixed: _Optional[_Mapping[str, float]] = ..., knee: _Optional[_Union[Knee, _Mapping]] = ..., gcv: _Optional[_Union[GCV, _Mapping]] = ..., discrepancy: _Optional[_Union[Discrepancy, _Mapping]] = ..., budget: _Optional[_Union[Budget, _Mapping]] = ..., auto: _Optional[_Union[Auto, _Mapping]] = ...) -> None: ...
 
 class Evaluate(_message.Message):
     __slots__ = ("points", "jacobian")

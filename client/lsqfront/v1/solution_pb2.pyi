@@ -43,7 +43,7 @@ class Minimum(_message.Message):
     def __init__(self, x: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., cost: _Optional[float] = ..., starts: _Optional[int] = ...) -> None: ...
 
 class Solution(_message.Message):
-    __slots__ = ("x", "status", "weights", "costs", "error", "method", "message", "multipliers", "conflicts", "blocks", "exchange_rate", "score", "rank", "null_space", "standard_errors", "covariance", "minima", "iterations", "seconds")
+    __slots__ = ("x", "status", "weights", "costs", "error", "method", "message", "multipliers", "conflicts", "blocks", "exchange_rate", "score", "rank", "null_space", "standard_errors", "covariance", "minima", "iterations", "seconds", "column_weights")
     X_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +63,7 @@ class Solution(_message.Message):
     MINIMA_FIELD_NUMBER: _ClassVar[int]
     ITERATIONS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     x: _array_pb2.Array
     status: Status
     weights: _containers.RepeatedCompositeFieldContainer[NamedNumber]
@@ -82,7 +83,8 @@ class Solution(_message.Message):
     minima: _containers.RepeatedCompositeFieldContainer[Minimum]
     iterations: int
     seconds: float
-    def __init__(self, x: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., status: _Optional[_Union[Status, str]] = ..., weights: _Optional[_Iterable[_Union[NamedNumber, _Mapping]]] = ..., costs: _Optional[_Iterable[_Union[NamedNumber, _Mapping]]] = ..., error: _Optional[float] = ..., method: _Optional[str] = ..., message: _Optional[str] = ..., multipliers: _Optional[_Iterable[_Union[_problem_pb2.NamedArray, _Mapping]]] = ..., conflicts: _Optional[_Iterable[_Union[_problem_pb2.NamedArray, _Mapping]]] = ..., blocks: _Optional[_Iterable[_Union[_problem_pb2.Block, _Mapping]]] = ..., exchange_rate: _Optional[float] = ..., score: _Optional[float] = ..., rank: _Optional[int] = ..., null_space: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., standard_errors: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., covariance: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., minima: _Optional[_Iterable[_Union[Minimum, _Mapping]]] = ..., iterations: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+    column_weights: _array_pb2.Array
+    def __init__(self, x: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., status: _Optional[_Union[Status, str]] = ..., weights: _Optional[_Iterable[_Union[NamedNumber, _Mapping]]] = ..., costs: _Optional[_Iterable[_Union[NamedNumber, _Mapping]]] = ..., error: _Optional[float] = ..., method: _Optional[str] = ..., message: _Optional[str] = ..., multipliers: _Optional[_Iterable[_Union[_problem_pb2.NamedArray, _Mapping]]] = ..., conflicts: _Optional[_Iterable[_Union[_problem_pb2.NamedArray, _Mapping]]] = ..., blocks: _Optional[_Iterable[_Union[_problem_pb2.Block, _Mapping]]] = ..., exchange_rate: _Optional[float] = ..., score: _Optional[float] = ..., rank: _Optional[int] = ..., null_space: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., standard_errors: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., covariance: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., minima: _Optional[_Iterable[_Union[Minimum, _Mapping]]] = ..., iterations: _Optional[int] = ..., seconds: _Optional[float] = ..., column_weights: _Optional[_Union[_array_pb2.Array, _Mapping]] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("stage", "iteration", "cost", "x")

@@ -14,6 +14,7 @@ from lsqfront.problem import Problem
 from lsqfront.requests import AnyProblem, Options
 from lsqfront.solution import Progress, Solution
 from lsqfront_server.engine.linear import LinearSession
+from lsqfront_server.engine.monitor import Monitor
 
 if TYPE_CHECKING:
     from lsqfront_server.engine.nonlinear.session import NonlinearSession
@@ -45,6 +46,17 @@ class Job:
     swept: tuple[str, ...] = ()
     many: bool = False
     _minima: dict[tuple[float, ...], Array] = field(default_factory=dict)
+    _began: float = field(default_factory=time.monotonic)
+
+    @property
+    def deadline(self) -> float:
+        """When `time_limit` runs out, on the clock of `time.monotonic`."""
+        return self._began + (self.options.time_limit or math.inf)
+
+    def monitor(self, seconds: float = math.inf) -> Monitor:
+        """For one solve, which may take `seconds` at most, within the request's own limits."""
+        deadline = min(self.deadline, time.monotonic() + seconds)
+        return Monitor(deadline, self.options.max_iterations or math.inf, self.progress)
 
     @property
     def linear(self) -> LinearSession | None:
@@ -54,11 +66,13 @@ class Job:
     def named(self, point: Collection[float]) -> dict[str, float]:
         return {**self.fixed, **dict(zip(self.swept, map(float, point), strict=True))}
 
-    def solve(self, point: Collection[float] = (), needs_x: bool = True) -> Solution:
-        """The solution at these values of the swept weights."""
+    def solve(
+        self, point: Collection[float] = (), needs_x: bool = True, seconds: float = math.inf
+    ) -> Solution:
+        """The solution at these values of the swept weights; LIMIT if `seconds` are too few."""
         began = time.perf_counter()
         solver, named = self.session.solver, self.named(point)
-        with self.session.lock:
+        with self.session.lock, self.monitor(seconds).watching():
             if isinstance(solver, LinearSession):
                 solution = solver.solve(named, self.options, self.swept, needs_x, self.many)
             else:

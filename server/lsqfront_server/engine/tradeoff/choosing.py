@@ -11,7 +11,7 @@ from scipy.optimize import brentq, minimize_scalar
 
 from lsqfront.errors import ProblemError, SolveError
 from lsqfront.requests import ChooseRequest
-from lsqfront.rules import GCV, Budget, Discrepancy
+from lsqfront.rules import GCV, Auto, Budget, Discrepancy
 from lsqfront.solution import Solution, Status
 from lsqfront.solver import vouched
 from lsqfront.tradeoff.curve import Curve
@@ -33,6 +33,8 @@ STEEP = 3.0
 def choose(job: Job, request: ChooseRequest) -> Solution:
     """A rule that cannot be met gives the nearest solution, marked INFEASIBLE."""
     rule = request.rule
+    if isinstance(rule, Auto):
+        rule = GCV(rule.fit)
     if isinstance(rule, GCV | Discrepancy) and job.linear is None:
         raise ProblemError("GCV and Discrepancy need a linear problem; use Budget or Knee.")
     scan = Scan(job)
