@@ -21,6 +21,12 @@ Strength: TypeAlias = Literal["strong", "weak", "absent"]
 WEAK_BELOW = 0.05
 """A trade-off is weak if one point brings both costs within this share of their ranges."""
 SAMPLES_PER_SEGMENT = 200
+STEEP, BEND = 1.5, 3.0
+"""On log-log axes, an L falls at least this steeply and then this many times less so. The
+wiggles of denoised photographs bend by less than 2, and blurred ones by 3 to 100."""
+SHORTEST_ARM, LONGEST_ARM = 1.5, 30.0
+"""As ratios of cost. A shorter arm is a hook at the curve's end, and a longer one would lend a
+wiggle the slope of a real corner nearby."""
 
 
 def rest_cost(point: Solution, swept: str) -> float:
@@ -43,7 +49,7 @@ class Curve:
         rows = {
             point.weights[term]: (rest_cost(point, term), point.costs[term], point.error)
             for point in points
-            if point.status.ok
+            if point.status.ok and not math.isnan(sum(point.costs.values()))
         }
         table = np.array([(weight, *rows[weight]) for weight in sorted(rows)]).reshape(-1, 4)
         return cls(*table.T)
@@ -64,28 +70,43 @@ class Curve:
             return np.where(chords > noise, (angles[span:] - angles[:-span]) / chords, np.nan)
 
     def knee(self) -> tuple[float | None, str]:
-        """The weight at the sharpest corner, or None and the reason why there is none."""
+        """The weight at the corner that a person sees, or None; and which kind it is, or why."""
+        if (corner := self.corner()) is not None:
+            return corner, "The knee is the corner of the L that the curve makes on log-log axes."
+        if len(self.weights) < 3 or (slope := self.chord_slope()) is None:
+            return None, "The sweep has too few distinct points to show a knee."
+        farthest = int(np.argmin(self.rest + slope * self.swept))
+        if farthest in (0, len(self.weights) - 1):
+            return None, "The curve has no corner: no point lies below the chord between its ends."
+        return float(self.weights[farthest]), (
+            "The log-log curve has no corner, so the knee is the point on linear axes that is "
+            "farthest from the chord between the curve's ends."
+        )
+
+    def chord_slope(self) -> float | None:
+        """ΔJ₁/ΔJ₂ between the ends, which is the weight of the point farthest from that chord."""
+        rise, fall = self.rest[-1] - self.rest[0], self.swept[0] - self.swept[-1]
+        return float(rise / fall) if rise > 0 and fall > 0 else None
+
+    def corner(self) -> float | None:
+        """The weight at the sharpest peak of log-log curvature that has the two arms of an L."""
         bends = self.curvature()
-        if np.isnan(bends).all():
-            return None, "The sweep has too few distinct points to show a corner."
-        if not (bends > 0).any():
-            return (
-                None,
-                "The curve has no corner: on log-log axes it bends the other way throughout.",
-            )
         padded = np.pad(bends, 1, constant_values=np.nan)
-        peaks = (bends > 0) & (bends > padded[:-2]) & (bends >= padded[2:])
-        # Rounding makes false peaks where the curvature levels off towards a limit.
-        lowest_before = np.fmin.accumulate(padded)[:-2]
-        lowest_after = np.fmin.accumulate(padded[::-1])[::-1][2:]
-        peaks &= np.maximum(lowest_before, lowest_after) < 0.999 * bends
-        if not peaks.any():
-            side = "smallest" if np.nanargmax(bends) < len(bends) / 2 else "largest"
-            return (
-                None,
-                f"The curve has no corner in this range: it bends most at the {side} weight.",
-            )
-        return float(self.weights[1 + np.argmax(np.where(peaks, bends, -np.inf))]), ""
+        peaks = np.flatnonzero((bends > 0) & (bends > padded[:-2]) & (bends >= padded[2:]))
+        sharpest_first = 1 + peaks[np.argsort(-bends[peaks])]
+        return next((float(self.weights[k]) for k in sharpest_first if self._has_arms(k)), None)
+
+    def _has_arms(self, place: int) -> bool:
+        """Whether a steep arm of some length ends here, and a much flatter one begins."""
+        with np.errstate(all="ignore"):
+            across = np.abs(np.log(self.rest / self.rest[place]))
+            down = np.abs(np.log(self.swept / self.swept[place]))
+            slopes = down / across
+        offsets = np.arange(len(slopes)) - place
+        near = ((down <= math.log(LONGEST_ARM)) | (abs(offsets) == 1)) & (slopes >= 0)
+        steep = slopes[near & (offsets < 0) & (down >= math.log(SHORTEST_ARM))].max(initial=0)
+        flat = slopes[near & (offsets > 0) & (across + down >= math.log(SHORTEST_ARM))]
+        return bool(steep >= STEEP and steep >= BEND * flat.min(initial=math.inf))
 
     def is_single_point(self, rest_scale: float, swept_scale: float) -> bool:
         """Whether either cost stays put within its accuracy. A scale is the cost at x = 0."""
