@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+
+import numpy as np
 
 from lsqfront.errors import ProblemError
 from lsqfront_server.engine import planner
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
-from lsqfront_server.engine.model import Model, Targets
+from lsqfront_server.engine.model import Model, Targets, dot
+from lsqfront_server.engine.monitor import LimitReached, current, limit_message
 from lsqfront_server.engine.weights import Weights
 
 
@@ -25,27 +29,39 @@ class Chain:
     def methods(
         self, many: bool = False, forced: str | None = None
     ) -> Iterator[tuple[str, Method]]:
-        """The planned methods that accept the model, each prepared when it is first reached."""
+        """The planned methods that accept the model, each prepared when it is first reached.
+
+        They end early at a limit.
+        """
         if (many, forced) not in self._plans:
             self._plans[many, forced] = planner.plan(self.model, many, forced)
-        seen = set()
-        for planned in self._plans[many, forced]:
-            method = self._prepared(planned)
-            if forced and isinstance(method, str):
-                raise ProblemError(f"Method {forced!r} cannot solve this problem: {method}")
-            quicker = () if forced or isinstance(method, str) else method.quicker(many)
-            for name in (*quicker, planned):
-                if name not in seen and isinstance(method := self._prepared(name), Method):
-                    seen.add(name)
-                    yield name, method
+        monitor, candidates = current(), self._candidates(many, forced)
+        while True:
+            try:
+                with monitor.interruptible():
+                    found = next(candidates, None)
+            except LimitReached:
+                if monitor.depth:
+                    raise
+                return
+            if found is None:
+                return
+            monitor.announce(found[0])
+            yield found
 
     def system(self, method: Method, weights: Weights) -> System:
+        monitor = current()
         if method not in self._latest or self._latest[method][0] != weights:
             self._latest.pop(method, None)  # Two factors need not fit at once.
             try:
-                self._latest[method] = weights, method.at(weights)
+                with monitor.interruptible():
+                    self._latest[method] = weights, method.at(weights)
             except Unsuited as refusal:
                 self._latest[method] = weights, str(refusal)
+            except LimitReached:
+                if monitor.depth:
+                    raise
+                raise Unsuited(limit_message(monitor.limit)) from None
         if isinstance(system := self._latest[method][1], str):
             raise Unsuited(system)
         return system
@@ -58,23 +74,34 @@ class Chain:
         many: bool = False,
         forced: str | None = None,
     ) -> Answer:
-        """The first answer within `goal.tol` or proved infeasible; failing that, the best."""
+        """The first answer within `goal.tol` or proved infeasible; failing that, the best.
+
+        At a limit, a solve that is nested in another raises `LimitReached` with that answer.
+        """
         best = Answer(None, math.inf, method=forced or "none")
-        reasons = []
+        reasons, monitor = [], current()
         goal = replace(goal, is_forced=True) if forced else goal
-        for name, method in self.methods(many, forced):
-            try:
-                answer = self._attempt(method, weights, targets, goal)
-            except (Unsuited, MemoryError) as refusal:
-                reasons.append(f"{name} declined ({refusal})")
-                continue
-            answer.method = name
-            if answer.conflicts is not None or answer.error <= goal.tol:
-                return answer
-            detail = f" ({answer.message})" if answer.message else ""
-            reasons.append(f"{name} reached {answer.error:.1e}{detail}")
-            if best.x is None or answer.error < best.error:
-                best = answer
+        with monitor.interruptible(), suppress(LimitReached):
+            for name, method in self.methods(many, forced):
+                try:
+                    answer = self._counted_attempt(method, weights, targets, goal)
+                except (Unsuited, MemoryError) as refusal:
+                    reasons.append(f"{name} declined ({refusal})")
+                    monitor.check()
+                    continue
+                answer.method = name
+                if answer.conflicts is not None or answer.error <= goal.tol:
+                    return answer
+                detail = f" ({answer.message})" if answer.message else ""
+                reasons.append(f"{name} reached {answer.error:.1e}{detail}")
+                if best.x is None or answer.error < best.error:
+                    best = answer
+                monitor.check()
+        if monitor.limit:
+            best = self._unfinished(best, targets, goal, monitor.limit)
+            if monitor.depth:
+                raise LimitReached(best)
+            return best
         tried = "; ".join(reasons) or "no method fits in memory"
         best.message = f"The error estimate is not within tol = {goal.tol:.1e}: {tried}."
         return best
@@ -83,6 +110,19 @@ class Chain:
     def nbytes(self) -> int:
         methods = [method for method in self._methods.values() if isinstance(method, Method)]
         return sum(m.nbytes for m in methods) + sum(system.nbytes for system in self._systems())
+
+    def _candidates(self, many: bool, forced: str | None) -> Iterator[tuple[str, Method]]:
+        seen = set()
+        for planned in self._plans[many, forced]:
+            current().check()
+            method = self._prepared(planned)
+            if forced and isinstance(method, str):
+                raise ProblemError(f"Method {forced!r} cannot solve this problem: {method}")
+            quicker = () if forced or isinstance(method, str) else method.quicker(many)
+            for name in (*quicker, planned):
+                if name not in seen and isinstance(method := self._prepared(name), Method):
+                    seen.add(name)
+                    yield name, method
 
     def _prepared(self, name: str) -> Method | str:
         """The method, or its reason for declining."""
@@ -95,6 +135,37 @@ class Chain:
 
     def _systems(self) -> set[System]:
         return {system for _, system in self._latest.values() if isinstance(system, System)}
+
+    def _counted_attempt(
+        self, method: Method, weights: Weights, targets: Targets, goal: Goal
+    ) -> Answer:
+        monitor = current()
+        before = monitor.iterations
+        try:
+            answer = self._attempt(method, weights, targets, goal)
+        except Unsuited:
+            raise
+        except BaseException as interruption:
+            self._latest.pop(method, None)  # It may have been building a part of itself.
+            if not isinstance(interruption, LimitReached):
+                raise
+            answer = Answer(None, math.inf)
+        answer.iterations = monitor.iterations - before or answer.iterations
+        return answer
+
+    def _unfinished(self, best: Answer, targets: Targets, goal: Goal, limit: str) -> Answer:
+        """The best answer so far, or else the start."""
+        model = self.model
+        if best.x is None and goal.needs_x:
+            start = np.zeros(model.size) if goal.start is None else goal.start
+            x = start if model.bounds is None else np.clip(start, *model.bounds)
+            best = Answer(x, math.inf, iterations=best.iterations, method=best.method)
+            if not x.any():  # The first product with an operator can take seconds.
+                pairs = zip(model.terms, targets.terms, strict=True)
+                best.costs = np.array([0.0 if b is None else dot(b, t.weigh(b)) for t, b in pairs])
+        # Methods measure against their own x, which may still be far longer than the answer.
+        error = best.error / (1 - best.error) if best.error < 1 else math.inf
+        return replace(best, error=error, out_of_iterations=True, message=limit_message(limit))
 
     def _attempt(self, method: Method, weights: Weights, targets: Targets, goal: Goal) -> Answer:
         return self.system(method, weights).solve(targets, goal)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 
 import psutil
 
 from lsqfront.requests import AnyProblem, ChooseRequest, Request, SolveRequest, SweepRequest
 from lsqfront.solution import Progress, Solution
 from lsqfront_server.engine.linear import LinearSession
+from lsqfront_server.engine.monitor import Monitor
 from lsqfront_server.engine.ordering import visiting_order
 from lsqfront_server.engine.session import Job, Session
 
@@ -34,24 +37,24 @@ class Engine:
         self, request: Request, progress: Callable[[Progress], None] | None = None
     ) -> Generator[Solution, None, None]:
         """Yields each solution when it is ready."""
+        began = time.monotonic()
         with self._lock:
             session, _ = self._cache.get(request.problem, (None, 0))
             if session is None and request.problem.size >= TRIMS_CACHE_FROM:
                 self._trim(self._cache_bytes // 16)
         session = session or Session(request.problem, self._memory_bytes)
         report = progress or (lambda _: None)
+        job_with = partial(Job, session, options=request.options, progress=report, began=began)
         try:
             if isinstance(request, SolveRequest):
-                yield Job(session, request.weights, request.options, report).solve()
+                yield job_with(request.weights).solve()
             elif isinstance(request, ChooseRequest):
                 from lsqfront_server.engine.tradeoff.choosing import choose
 
-                job = Job(session, request.fixed, request.options, report, (request.term,), True)
-                yield choose(job, request)
+                yield choose(job_with(request.fixed, swept=(request.term,), many=True), request)
             else:
                 many = (request.count or MANY_POINTS) >= MANY_POINTS
-                job = Job(session, request.fixed, request.options, report, request.terms, many)
-                yield from _sweep(job, request)
+                yield from _sweep(job_with(request.fixed, swept=request.terms, many=many), request)
         finally:
             self._keep(session)
 
@@ -100,8 +103,9 @@ def _sweep(job: Job, request: SweepRequest) -> Iterator[Solution]:
         # Each minimum starts the next, from the heaviest and so the smoothest one down.
         ordered = sorted(points.tolist(), reverse=True)
     else:
-        with job.session.lock:
+        with job.session.lock, Monitor(job.deadline).watching():
             sharing = job.linear.sharing(job.options, job.many)
         ordered = visiting_order(points, sharing).tolist()
     for weights in ordered:
-        yield job.solve(weights, request.solutions)
+        is_late = job.monitor().is_out_of_time
+        yield job.unsolved(weights) if is_late else job.solve(weights, request.solutions)

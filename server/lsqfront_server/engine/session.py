@@ -7,14 +7,15 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from lsqfront.arrays import Array
 from lsqfront.problem import Problem
 from lsqfront.requests import AnyProblem, Options
-from lsqfront.solution import Progress, Solution
+from lsqfront.solution import Progress, Solution, Status
 from lsqfront_server.engine.linear import LinearSession
-from lsqfront_server.engine.monitor import Monitor
+from lsqfront_server.engine.monitor import Monitor, Throttled
 
 if TYPE_CHECKING:
     from lsqfront_server.engine.nonlinear.session import NonlinearSession
@@ -46,17 +47,23 @@ class Job:
     swept: tuple[str, ...] = ()
     many: bool = False
     _minima: dict[tuple[float, ...], Array] = field(default_factory=dict)
-    _began: float = field(default_factory=time.monotonic)
+    began: float = field(default_factory=time.monotonic)
 
     @property
     def deadline(self) -> float:
         """When `time_limit` runs out, on the clock of `time.monotonic`."""
-        return self._began + (self.options.time_limit or math.inf)
+        return self.began + (self.options.time_limit or math.inf)
 
     def monitor(self, seconds: float = math.inf) -> Monitor:
         """For one solve, which may take `seconds` at most, within the request's own limits."""
         deadline = min(self.deadline, time.monotonic() + seconds)
-        return Monitor(deadline, self.options.max_iterations or math.inf, self.progress)
+        if self.linear is None:  # It counts and reports its own steps, not those inside them.
+            return Monitor(deadline)
+        return Monitor(deadline, self.options.max_iterations or math.inf, self._throttled)
+
+    @cached_property
+    def _throttled(self) -> Throttled:
+        return Throttled(self.progress)
 
     @property
     def linear(self) -> LinearSession | None:
@@ -75,6 +82,9 @@ class Job:
         with self.session.lock, self.monitor(seconds).watching():
             if isinstance(solver, LinearSession):
                 solution = solver.solve(named, self.options, self.swept, needs_x, self.many)
+                # A factor's refinements are not limited, and each column has its own count.
+                if solution.iterations > (most := self.options.max_iterations or math.inf):
+                    solution = replace(solution, iterations=int(most))
             else:
                 solution = solver.solve(named, self.options, self.progress, self._neighbour(point))
                 self._remember(point, solution)
@@ -83,6 +93,20 @@ class Job:
             x=solution.x if needs_x else None,
             exchange_rate=named[self.swept[0]] if len(self.swept) == 1 else None,
             seconds=time.perf_counter() - began,
+        )
+
+    def unsolved(self, point: Collection[float]) -> Solution:
+        """Stands for a point that `time_limit` left no time to begin."""
+        given, names = self.named(point), self.session.problem.default_weights
+        return Solution(
+            x=None,
+            status=Status.LIMIT,
+            weights={name: given[name] for name in names},
+            costs=dict.fromkeys(names, math.nan),
+            error=math.inf,
+            method="none",
+            message="time_limit ran out before this point was begun.",
+            exchange_rate=given[self.swept[0]] if len(self.swept) == 1 else None,
         )
 
     def _neighbour(self, point: Collection[float]) -> Array | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from lsqfront.arrays import Array
 from lsqfront.ops import Differences, Dynamics, GridDifferences, Identity, Outputs
 from lsqfront_server.engine.bounded.columns import ROUNDING, magnitudes
 from lsqfront_server.engine.model import Model, Part, Targets, norm
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.planner import SMALL
 from lsqfront_server.engine.weights import Weights
 
@@ -36,6 +37,13 @@ class Round:
     targets: Targets
     lower: Array
     upper: Array
+    iterates: dict[str, Array] = field(default_factory=dict)
+    """The latest x of each search, for an answer at a limit. They may lie outside the bounds."""
+
+    def step(self, search: str, x: Array) -> None:
+        """Counts an iteration that starts from x, or raises `LimitReached`."""
+        self.iterates[search] = x
+        current().require_step()
 
     @cached_property
     def fixed(self) -> Array:

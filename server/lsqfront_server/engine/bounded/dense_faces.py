@@ -9,7 +9,9 @@ from scipy.linalg import lapack, solve_triangular
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.bounded.box import Round
+from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.model import Model
+from lsqfront_server.engine.monitor import current
 
 MAX_ENTRIES = 4e6
 """The most entries of a sparse operator that are worth forming."""
@@ -50,6 +52,7 @@ class DenseFaces:
                 targets.append(roots * target)
             squares = sum(np.einsum("ij,ij->j", block, block) for block in rows)
         else:
+            current().require_time(budget.gram_seconds(term for _, term, _ in terms))
             self._gram = np.zeros((model.size, model.size))
             for weight, term, target in terms:
                 self._gram += weight * term.dense_gram()
@@ -80,6 +83,8 @@ class DenseFaces:
         free = np.flatnonzero(sides == 0)
         x = np.where(sides > 0, self._round.upper, self._round.lower)
         x[free] = 0.0
+        order = len(self._b) if self.is_wide(sides) else free.size
+        current().require_time(budget.cholesky_seconds(order))
         if self.is_wide(sides):
             roots = np.sqrt(diagonal[free])
             scaled = self._columns[free] / roots[:, None]

@@ -61,6 +61,7 @@ class Descent:
         """Says whether the scaled residual came within `tol` of x, or that seems out of reach."""
         sizes = self._sizes
         for step in range(len(sizes), len(sizes) + steps if steps else 2 * self._max_steps):
+            self._round.step("descent", self.x)
             energy, overlap, size = kernels.project(
                 self.x, *self._box, self._pull, self._gains, self._residual
             )

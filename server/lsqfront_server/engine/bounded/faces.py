@@ -22,6 +22,7 @@ from lsqfront_server.engine.chain import Chain
 from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.method import Answer, Goal, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
+from lsqfront_server.engine.monitor import LimitReached
 from lsqfront_server.engine.planner import SMALL
 from lsqfront_server.engine.weights import Weights
 
@@ -49,7 +50,13 @@ class Face:
             self.conflicts = within.conflicts
             if self.conflicts is not None:
                 return
-            answer = self._solve(Goal(goal.tol / 2, goal.start, polish=goal.polish))
+            try:
+                answer = self._solve(Goal(goal.tol / 2, goal.start, polish=goal.polish))
+            except LimitReached as stop:
+                if stop.answer is not None and stop.answer.x is not None:
+                    x = stop.answer.x
+                    round_.iterates["face"] = x if x.size == sides.size else within.widened(x)
+                raise
             if answer.x is not None:
                 self.x = within.widened(answer.x)
                 self.error = self._relative(answer.x, answer.error)

@@ -27,6 +27,7 @@ def settle(round_: Round, guess: Guess, goal: Goal, patience: int) -> Optimum | 
         face = Face(round_, sides, goal)
         if face.conflicts is not None:
             return None
+        round_.iterates["pivoting"] = face.x
         seen.add(sides.tobytes())
         if guess.multipliers and not face.is_firm:
             face.prefer(guess.multipliers)
@@ -51,6 +52,7 @@ def settle(round_: Round, guess: Guess, goal: Goal, patience: int) -> Optimum | 
         proposed = np.where(outside, round_.sides(face.x), sides * ~wrong)
         if proposed.tobytes() in seen:  # One change at a time, in a fixed order, cannot cycle.
             proposed = np.where(np.arange(sides.size) == changing.argmax(), proposed, sides)
+        round_.step("pivoting", face.x)
         sides, goal = proposed, replace(goal, start=round_.clipped(face.x))
 
 

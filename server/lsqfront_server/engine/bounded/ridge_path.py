@@ -70,6 +70,7 @@ class _Path:
         diagonal, round_ = self.faces.diagonal(ridge), self._round
         x, aim, sides = self.x, None, self.sides
         for step in range(1, max_steps + 1):
+            round_.step("ridge", x)
             new_x, new_aim = self.faces.solve(sides, diagonal)
             if not np.isfinite(new_aim).all():
                 break
@@ -93,6 +94,7 @@ class _Path:
         x, roots = round_.clipped(self.x), np.sqrt(diagonal)
         sides, freed, barred = round_.sides(x), None, round_.fixed.copy()
         for _ in range(5 * x.size):
+            round_.step("ridge", x)
             target, aim = self.faces.solve(sides, diagonal)
             if not np.isfinite(aim).all():
                 break

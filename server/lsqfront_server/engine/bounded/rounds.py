@@ -22,6 +22,7 @@ from lsqfront_server.engine.bounded.polynomials import bounded_polynomial
 from lsqfront_server.engine.driver import Driver
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import Model, Part, Targets
+from lsqfront_server.engine.monitor import LimitReached
 from lsqfront_server.engine.weights import Weights
 
 REMEMBERED = 16
@@ -66,8 +67,30 @@ class _Rounds(System):
         self.method, self.weights = method, weights
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
+        iterates: dict[str, Array] = {}
+        try:
+            return self._solved(targets, goal, iterates)
+        except LimitReached:
+            return self._unfinished(targets, list(iterates.values()))
+
+    def _unfinished(self, targets: Targets, iterates: list[Array]) -> Answer:
+        """The cheapest iterate, moved within the bounds. Costs mislead beside constraints."""
+        method, model = self.method, self.method.model
+        latest = iterates[-1:] if model.constraints else iterates
+        points = [np.clip(x, method.lower, method.upper) for x in latest if np.isfinite(x).all()]
+        answers = [Answer(x, math.inf, model.costs(targets, x)) for x in points]
+        tiers = self.weights.tiers()
+        return min(
+            answers,
+            key=lambda answer: [float(tier @ np.asarray(answer.costs)) for tier in tiers],
+            default=Answer(None, math.inf),
+        )
+
+    def _solved(self, targets: Targets, goal: Goal, iterates: dict[str, Array]) -> Answer:
         method, model = self.method, self.method.model
         nearest = method.nearest(self.weights, targets)
+        if (start := nearest if goal.start is None else goal.start) is not None:
+            iterates["start"] = start
         was_free = (
             nearest is not None and ((method.lower < nearest) & (nearest < method.upper)).all()
         )
@@ -79,7 +102,6 @@ class _Rounds(System):
             curve := bounded_polynomial(model, self.weights, targets, goal.tol)
         ):
             return curve
-        start = nearest if goal.start is None else goal.start
         tiers = self.weights.tiers()
         # The multipliers are those of the finite weights, which follow an infinite one.
         reporting = min(int(math.inf in self.weights.values), max(len(tiers) - 1, 0))
@@ -90,6 +112,7 @@ class _Rounds(System):
             Targets((), targets.constraints),
             method.lower,
             method.upper,
+            iterates,
         )
         answer = Answer(None, 0.0)
         for number, tier in enumerate([*tiers, None]):

@@ -70,6 +70,7 @@ def stiffen(round_: Round, x: Array, is_warm: bool) -> Guess:
     springs, first = level / units**2 * (sides != 0), 0.0
     weights, anchors = Weights((*round_.weights.values, 1.0)), round_.clipped(x)
     for _ in range(MAX_STEPS):
+        round_.step("penalty", x)
         targets = replace(round_.targets, terms=(*round_.targets.terms, anchors))
         answer = Chain(with_springs(model, springs)).solve(weights, targets, Goal(ROUGH_TOL, x))
         if answer.x is None or answer.conflicts is not None:

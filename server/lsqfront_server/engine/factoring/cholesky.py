@@ -13,7 +13,9 @@ import numpy as np
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.factoring import library_factors
 from lsqfront_server.engine.factoring.pattern import Elimination, Factor, Pattern
+from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.monitor import current
 
 BACKEND = "CHOLMOD" if importlib.util.find_spec("sksparse") else "SuperLU"
 _COMPILED_FROM = 12_000
@@ -39,10 +41,11 @@ class Analysis:
     """The plan and predicted cost of factors of matrices within the union of some patterns.
 
     `quasi_definite` allows negative pivots (LDLᵀ without pivoting), as in [[H, Cᵀ], [C, −δI]].
-    `entries`, `flops` and `nbytes` predict one factor.
+    `entries`, `flops`, `nbytes` and `seconds` predict one factor.
     """
 
     def __init__(self, *matrices: Sparse, quasi_definite: bool = False) -> None:
+        current().require_time(budget.ANALYSIS * max(matrix.nnz for matrix in matrices))
         self.pattern = Pattern(matrices)
         structure = self.pattern.structure
         is_compiled = structure.shape[0] >= _COMPILED_FROM and not quasi_definite
@@ -53,6 +56,10 @@ class Analysis:
         self.entries = int(self._elimination.counts.sum())
         self.flops = _flops(self._elimination.counts)
         self.nbytes = self._elimination.bytes_per_entry * self.entries
+        # Without supernodes, a factor goes at the speed of sparse products.
+        rate = budget.SPARSE_PRODUCT / 4 if quasi_definite else budget.DENSE_PRODUCT
+        is_counted = BACKEND == "CHOLMOD" or structure.shape[0] > _COUNTED_FROM
+        self.seconds = is_counted * (rate * self.flops + budget.FACTOR_ENTRY * self.entries)
 
     def require_fit(self, memory_bytes: float) -> None:
         """Raises `Unsuited` if a factor would not fit."""
@@ -61,6 +68,7 @@ class Analysis:
 
     def factor(self, matrix: Sparse) -> Factor:
         """Factors a matrix within the analysed pattern, or raises `NotDefinite`."""
+        current().require_time(self.seconds)
         values = self.pattern.spread(matrix)
         factor = self._elimination.factor(values) if np.isfinite(values).all() else None
         if factor is None:

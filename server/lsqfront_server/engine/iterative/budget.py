@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
 from lsqfront.ops import Convolution, Matrix, Rays
 from lsqfront_server.engine.method import Unsuited
-from lsqfront_server.engine.model import Model
+from lsqfront_server.engine.model import Model, Part
 from lsqfront_server.engine.weights import Weights
 
 PATIENCE = 100.0
@@ -23,6 +24,36 @@ STORED_ENTRY, UNKNOWN, ITERATION = 7e-10, 4e-8, 2e-4
 """The seconds that each adds to one iteration."""
 DENSE_PRODUCT, SPARSE_PRODUCT, ANALYSIS = 4e-11, 2e-9, 8e-8
 """The seconds for a multiplication in BLAS, for one in forming AᵀA, and for an entry of that."""
+FACTOR_ENTRY, FORMED_ENTRY, AGGREGATED_ENTRY = 1e-8, 2e-8, 1.5e-7
+"""The seconds for an entry of a sparse factor, an operator's matrix, and a multigrid level."""
+
+
+def cholesky_seconds(size: int) -> float:
+    return DENSE_PRODUCT * size**3 / 3
+
+
+def eigenvector_seconds(size: int) -> float:
+    """Measured: about fifteen Cholesky factors."""
+    return 15 * cholesky_seconds(size)
+
+
+def qr_seconds(rows: int, columns: int, *, pivots: bool = False) -> float:
+    """Pivoting does half of its work a column at a time, at the speed of memory."""
+    long, short = max(rows, columns), min(rows, columns)
+    return DENSE_PRODUCT * (long - short / 3) * short**2 * (4 if pivots else 2)
+
+
+def gram_seconds(parts: Iterable[Part]) -> float:
+    """To form AᵀWA for each, and A first where that is not at hand."""
+    seconds = 0.0
+    for part in parts:
+        entries, (rows, size) = part.operator.entries, part.operator.shape
+        if not part.is_dense:
+            if "gram" not in vars(part):
+                seconds += FORMED_ENTRY * entries + SPARSE_PRODUCT * entries**2 / max(rows, 1)
+        elif isinstance(part.operator, Matrix) and "_gram_of_dense" not in vars(part):
+            seconds += DENSE_PRODUCT * rows * size**2 / 2
+    return seconds
 
 
 def traced_bytes(model: Model) -> int:

@@ -18,6 +18,7 @@ from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.model import EPS, dot, norm
+from lsqfront_server.engine.monitor import current
 
 Map = Callable[[Array], Array]
 
@@ -146,7 +147,7 @@ def conjugate_gradients(
     max_iterations: int = 1000,
     overshoot: float = 0.5,
 ) -> Outcome:
-    """Improves `start` until the estimated error is within `tol`, or stops falling.
+    """Improves `start` until the estimated error is within `tol`, stops falling, or meets a limit.
 
     Given `smallest`, a good start costs one residual and one preconditioning. Without it, the
     iteration first runs long enough to measure it. A start that fails the check is taken to
@@ -156,11 +157,13 @@ def conjugate_gradients(
     preconditioner may leave such outliers, get `smallest` from `probe_smallest` or from theory.
     """
     x, iterations, previous, claim = start, 0, math.inf, None
+    monitor = current()
     while True:
         iteration.restart(x)
         energy, size = iteration.precondition()
         error = max(_estimate(size, smallest), claim or 0.0)
-        if error <= tol or iterations >= max_iterations or (iterations and size > previous / 2):
+        is_spent = iterations >= max_iterations or monitor.is_stopped
+        if error <= tol or is_spent or (iterations and size > previous / 2):
             break
         lanczos = _Lanczos(smallest)
         steps_left = max_iterations - iterations
@@ -169,7 +172,7 @@ def conjugate_gradients(
             break
         x, smallest, previous = iteration.corrected(), lanczos.smallest(), size
         iterations += lanczos.steps
-    return Outcome(x, error, smallest, iterations, error > tol and iterations >= max_iterations)
+    return Outcome(x, error, smallest, iterations, error > tol and is_spent)
 
 
 def probe_smallest(
@@ -191,7 +194,8 @@ def probe_smallest(
     # Each eigenvector holds about 1 of rᵀM⁻¹r, so none may be left once that is far below 1.
     iteration.reach = risk / math.sqrt(max(energy * dot(noise, noise), noise.size))
     lanczos = _Lanczos(None)
-    claim = _descend(iteration, lanczos, energy, size, 0.0, max_iterations)
+    with current().probing():
+        claim = _descend(iteration, lanczos, energy, size, 0.0, max_iterations)
     return 0.0 if claim is None else lanczos.smallest()
 
 
@@ -259,8 +263,8 @@ def _descend(
 
     The result is 0 if the precision is used up first, and None if the steps are or CG fails.
     """
-    first, beta, smallest = energy, 0.0, math.inf
-    while lanczos.steps < max_steps:
+    first, beta, smallest, monitor = energy, 0.0, math.inf, current()
+    while lanczos.steps < max_steps and monitor.step():
         curvature = iteration.turn(beta)
         if not (0 < curvature < math.inf and 0 < energy < math.inf):
             return None

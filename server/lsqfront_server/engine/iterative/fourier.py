@@ -34,12 +34,15 @@ from lsqfront_server.engine.iterative.preconditioning import (
 )
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Model, norm
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.products.terms import SAMPLES, Products
 
 EDGES_UP_TO = 1e8
 """The condition number of M up to which `Edges`, which works in float32, is of use."""
 CLOSE_REACH, LOOSE_REACH = 1.6, 3.0
 """Factors of the edges serve weights this far off, which at 3 doubles the iterations."""
+FIRST_EDGES = 2.5
+"""The first factor of the edges takes as long as this many, with their Gram matrices."""
 HOLE = 0.25
 """A cell lies in a hole if the readings cover it less than this share of the average."""
 
@@ -103,13 +106,20 @@ class Fourier:
         yield self._with_holes(inverse, weights) if local < wide else inverse
 
     def _with_edges(self, inverse: Preconditioner, weights: Array, peak: float) -> Preconditioner:
-        self._edges = self._edges or Edges(self._grid, [term.core for term in self._terms])
+        if self._edges is None:
+            current().require_time(FIRST_EDGES * self._edge_seconds)
+            self._edges = Edges(self._grid, [term.core for term in self._terms])
         strengths = weights * self._strengths / peak  # So float32 can hold H and its inverse.
         is_cheap = self._edge_seconds < 3 * iteration_seconds(self._model)
         reach = CLOSE_REACH if is_cheap else LOOSE_REACH
-        factors, scale, slack = self._edge_factors.at(strengths, reach, self._edges.factors)
+        factors, scale, slack = self._edge_factors.at(strengths, reach, self._new_edge_factors)
         apply = self._edges.inverse(strengths, factors, scale, 1 / peak)
         return replace(inverse, kind="edges", apply=apply, slack=slack)
+
+    def _new_edge_factors(self, strengths: Array) -> list[Array]:
+        assert self._edges is not None
+        current().require_time(self._edge_seconds)
+        return self._edges.factors(strengths)
 
     def _with_holes(self, inverse: Preconditioner, weights: Array) -> Preconditioner:
         cycle, scale, _ = self._hole_cycles.at(weights, MULTIGRID_REACH, self._new_hole_cycle)
@@ -164,7 +174,7 @@ class Fourier:
     def _are_edges_quicker(self, local: float, wide: float) -> bool:
         # Measured: the cosine transform's iterations grow as the cube root of the blur's lead.
         spared = 37 * (wide / max(local, 1e-6 * wide)) ** (1 / 3) - 13
-        seconds = self._edge_seconds * (1 if self._edges else 2.5)
+        seconds = self._edge_seconds * (1 if self._edges else FIRST_EDGES)
         return bool(spared * iteration_seconds(self._model) >= seconds)
 
     @cached_property

@@ -14,6 +14,7 @@ from scipy.linalg import solve_banded
 from lsqfront.arrays import Array
 from lsqfront_server.engine.iterative.cg import Map
 from lsqfront_server.engine.model import EPS, dot, norm
+from lsqfront_server.engine.monitor import current
 
 GROUP = 32
 LEANING = 1e-10
@@ -38,29 +39,23 @@ class KrylovSpace:
     def nbytes(self) -> int:
         return int(self._vectors[: self.steps + 1].nbytes)
 
-    def grow(self, product: Map, steps: int) -> None:
-        """`product` multiplies by K, and returns a new array."""
-        while self.steps < min(steps, self.capacity):
-            k, latest = self.steps, self._vectors[self.steps]
-            fresh = product(latest)
-            size = norm(fresh)
-            if k:
-                fresh -= self._beside[k - 1] * self._vectors[k - 1]
-            self._diagonal[k] = dot(fresh, latest)
-            fresh -= self._diagonal[k] * latest
-            self._straighten(fresh)
-            self._beside[k] = norm(fresh)
-            self._sums[k // GROUP] += self._signs[k] * latest
-            self.steps += 1
-            if self._beside[k] <= 1e3 * EPS * size:
-                self.capacity = self.steps  # The space is invariant.
-            else:
-                np.divide(fresh, self._beside[k], out=self._vectors[k + 1])
+    def grow(self, product: Map, steps: int, used: int = 0) -> int:
+        """How many of `steps` vectors a solve may use, when it has counted `used` already.
+
+        `product` multiplies by K, and returns a new array. Vectors from earlier solves count as
+        iterations too, so that `max_iterations` gives the same x with them or without.
+        """
+        monitor = current()
+        while used < min(steps, self.capacity) and monitor.step():
+            if used == self.steps:
+                self._append(product)
+            used += 1
+        return used
 
     def coefficients(self, weight: float, steps: int) -> tuple[Array, float]:
         """u in the first vectors of the basis, and the norm that its residual should have."""
         if not steps:
-            return np.zeros(0), 0.0
+            return np.zeros(0), self.length
         y = self._solved(weight, np.eye(1, steps)[0] * self.length)
         return y, float(abs(self._beside[steps - 1] * y[-1]))
 
@@ -76,6 +71,23 @@ class KrylovSpace:
         from lsqfront_server.engine.linalg.vector_kernels import combination
 
         return combination(coefficients, vectors, np.zeros(0), vectors[:0].astype(np.float32))
+
+    def _append(self, product: Map) -> None:
+        k, latest = self.steps, self._vectors[self.steps]
+        fresh = product(latest)
+        size = norm(fresh)
+        if k:
+            fresh -= self._beside[k - 1] * self._vectors[k - 1]
+        self._diagonal[k] = dot(fresh, latest)
+        fresh -= self._diagonal[k] * latest
+        self._straighten(fresh)
+        self._beside[k] = norm(fresh)
+        self._sums[k // GROUP] += self._signs[k] * latest
+        self.steps += 1
+        if self._beside[k] <= 1e3 * EPS * size:
+            self.capacity = self.steps  # The space is invariant.
+        else:
+            np.divide(fresh, self._beside[k], out=self._vectors[k + 1])
 
     def _solved(self, weight: float, side: Array) -> Array:
         beside = self._beside[: side.size]

@@ -14,9 +14,11 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.factoring.cholesky import factorize
+from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.iterative.cg import Map
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Model, norm
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.products.terms import Products
 
 MULTIGRID_FROM = 2000
@@ -101,6 +103,7 @@ def multigrid_cycle(matrix: Sparse) -> Map:
     near_null = None
     # A level at a time, in CSR: pyamg would go on in BSR, which SciPy sums in a Python loop.
     while coarse.shape[0] > COARSEST and len(levels) < MAX_LEVELS:
+        current().require_time(budget.AGGREGATED_ENTRY * coarse.nnz)
         fine, below = pyamg.smoothed_aggregation_solver(
             coarse,
             near_null,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,10 +14,12 @@ from scipy.linalg import lapack
 from scipy.sparse.linalg import LinearOperator, cg
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.iterative.cg import Map, probe_smallest
 from lsqfront_server.engine.iterative.krylov_space import KrylovSpace
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Targets, dot, norm
+from lsqfront_server.engine.monitor import LimitReached, current
 
 UNEVEN = 1000.0
 """With a diagonal this uneven, a scaled iteration at each shift beats one unscaled space."""
@@ -73,6 +75,7 @@ class Eigenvectors(Shifts):
         self, key: Targets, g: Callable[[], Array], shift: float, allowed: Allowance, is_lone: bool
     ) -> Array:
         if is_lone and self._lone is None and "_decomposition" not in vars(self):
+            current().require_time(budget.cholesky_seconds(len(self._gram)))
             shifted = self._gram + shift * np.eye(len(self._gram))
             triangle, failed = lapack.dpotrf(shifted.T, lower=True, overwrite_a=True)
             self._lone = None if failed else (shift, triangle)
@@ -95,6 +98,7 @@ class Eigenvectors(Shifts):
 
     @cached_property
     def _decomposition(self) -> tuple[Array, Array]:
+        current().require_time(budget.eigenvector_seconds(len(self._gram)))
         values, vectors = scipy.linalg.eigh(self._gram, driver="evd", check_finite=False)
         return np.maximum(values, 0), vectors
 
@@ -134,9 +138,19 @@ class KrylovSpaces(Shifts):
         if shift <= self._failed_shift:
             raise Unsuited(f"{limit} iterations were too few at a larger weight")
         shape, gains, unit = (g.size, g.size), 1 / (self._diagonal + shift), norm(g) or 1.0
-        shifted = LinearOperator(shape, lambda v: self._product(v) + shift * v, dtype=float)
+        monitor, latest = current(), np.zeros(g.size)
+
+        def product(v: Array) -> Array:
+            monitor.require_step()
+            return np.asarray(self._product(v) + shift * v)
+
+        shifted = LinearOperator(shape, product, dtype=float)
         scaling = LinearOperator(shape, gains.__mul__, dtype=float)
-        v, ran_out = cg(shifted, g / unit, rtol=allowed / unit, maxiter=limit, M=scaling)
+        keep, rtol = partial(np.copyto, latest), allowed / unit
+        try:
+            v, ran_out = cg(shifted, g / unit, rtol=rtol, maxiter=limit, M=scaling, callback=keep)
+        except LimitReached:
+            return unit * latest
         if ran_out:
             self._failed_shift = shift
             raise Unsuited(f"{limit} iterations are too few")
@@ -158,15 +172,15 @@ class KrylovSpaces(Shifts):
         """From about the fewest vectors that reach the residual allowed."""
         steps = 0
         while space.capacity:
-            steps = min(steps + max(4, steps // 10), space.capacity)
-            space.grow(self._product, steps)
-            steps = min(steps, space.steps)
+            steps = space.grow(self._product, steps + max(4, steps // 10), steps)
+            if not steps:
+                break
             try:
                 y, residual = space.coefficients(shift, steps)
             except ValueError:
                 raise Unsuited("its iteration broke down") from None
             energy = math.sqrt(abs(space.length * y[0] - shift * dot(y, y)))
-            if residual <= max(allowed(norm(y), energy), EPS * space.length):
+            if residual <= max(allowed(norm(y), energy), EPS * space.length) or current().limit:
                 return space.combined(y)
             if steps == self._capacity:
                 raise Unsuited(f"{steps} iterations are too few")

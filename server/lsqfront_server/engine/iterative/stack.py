@@ -20,6 +20,7 @@ from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.iterative.null_probes import NULL, row_lengths
 from lsqfront_server.engine.method import Answer, Goal, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.products.terms import error_within
 from lsqfront_server.engine.weights import Weights
 
@@ -199,7 +200,8 @@ class StackSystem(System):
             found = self.find(b / (length or 1.0), goal.tol / 2, goal.polish)
             answer = stack.answer(found, length, origin)
             # A small block, or uneven units, can make the error in x larger than that in y.
-            if goal.tol < answer.error < math.inf and found.bound <= goal.tol * norm(found.y):
+            is_close = found.bound <= goal.tol * norm(found.y)
+            if goal.tol < answer.error < math.inf and is_close and not current().is_stopped:
                 tol = goal.tol / answer.error * found.bound / norm(found.y) / 4
                 answer = stack.answer(self.find(b / length, tol, goal.polish), length, origin)
         if answer.error <= goal.tol:

@@ -24,6 +24,7 @@ from lsqfront_server.engine.iterative.cg import (
     conjugate_gradients,
     probe_smallest,
 )
+from lsqfront_server.engine.iterative.drafts import needs_draft
 from lsqfront_server.engine.iterative.feasible import Conflict, FeasibleSet
 from lsqfront_server.engine.iterative.flattened import Flattened, flat_directions
 from lsqfront_server.engine.iterative.fourier import Fourier, grid_of
@@ -31,6 +32,7 @@ from lsqfront_server.engine.iterative.preconditioning import Algebraic, Precondi
 from lsqfront_server.engine.iterative.probes import Probes
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
+from lsqfront_server.engine.monitor import LimitReached, current
 from lsqfront_server.engine.products.terms import (
     error_within,
     may_overflow,
@@ -109,7 +111,12 @@ class _Iterated(System):
             return Answer(np.zeros(start.size), math.inf, conflicts=conflict.rows)
         if moved is not start and self._model.relative_error(moved - start, start) > 100 * EPS:
             start = moved
-        self._prepare(goal)
+        drafts = [start]
+        try:
+            self._prepare(goal, targets, drafts)
+        except LimitReached:
+            return Answer(drafts[-1], math.inf)
+        start = drafts[-1]
         smallest, limit = self._smallest, self._limit
         latest: list[Array] = []
         means = [np.mean(diagonal) for diagonal in self._inverse.diagonals]
@@ -127,11 +134,8 @@ class _Iterated(System):
             iteration = self._iteration(residual)
             outcome = conjugate_gradients(iteration, start, goal.tol, smallest, limit, OVERSHOOT)
             # A start far larger than the answer can stall the iteration, as when x is zero.
-            if (
-                outcome.error > goal.tol
-                and goal.start is not None
-                and norm(start) > 2 * norm(outcome.x)
-            ):
+            has_stalled = outcome.error > goal.tol and not current().limit
+            if has_stalled and goal.start is not None and norm(start) > 2 * norm(outcome.x):
                 return self.solve(targets, replace(goal, start=None))
             error = max(outcome.error, self._rounding(outcome.x, targets, *latest) / smallest)
             answer = Answer(outcome.x, error, iterations=outcome.iterations)
@@ -144,6 +148,8 @@ class _Iterated(System):
         if self._model.constraints:
             if goal.wants_multipliers(self._model) and answer.error <= goal.tol:
                 gradient = self._balanced(gradient, goal.tol)
+                if current().limit:  # The multipliers are part of the answer.
+                    return Answer(answer.x, math.inf, costs)
                 forces = term_forces(self._method.terms, self._weights, costs)
                 if spoils_multipliers(
                     400 * EPS * forces.max(initial=0), gradient, forces, goal.tol
@@ -184,8 +190,11 @@ class _Iterated(System):
     def _precondition(self, residual: Array) -> Array:
         return self._feasible.project(self._inverse.apply(residual))
 
-    def _prepare(self, goal: Goal) -> None:
-        """Takes the first preconditioner that a probe here or nearby finds sound."""
+    def _prepare(self, goal: Goal, targets: Targets, drafts: list[Array]) -> None:
+        """Takes the first preconditioner that a probe here or nearby finds sound.
+
+        `drafts` holds the start. Where a probe might meet a limit, a better x is added first.
+        """
         if self._smallest:
             return
         is_sweep = not goal.polish
@@ -196,22 +205,39 @@ class _Iterated(System):
         for inverse in self._method.preconditioners.at(self._weights):
             self._inverse: Preconditioner = inverse
             self._scales = np.sqrt(inverse.gain) if isinstance(inverse.gain, np.ndarray) else None
-            self._smallest = 1.0 if self._feasible.is_point else self._probed(limit)
+            allowed = min(limit, inverse.patience)
+            if (smallest := self._known_smallest(allowed)) is None:
+                if needs_draft(self._model, allowed):
+                    drafts.append(self._draft(drafts[0], targets, goal.tol, allowed))
+                    current().check()
+                smallest = self._probed(allowed)
+            self._smallest = smallest
             if self._smallest:
                 return
         raise Unsuited(f"x is not unique, or {limit} iterations are too few to find it")
 
-    def _probed(self, limit: int) -> float:
-        """The smallest eigenvalue of M⁻¹H; 0 if it may be zero."""
+    def _draft(self, start: Array, targets: Targets, tol: float, limit: int) -> Array:
+        """Stops by its own Ritz values, which are too large if an eigenvalue is hidden."""
+        iteration = self._iteration(
+            lambda x: -self._feasible.project(self._gradient(x, targets)[0])
+        )
+        return conjugate_gradients(iteration, start, tol, 1.0, limit, OVERSHOOT).x
+
+    def _known_smallest(self, limit: int) -> float | None:
+        """What `_probed` would give, where theory or the earlier probes tell."""
         inverse, probes = self._inverse, self._method.probes[self._inverse.kind]
+        if self._feasible.is_point:
+            return 1.0
         if inverse.floor >= USEFUL_FLOOR:
             return inverse.floor
-        limit = min(limit, inverse.patience)
         if (bound := probes.bound(self._weights) / inverse.slack) >= inverse.least:
             return bound
         has_alternative = limit < self._limit
-        if has_alternative and probes.would_fail(self._weights, limit):
-            return 0.0
+        return 0.0 if has_alternative and probes.would_fail(self._weights, limit) else None
+
+    def _probed(self, limit: int) -> float:
+        """The smallest eigenvalue of M⁻¹H; 0 if it may be zero."""
+        inverse, probes = self._inverse, self._method.probes[self._inverse.kind]
         noise = inverse.root(np.random.default_rng(0).standard_normal(self._model.size))
         noise = self._feasible.project(noise)
         smallest = probe_smallest(self._product, self._precondition, noise, limit, inverse.risk)

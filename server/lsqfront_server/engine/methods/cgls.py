@@ -19,6 +19,7 @@ from scipy.linalg import lapack
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
 from lsqfront_server.engine.iterative.cg import Map, Outcome, PlainIteration, conjugate_gradients
+from lsqfront_server.engine.iterative.drafts import Draft, drafted_first, unchecked
 from lsqfront_server.engine.iterative.null_probes import LocalNullSpace, probed_nullity
 from lsqfront_server.engine.iterative.stack import (
     Found,
@@ -29,7 +30,8 @@ from lsqfront_server.engine.iterative.stack import (
     worthwhile_steps,
 )
 from lsqfront_server.engine.method import Method, System, Unsuited
-from lsqfront_server.engine.model import EPS, Model, Part, dot, norm
+from lsqfront_server.engine.model import EPS, Model, Part, Targets, dot, norm
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.products.terms import Products
 from lsqfront_server.engine.weights import Weights
 
@@ -50,18 +52,34 @@ class CGLS(Method):
             raise Unsuited("a ridge term makes x unique; use 'cg'")
         with np.errstate(all="ignore"):
             stack = Stack(self.model, weights)
-            return Iterated(stack, worthwhile_steps(self.model, stack.size))
+        limit = worthwhile_steps(self.model, stack.size)
+        return drafted_first(self.model, limit, draft(stack, limit), lambda: Iterated(stack, limit))
+
+
+def draft(stack: Stack, limit: int) -> Draft:
+    def iterated(targets: Targets) -> Array | None:
+        rows = stack.tall.T if stack.is_wide else stack.tall
+        b, origin = stack.target(targets)
+        start = np.zeros(rows.shape[1])
+        y = unchecked(
+            lambda y: rows.T @ (rows @ y), lambda y: rows.T @ (b - rows @ y), start, limit
+        )
+        return stack.answer(Found(y, math.inf, 1.0), 1.0, origin).x
+
+    return iterated
 
 
 class Iterated(StackSystem):
     """`limit` is the iterations allowed for each run."""
 
+    @np.errstate(all="ignore")
     def __init__(self, stack: Stack, limit: int) -> None:
         self._tall, self._limit = Products(Part("stack", Matrix(stack.tall))), limit
         self._lengths, self._gains = stack.lengths, stack.lengths**-2.0
         self._smallest: float | None = None
         """The least eigenvalue that is not zero, of the Gram matrix scaled to a unit diagonal."""
-        nullity, null = probed_nullity(stack.tall, stack.lengths, self._fit, 2, is_dear=True)
+        with current().probing():
+            nullity, null = probed_nullity(stack.tall, stack.lengths, self._fit, 2, is_dear=True)
         assert self._smallest is not None
         self._least: float = math.sqrt(self._smallest)
         self._local: LocalNullSpace | None = None

@@ -17,6 +17,7 @@ from lsqfront.ops import Channels, Identity
 from lsqfront_server.engine.driver import Driver
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import Model, Part, Targets
+from lsqfront_server.engine.monitor import LimitReached, current
 from lsqfront_server.engine.weights import Weights
 
 
@@ -78,15 +79,24 @@ class _EachChannel(System):
         method = self._method
         x = np.empty((method.model.size // method.count, method.count))
         costs, error, iterations, message = np.zeros(len(targets.terms)), 0.0, 0, ""
+        monitor = current()
+        counted, limit = monitor.iterations, ""
         for channel, own in enumerate(method.targets(targets)):
             driver = method.drivers[channel]
             share = replace(goal, start=method.share(goal.start, channel), needs_x=True)
-            answer = driver.solve(self._weights, own, share, many=not goal.polish)
+            monitor.iterations, monitor.limit = counted, ""  # Each channel has them all.
+            try:
+                answer = driver.solve(self._weights, own, share, many=not goal.polish)
+            except LimitReached as stop:
+                assert stop.answer is not None
+                answer, limit = stop.answer, monitor.limit
             if answer.x is None:
                 return Answer(None, math.inf, message=answer.message)
             if not answer.error <= goal.tol:
                 message = f"in channel {channel}"
             x[:, channel] = answer.x
             costs += driver.model.costs(own, answer.x) if answer.costs is None else answer.costs
-            error, iterations = float(np.max([error, answer.error])), iterations + answer.iterations
+            error = float(np.max([error, answer.error]))
+            iterations = max(iterations, answer.iterations)
+        monitor.iterations, monitor.limit = counted + iterations * bool(monitor.depth), limit
         return Answer(x.ravel(), error, costs, iterations=iterations, message=message)

@@ -22,8 +22,10 @@ from lsqfront_server.engine.direct.pins import Pins
 from lsqfront_server.engine.factoring.border import Border, fills_in, grounded, long_row_length
 from lsqfront_server.engine.factoring.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.factoring.pattern import grows_as_a_solid
+from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.method import Method, Sharing, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, dot, norm
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.weights import Weights
 
 if TYPE_CHECKING:
@@ -49,6 +51,7 @@ class Cholesky(Method):
             raise Unsuited("every unknown is fixed; use 'kkt'")
         if 24 * sum(term.operator.entries for term in model.terms) > model.memory_bytes:
             raise Unsuited("the matrices are too large to store")
+        current().require_time(budget.gram_seconds(model.terms))
         lengths = [_row_lengths(term) for term in model.terms]
         every = np.concatenate(lengths)
         limit = long_row_length(every, size)
@@ -154,6 +157,7 @@ class Cholesky(Method):
     ) -> tuple[Border, int]:
         """The factor with the long rows, and its size without them."""
         if self._analysis is None:
+            current().require_time(budget.cholesky_seconds(self.model.size))
             matrix = np.zeros((self.model.size, self.model.size))
             for weight, gram in zip(weights, self._grams, strict=True):
                 matrix += weight * gram

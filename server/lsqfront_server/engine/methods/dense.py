@@ -24,9 +24,11 @@ from lsqfront_server.engine.direct.householder import (
 from lsqfront_server.engine.direct.rounds import Round, Rounds, State, saddle_for
 from lsqfront_server.engine.direct.rows import Rows, Tier
 from lsqfront_server.engine.direct.saddle import has_redundant_rows, leaves_x_free
+from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.linalg.extended import product
 from lsqfront_server.engine.method import Method, Unsuited
 from lsqfront_server.engine.model import EPS, Model
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.planner import SMALL
 from lsqfront_server.engine.weights import Weights
 
@@ -56,6 +58,8 @@ class Dense(Method):
             raise Unsuited(f"{rows} × {model.size} is too large for dense QR")
 
     def at(self, weights: Weights) -> Attempts:
+        rows = sum(part.rows for part in self.model.parts)
+        current().require_time(budget.qr_seconds(rows, self.model.size) / 4)  # Or their Gram.
         return Attempts(self._builders(weights))
 
     def _builders(self, weights: Weights) -> Iterator[Callable[[], Attempt]]:
@@ -92,6 +96,7 @@ def _plain(rows: Rows) -> Rounds:
     if len(rows.matrix) < rows.model.size:
         raise Unsuited("there are fewer rows than unknowns")
     (tier,) = rows.tiers
+    current().require_time(budget.qr_seconds(*rows.matrix.shape))
     factor = Householder(rows.matrix, tier.weights.high, pivot=False)
     if not (condition := factor.condition()) < PLAIN_CONDITION:
         raise Unsuited("the matrix needs pivoting")
@@ -120,6 +125,7 @@ def _truncated(rows: Rows, noise: float) -> TruncatedRounds:
         if fixed.size == size and not tier.is_main and rounds:
             continue
         saddle = saddle_for(rows, fixed, tier)
+        current().require_time(2 * budget.qr_seconds(*saddle.matrix.shape, pivots=True))
         pivots, distances = ranked_columns(saddle.matrix)
         columns = pivots[: max(np.count_nonzero(distances > noise), fixed.size)]
         if not (tier.stop == rows.constraint_rows == columns.size):

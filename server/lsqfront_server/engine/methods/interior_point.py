@@ -76,6 +76,7 @@ class _Path:
         start, active = self.x.copy(), np.zeros(self.index.size, bool)
         next_gap, remaining, steady, waited = math.inf, 1.0, 0, 0
         for _ in range(MAX_STEPS):
+            self.round.step("barrier", self.x)
             gap = float(self.work.mean())
             with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
                 springs = self.work / self.slack / self.slack

@@ -26,6 +26,7 @@ from lsqfront_server.engine.iterative.penalties import CosinePenalty, FactoredPe
 from lsqfront_server.engine.iterative.shifts import least_eigenvalue
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, dot, norm
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.products.terms import error_within, products_of
 from lsqfront_server.engine.weights import Weights
 
@@ -230,7 +231,7 @@ class _Shifted(System):
             y, claimed = self._converged(space, steps, wanted)
             x, miss, residual, error = self._formed(space, y, claimed, b, goal.tol)
             is_stuck = len(y) == steps or residual > 2 * claimed or error > previous / 2
-            if error <= goal.tol or is_stuck:
+            if error <= goal.tol or is_stuck or current().limit:
                 break
             steps, size = len(y), size * goal.tol / error / 3
         costs = [
@@ -286,9 +287,8 @@ class _Shifted(System):
         """`KrylovSpace.coefficients` of the fewest steps beyond `steps` to reach this residual."""
         while True:
             # Steps that exist already cost little, so they are taken in longer strides.
-            steps = max(steps + STRIDE, min(steps * 5 // 4, space.steps))
-            space.grow(self._pencil.product, steps)
-            steps = min(steps, space.steps)
+            wanted = max(steps + STRIDE, min(steps * 5 // 4, space.steps))
+            steps = space.grow(self._pencil.product, wanted, steps)
             y, reached = space.coefficients(self._weight, steps)
-            if reached <= residual or steps == space.capacity:
+            if reached <= residual or steps == space.capacity or current().limit:
                 return y, reached

@@ -19,6 +19,7 @@ from scipy.linalg import lapack
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.factoring.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.iterative import budget
+from lsqfront_server.engine.iterative.drafts import drafted_first
 from lsqfront_server.engine.iterative.null_probes import counted_nulls, probed_nullity
 from lsqfront_server.engine.iterative.stack import (
     Found,
@@ -28,8 +29,9 @@ from lsqfront_server.engine.iterative.stack import (
     rounding_bound,
 )
 from lsqfront_server.engine.method import Method, System, Unsuited
-from lsqfront_server.engine.methods.cgls import Iterated
+from lsqfront_server.engine.methods.cgls import Iterated, draft
 from lsqfront_server.engine.model import EPS, Model, norm
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.weights import Weights
 
 SHIFT = 256 * EPS
@@ -47,26 +49,37 @@ class LeastNorm(Method):
         super().__init__(model)
         require_stackable(model)
 
+    @np.errstate(all="ignore")
     def at(self, weights: Weights) -> System:
-        with np.errstate(all="ignore"):
-            stack = Stack(self.model, weights)
-            gram = _gram(stack)
-            analysis = Analysis(gram) if sp.issparse(gram) else None
-            if analysis is not None:
-                seconds = 3 * budget.DENSE_PRODUCT * analysis.flops  # With its dozen solves.
-                steps = seconds / budget.iteration_seconds(self.model)
-                if steps > WORTH_ITERATING and stack.size > ITERATED_FROM:
-                    with suppress(Unsuited):
-                        return Iterated(stack, min(int(steps), budget.iteration_limit(self.model)))
-                analysis.require_fit(self.model.memory_bytes)
-            try:
-                return _Shifted(stack, gram, analysis)
-            except Unsuited:
-                if stack.lengths.max() < 16 * stack.lengths.min():
-                    raise
-            stack.balance()
-            gram = _gram(stack)
-            return _Shifted(stack, gram, Analysis(gram) if analysis else None)
+        model, stack = self.model, Stack(self.model, weights)
+        gram = _gram(stack)
+        analysis = Analysis(gram) if sp.issparse(gram) else None
+        flops = 3 * analysis.flops if analysis else 0.0  # With its dozen solves.
+        steps = budget.DENSE_PRODUCT * flops / budget.iteration_seconds(model)
+        if steps <= WORTH_ITERATING or stack.size <= ITERATED_FROM:
+            return _factored(stack, gram, analysis)
+        limit = min(int(steps), budget.iteration_limit(model))
+
+        def build() -> System:
+            with suppress(Unsuited):
+                return Iterated(stack, limit)
+            return _factored(stack, gram, analysis)
+
+        return drafted_first(model, limit, draft(stack, limit), build)
+
+
+@np.errstate(all="ignore")
+def _factored(stack: Stack, gram: Sparse, analysis: Analysis | None) -> System:
+    if analysis is not None:
+        analysis.require_fit(stack.model.memory_bytes)
+    try:
+        return _Shifted(stack, gram, analysis)
+    except Unsuited:
+        if stack.lengths.max() < 16 * stack.lengths.min():
+            raise
+    stack.balance()
+    gram = _gram(stack)
+    return _Shifted(stack, gram, Analysis(gram) if analysis else None)
 
 
 class _Shifted(StackSystem):
@@ -196,6 +209,7 @@ class _Shifted(StackSystem):
 def _gram(stack: Stack) -> Array | Sparse:
     tall, size = stack.tall, stack.size
     if isinstance(tall, np.ndarray):
+        current().require_time(budget.qr_seconds(*tall.shape) / 3)
         for term in stack.model.terms:
             if term.is_dense and term.dense() is tall and term.row_weights is None:
                 return term.dense_gram().copy()  # Cholesky has usually formed it already.
@@ -205,6 +219,7 @@ def _gram(stack: Stack) -> Array | Sparse:
         raise Unsuited("a long row would fill in the normal equations")
     if 40 * min(lengths @ lengths, size**2) > stack.model.memory_bytes:
         raise Unsuited("the normal equations would not fit in memory")
+    current().require_time(budget.SPARSE_PRODUCT * lengths @ lengths)
     gram = tall.T.tocsr() @ tall
     return gram.toarray() if size <= DENSE_UP_TO else gram
 

@@ -9,15 +9,18 @@ from __future__ import annotations
 
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, lsqr
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.iterative.budget import iteration_limit, require_room, traced_bytes
+from lsqfront_server.engine.iterative.drafts import by_products, drafted_first
 from lsqfront_server.engine.iterative.feasible import Conflict, FeasibleSet
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
+from lsqfront_server.engine.monitor import LimitReached, current
 from lsqfront_server.engine.products.terms import (
     Products,
     error_within,
@@ -31,24 +34,36 @@ BACKWARD_ERROR = 4 * EPS
 """Going lower would let rounding errors feed the null space of a singular matrix."""
 MAX_ROUNDS = 3
 """The first solve and its refinements. The last step measures the error."""
+RAN_OUT = 7
+"""SciPy's reason for stopping at the iteration limit."""
+
+
+class Run(NamedTuple):
+    y: Array
+    ran_out: bool
+    matrix_norm: float
+    """The ‖A‖ that the stopping rule went by."""
 
 
 class LSQR(Method):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         require_room(model)
-        self.terms = [Products(part) for part in model.terms]
+        self.terms = products_of(model)
         self.feasible = FeasibleSet(model)
 
     def at(self, weights: Weights) -> System:
         if math.inf in weights.values and self.feasible.rows:
             raise Unsuited("it cannot find the multipliers at an infinite weight")
-        return _Bidiagonalised(self, weights)
+        if not (tiers := weights.tiers()) or self.feasible.is_point:
+            return _Bidiagonalised(self, weights)
+        model, limit = self.model, iteration_limit(self.model, weights)
+        draft = by_products(model, tiers[0], self.feasible, limit)
+        return drafted_first(model, limit, draft, lambda: _Bidiagonalised(self, weights))
 
-    def run(self, matrix: LinearOperator, b: Array, limit: int) -> tuple[Array, int, float]:
-        """The solution, the iterations used, and the ‖A‖ that the stopping rule went by."""
+    def run(self, matrix: LinearOperator, b: Array, limit: int) -> Run:
         result = lsqr(matrix, b, 0, BACKWARD_ERROR, BACKWARD_ERROR, conlim=0, iter_lim=limit)
-        return result[0], result[2], result[5]
+        return Run(result[0], result[1] == RAN_OUT, result[5])
 
     @property
     def nbytes(self) -> int:
@@ -59,7 +74,7 @@ class _Stacked:
     """The weighted rows as one matrix of norm about 1, acting on y where x = scales × y."""
 
     def __init__(self, method: LSQR, weights: Array, scales: Array, limit: int) -> None:
-        self._method, self.scales, self._limit = method, scales, limit
+        self._method, self.scales, self.limit = method, scales, limit
         self._used = [int(index) for index in np.flatnonzero(weights)]
         self._parts = [method.model.terms[index] for index in self._used]
         self._quick = [method.terms[index].quick for index in self._used]
@@ -81,29 +96,41 @@ class _Stacked:
             rmatvec=lambda rows: project(self._backward(rows)),
             dtype=float,
         )
-        self.iterations, self.ran_out, self.backward_error = 0, False, BACKWARD_ERROR
+        self.ran_out, self.matrix_norm = False, 1.0
+        """Of the probes, which are the same for every right-hand side."""
 
     def misses(self, x: Array, targets: Targets) -> Array:
         """b − Ax, weighted."""
         triples = zip(self._used, self._parts, self._roots, strict=True)
         return np.concatenate([-root * p.misfit(x, targets.terms[k]) for k, p, root in triples])
 
-    def solve(self, b: Array, transposed: bool = False) -> Array:
+    def solve(self, b: Array, limit: int, transposed: bool = False) -> Run:
         matrix, size = self.matrix.T if transposed else self.matrix, norm(b) or 1.0
         if norm(matrix.T @ (b / size)) <= BACKWARD_ERROR:
-            return np.zeros(matrix.shape[1])  # The iteration would start from rounding error.
+            # The iteration would start from rounding error.
+            return Run(np.zeros(matrix.shape[1]), False, 1.0)
+
+        def forward(vector: Array) -> Array:
+            current().require_step()  # SciPy has no callback, but each iteration comes here once.
+            return np.asarray(matrix.matvec(vector))
+
+        counted = LinearOperator(matrix.shape, forward, matrix.rmatvec, dtype=float)
         with np.errstate(all="ignore"):
-            y, iterations, matrix_norm = self._method.run(matrix, b / size, self._limit)
-        self.iterations += iterations
-        self.ran_out |= iterations >= self._limit
-        self.backward_error = max(self.backward_error, BACKWARD_ERROR * matrix_norm)
-        return np.asarray(size * y)
+            run = self._method.run(counted, b / size, limit)
+        return run._replace(y=size * run.y)
+
+    def _probe(self, b: Array, transposed: bool = False) -> Array:
+        with current().probing():
+            run = self.solve(b, self.limit, transposed)
+        self.ran_out |= run.ran_out
+        self.matrix_norm = max(self.matrix_norm, run.matrix_norm)
+        return run.y
 
     @cached_property
     def unseen(self) -> Array:
         """The part of a random y that cannot be recovered from its image: a null vector."""
         planted = self._method.feasible.project(self._noise)
-        return np.asarray(planted - self.solve(self.matrix @ planted))
+        return np.asarray(planted - self._probe(self.matrix @ planted))
 
     @property
     def is_singular(self) -> bool:
@@ -112,7 +139,7 @@ class _Stacked:
     @cached_property
     def null(self) -> Array:
         """`unseen`, refined once."""
-        return np.asarray(self.unseen - self.solve(self.matrix @ self.unseen))
+        return np.asarray(self.unseen - self._probe(self.matrix @ self.unseen))
 
     @property
     def has_clear_rank(self) -> bool:
@@ -126,8 +153,8 @@ class _Stacked:
         seen = self._method.feasible.project(self._noise) - self.unseen
         if norm(self.matrix @ seen) == 0:
             return 1.0
-        rows = self.solve(seen, transposed=True)
-        return 2 * norm(self.solve(rows)) / (norm(rows) or 1.0)
+        rows = self._probe(seen, transposed=True)
+        return 2 * norm(self._probe(rows)) / (norm(rows) or 1.0)
 
     def _forward(self, y: Array) -> Array:
         pairs = zip(self._roots, self._quick, strict=True)
@@ -198,12 +225,19 @@ class _Bidiagonalised(System):
         return answer
 
     def _minimised(self, rows: _Stacked, x: Array, targets: Targets, tol: float) -> Answer:
-        before = rows.iterations
         b = rows.misses(x, targets)
         if not x.any() and not self._descent(x, targets).any():
             return Answer(x, 0.0)
+        monitor, matrix_norm = current(), 1.0
         for _ in range(MAX_ROUNDS):
-            step = rows.scales * self._feasible.project(rows.solve(rows.misses(x, targets)))
+            # An interrupted run loses its iterate, so it is told beforehand where to stop.
+            left = monitor.max_iterations - monitor.iterations
+            try:
+                run = rows.solve(rows.misses(x, targets), int(np.clip(left, 1, rows.limit)))
+            except LimitReached:
+                return Answer(x, math.inf)
+            step = rows.scales * self._feasible.project(run.y)
+            matrix_norm = max(matrix_norm, run.matrix_norm)
             # Rounding can send a run far across the constraints, and one projection leaves a trace.
             if self._feasible.rows:
                 try:
@@ -212,21 +246,23 @@ class _Bidiagonalised(System):
                     raise Unsuited("rounding took it off the constraints") from None
             x = x + step
             error = self._model.relative_error(step, x) if step.any() else 0.0
-            if rows.ran_out or error < 1e-3 * tol:
+            if run.ran_out or rows.ran_out or error < 1e-3 * tol:
                 break
-        condition = math.inf if rows.ran_out else rows.condition
-        if rows.ran_out:
-            message = "the iterations ran out"
-            return Answer(
-                x, math.inf, iterations=rows.iterations, out_of_iterations=True, message=message
-            )
+        try:
+            if run.ran_out and left <= rows.limit:
+                monitor.require_step()
+            condition = math.inf if run.ran_out or rows.ran_out else rows.condition
+        except LimitReached:
+            return Answer(x, math.inf)
+        if run.ran_out or rows.ran_out:
+            return Answer(x, math.inf, out_of_iterations=True, message="the iterations ran out")
         # The perturbation bound of least squares (Wedin, BIT, 1973), in the scaled variables.
-        lost = rows.backward_error + self._feasible.error
+        lost = BACKWARD_ERROR * max(matrix_norm, rows.matrix_norm) + self._feasible.error
         size = norm(x / rows.scales)
         bound = condition * ((lost if rows.is_singular else EPS) * size + EPS * norm(b))
         bound += condition**2 * lost * norm(rows.misses(x, targets))
         error += error_within(self._model, bound, x, rows.scales)
-        return Answer(x, error, iterations=rows.iterations - before)
+        return Answer(x, error)
 
     def _is_blind(self, term: Products) -> bool:
         """Whether the supposed null vector is one for this term, whatever its weights."""

@@ -8,6 +8,7 @@ in extended precision, bounds the error in x by ‖ρ‖/λ or ‖ρ‖/2√λ, 
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -15,11 +16,13 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
+from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.iterative.shifts import Eigenvectors, KrylovSpaces, Shifts
 from lsqfront_server.engine.iterative.stack import worthwhile_steps
 from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, dot, norm
+from lsqfront_server.engine.monitor import LimitReached, current
 from lsqfront_server.engine.products.terms import Products, error_within
 from lsqfront_server.engine.weights import Weights
 
@@ -71,6 +74,7 @@ class Ridge(Method):
                 weighted = sp.diags_array(self.roots) @ weighted
             tall = Part(self.fit.name, Matrix(weighted.T))
         if self.sharing is Sharing.NONE:
+            current().require_time(budget.gram_seconds([tall]))
             return Eigenvectors(tall.dense_gram())
         products, steps = Products(tall), worthwhile_steps(self.model, self.model.size)
         return KrylovSpaces(
@@ -125,13 +129,15 @@ class _Shifted(System):
         for passes in range(MAX_PASSES):
             x, cost, residual = self._checked(v, b)
             if not method.is_wide and error_within(model, gain * norm(residual), x) > goal.tol:
-                gain = 1 / (method.shifts.smallest + self._shift)  # Only now is a probe worth it.
+                with suppress(LimitReached):  # Only now is a probe worth it.
+                    gain = 1 / (method.shifts.smallest + self._shift)
             bound = gain * norm(residual)
             # The roots of the row weights are rounded.
             floor = 2 * EPS * gain * math.sqrt(cost) if method.is_wide else 0.0
             error = error_within(model, bound + floor, x) + EPS
             wanted = min(goal.tol, method.shifts.polished if goal.polish else 1.0)
-            if error <= wanted or not bound < previous / 4 or passes == MAX_PASSES - 1:
+            is_last = passes == MAX_PASSES - 1 or current().limit
+            if error <= wanted or not bound < previous / 4 or is_last:
                 break
             allowed = norm(residual) * max(wanted / error / 4, 1e-12)
             v, previous = v + method.shifts.alone(residual, self._shift, allowed), bound

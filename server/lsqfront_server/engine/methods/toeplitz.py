@@ -15,8 +15,10 @@ from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
 from lsqfront.ops.lags import Lags
+from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.products.terms import error_within
 from lsqfront_server.engine.weights import Weights
 
@@ -39,6 +41,7 @@ class Toeplitz(Method):
     def at(self, weights: Weights) -> System:
         if math.inf in weights.values or not any(weights.values):
             raise Unsuited("it needs finite weights")
+        current().require_time(budget.cholesky_seconds(self.model.size))
         return _Factor(self, weights.array / weights.array.max())
 
     @property

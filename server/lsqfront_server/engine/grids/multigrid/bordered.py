@@ -18,6 +18,7 @@ from lsqfront_server.engine.grids.multigrid.layout import GridLayout
 from lsqfront_server.engine.iterative.cg import Map, Outcome, PlainIteration, conjugate_gradients
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, dot, norm
+from lsqfront_server.engine.monitor import current
 
 MAX_CONDITION = 1e12
 KEEPS_RESPONSES_UP_TO = 16
@@ -44,7 +45,7 @@ class Bordered:
         self._inverse, self._mean_mass = invert(lifted), float(lifted.mean())
         self._source_rounding = equation.source_rounding
         count = rows.shape[0]
-        responses = (self._inverse(rows[[row]].toarray().ravel()) for row in range(count))
+        responses = map(self._response, range(count))
         self._responses = np.array(list(responses)) if count <= KEEPS_RESPONSES_UP_TO else None
         each = responses if self._responses is None else self._responses
         self.stiffness, self._condition = _inverted(np.array([rows @ one for one in each]))
@@ -75,6 +76,10 @@ class Bordered:
     def forces(self, x: Array) -> Array:
         """The rows' multipliers."""
         return self._reactions(self._residual(x))
+
+    def _response(self, row: int) -> Array:
+        current().check()
+        return self._inverse(self._rows[[row]].toarray().ravel())
 
     def _drift(self, x: Array) -> float:
         """How far rounding in the source and in Lx can move the mean of x, unseen."""

@@ -19,6 +19,7 @@ from lsqfront_server.engine.grids.multigrid.iteration import GridIteration
 from lsqfront_server.engine.grids.multigrid.layout import GridLayout
 from lsqfront_server.engine.grids.multigrid.strip import Strip, whole_band
 from lsqfront_server.engine.iterative.cg import Outcome, conjugate_gradients
+from lsqfront_server.engine.monitor import current
 
 MAX_ITERATIONS = 200
 SINGLE_PRECISION_SPAN = 16_384
@@ -69,7 +70,7 @@ class GridSolver:
             first = Found(Outcome(x, error, None, 0, False), sums)
         else:
             first = self._descend(equation, start, tol, smallest, self._precision(equation))
-        if first.outcome.error <= tol:
+        if first.outcome.error <= tol or current().limit:
             return first
         again = self._descend(equation, None, tol, smallest, np.float64)
         again.outcome.iterations += first.outcome.iterations
@@ -81,7 +82,7 @@ class GridSolver:
         """Tries the given start, and falls back on its own."""
         cells = None if start is None else self._layout.spread(start).ravel()
         outcome = bordered.solve(cells, tol, smallest, MAX_ITERATIONS)
-        if start is not None and not outcome.error <= tol:
+        if start is not None and not outcome.error <= tol and not current().limit:
             outcome = bordered.solve(None, tol, smallest, MAX_ITERATIONS)
         forces = bordered.forces(outcome.x)
         is_start = start is not None and outcome.x is cells
