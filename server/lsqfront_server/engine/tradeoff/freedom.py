@@ -22,10 +22,11 @@ from lsqfront_server.engine.products.terms import products_of
 from lsqfront_server.engine.session import Job
 from lsqfront_server.engine.weights import Weights
 
-EXACT_UP_TO = 2500
-PROBED_ROWS = 200_000
-"""Probes × rows. The estimate's relative error falls as the root of this."""
-MAX_PROBES = 24
+EXACT_UP_TO, DENSE_EXACT_UP_TO = 1000, 4000
+"""The unknowns up to which an eigendecomposition costs no more than probes or a dense sweep."""
+PROBED_ENTRIES, MAX_PROBES = 100_000, 24
+"""Probes × entries. One probe adds only as much scatter to the weight as the data's own noise
+does (Girard, Numer. Math. 56, 1989), so more are taken only where they are cheap."""
 PROBE_TOL = 1e-3
 """pᵀHp is a minimum of the probe's own objective, so its error is the square of that in x."""
 
@@ -37,9 +38,6 @@ class Freedom:
         self._model = job.linear.model
         self._fit = list(job.linear.problem.terms).index(fit)
         self._observed = job.linear.problem.terms[fit].observed_rows * job.linear.lowered.width
-        self._copies = (job.linear.problem.columns or 1) / job.linear.lowered.width
-        self.rows = self._observed * self._copies
-        """The observed rows of all right-hand sides."""
 
     def __enter__(self) -> Self:
         return self
@@ -49,13 +47,34 @@ class Freedom:
             for _, targets in vars(self).get("_probes", ()):
                 self._linear.driver.forget(targets)
 
-    def at(self, weight: float) -> float:
+    def share(self, weight: float) -> float:
+        """As a share of the observed rows; NaN if a probe is not solved."""
         weights = self._linear.weights(self._job.named((weight,)))
         with self._job.session.lock:
             left = self._from_structure(weights)
             if left is None and self._from_pencil is not None:
                 left = self._from_pencil(weight)
-            return self._copies * (self._estimate(weights) if left is None else left)
+            return (self._estimate(weights) if left is None else left) / self._observed
+
+    @cached_property
+    def pencil(self) -> Pencil | None:
+        """Of the other terms against the swept one, where that is cheap. Its vectors are x's."""
+        model, fixed, fit = self._model, self._job.fixed, self._model.terms[self._fit]
+        most = min(DENSE_EXACT_UP_TO, 2 * fit.rows) if fit.is_dense else 0
+        is_plain = model.bounds is None and math.inf not in fixed.values()
+        if model.size > max(EXACT_UP_TO, most) or not is_plain:
+            return None
+        grams = {t.name: t.dense_gram() for t in model.terms if fixed.get(t.name, 1.0)}
+        swept = grams.pop(self._job.swept[0])
+        rest = np.sum([fixed[name] * gram for name, gram in grams.items()], axis=0)
+        if not model.constraints:
+            return Pencil(rest, swept)
+        rows = np.vstack([part.dense() for part in model.constraints])
+        rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
+        free = scipy.linalg.null_space(rows)
+        pencil = Pencil(free.T @ rest @ free, free.T @ swept @ free)
+        pencil.vectors = free @ pencil.vectors
+        return pencil
 
     def _from_structure(self, weights: Weights) -> float | None:
         driver = self._linear.driver
@@ -70,21 +89,13 @@ class Freedom:
 
     @cached_property
     def _from_pencil(self) -> Callable[[float], float] | None:
-        model, fixed = self._model, self._job.fixed
-        if model.size > EXACT_UP_TO or model.bounds is not None or math.inf in fixed.values():
+        pencil, fixed, fit = self.pencil, self._job.fixed, self._model.terms[self._fit]
+        if pencil is None:
             return None
-        grams = {t.name: t.dense_gram() for t in model.terms if fixed.get(t.name, 1.0)}
-        if model.constraints:
-            rows = np.vstack([part.dense() for part in model.constraints])
-            rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
-            free = scipy.linalg.null_space(rows)
-            grams = {name: free.T @ gram @ free for name, gram in grams.items()}
-        swept = grams.pop(self._job.swept[0])
-        rest = np.sum([fixed[name] * gram for name, gram in grams.items()], axis=0)
-        pencil, name = Pencil(rest, swept), model.terms[self._fit].name
-        if len(grams) == 1:
+        if np.count_nonzero(list(fixed.values())) == 1:
             return lambda weight: pencil.freedom(1.0, weight, self._observed)
-        shares = fixed[name] * np.sum(pencil.vectors * (grams[name] @ pencil.vectors), axis=0)
+        images = fit.dense_gram() @ pencil.vectors
+        shares = fixed[fit.name] * np.sum(pencil.vectors * images, axis=0)
         return lambda weight: self._observed - float(np.sum(shares / pencil.spectrum(1.0, weight)))
 
     def _estimate(self, weights: Weights) -> float:
@@ -115,7 +126,8 @@ class Freedom:
         if part.row_weights is not None:
             size = np.where(part.row_weights > 0, part.row_weights, np.inf) ** -0.5
         base = Targets((None,) * len(model.terms), (None,) * len(model.constraints))
-        count = min(MAX_PROBES, math.ceil(PROBED_ROWS / self._observed))
+        entries = model.size + min(part.operator.entries, part.rows * model.size)
+        count = min(MAX_PROBES, math.ceil(PROBED_ENTRIES / entries))
         if model.bounds is not None:
             base, count = self._linear.lowered.targets[0], min(count, 4)
             data = base.terms[self._fit]

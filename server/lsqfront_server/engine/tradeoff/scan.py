@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 
-from lsqfront.solution import Progress, Solution
-from lsqfront.tradeoff.curve import Curve, rest_cost
+from lsqfront.errors import SolveError
+from lsqfront.solution import Progress, Solution, Status
+from lsqfront.tradeoff.curve import STEEP, Curve, rest_cost
+from lsqfront.tradeoff.front import cost_scales
+from lsqfront_server.engine.iterative.budget import iteration_seconds
 from lsqfront_server.engine.model import norm
 from lsqfront_server.engine.products.terms import products_of
 from lsqfront_server.engine.session import Job
@@ -18,93 +23,212 @@ MAX_DECADES = 36
 """On either side: the square of any condition number that float64 can resolve."""
 SATURATED = 0.01
 """A side ends where this share of the change in cost is left."""
-FEW_ITERATIONS = 100
-MAX_ITERATIONS = 1500
-"""A point that takes more ends its side, since the next would take longer still."""
+AMPLIFIED = 20.0
+"""Up the steep arm of an L, x is mostly amplified noise once the swept cost has grown so much."""
+NEAR_LIMIT = 1e5
+"""If the limit at 0 is within this factor of that cost, the rest of the arm is short: it stays."""
+SMALL = 500
+"""Up to this many unknowns, a limit without bounds takes one small factor."""
+FEW_ITERATIONS, MANY_ITERATIONS, MAX_ITERATIONS = 100, 400, 1500
+"""After a point with many, a side goes on only for a rule that needs it; after the most, never."""
+LEAST_SECONDS, ORDINARY_ITERATIONS = 0.5, 200
+"""A far point may always take as long as an ordinary one, since the rest may have been cached."""
+
+LIMITS = {-1: 0.0, +1: math.inf}
 
 
 class Scan:
-    """The points found so far on one curve, by weight, without their x."""
+    """The points found so far on one curve, by weight, without their x.
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    If it `stops_at_limits`, a finite weight that `time_limit` or `max_iterations` cuts short
+    raises `SolveError`.
+    """
+
+    def __init__(self, job: Job, stops_at_limits: bool = False) -> None:
+        self.job, self._stops_at_limits = job, stops_at_limits
+        plain = replace(job.options, null_space=False, standard_errors=False, covariance=None)
+        self._search = replace(job, options=plain) if stops_at_limits else job
         (self.term,) = job.swept
         self.points: dict[float, Solution] = {}
+        self.seconds = 0.0
+        """Spent on all of them together."""
+        self.abandoned: set[float] = set()
+        """The weights that outlasted the `allowance`."""
         with job.session.lock:
             self.centre = _balancing_decade(job)
-            linear = job.linear
-            self.is_costly = (
-                linear is None
-                or linear.model.bounds is not None
-                or linear.sharing(job.options, True).iterates
-            )
-            """Whether points far from the centre, and the limits, may take very long."""
+        self.candidate = self.weight(0)
+        """What a choice settles for if it is cut short."""
 
     @property
     def curve(self) -> Curve:
         return Curve.through(self.points.values(), self.term)
 
     @property
-    def is_still_quick(self) -> bool:
-        """Whether the points so far are plain linear solves that took few iterations."""
+    def is_quick(self) -> bool:
+        """Whether the solved points are plain linear solves that took few iterations."""
         linear = self.job.linear
-        most = max(point.iterations for point in self.points.values())
+        most = max((p.iterations for p in self.points.values() if p.status.ok), default=0)
         return linear is not None and linear.model.bounds is None and most <= FEW_ITERATIONS
 
     @property
-    def limits(self) -> tuple[float, ...]:
-        """Two weights cannot both be infinite."""
-        return (0.0,) if math.inf in self.job.fixed.values() else (0.0, math.inf)
+    def is_small(self) -> bool:
+        return self.job.session.problem.size <= SMALL and self.is_quick
 
-    def finite_weights(self) -> list[float]:
-        return sorted(weight for weight in self.points if 0 < weight < math.inf)
+    @property
+    def is_single_point(self) -> bool:
+        """Whether one x is best for both costs, at every weight."""
+        curve, problem = self.curve, self.job.session.problem
+        if len(curve.weights) < 3:
+            return False
+        return curve.is_single_point(*cost_scales(problem, self.points[self.weight(0)], self.term))
 
-    def visit(self, weight: float, needs_x: bool = False) -> Solution:
-        if needs_x or weight not in self.points:
-            solution = self.job.solve((weight,), needs_x)
-            self.points[weight] = replace(solution, x=None, multipliers={})
-            self.job.progress(Progress("scanning weights", len(self.points)))
-            return solution
-        return self.points[weight]
+    @property
+    def allowance(self) -> float:
+        """The seconds that a far point or a limit may take: as many as all the rest."""
+        linear = self.job.linear
+        if linear is None:
+            return math.inf
+        ordinary = ORDINARY_ITERATIONS * iteration_seconds(linear.model) * linear.lowered.count
+        return max(self.seconds, ordinary, LEAST_SECONDS)
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.seconds += time.monotonic() - began
 
     def weight(self, decades: float) -> float:
         """This many decades above the centre."""
         return float(10.0 ** (self.centre + decades))
 
+    def finite_weights(self) -> list[float]:
+        """Those that were solved, in order."""
+        return sorted(w for w in self.points if 0 < w < math.inf and self.is_solved(w))
+
+    def is_solved(self, weight: float) -> bool:
+        return weight in self.points and self.points[weight].status.ok
+
+    def has_limit(self, direction: int) -> bool:
+        """Two weights cannot both be infinite, and a nonlinear fit has no limits."""
+        is_taken = direction > 0 and math.inf in self.job.fixed.values()
+        return self.job.linear is not None and not is_taken
+
+    def visit(self, weight: float, needs_x: bool = False, is_far: bool = False) -> Solution:
+        if weight in self.points and not needs_x:
+            return self.points[weight]
+        seconds = self.allowance if is_far else math.inf
+        job = self.job if needs_x else self._search
+        is_late = self.points and job.monitor().is_out_of_time
+        with self.timing():
+            solution = (
+                job.unsolved((weight,)) if is_late else job.solve((weight,), needs_x, seconds)
+            )
+        if self.is_at_users_limit(solution):
+            if self._stops_at_limits and 0 < weight < math.inf:
+                raise SolveError(solution)
+        elif is_far and solution.status is Status.LIMIT:
+            self.abandoned.add(weight)
+        self.points[weight] = replace(solution, x=None, multipliers={})
+        self.job.progress(Progress("scanning weights", len(self.points)))
+        return solution
+
+    def is_at_users_limit(self, point: Solution) -> bool:
+        """Whether `time_limit` or `max_iterations` cut this point short."""
+        is_spent = point.iterations >= (self.job.options.max_iterations or math.inf)
+        return point.status is Status.LIMIT and (is_spent or self.job.monitor().is_out_of_time)
+
     def walk(
-        self,
-        direction: int,
-        needs_x: bool = False,
-        stop: Callable[[], bool] | None = None,
-        per_decade: int = 1,
+        self, direction: int, needs_x: bool = False, until: Callable[[], bool] | None = None
     ) -> Iterator[Solution]:
-        """Steps down (-1) or up (+1) until `stop`; by default, until the curve ends."""
-        last = self.visit(self.weight(0))
-        for step in range(1, MAX_DECADES * per_decade + 1):
-            if (step > 1 and not last.status.ok) or last.iterations > MAX_ITERATIONS:
-                return
-            if stop() if stop else self.has_saturated(direction):
-                return
-            last = self.visit(self.weight(direction * step / per_decade), needs_x)
-            yield last
+        """New points down (-1) or up (+1): over the useful range, or as far as a rule needs.
+
+        Half steps keep a point whose iterations grow with 1/√weight cheaper than all before it.
+        """
+        last, decades = self.visit(self.weight(0)), 0.0
+        while abs(decades) < MAX_DECADES and (last.status.ok or not decades):
+            is_halved = until is not None and direction < 0 and not self.is_quick
+            decades += direction / 2 if is_halved or decades % 1 else direction
+            if (weight := self.weight(decades)) not in self.points:
+                most = MAX_ITERATIONS if until else MANY_ITERATIONS
+                if direction < 0 and last.iterations > most and abs(decades) > 1:
+                    return
+                if until() if until else self.has_ended(direction):
+                    return
+                yield self.visit(weight, needs_x, is_far=direction < 0 or not last.status.ok)
+            last = self.points[weight]
+
+    def visit_limits(self, needs_x: bool = False) -> Iterator[Solution]:
+        """Those not yet tried, unless a large problem's curve is not seen to approach them."""
+        for direction, limit in LIMITS.items():
+            is_wanted = direction > 0 or self.is_small or self.has_saturated(direction)
+            if self.has_limit(direction) and limit not in self.points and is_wanted:
+                yield self.visit_limit(direction, needs_x)
+
+    def visit_limit(self, direction: int, needs_x: bool = False) -> Solution:
+        return self.visit(LIMITS[direction], needs_x, is_far=not self.is_small)
+
+    def at_end(self, direction: int, edge: float) -> Solution:
+        """The limit, with its x; if that is out of reach, the weight `edge`, which says so."""
+        limit = LIMITS[direction]
+        is_open = self.has_limit(direction) and (limit not in self.points or self.is_solved(limit))
+        if is_open and not (direction < 0 and self.amplifies_noise()):
+            solution = self.visit(limit, True, not (self.is_small or self.is_solved(limit)))
+            if solution.status.ok:
+                return solution
+        solution = self.visit(edge, needs_x=True)
+        return replace(solution, message=f"{solution.message} {self.omission(direction)}".strip())
+
+    def has_ended(self, direction: int) -> bool:
+        """Whether x would no longer change usefully beyond the points so far."""
+        return self.has_saturated(direction) or (direction < 0 and self.amplifies_noise())
 
     def has_saturated(self, direction: int) -> bool:
         """Whether the cost that grows in this direction has all but reached its limit."""
         marks = {0.0, math.inf, *map(self.weight, range(-MAX_DECADES, MAX_DECADES + 1))}
-        solved = [
-            self.points[w] for w in sorted(marks & {*self.points}) if self.points[w].status.ok
-        ]
-        outward = solved[::direction]
+        outward = [self.points[w] for w in sorted(marks & {*self.points}) if self.is_solved(w)]
+        outward = outward[::direction]
         costs = [p.costs[self.term] if direction < 0 else rest_cost(p, self.term) for p in outward]
         if len(costs) < 2:
-            return not costs
+            return False
         noise = 100 * max(outward[-1].error, outward[-2].error, 1e-14) * max(costs)
-        allowed = SATURATED * (max(costs) - min(costs)) + noise
+        allowed = SATURATED * (max(costs) - min(costs))
         last_step = costs[-1] - costs[-2]
-        if outward[-1].weights[self.term] in (0, math.inf):
-            return last_step <= allowed
+        if self.is_solved(LIMITS[direction]):
+            return last_step <= allowed + noise
+        if direction < 0 and 0.0 in self.points and self.is_quick:
+            allowed /= 1000  # With no limit at 0 this is likely the flat arm of an L, not the end.
         # With no limit to compare with, look for steps that are small and shrinking.
-        return len(costs) > 2 and last_step <= min(10 * allowed, (costs[-2] - costs[-3]) / 5)
+        shrunk = (costs[-2] - costs[-3]) / 5 if len(costs) > 2 else -math.inf
+        return last_step <= min(5 * allowed, shrunk) + noise
+
+    def amplifies_noise(self) -> bool:
+        """Whether the lowest weight lies well up the steep arm of an L, with no end in sight."""
+        lower = [self.points[w] for w in self.finite_weights() if w <= self.weight(0)]
+        costs = [point.costs[self.term] for point in lower]
+        if not lower or (
+            self.is_solved(0.0) and self.points[0.0].costs[self.term] < NEAR_LIMIT * costs[0]
+        ):
+            return False
+        for point, cost in zip(lower, costs, strict=True):
+            if STEEP * point.weights[self.term] * cost > rest_cost(point, self.term):
+                return False
+            if costs[0] > AMPLIFIED * cost:
+                return True
+        return False
+
+    def omission(self, direction: int) -> str:
+        """Says what lies beyond the last solved weight on this side, if anything is missing."""
+        weights, limit = self.finite_weights()[::direction], LIMITS[direction]
+        if not weights:
+            return ""
+        beyond = f"Weights {'above' if direction > 0 else 'below'} {weights[-1]:.3g} are left out"
+        if self.has_saturated(direction):
+            if self.is_solved(limit) or not self.has_limit(direction):
+                return ""
+            return f"The limit at weight {limit:g} is left out: it is out of reach."
+        if direction < 0 and self.amplifies_noise():
+            return f"{beyond}: they fit little better, at a far higher cost of {self.term!r}."
+        return f"{beyond}: they are out of reach, or take longer than all the others together."
 
 
 def _balancing_decade(job: Job) -> int:

@@ -1,53 +1,87 @@
-"""A sweep that picks its own weights: both limits, the range between, then by shape."""
+"""A sweep that picks its own weights: the useful range, its shape, its limits and its knee."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from lsqfront.solution import Solution, Status
 from lsqfront.tradeoff.curve import Curve
-from lsqfront.tradeoff.front import cost_scales
 from lsqfront_server.engine.session import Job
+from lsqfront_server.engine.tradeoff.knee import knee_weights
 from lsqfront_server.engine.tradeoff.scan import Scan
 
-POINTS = 50
-KNEE_POINTS = 6
+POINTS = 46
+"""With the limits and the knee, about 50."""
+LEAST_BY_SHAPE = 16
+"""Even a very wide range keeps some points for its corners."""
 FINEST_RATIO = 1.05
 
 
 def automatic_points(job: Job, needs_x: bool) -> Iterator[Solution]:
-    """Weights are powers of ten and their repeated geometric means, so a rerun repeats them."""
-    scan = Scan(job)
+    """The lowest and highest finite weights come last, to say what is left out beyond them.
+
+    Weights are powers of ten and their repeated geometric means, so a rerun repeats them.
+    """
+    scan, ends = Scan(job), list[Solution]()
+
+    def weight(point: Solution) -> float:
+        return point.weights[scan.term]
+
+    for point in _with_knee(scan, needs_x):
+        if point.status.ok and 0 < weight(point) < math.inf and weight(point) != scan.weight(0):
+            ends = sorted([*ends, point], key=weight)
+            if len(ends) > 2:
+                yield ends.pop(1)
+        elif not _is_out_of_reach(scan, point):
+            yield point
+        if job.monitor().is_out_of_time and not point.status.ok:
+            yield from ends
+            return
+    for direction, end in zip((+1, -1), reversed(ends), strict=False):
+        notes = [scan.omission(side) for side in ((direction,) if len(ends) > 1 else (-1, +1))]
+        yield replace(end, message=" ".join(filter(None, [end.message, *notes])))
+
+
+def outline(scan: Scan, needs_x: bool, points: int = POINTS) -> Iterator[Solution]:
+    """The curve from end to end, in about so many points."""
     first = scan.visit(scan.weight(0), needs_x)
     yield first
     if first.status is Status.INFEASIBLE:
         return
-    for limit in scan.limits if job.linear else ():
-        yield scan.visit(limit, needs_x)
-    scales = cost_scales(job.session.problem, first, scan.term)
-    if len(scan.curve.weights) == 3 and scan.curve.is_single_point(*scales):
-        return
-    yield from scan.walk(+1, needs_x)
-    yield from scan.walk(-1, needs_x)
-    # Even a very wide range keeps some points for its corners.
-    by_shape = max(POINTS - KNEE_POINTS - len(scan.points), POINTS // 3)
-    for pick in [_widest_gap] * by_shape + [_beside_knee] * KNEE_POINTS:
-        if (weight := pick(scan.curve, set(scan.points))) is not None:
+    if scan.is_small:
+        yield from scan.visit_limits(needs_x)
+    # A large problem's limits come after the rest, whose time sets theirs. A limit may show that
+    # the range ended on a plateau, so the walks then resume.
+    for _ in range(2):
+        if scan.is_single_point:
+            return
+        known = len(scan.points)
+        yield from scan.walk(+1, needs_x)
+        yield from scan.walk(-1, needs_x)
+        if len(scan.points) > known:
+            for _ in range(max(points - len(scan.points), LEAST_BY_SHAPE)):
+                if (middle := _widest_gap(scan.curve, set(scan.points))) is not None:
+                    yield scan.visit(middle, needs_x, is_far=True)
+        yield from scan.visit_limits(needs_x)
+
+
+def _with_knee(scan: Scan, needs_x: bool) -> Iterator[Solution]:
+    yield from outline(scan, needs_x)
+    for weight in knee_weights(scan):
+        if weight not in scan.points:
             yield scan.visit(weight, needs_x)
 
 
-def _beside_knee(curve: Curve, visited: set[float]) -> float | None:
-    """The middle of the wider segment beside the knee, which is only as exact as its spacing."""
-    knee, _ = curve.knee()
-    if knee is None:
-        return None
-    place = int(np.searchsorted(curve.weights, knee))
-    below, above = curve.weights[[place - 1, place + 1]]
-    middle = math.sqrt(knee) * math.sqrt(below if knee / below > 1.001 * above / knee else above)
-    return None if middle in visited else middle
+def _is_out_of_reach(scan: Scan, point: Solution) -> bool:
+    """Whether a linear problem's point is unsolved, beyond all that are, by no fault of a limit."""
+    solved, weight = scan.finite_weights(), point.weights[scan.term]
+    is_beyond = bool(solved) and not solved[0] <= weight <= solved[-1]
+    is_excused = scan.job.linear is not None and not scan.is_at_users_limit(point)
+    return not point.status.ok and is_excused and (is_beyond or weight in scan.abandoned)
 
 
 def _widest_gap(curve: Curve, visited: set[float]) -> float | None:

@@ -1,0 +1,163 @@
+"""Searches for the weight at which an estimate of the error of prediction is least."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.errors import SolveError
+from lsqfront.problem import Term
+from lsqfront.solution import Solution, Status
+from lsqfront.tradeoff.front import cost_scales
+from lsqfront_server.engine.model import EPS
+from lsqfront_server.engine.monitor import limit_message
+from lsqfront_server.engine.tradeoff.freedom import Freedom
+from lsqfront_server.engine.tradeoff.minimum import refined_minimum
+from lsqfront_server.engine.tradeoff.scan import LIMITS, MANY_ITERATIONS, Scan
+
+Estimate: TypeAlias = Callable[[Array, float], Array]
+"""Takes mean squared residuals and the residual share of the degrees of freedom. What it returns
+is never below those residuals."""
+
+FLAT, SLOWLY_FALLING = 1e-7, 1e-3
+"""A fall of less than this share a step has ended: where points are quick, and where not."""
+GCV_PRECISION = 5e-3
+"""In the logarithm of the weight."""
+
+
+def cross_validation(residuals: Array, share: float) -> Array:
+    """Golub, Heath and Wahba, Technometrics 21, 1979."""
+    return residuals / share**2
+
+
+class Risk:
+    """An `Estimate` along one curve: for all right-hand sides together, or for each."""
+
+    def __init__(
+        self, scan: Scan, fit: str, freedom: Freedom, estimate: Estimate, per_column: bool = False
+    ) -> None:
+        assert scan.job.linear is not None
+        self._scan, self._fit, self._freedom, self._estimate = scan, fit, freedom, estimate
+        self._problem, self._per_column = scan.job.linear.problem, per_column
+        self._at_zero = cost_scales(self._problem, scan.points[scan.weight(0)], fit)[1]
+        self._values: dict[float, Array] = {}
+        self.residuals: dict[float, Array] = {}
+        self.shares: dict[float, float] = {}
+
+    def at(self, weight: float) -> Array:
+        """Infinite where the point is not solved, or too closely fitted to judge."""
+        if weight not in self._values:
+            self._values[weight] = self._evaluate(weight)
+            self._scan.candidate = min(self._values, key=lambda w: self._values[w].sum())
+        return self._values[weight]
+
+    def bracket(self) -> list[float]:
+        """Walks out until each minimum is passed. Returns the weights that could be judged."""
+        scan = self._scan
+        for direction in (+1, -1):
+            for point in scan.walk(direction, self._per_column, lambda d=direction: self._ends(d)):  # type: ignore[misc]
+                self._judge(point)
+        return [weight for weight in scan.finite_weights() if np.isfinite(self.at(weight)).all()]
+
+    def minimum(self, precision: float) -> tuple[float | None, int]:
+        """The best weight, or None; and -1 or +1 if the estimate only falls that way, else 0."""
+        if not (grid := self.bracket()):
+            return None, -1
+
+        def total(weight: float) -> float:
+            return float(self.at(weight).sum())
+
+        if self._scan.is_quick:  # A second minimum may hide between two decades.
+            least = min(map(total, grid))
+            near = [k for k, weight in enumerate(grid) if total(weight) <= 1.1 * least]
+            pairs = zip(
+                grid[max(near[0] - 1, 0) : near[-1] + 1], grid[max(near[0], 1) :], strict=False
+            )
+            grid = sorted(grid + [math.sqrt(low) * math.sqrt(high) for low, high in pairs])
+        weight = refined_minimum(total, grid, precision)
+        for direction in LIMITS:
+            if total(edge := grid[::direction][-1]) <= (1 + FLAT) * total(weight):
+                return edge, direction
+        return weight, 0
+
+    def _ends(self, direction: int) -> bool:
+        scan = self._scan
+        weights = scan.finite_weights()[::direction]
+        if len(weights) < 2:
+            return False
+        last, before = self.at(weights[-1]), self.at(weights[-2])
+        if not np.isfinite(last).all() and (direction < 0 and np.isfinite(before).all()):
+            return True
+        least = np.min([self.at(weight) for weight in weights], axis=0)
+        if direction > 0 and (self.residuals[weights[-1]] >= least).all():
+            return True  # Residuals only grow from here.
+        is_slow = scan.points[weights[-1]].iterations > MANY_ITERATIONS
+        if is_slow and scan.has_saturated(direction):
+            return True
+        if (last < (1 - (FLAT if scan.is_quick else SLOWLY_FALLING)) * before).any():
+            return False
+        return scan.has_ended(direction) or (direction < 0 and not scan.is_quick)
+
+    def _judge(self, point: Solution) -> None:
+        if point.x is not None:
+            self.residuals[point.weights[self._scan.term]] = self._mean_squares(point)
+
+    def _evaluate(self, weight: float) -> Array:
+        scan = self._scan
+        point = scan.visit(weight, self._per_column and weight not in self.residuals)
+        self._judge(point)
+        if weight not in self.residuals:
+            self.residuals[weight] = self._mean_squares(point)
+        residuals = self.residuals[weight]
+        # A residual near the error in x is noise, and so is an estimate made from it.
+        floor = max(100 * point.error, 4 * EPS) ** 2 * self._at_zero
+        if not point.status.ok or not point.costs[self._fit] > floor:
+            return np.full(residuals.shape, math.inf)
+        monitor = scan.job.monitor(scan.allowance)
+        with scan.timing(), monitor.watching():
+            share = self.shares[weight] = self._freedom.share(weight)
+        if not share > 0:
+            stopped = replace(point, status=Status.LIMIT, iterations=monitor.iterations)
+            if monitor.limit and scan.is_at_users_limit(stopped):
+                raise SolveError(replace(stopped, message=limit_message(monitor.limit)))
+            return np.full(residuals.shape, math.inf)
+        return self._estimate(residuals, share)
+
+    def _mean_squares(self, point: Solution) -> Array:
+        term, columns = self._problem.terms[self._fit], self._problem.columns or 1
+        if not self._per_column:
+            return np.array([point.costs[self._fit] / term.observed_rows / columns])
+        if point.x is None:
+            return np.full(columns, math.nan)
+        return column_costs(term, point.x.reshape(-1, columns)) / term.observed_rows
+
+
+def column_costs(term: Term, x: Array) -> Array:
+    """The term's cost for each right-hand side."""
+    misfits = np.stack([term.A.apply(column) for column in np.ascontiguousarray(x.T)], axis=1)
+    if term.b is not None:
+        misfits = misfits - term.b.reshape(len(misfits), -1)
+    squares = np.abs(misfits) ** 2
+    return np.asarray(
+        squares.sum(axis=0) if term.row_weights is None else term.row_weights @ squares
+    )
+
+
+def cross_validate(scan: Scan, fit: str, seed: int) -> Solution:
+    with Freedom(scan.job, fit, seed) as freedom:
+        risk = Risk(scan, fit, freedom, cross_validation)
+        weight, direction = risk.minimum(GCV_PRECISION)
+        if weight is None:
+            message = "GCV is undefined here: every weight fits the data to rounding level."
+            return replace(scan.at_end(-1, scan.weight(0)), message=message)
+        score = float(risk.at(weight)[0])
+    if not direction:
+        return replace(scan.visit(weight, needs_x=True), score=score)
+    solution = scan.at_end(direction, weight)
+    message = f"GCV has no interior minimum: it falls as the weight tends to {LIMITS[direction]:g}."
+    return replace(solution, score=score, message=f"{message} {solution.message}".strip())
