@@ -14,9 +14,11 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.chain import Chain
+from lsqfront_server.engine.estimates import ROUNDING, cost_errors, term_scales
 from lsqfront_server.engine.method import Answer, Goal, Unsuited
 from lsqfront_server.engine.model import EPS, Part
 from lsqfront_server.engine.planner import SMALL
+from lsqfront_server.engine.refinement import sought_error
 from lsqfront_server.engine.weights import Weights
 
 MANY_COLUMNS = 8
@@ -78,8 +80,18 @@ class Columns:
             is_polished = (_squares(step.T) <= POLISHED**2 * _squares(mixed.T)).all()
             if error <= goal.tol and (is_polished or not goal.polish):
                 costs = np.array([term.costs(x) for term in self._terms])
-                return Answer(x, max(error, EPS), costs, iterations=refinements)
+                answer = Answer(x, max(error, EPS), costs, iterations=refinements)
+                if self._has_right_costs(answer, Weights(tuple(weights)), goal):
+                    return answer
         raise Unsuited("the columns miss their check")
+
+    def _has_right_costs(self, answer: Answer, weights: Weights, goal: Goal) -> bool:
+        """Those of all the columns together, which is how they are reported."""
+        model, costs = self._chain.model, np.asarray(answer.costs).sum(axis=1)
+        scales = term_scales(model, np.asarray(answer.x))
+        errors = cost_errors(model, weights, costs, answer.error * scales)
+        is_met = (np.sqrt(costs) <= ROUNDING * scales) & (np.count_nonzero(weights.values) == 1)
+        return bool((is_met | (errors <= sought_error(model, goal.tol))).all())
 
 
 class _Term:

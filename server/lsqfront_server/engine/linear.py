@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
-from itertools import zip_longest
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -15,10 +11,9 @@ from lsqfront.errors import ProblemError
 from lsqfront.problem import Block, Problem
 from lsqfront.requests import Options
 from lsqfront.solution import Solution, Status
-from lsqfront_server.engine.columns import MANY_COLUMNS, Columns
-from lsqfront_server.engine.driver import Driver
 from lsqfront_server.engine.lowering import Lowered
 from lsqfront_server.engine.method import Answer, Goal, Sharing
+from lsqfront_server.engine.sides import RightHandSides
 from lsqfront_server.engine.weights import Weights
 
 ROWS_NAMED = 10
@@ -36,7 +31,8 @@ class LinearSession:
         self.problem = problem
         self.lowered = Lowered(problem, memory_bytes)
         self.model = self.lowered.model
-        self.driver = Driver(self.model)
+        self._sides = RightHandSides(self.lowered)
+        self.driver = self._sides.driver
         columns = problem.columns
         self._blocks = {
             name: Block(block.start * columns, (*block.shape, columns)) if columns else block
@@ -48,8 +44,7 @@ class LinearSession:
         # Matrices are counted four times: as given, transposed, and their Gram matrix.
         stored = sum(48 * part.matrix.nnz for part in self.model.parts if "matrix" in vars(part))
         dense = sum(8 * part.operator.entries for part in self.model.parts if part.is_dense)
-        targets = sum(2 * b.nbytes for b in self.lowered.sides if b is not None)
-        return int(stored + dense + targets + self.driver.nbytes)
+        return int(stored + dense + self._sides.nbytes)
 
     def weights(self, named: Mapping[str, float], swept: Collection[str] = ()) -> Weights:
         """The weights in the model's order. A swept weight of 0 is the limit from above."""
@@ -71,10 +66,9 @@ class LinearSession:
         many: bool = False,
     ) -> Solution:
         weights, goal = self.weights(named, swept), Goal(options.tol, None, needs_x, not swept)
-        answer = None
-        if self.lowered.count >= MANY_COLUMNS:
-            answer = self._columns.solve(weights, goal, many, options.method)
-        answer = answer or self._one_by_one(weights, goal, many, options)
+        x0 = None if options.x0 is None else options.x0.reshape(self.problem.size, -1)
+        starts = self.lowered.as_columns(x0)
+        answer = self._sides.solve(weights, goal, many, options.method, starts)
         solution = self._solution(named, answer, goal)
         if options.wants_statistics and solution.status.ok:
             from lsqfront_server.engine.uncertainty import with_statistics
@@ -83,36 +77,6 @@ class LinearSession:
             costs = finite @ np.asarray(answer.costs)
             return with_statistics(solution, self.lowered, weights, costs, options)
         return solution
-
-    @cached_property
-    def _columns(self) -> Columns:
-        return Columns(self.driver, self.lowered.sides)
-
-    def _one_by_one(self, weights: Weights, goal: Goal, many: bool, options: Options) -> Answer:
-        """The worst right-hand side's answer, with a column for each in its arrays."""
-        lowered, model = self.lowered, self.model
-        x0 = None if options.x0 is None else options.x0.reshape(self.problem.size, -1)
-        answers = []
-        for targets, start in zip(
-            lowered.targets, lowered.split(lowered.as_columns(x0)), strict=True
-        ):
-            own = goal if start is None else replace(goal, start=start)
-            answer = self.driver.solve(weights, targets, own, many, options.method)
-            if answer.costs is None:
-                unknown = np.full(len(model.terms), math.nan)
-                answer.costs = unknown if answer.x is None else model.costs(targets, answer.x)
-            answers.append(answer)
-        worst = max(
-            answers, key=lambda a: (a.conflicts is not None, not a.error <= goal.tol, a.error)
-        )
-        multipliers = zip_longest(*(answer.multipliers for answer in answers))
-        return replace(
-            worst,
-            x=_side_by_side([answer.x for answer in answers]) if goal.needs_x else None,
-            costs=_side_by_side([answer.costs for answer in answers]),
-            multipliers=tuple(map(_side_by_side, multipliers)) if goal.needs_x else (),
-            iterations=sum(answer.iterations for answer in answers),
-        )
 
     def _solution(self, named: Mapping[str, float], answer: Answer, goal: Goal) -> Solution:
         problem, lowered = self.problem, self.lowered
@@ -141,13 +105,6 @@ class LinearSession:
             rank=None if answer.rank is None else int(answer.rank) // lowered.width,
             iterations=int(answer.iterations),
         )
-
-
-def _side_by_side(vectors: Sequence[Array | None]) -> Array | None:
-    present = [vector for vector in vectors if vector is not None]
-    if len(present) < len(vectors):
-        return None
-    return np.asarray(present[0])[:, None] if len(present) == 1 else np.stack(present, axis=1)
 
 
 def _status(answer: Answer, tol: float) -> Status:

@@ -13,6 +13,8 @@ from lsqfront.arrays import Array
 from lsqfront.ops import External, Matrix, Operator
 from lsqfront.problem import Problem
 from lsqfront_server.engine.model import Model, Part, Targets
+from lsqfront_server.engine.offset import find_offset
+from lsqfront_server.engine.shifting import shifted_model
 
 
 class Lowered:
@@ -20,6 +22,9 @@ class Lowered:
 
     Complex data on real operators is two right-hand sides. Complex operators act on a real
     vector of twice the length, which holds each real part beside its imaginary part.
+
+    `model` and `targets` state the problem in x − x₀, where x₀ is the data's `offset` or else
+    zero. `given_model` and `given_targets` state it in x.
     """
 
     def __init__(self, problem: Problem, memory_bytes: int) -> None:
@@ -31,7 +36,7 @@ class Lowered:
         self.width = 2 if any(operator.is_complex for operator in operators) else 1
         """How many of the model's rows and unknowns stand for one of the problem's."""
         bounds = problem.bounds
-        self.model = Model(
+        self.given_model = model = Model(
             size=self.width * problem.size,
             terms=tuple(self._part(name, t.A, t.row_weights, True) for name, t in terms.items()),
             constraints=tuple(
@@ -45,15 +50,24 @@ class Lowered:
             memory_bytes=memory_bytes,
         )
         self.count = (self._columns or 1) * (2 if self._is_complex and self.width == 1 else 1)
-        self.sides = [self.as_columns(term.b) for term in terms.values()]
-        """Each term's b, with a real column for each target."""
-        self._limits = [self.as_columns(constraint.d) for constraint in constraints.values()]
+        given = [term.b for term in terms.values()] + [c.d for c in constraints.values()]
+        self.given_sides = [self.as_columns(values) for values in given]
+        """Each term's b and then each constraint's d, with a real column for each target."""
+        self.offset = offset = find_offset(model, self.given_sides)
+        self.model = model if offset is None else shifted_model(model, offset.origin[:, 0])
+        self.sides = self.given_sides if offset is None else offset.sides
 
     @cached_property
     def targets(self) -> list[Targets]:
-        sides, limits = map(self.split, self.sides), map(self.split, self._limits)
-        terms = len(self.sides)
-        return [Targets(each[:terms], each[terms:]) for each in zip(*sides, *limits, strict=True)]
+        return self.given_targets if self.offset is None else self.as_targets(self.sides)
+
+    @cached_property
+    def given_targets(self) -> list[Targets]:
+        return self.as_targets(self.given_sides)
+
+    def as_targets(self, sides: Sequence[Array | None]) -> list[Targets]:
+        terms, columns = len(self.model.terms), zip(*map(self.split, sides), strict=True)
+        return [Targets(each[:terms], each[terms:]) for each in columns]
 
     def as_columns(self, values: Array | None) -> Array | None:
         """A vector, or a column for each right-hand side, as a real column for each target."""

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront.ops import Diagonal, Identity, Matrix, Operator, Scaled
+from lsqfront.ops import Diagonal, Differences, Identity, Matrix, Operator, Scaled
 from lsqfront.ops.convolution import Convolution
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
@@ -63,6 +63,24 @@ class Products:
         """What AᵀWA is of coreᵀcore, were the row weights all equal to their mean."""
         weights = self.part.row_weights
         return self.factor**2 * (1.0 if weights is None else float(weights.mean()))
+
+    @cached_property
+    @may_overflow
+    def gain(self) -> float:
+        """About ‖√W Av‖ / ‖v‖ for a random v."""
+        core, weights = self.core, self.part.row_weights
+        rows, size = core.shape
+        if isinstance(core, Identity | GridDifferences):
+            length = math.sqrt(core.entries)
+        elif isinstance(core, Differences):
+            stencils = core.stencils()[: 1 if core.positions is None else None]
+            length = norm(stencils.ravel()) * math.sqrt(rows / max(len(stencils), 1))
+        elif isinstance(core, Matrix) and weights is None:
+            length = norm(core.values.ravel() if core.is_dense else core.values.data)
+        else:
+            return self.misfit_norm(np.random.default_rng(0).normal(0, size**-0.5, size), None)
+        share = 1.0 if weights is None or not rows else float(weights.mean())
+        return abs(self.factor) * length * math.sqrt(share / size)
 
     @may_overflow
     def add_gradient(
@@ -200,8 +218,16 @@ _SHARED: WeakKeyDictionary[Model, list[Products]] = WeakKeyDictionary()
 
 def products_of(model: Model) -> list[Products]:
     """One for each term, shared by all who work on the model, so that set-up is done once."""
+    return _shared(model)[: len(model.terms)]
+
+
+def constraint_products_of(model: Model) -> list[Products]:
+    return _shared(model)[len(model.terms) :]
+
+
+def _shared(model: Model) -> list[Products]:
     if model not in _SHARED:
-        _SHARED[model] = [Products(part) for part in model.terms]
+        _SHARED[model] = [Products(part) for part in model.parts]
     return _SHARED[model]
 
 
