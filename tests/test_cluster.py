@@ -15,6 +15,7 @@ from stress.metrics import Metrics
 from tests.dask_cluster import DaskCluster, until
 from tests.test_service_calls import shrinkage
 from tests.test_service_faults import LARGE, WEIGHTS, B, assert_each_point_once, worker_held
+from tests.test_service_limits import assert_no_time_is_regained
 
 pytest.importorskip("distributed")
 
@@ -82,6 +83,11 @@ def test_a_split_grid_keeps_repeated_weights(client):
         seen.append((fit := point.weights["fit"], size := point.weights["size"]))
         np.testing.assert_allclose(point.x, B[:2000] * fit / (fit + size), rtol=1e-7)
     assert sorted(seen) == sorted((fit, size) for fit in axes["fit"] for size in axes["size"])
+
+
+@pytest.mark.filterwarnings("ignore::lsqfront.errors.SweepWarning")
+def test_the_ranges_of_a_sweep_share_one_time_limit(client):
+    assert_no_time_is_regained(client, lambda: client.solve(LARGE))
 
 
 def test_a_multistart_is_merged_from_both_workers(client):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import random
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -125,16 +126,24 @@ class Conversation:
         self._delivered: list[list[float]] = []
         self._troubled_since: dict[grpc.StatusCode, float] = {}
         self._uploads = 0
+        self._began: float | None = None
+        """When the first call that a server may have worked on was made."""
+        self._may_have_run = False
 
     def call_options(self) -> dict[str, Any]:
         left = None if self._deadline is None else self._deadline - time.monotonic()
         return {"timeout": left, "metadata": self._session.endpoint.metadata}
 
     def opening(self) -> bytes:
-        """The request, less any points that have come already."""
+        """The request, less any points that have come already and the time that they took."""
         if self._session.closed:
             raise ConnectionError("The solver is closed.")
-        request = self._request
+        request, now = self._request, time.monotonic()
+        if self._began is None:
+            self._began = now
+        elif (limit := request.options.time_limit) is not None:
+            left = max(limit - (now - self._began), sys.float_info.min)
+            request = replace(request, options=replace(request.options, time_limit=left))
         if self._delivered and isinstance(request, SweepRequest):
             before = [] if request.delivered is None else request.delivered.tolist()
             request = replace(request, delivered=before + self._delivered)
@@ -165,7 +174,7 @@ class Conversation:
 
     def hear(self, reply: bytes) -> Solution | Evaluate | None:
         """Takes in one reply. An `Evaluate` needs an `answer`."""
-        self._session.has_answered = True
+        self._session.has_answered = self._may_have_run = True
         self.needs_upload = False
         response: Any
         if self.in_one_response:
@@ -202,6 +211,10 @@ class Conversation:
     def recover(self, error: Any) -> float:
         """The seconds to wait before trying again. Raises where that is of no use."""
         code, now = error.code(), time.monotonic()
+        if _ERRORS.get(code) is ConnectionError and self._session.has_answered:
+            self._may_have_run = True
+        if not self._may_have_run:
+            self._began = None  # It was turned away, or the server has yet to start.
         if code == grpc.StatusCode.NOT_FOUND and self._uploads < MAX_UPLOADS:
             self._session.has_answered = self.needs_upload = True
             self._uploads += 1

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from lsqfront.errors import ProblemError
 from lsqfront_server.engine import planner
-from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
+from lsqfront_server.engine.method import Answer, Goal, Method, Postponed, System, Unsuited
 from lsqfront_server.engine.model import Model, Targets, dot
 from lsqfront_server.engine.monitor import LimitReached, current, limit_message
 from lsqfront_server.engine.weights import Weights
@@ -25,6 +26,7 @@ class Chain:
         self._plans: dict[tuple[bool, str | None], list[str]] = {}
         self._methods: dict[str, Method | str] = {}
         self._latest: dict[Method, tuple[Weights, System | str]] = {}
+        self._used: set[Method] = set()
 
     def methods(
         self, many: bool = False, forced: str | None = None
@@ -51,6 +53,7 @@ class Chain:
 
     def system(self, method: Method, weights: Weights) -> System:
         monitor = current()
+        self._used.add(method)
         if method not in self._latest or self._latest[method][0] != weights:
             self._latest.pop(method, None)  # Two factors need not fit at once.
             try:
@@ -79,30 +82,27 @@ class Chain:
         At a limit, a solve that is nested in another raises `LimitReached` with that answer.
         """
         best = Answer(None, math.inf, method=forced or "none")
-        reasons, monitor = [], current()
+        reasons, monitor = {}, current()
         goal = replace(goal, is_forced=True) if forced else goal
         with monitor.interruptible(), suppress(LimitReached):
-            for name, method in self.methods(many, forced):
-                try:
-                    answer = self._counted_attempt(method, weights, targets, goal)
-                except (Unsuited, MemoryError) as refusal:
-                    reasons.append(f"{name} declined ({refusal})")
-                    monitor.check()
-                    continue
-                answer.method = name
-                if answer.conflicts is not None or answer.error <= goal.tol:
-                    return answer
-                detail = f" ({answer.message})" if answer.message else ""
-                reasons.append(f"{name} reached {answer.error:.1e}{detail}")
-                if best.x is None or answer.error < best.error:
-                    best = answer
+            for name, answer in self._outcomes(weights, targets, goal, many, forced):
+                if isinstance(answer, Exception):
+                    reasons[name] = f"{name} declined ({answer})"
+                else:
+                    answer.method = name
+                    if answer.conflicts is not None or answer.error <= goal.tol:
+                        return answer
+                    detail = f" ({answer.message})" if answer.message else ""
+                    reasons[name] = f"{name} reached {answer.error:.1e}{detail}"
+                    if best.x is None or answer.error < best.error:
+                        best = answer
                 monitor.check()
         if monitor.limit:
             best = self._unfinished(best, targets, goal, monitor.limit)
             if monitor.depth:
                 raise LimitReached(best)
             return best
-        tried = "; ".join(reasons) or "no method fits in memory"
+        tried = "; ".join(reasons.values()) or "no method fits in memory"
         best.message = f"The error estimate is not within tol = {goal.tol:.1e}: {tried}."
         return best
 
@@ -129,27 +129,50 @@ class Chain:
         if name not in self._methods:
             try:
                 self._methods[name] = planner.build(name, self.model)
-            except (Unsuited, MemoryError) as refusal:
+            except Unsuited as refusal:
                 self._methods[name] = str(refusal)
+            except MemoryError as shortage:  # It may pass, so it is not remembered.
+                return str(shortage)
         return self._methods[name]
 
     def _systems(self) -> set[System]:
         return {system for _, system in self._latest.values() if isinstance(system, System)}
 
-    def _counted_attempt(
-        self, method: Method, weights: Weights, targets: Targets, goal: Goal
-    ) -> Answer:
-        monitor = current()
+    def _outcomes(
+        self, weights: Weights, targets: Targets, goal: Goal, many: bool, forced: str | None
+    ) -> Iterator[tuple[str, Answer | Exception]]:
+        """Each method's answer or refusal; then those that a new, forced method might better."""
+        again = []
+        for name, method in self.methods(many, forced):
+            is_swayed = method.remembers and method in self._used
+            outcome = self._outcome(name, partial(self._attempt, method, weights, targets, goal))
+            is_spent = isinstance(outcome, Answer) and outcome.out_of_iterations
+            if isinstance(outcome, Postponed) or (is_swayed and not is_spent):
+                again.append(name)
+            yield name, outcome
+
+        def afresh(name: str) -> Answer:
+            system = planner.build(name, self.model).at(weights)
+            return system.solve(targets, replace(goal, is_forced=True))
+
+        for name in again:
+            current().announce(name)
+            yield name, self._outcome(name, partial(afresh, name))
+
+    def _outcome(self, name: str, attempt: Callable[[], Answer]) -> Answer | Exception:
+        monitor, is_whole = current(), False
         before = monitor.iterations
         try:
-            answer = self._attempt(method, weights, targets, goal)
-        except Unsuited:
-            raise
-        except BaseException as interruption:
-            self._latest.pop(method, None)  # It may have been building a part of itself.
-            if not isinstance(interruption, LimitReached):
-                raise
+            answer = attempt()
+            is_whole = not monitor.limit
+        except (Unsuited, MemoryError) as refusal:
+            is_whole = isinstance(refusal, Unsuited)
+            return refusal.with_traceback(None)  # Its frames may hold a factor.
+        except LimitReached:
             answer = Answer(None, math.inf)
+        finally:
+            if not is_whole and isinstance(method := self._methods.get(name), Method):
+                self._latest.pop(method, None)  # It may have been building a part of itself.
         answer.iterations = monitor.iterations - before or answer.iterations
         return answer
 

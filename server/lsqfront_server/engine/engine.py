@@ -34,10 +34,13 @@ class Engine:
         self._lock = threading.Lock()
 
     def run(
-        self, request: Request, progress: Callable[[Progress], None] | None = None
+        self,
+        request: Request,
+        progress: Callable[[Progress], None] | None = None,
+        spent: float = 0.0,
     ) -> Generator[Solution, None, None]:
-        """Yields each solution when it is ready."""
-        began = time.monotonic()
+        """Yields each solution when it is ready. `spent` seconds of `time_limit` are gone."""
+        began = time.monotonic() - spent
         with self._lock:
             session, _ = self._cache.get(request.problem, (None, 0))
             if session is None and request.problem.size >= TRIMS_CACHE_FROM:

@@ -16,6 +16,10 @@ class Unsuited(Exception):  # noqa: N818 - a method declining is no error
     """This method cannot serve this model or these weights. The message says why."""
 
 
+class Postponed(Unsuited):
+    """Another method is likely to be quicker. If all others fail, this one is forced after all."""
+
+
 class Sharing(enum.Enum):
     """How the points of a sweep share their work."""
 
@@ -66,6 +70,7 @@ class Answer:
     rank: int | None = None
     iterations: int = 0
     out_of_iterations: bool = False
+    """A limit stopped it: the request's time or iterations, or the method's own patience."""
     message: str = ""
     method: str = ""
     """Filled in by the driver."""
@@ -124,6 +129,11 @@ class Method(ABC):
     sharing = Sharing.NONE
     takes_columns = False
     """Whether its systems have `solve_columns`, which serves many right-hand sides at once."""
+    remembers = False
+    """Whether earlier solves sway how it goes about one, by their starts, probes or failures.
+
+    If so, and no method succeeds, it is tried again without them.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model = model

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import scipy.linalg
@@ -24,6 +25,7 @@ from lsqfront_server.engine.methods.dense import Dense
 from lsqfront_server.engine.methods.kkt import Planning
 from lsqfront_server.engine.methods.qr import SparseQR
 from lsqfront_server.engine.model import Model
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.weights import Weights
 
 DENSE_UP_TO = 1000
@@ -72,6 +74,8 @@ def _covariance(model: Model, weights: Weights, pairs: Array) -> tuple[Array, in
     entries = np.zeros(len(pairs))
     width = int(np.clip(4e6 // model.size, 1, 256))
     for start in range(0, columns.size, width):
+        if start:
+            current().check()
         chosen = columns[start : start + width]
         units = np.zeros((model.size, chosen.size))
         units[chosen, np.arange(chosen.size)] = 1.0
@@ -92,12 +96,19 @@ def _inverse(model: Model, weights: Weights) -> tuple[Callable[[Array], Array], 
     null = _null_space(rounds)
 
     def inverse(columns: Array) -> Array:
-        answers = [
-            rounds.respond(column, _GOAL) for column in (columns - null @ (null.T @ columns)).T
-        ]
-        return np.column_stack([np.asarray(answer.x) for answer in answers])
+        seen = columns - null @ (null.T @ columns)
+        return _each(lambda column: np.asarray(rounds.respond(column, _GOAL).x), seen.T)
 
     return inverse, model.size - null.shape[1]
+
+
+def _each(solve: Callable[[Array], Array], vectors: Array) -> Array:
+    """A column for each vector, unless the time runs out."""
+    columns = []
+    for vector in vectors:
+        current().check()
+        columns.append(solve(vector))
+    return np.column_stack(columns)
 
 
 def _rounds(model: Model, weights: Weights) -> Rounds:
@@ -129,7 +140,7 @@ def _null_space(rounds: Rounds) -> Array:
             raise ProblemError("A basis of the null space would not fit in memory.")
         if isinstance(last.solver, LeastNorm):
             return last.solver.null_space()
-        block = np.column_stack([rounds.project(random(model.size), _GOAL) for _ in range(width)])
+        block = _each(partial(rounds.project, goal=_GOAL), random((width, model.size)))
         for _ in range(2):
             block -= basis @ (basis.T @ block)
         directions, lengths, _ = scipy.linalg.svd(block, full_matrices=False)

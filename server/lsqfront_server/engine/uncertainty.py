@@ -9,9 +9,10 @@ import scipy.linalg
 
 from lsqfront.arrays import Array
 from lsqfront.requests import Options
-from lsqfront.solution import Solution
+from lsqfront.solution import Solution, Status
 from lsqfront_server.engine import statistics
 from lsqfront_server.engine.lowering import Lowered
+from lsqfront_server.engine.monitor import LimitReached, current
 from lsqfront_server.engine.weights import Weights
 
 
@@ -19,6 +20,17 @@ def with_statistics(
     solution: Solution, lowered: Lowered, weights: Weights, costs: Array, options: Options
 ) -> Solution:
     """`costs` holds the weighted cost of each of the lowered right-hand sides."""
+    try:
+        with current().interruptible():
+            return _added(solution, lowered, weights, costs, options)
+    except LimitReached:
+        message = "x is within tol, but time_limit left too little time for its statistics."
+        return replace(solution, status=Status.LIMIT, message=message)
+
+
+def _added(
+    solution: Solution, lowered: Lowered, weights: Weights, costs: Array, options: Options
+) -> Solution:
     model, is_doubled = lowered.model, lowered.width == 2
     if options.null_space:
         basis = statistics.null_space(model, weights)

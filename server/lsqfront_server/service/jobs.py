@@ -64,6 +64,8 @@ class Job:
     """A share of a multistart: the first start, and how many."""
     part: tuple[int, int] | None = None
     """A range of a sweep's sorted points: which one, and of how many."""
+    spent: float = 0.0
+    """The seconds since the request first had a worker, which count against its `time_limit`."""
 
 
 class WorkerLostError(Exception):

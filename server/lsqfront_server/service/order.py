@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,8 @@ class Order:
     """Its uploads, by handle."""
     replies: AsyncIterator[bytes] | None
     """The rest of an Exchange stream."""
+    began: float = math.inf
+    """When any part of it first had a worker, on the clock of `time.monotonic`."""
 
     @classmethod
     def of(

@@ -46,13 +46,13 @@ class Run:
         self._woken = asyncio.Event()
 
     def remainder(self) -> Job:
-        if not self._delivered:
-            return self._job
-        return replace(self._job, delivered=tuple(self._delivered))
+        spent = max(time.monotonic() - self.order.began, 0.0)
+        return replace(self._job, delivered=tuple(self._delivered), spent=spent)
 
     async def relay(self, worker: Worker) -> Frame:
         """Passes on one attempt's frames, and returns its final one."""
         self._worker, self._began, self._first_solved = worker, time.monotonic(), math.inf
+        self.order.began = min(self.order.began, self._began)
         self._outbox.stage = "working"
         between_points = False
         chunks: list[Frame] = []

@@ -62,7 +62,7 @@ class Runner:
         message = MESSAGES[f"{job.method}Request"].FromString(job.request)
         client = _Client(link, message.delivery, self._limits)
         request = _share(self._decoded(job, message, client), job)
-        with closing(self.engine.run(request, client.report)) as solutions:
+        with closing(self.engine.run(request, client.report, job.spent)) as solutions:
             if not isinstance(request, SweepRequest):
                 (solution,) = solutions
                 return [*client.frames(Kind.SOLUTION, solution), (Kind.DONE, [])]

@@ -32,6 +32,8 @@ REMEMBERED = 16
 class BoundedMethod(Method):
     """A method for bounds, which has only to say how it finds the optimum of one round."""
 
+    remembers = True
+
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         if model.bounds is None:

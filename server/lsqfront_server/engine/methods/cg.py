@@ -30,7 +30,7 @@ from lsqfront_server.engine.iterative.flattened import Flattened, flat_direction
 from lsqfront_server.engine.iterative.fourier import Fourier, grid_of
 from lsqfront_server.engine.iterative.preconditioning import Algebraic, Preconditioner
 from lsqfront_server.engine.iterative.probes import Probes
-from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
+from lsqfront_server.engine.method import Answer, Goal, Method, Postponed, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
 from lsqfront_server.engine.monitor import LimitReached, current
 from lsqfront_server.engine.products.terms import (
@@ -53,6 +53,7 @@ USEFUL_FLOOR = 0.003
 
 class ConjugateGradients(Method):
     sharing = Sharing.STARTS
+    remembers = True
 
     @may_overflow
     def __init__(self, model: Model) -> None:
@@ -200,7 +201,7 @@ class _Iterated(System):
         is_sweep = not goal.polish
         trial = math.inf if goal.is_forced else budget.trial_iterations(self._model, is_sweep)
         if not trial:
-            raise Unsuited("a factor is quicker")
+            raise Postponed("a factor is quicker")
         limit = int(min(trial, self._limit))
         for inverse in self._method.preconditioners.at(self._weights):
             self._inverse: Preconditioner = inverse
@@ -214,7 +215,8 @@ class _Iterated(System):
             self._smallest = smallest
             if self._smallest:
                 return
-        raise Unsuited(f"x is not unique, or {limit} iterations are too few to find it")
+        refusal = Postponed if limit < self._limit else Unsuited
+        raise refusal(f"x is not unique, or {limit} iterations are too few to find it")
 
     def _draft(self, start: Array, targets: Targets, tol: float, limit: int) -> Array:
         """Stops by its own Ritz values, which are too large if an eigenvalue is hidden."""

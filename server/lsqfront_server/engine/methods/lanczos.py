@@ -13,18 +13,19 @@ where eᵀRe ≤ ‖ρ‖²‖R‖/σ² for the least singular value σ of indep
 from __future__ import annotations
 
 import math
-from functools import cached_property
-from weakref import WeakKeyDictionary
+from functools import cached_property, partial
 
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix, Rays
 from lsqfront_server.engine.iterative.budget import require_room, traced_bytes
+from lsqfront_server.engine.iterative.drafts import by_products, drafted_first
+from lsqfront_server.engine.iterative.dual import DualOperator
+from lsqfront_server.engine.iterative.feasible import FeasibleSet
 from lsqfront_server.engine.iterative.krylov_space import KrylovSpace
-from lsqfront_server.engine.iterative.penalties import CosinePenalty, FactoredPenalty, Penalty
 from lsqfront_server.engine.iterative.shifts import least_eigenvalue
-from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
+from lsqfront_server.engine.method import Answer, Goal, Method, Postponed, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, dot, norm
 from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.products.terms import error_within, products_of
@@ -40,12 +41,11 @@ WEAK_UP_TO = 0.002
 """With λR stronger than this, in units of `ray_strength`, one solve is quicker by CG."""
 EVEN_FROM = 0.7
 """The `evenness` of beams that turn through 150°. Any less, and CG has no good preconditioner."""
-FACTOR_SHARE = 20
-"""How many times the entries of A a factor of R may have, since each step reads both."""
 
 
 class Lanczos(Method):
     sharing = Sharing.GROWS
+    remembers = True
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -59,12 +59,20 @@ class Lanczos(Method):
         density = fit.observed_rows / model.size
         if not 0 < density <= MOST_RAYS or (density > FEW_RAYS and self.evenness >= EVEN_FROM):
             raise Unsuited("there are enough rows to precondition")
-        self.pencil: _Pencil | None = None
+        self.dual: DualOperator | None = None
         self._last_shares = np.zeros(len(self.terms))
 
     def at(self, weights: Weights) -> System:
-        tiers = weights.tiers()
+        tiers, model = weights.tiers(), self.model
         is_exact_fit = len(tiers) == 2 and np.flatnonzero(tiers[0]).tolist() == [self.fit]
+        build = partial(self._system, weights, is_exact_fit)
+        if self.rays or not is_exact_fit:
+            return build()
+        draft = by_products(model, tiers[0], FeasibleSet(model), MAX_STEPS)
+        return drafted_first(model, MAX_STEPS, draft, build)
+
+    def _system(self, weights: Weights, is_exact_fit: bool) -> System:
+        tiers = weights.tiers()
         values = tiers[1] if is_exact_fit else weights.array
         others = np.delete(values, self.fit)
         is_ridge = all(self.model.terms[k].ridge_weight for k in np.flatnonzero(values))
@@ -74,14 +82,17 @@ class Lanczos(Method):
             raise Unsuited("it needs finite weights on the fit and on a penalty")
         elif not 0 < (weight := float(others.max() / values[self.fit])) < math.inf:
             raise Unsuited("the weights are too far apart")
-        shares = np.insert(others / others.max(), self.fit, 0.0)
-        if self.pencil is None or not np.allclose(shares, self.pencil.shares, 4 * EPS, 0):
+        return _Shifted(self, np.insert(others / others.max(), self.fit, 0.0), weight)
+
+    def dual_for(self, shares: Array, is_forced: bool) -> DualOperator:
+        if self.dual is None or not np.allclose(shares, self.dual.shares, 4 * EPS, 0):
             # A mixture of penalties is worth a basis only if the sweep keeps its proportions.
             previous, self._last_shares = self._last_shares, shares
-            if np.count_nonzero(shares) > 1 and not np.allclose(shares, previous, 4 * EPS, 0):
-                raise Unsuited("the penalties changed their proportions")
-            self.pencil = _Pencil(self, shares)
-        return _Shifted(self, self.pencil, weight)
+            is_new = not np.allclose(shares, previous, 4 * EPS, 0)
+            if np.count_nonzero(shares) > 1 and is_new and not is_forced:
+                raise Postponed("the penalties changed their proportions")
+            self.dual = DualOperator(self.model, self.fit, self.roots, shares)
+        return self.dual
 
     @cached_property
     def roots(self) -> Array:
@@ -123,8 +134,8 @@ class Lanczos(Method):
 
     @property
     def nbytes(self) -> int:
-        spaces = self.pencil.spaces.values() if self.pencil else ()
-        factor = self.pencil.penalty.nbytes if self.pencil else 0
+        spaces = self.dual.spaces.values() if self.dual else ()
+        factor = self.dual.penalty.nbytes if self.dual else 0
         return traced_bytes(self.model) + factor + sum(space.nbytes for space in spaces)
 
     def _fitness(self, index: int) -> tuple[bool, float]:
@@ -133,99 +144,35 @@ class Lanczos(Method):
         return isinstance(core, Rays), core.entries / max(core.shape[0], 1)
 
 
-class _Pencil:
-    """K and its factors, for one mixture R of the penalties. A includes the roots of W."""
-
-    def __init__(self, method: Lanczos, shares: Array) -> None:
-        self.shares, self._size = shares, method.model.size
-        self.spaces: WeakKeyDictionary[Targets, KrylovSpace] = WeakKeyDictionary()
-        self._fit = method.terms[method.fit]
-        mixture = [(shares[index], method.terms[index]) for index in np.flatnonzero(shares)]
-        affordable = min(
-            FACTOR_SHARE * (self._fit.core.entries + self._size), method.model.memory_bytes / 100
-        )
-        self.penalty: Penalty = (
-            CosinePenalty(mixture, method.rays.grid)
-            if method.rays
-            else FactoredPenalty(mixture, affordable)
-        )
-        self.roots = method.roots
-
-    @cached_property
-    def flat(self) -> Array:
-        """The image of a constant."""
-        flat = self.forward(np.ones(self._size))
-        if not flat.any():
-            raise Unsuited("the fit cannot see a constant")
-        return flat
-
-    @cached_property
-    def _levelling(self) -> Array:
-        return self.flat / dot(self.flat, self.flat)
-
-    @cached_property
-    def reach(self) -> float:
-        """The largest ‖e‖ for eᵀRe = 1."""
-        reach = math.sqrt(self.penalty.gain)
-        if not self.penalty.is_singular:
-            return reach
-        pulled = self._fit.quick.adjoint(self.roots * self.flat)
-        return reach * math.sqrt(pulled.size) * norm(pulled) / norm(self.flat) / norm(self.flat)
-
-    def rounding(self, x: Array, u: Array) -> float:
-        """The error that x takes from rounding in R⁺Aᵀu, which the residual of u cannot show."""
-        crossings = self._fit.factor**2 * self._fit.core.entries / self._size
-        noise = 10 * EPS * norm(self.roots * u) * math.sqrt(crossings / self._fit.observed_rows)
-        slip = self.penalty.slip(x, lambda: self._fit.quick.adjoint(self.roots * u))
-        return self.reach * (noise * math.sqrt(self.penalty.total_gain) + slip)
-
-    def forward(self, x: Array) -> Array:
-        return np.asarray(self.roots * self._fit.quick.apply(x))
-
-    def backward(self, u: Array) -> Array:
-        """R⁺Aᵀu."""
-        return self.penalty.inverse(self._fit.quick.adjoint(self.roots * u))
-
-    def product(self, u: Array) -> Array:
-        """Ku. Deflating both sides keeps K symmetric, and its basis from leaning."""
-        return self.deflated(self.forward(self.backward(self.deflated(u))))
-
-    def level(self, rows: Array) -> float:
-        """The constant whose image is nearest to these rows, if R leaves it free."""
-        return dot(self._levelling, rows) if self.penalty.is_singular else 0.0
-
-    def deflated(self, rows: Array) -> Array:
-        return rows - self.level(rows) * self.flat
-
-
 class _Shifted(System):
-    def __init__(self, method: Lanczos, pencil: _Pencil, weight: float) -> None:
+    def __init__(self, method: Lanczos, shares: Array, weight: float) -> None:
         self._method, self._model = method, method.model
-        self._pencil, self._weight = pencil, weight
+        self._shares, self._weight = shares, weight
 
     @property
     def _magnification(self) -> float:
-        pencil = self._pencil
+        dual = self._dual
         if self._weight:
-            return pencil.reach / (2 * math.sqrt(self._weight))
-        return pencil.reach * math.sqrt(pencil.penalty.peak) / self._method.least_singular_value
+            return dual.reach / (2 * math.sqrt(self._weight))
+        return dual.reach * math.sqrt(dual.penalty.peak) / self._method.least_singular_value
 
     @property
     def _suits_cg(self) -> bool:
         method = self._method
         if method.rays is None or method.evenness < EVEN_FROM:
             return False
-        return self._weight * self._pencil.penalty.peak >= WEAK_UP_TO * method.ray_strength
+        return self._weight * self._dual.penalty.peak >= WEAK_UP_TO * method.ray_strength
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
-        pencil, fit = self._pencil, self._method.fit
-        given = [targets.terms[index] for index in np.flatnonzero(pencil.shares)]
+        self._dual = self._method.dual_for(self._shares, goal.is_forced)
+        dual, fit = self._dual, self._method.fit
+        given = [targets.terms[index] for index in np.flatnonzero(dual.shares)]
         if any(target is not None and target.any() for target in given):
             raise Unsuited("a penalty has a right-hand side")
         readings = targets.terms[fit]
-        b = pencil.roots * (0.0 if readings is None else readings)
+        b = dual.roots * (0.0 if readings is None else readings)
         space, steps, error = self._space(targets, b, goal), 0, math.inf
-        size = norm(b) / norm(pencil.flat) * math.sqrt(self._model.size)  # A first guess at ‖x‖.
+        size = norm(b) / norm(dual.flat) * math.sqrt(self._model.size)  # A first guess at ‖x‖.
         for _ in range(4):
             wanted, previous = 0.7 * goal.tol * size / self._magnification, error
             y, claimed = self._converged(space, steps, wanted)
@@ -246,18 +193,18 @@ class _Shifted(System):
         self, space: KrylovSpace, y: Array, claimed: float, b: Array, tol: float
     ) -> tuple[Array, Array, float, float]:
         """The x of these coefficients, b − Ax, the norm of ρ, and the bound on x's error."""
-        pencil, step = self._pencil, space.combined(y)
+        dual, step = self._dual, space.combined(y)
         u, x = np.zeros(b.size), np.zeros(self._model.size)
         # Corrections are added to x, since forming it afresh would bring its rounding back.
         for corrections_left in (2, 1, 0):
-            step = pencil.deflated(step)
+            step = dual.deflated(step)
             u += step
-            x += pencil.backward(step)
-            miss = b - pencil.forward(x)
-            x += pencil.level(miss)
-            miss = pencil.deflated(miss)
+            x += dual.backward(step)
+            miss = b - dual.forward(x)
+            x += dual.level(miss)
+            miss = dual.deflated(miss)
             residual = miss - self._weight * u
-            floor = pencil.rounding(x, u) + 100 * EPS * norm(x)
+            floor = dual.rounding(x, u) + 100 * EPS * norm(x)
             error = error_within(self._model, self._magnification * norm(residual) + floor, x)
             can_improve = norm(residual) > 1.2 * claimed and floor < tol * norm(x)
             if error <= tol or not (can_improve and corrections_left and y.size):
@@ -272,12 +219,12 @@ class _Shifted(System):
         return x, miss, norm(residual), error
 
     def _space(self, targets: Targets, b: Array, goal: Goal) -> KrylovSpace:
-        pencil = self._pencil
-        if targets not in pencil.spaces:
+        dual = self._dual
+        if targets not in dual.spaces:
             if goal.polish and not goal.is_forced and self._suits_cg:
-                raise Unsuited("conjugate gradients are quicker at one weight")
-            pencil.spaces[targets] = KrylovSpace(pencil.deflated(b), self._capacity(b.size))
-        return pencil.spaces[targets]
+                raise Postponed("conjugate gradients are quicker at one weight")
+            dual.spaces[targets] = KrylovSpace(dual.deflated(b), self._capacity(b.size))
+        return dual.spaces[targets]
 
     def _capacity(self, rows: int) -> int:
         room = (self._model.memory_bytes - self._method.nbytes) // (16 * rows)
@@ -288,7 +235,7 @@ class _Shifted(System):
         while True:
             # Steps that exist already cost little, so they are taken in longer strides.
             wanted = max(steps + STRIDE, min(steps * 5 // 4, space.steps))
-            steps = space.grow(self._pencil.product, wanted, steps)
+            steps = space.grow(self._dual.product, wanted, steps)
             y, reached = space.coefficients(self._weight, steps)
             if reached <= residual or steps == space.capacity or current().limit:
                 return y, reached

@@ -39,6 +39,8 @@ MULTIPLIER_SLACK = 10
 
 
 class Multigrid(Method):
+    remembers = True
+
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.smooth, differences = _find_differences(model)

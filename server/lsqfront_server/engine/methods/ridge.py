@@ -33,6 +33,7 @@ MAX_PASSES = 6
 
 class Ridge(Method):
     takes_columns = True
+    remembers = True
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
