@@ -15,7 +15,7 @@ from lsqfront.problem import Problem
 from lsqfront.requests import AnyProblem, Options
 from lsqfront.solution import Progress, Solution, Status
 from lsqfront_server.engine.linear import LinearSession
-from lsqfront_server.engine.monitor import Monitor, Throttled
+from lsqfront_server.engine.monitor import Monitor, Throttled, limit_message
 
 if TYPE_CHECKING:
     from lsqfront_server.engine.nonlinear.session import NonlinearSession
@@ -79,7 +79,7 @@ class Job:
         """The solution at these values of the swept weights; LIMIT if `seconds` are too few."""
         began = time.perf_counter()
         solver, named = self.session.solver, self.named(point)
-        with self.session.lock, self.monitor(seconds).watching():
+        with self.session.lock, (monitor := self.monitor(seconds)).watching():
             if isinstance(solver, LinearSession):
                 solution = solver.solve(named, self.options, self.swept, needs_x, self.many)
                 # A factor's refinements are not limited, and each column has its own count.
@@ -87,6 +87,9 @@ class Job:
                     solution = replace(solution, iterations=int(most))
             else:
                 solution = solver.solve(named, self.options, self.progress, self._neighbour(point))
+                if monitor.limit and solution.status.ok:  # An unfinished step looks like a minimum.
+                    message = limit_message(monitor.limit)
+                    solution = replace(solution, status=Status.LIMIT, message=message)
                 self._remember(point, solution)
         return replace(
             solution,

@@ -14,6 +14,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.ops.dynamics import Dynamics
 from lsqfront_server.engine.dynamics.structure import Rows
+from lsqfront_server.engine.monitor import current
 
 CANCELLED = 1e-13
 
@@ -100,6 +101,7 @@ class Reach:
     def _carried(self, free: Array, start: int, stop: int) -> Array:
         """The free subspace at `stop`, from that at `start`."""
         for time in range(start, stop):
+            current().check()
             A, B = (m if m.ndim == 2 else m[time] for m in (self._A, self._B))
             free = _basis(np.hstack([B, _product(A, free)]))
         return self._everything if free.shape == self._everything.shape else free

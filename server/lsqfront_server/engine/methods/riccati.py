@@ -28,6 +28,7 @@ from lsqfront_server.engine.dynamics.stepwise import Stepwise
 from lsqfront_server.engine.dynamics.structure import Structure
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import Model, Targets
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.weights import Weights
 
 FILTER_FROM = 1000
@@ -35,6 +36,8 @@ FILTER_FROM = 1000
 STEPS_PER_KNOT = 6
 STEPS_PER_LEVEL = 150
 """How far the filter gets in the time that a knot takes, and a doubling of the pieces."""
+STEP_SECONDS, FILL_SECONDS = 2e-8, 5e-8
+"""Measured: for a pair of states in a step of the filter, and for filling in an entry of x."""
 
 
 class Riccati(Method):
@@ -59,9 +62,18 @@ class Riccati(Method):
 
     def suits_filter(self, targets: Targets) -> bool:
         steps, states = self.structure.layout.steps, self.structure.layout.states
-        knots = self._fewest_knots if self.structure.is_uniform(targets) else steps
+        knots = self._knots(targets)
         is_quicker = steps <= STEPS_PER_KNOT * knots + STEPS_PER_LEVEL * steps.bit_length()
         return is_quicker and max(knots, 2 * states) * states >= FILTER_FROM
+
+    def seconds(self, targets: Targets, needs_x: bool) -> float:
+        layout = self.structure.layout
+        steps = min(layout.steps, STEPS_PER_KNOT * self._knots(targets))
+        return STEP_SECONDS * steps * layout.states**2 + FILL_SECONDS * needs_x * self.model.size
+
+    def _knots(self, targets: Targets) -> int:
+        is_uniform = self.structure.is_uniform(targets)
+        return self._fewest_knots if is_uniform else self.structure.layout.steps
 
     @cached_property
     def _fewest_knots(self) -> int:
@@ -116,6 +128,7 @@ class Steering(System):
     def solve(self, targets: Targets, goal: Goal) -> Answer:
         if goal.needs_x and 8 * self._method.model.size > self._method.model.memory_bytes:
             raise Unsuited("x would not fit in memory")
+        current().require_time(self._method.seconds(targets, goal.needs_x))
         # An unstable state may overflow, which the error estimate reports.
         with np.errstate(all="ignore"):
             if self._method.suits_filter(targets):
