@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Self
 
-from lsqfront.arrays import Array
 from lsqfront.errors import SweepWarning
 from lsqfront.requests import Request, SolveRequest, SweepRequest
 from lsqfront.solution import Solution
-from lsqfront.tradeoff.front import Front
-from lsqfront.tradeoff.preview import preview
+from lsqfront.tradeoff.display import Display
+from lsqfront.tradeoff.front import Entry, Front, ordered_front
+from lsqfront.tradeoff.preview import detail, needs_detail, preview
 
 KEPT_ENTRIES = 1000
 """An x with at most this many entries is its own preview, and stays in the front."""
@@ -29,7 +30,9 @@ class SweepRecord:
         self.front: Front | None = None
         """Set by `finish`."""
         self._request = request
-        self._entries: list[tuple[Solution, Array | None]] = []
+        self._entries: list[Entry] = []
+        self._display = Display(request.problem)
+        self._started = time.monotonic()
         self._preview_bytes = 0
         self._warned = False
 
@@ -42,18 +45,20 @@ class SweepRecord:
                 SweepWarning,
                 stacklevel=3,
             )
-        likeness = None
+        small, near = None, None
         # Points come coarse to fine, so those that fit the budget still span the front.
         has_room = self._preview_bytes < PREVIEW_BYTES
-        if has_room and (likeness := preview(self._request.problem, point)) is not None:
-            self._preview_bytes += likeness.nbytes
+        if has_room and point.x is not None:
+            small = preview(self._display, point.x)
+            near = detail(self._display, point.x) if needs_detail(self._display) else None
+            self._preview_bytes += small.nbytes + (near.nbytes if near else 0)
         if has_room and point.x is not None and point.x.size <= KEPT_ENTRIES:
             kept = replace(point, x=point.x.copy())
         else:
             kept = replace(
                 point, x=None, multipliers={}, null_space=None, standard_errors=None, minima=()
             )
-        self._entries.append((kept, likeness))
+        self._entries.append((kept, small, near))
 
     def require_whole(self) -> None:
         if self.failure is not None and not self.cancelled:
@@ -63,30 +68,33 @@ class SweepRecord:
 
     def knee_request(self) -> SolveRequest | None:
         """The solve that fetches the knee's x, where that was too large to keep."""
-        if not self._request.solutions or all(point.x is not None for point, _ in self._entries):
+        if not self._request.solutions or all(point.x is not None for point, *_ in self._entries):
             return None
         knee = self._assembled(None).knee
         if knee is None or knee.x is not None:
             return None
-        return SolveRequest(self._request.problem, knee.weights, self._request.options)
+        options = self._request.options
+        if options.time_limit is not None:
+            # This solve is part of the sweep, and has only what is left of its time.
+            if (left := options.time_limit - (time.monotonic() - self._started)) <= 0:
+                return None
+            options = replace(options, time_limit=left)
+        return SolveRequest(self._request.problem, knee.weights, options)
 
     def finish(self, knee: Solution | None) -> Front:
         self.front = self._assembled(knee)
         return self.front
 
     def _assembled(self, knee: Solution | None) -> Front:
-        terms = self._request.terms
-        entries = sorted(self._entries, key=lambda entry: [entry[0].weights[t] for t in terms])
-        points = [point for point, _ in entries]
+        entries = self._entries
         if knee is not None and knee.status.ok:
-            points = [
-                replace(point, x=knee.x, multipliers=knee.multipliers)
+            entries = [
+                (replace(point, x=knee.x, multipliers=knee.multipliers), small, near)
                 if point.weights == knee.weights
-                else point
-                for point in points
+                else (point, small, near)
+                for point, small, near in entries
             ]
-        previews = tuple(likeness for _, likeness in entries)
-        return Front(self._request.problem, terms, tuple(points), previews)
+        return ordered_front(self._request.problem, self._request.terms, entries)
 
 
 class Sweep:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -16,12 +17,17 @@ from lsqfront.output import atomic_path, spreadsheet_text
 from lsqfront.problem import Problem
 from lsqfront.requests import AnyProblem
 from lsqfront.solution import Solution
+from lsqfront.tradeoff.chosen import At, chosen_point
 from lsqfront.tradeoff.curve import Curve, Strength
+from lsqfront.tradeoff.preview import Detail
+from lsqfront.tradeoff.summary import headline, paragraphs
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FilePath: TypeAlias = str | os.PathLike[str]
+Entry: TypeAlias = tuple[Solution, Array | None, Detail | None]
+"""A point with its preview and its detail."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +46,15 @@ class Front:
     """The points of a sweep, ordered by weight. It is plain data and outlives its solver.
 
     A point keeps its x only if that is small, or if it is the knee; `previews` holds a
-    likeness of each. Any other x is `solver.solve(front.problem, point.weights)`.
+    reduced copy of each. Any other x is `solver.solve(front.problem, point.weights)`.
     """
 
     problem: AnyProblem
     swept: tuple[str, ...]
     points: tuple[Solution, ...]
     previews: tuple[Array | None, ...]
+    details: tuple[Detail | None, ...] = ()
+    """For the report, where the previews are reduced. A saved front has none."""
 
     @cached_property
     def weights(self) -> dict[str, Array]:
@@ -57,6 +65,11 @@ class Front:
     def costs(self) -> dict[str, Array]:
         names = self.problem.default_weights
         return {name: np.array([point.costs[name] for point in self.points]) for name in names}
+
+    @property
+    def entries(self) -> list[Entry]:
+        details = self.details or (None,) * len(self.points)
+        return list(zip(self.points, self.previews, details, strict=True))
 
     @cached_property
     def curve(self) -> Curve:
@@ -74,14 +87,14 @@ class Front:
 
     @property
     def knee(self) -> Solution | None:
-        """The point of largest positive curvature on log-log axes; see `knee_reason` if None."""
+        """The corner of an L on log-log axes, or else the point farthest from the chord."""
         weight, _ = self._knee
         solved = (point for point in self.points if point.status.ok)
         return next((point for point in solved if point.weights[self.swept[0]] == weight), None)
 
     @property
     def knee_reason(self) -> str:
-        """Why there is no knee; empty where there is one."""
+        """A sentence on which kind of knee this is, or on why there is none."""
         return self._knee[1]
 
     @cached_property
@@ -146,17 +159,30 @@ class Front:
             for row in [table, *zip(*table.values(), strict=True)]:
                 writer.writerow(spreadsheet_text(v) if isinstance(v, str) else v for v in row)
 
-    def plot(self, path: FilePath | None = None) -> Figure:
-        """The curve on linear and log axes, knee and ends marked; saved if given a path."""
+    def plot(self, path: FilePath | None = None, at: At = None) -> Figure:
+        """The curve or surface with its knee and the point `at` marked; saved if given a path."""
         from lsqfront.tradeoff.plot import plot_front
 
-        return plot_front(self, path)
+        return plot_front(self, path, chosen_point(self, at, wants_x=False))
 
-    def report(self, path: FilePath) -> None:
-        """Writes one offline page, where moving along the curve shows the solution there."""
-        from lsqfront.tradeoff.report import write_report
+    def report(
+        self,
+        path: FilePath,
+        at: At = None,
+        *,
+        positions: Any = None,
+        labels: Sequence[str] | None = None,
+    ) -> None:
+        """Writes one offline page, which shows the data, answer and residual at each weight.
 
-        write_report(self, path)
+        It opens at `at`, or else at the knee. `at` is the chosen `Solution`, or a weight (for a
+        surface, a dict of them), which is solved in this process unless the front holds its x.
+        `positions` are numbers, dates or names for the entries of a series or vector, and
+        `labels` name the axes, across and up, of that or of a path.
+        """
+        from lsqfront.tradeoff.report.page import write_report
+
+        write_report(self, path, chosen_point(self, at, wants_x=True), positions, labels)
 
     def save(self, path: FilePath) -> None:
         """Writes the front and its problem to a file that `lsqfront.load` reads."""
@@ -165,25 +191,27 @@ class Front:
         save_front(self, path)
 
     def summary(self) -> str:
-        """A sentence or two on what the sweep found."""
-        text = f"{len(self.points)} points over {', '.join(map(repr, self.swept))}."
-        if unsolved := sum(not point.status.ok for point in self.points):
-            text += f" {unsolved} are not solved."
-        if len(self.swept) > 1 or len(self.curve.weights) < 2:
-            return text
-        knee = self.knee_reason or f"The knee is at weight {self._knee[0]:.4g}."
-        return f"{text} The trade-off is {self.strength}. {knee}"
+        """What changes along the curve, what the knee gives up and gains, and any messages."""
+        return "\n".join(paragraphs(self))
 
     def __len__(self) -> int:
         return len(self.points)
 
     def __repr__(self) -> str:
-        return f"<Front: {self.summary()}>"
+        weight, _ = self._knee
+        knee = "" if weight is None else f" The knee is at weight {weight:.4g}."
+        return f"<Front: {headline(self)}{knee}>"
 
     def _repr_html_(self) -> str:
         from lsqfront.tradeoff.plot import notebook_html
 
         return notebook_html(self)
+
+
+def ordered_front(problem: AnyProblem, swept: tuple[str, ...], entries: Sequence[Entry]) -> Front:
+    ordered = sorted(entries, key=lambda entry: [entry[0].weights[term] for term in swept])
+    points, previews, details = zip(*ordered, strict=True) if ordered else ((), (), ())
+    return Front(problem, swept, points, previews, details)
 
 
 def cost_scales(problem: AnyProblem, point: Solution, swept: str) -> tuple[float, float]:

@@ -1,47 +1,117 @@
-"""Small likenesses of a solution, which a front can afford to keep for every point."""
+"""Reduced copies of a solution, which a front can afford to keep for every point."""
 
 from __future__ import annotations
 
 import math
-from typing import Literal, TypeAlias
+from dataclasses import dataclass
 
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront.requests import AnyProblem
-from lsqfront.solution import Solution
-
-Kind: TypeAlias = Literal["image", "path", "signal"]
+from lsqfront.tradeoff.display import Display
 
 IMAGE_SIDE = 256
-LINE_SAMPLES = 1000
-MAX_LINES = 8
+LINE_SAMPLES = 4000
+WINDOW_SIDE = 128
+WINDOW_SAMPLES = 500
 
 
-def preview_kind(problem: AnyProblem) -> Kind:
-    if len(problem.shape or ()) >= 2:
-        return "image"
-    position = problem.blocks.get("position")
-    planar = position is not None and len(position.shape) == 2 and position.shape[1] >= 2
-    return "path" if planar else "signal"
+@dataclass(frozen=True)
+class Detail:
+    """What the report needs of a point, and its reduced preview cannot give."""
+
+    window: Array
+    """The middle of the drawn part of x, at full resolution."""
+    residual: Array | None
+    """Data less x, reduced, where that needs no product with a matrix."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.window.nbytes + (0 if self.residual is None else self.residual.nbytes)
 
 
-def preview(problem: AnyProblem, point: Solution) -> Array | None:
-    """An image (the middle slice of a volume), or lines as columns, thinned to a fixed size."""
-    if point.x is None:
-        return None
-    if preview_kind(problem) == "image":
-        grid = problem.shape or ()
-        values = point.x[tuple(side // 2 for side in grid[:-2])]
-        down, across = (math.ceil(side / IMAGE_SIDE) for side in grid[-2:])
-        if max(down, across) <= min(grid[-2:]) // 16:
-            down = across = max(down, across)
-        values = values[::down, ::across]
+def preview(display: Display, x: Array) -> Array:
+    """An image by block means (the middle slice of a volume), or lines by their envelope."""
+    values = display.real(display.part(x))
+    if display.kind != "image":
+        return np.array(envelope(values))
+    image = np.array(block_means(values, block_size(values.shape)))
+    return image if image.shape[2] > 1 else image[..., 0]
+
+
+def detail(display: Display, x: Array) -> Detail:
+    values, residual = display.part(x), None
+    if (samples := display.samples) is not None and display.kind == "image":
+        # A mean would average the noise away, and the residual is mostly noise.
+        down, across = block_size(values.shape)
+        residual = display.real(samples[::down, ::across] - values[::down, ::across])
+    elif samples is not None:
+        residual = envelope(display.real(samples - values))
+    elif display.targets is not None:
+        times, wanted = display.targets
+        residual = envelope(wanted - values[times])
+    return Detail(np.array(values[window(display)]), residual)
+
+
+def needs_detail(display: Display) -> bool:
+    if display.kind == "image":
+        return display.is_complex or max(display.shape[:2]) > IMAGE_SIDE
+    return display.shape[0] > LINE_SAMPLES
+
+
+def window(display: Display) -> tuple[slice, ...]:
+    """The middle of an image or of a series, where the report's zoom starts."""
+    if display.kind == "image":
+        sides = display.shape[:2]
+        lengths = [min(side, WINDOW_SIDE, max(max(sides) // 2, 1)) for side in sides]
     else:
-        series = [name for name, block in problem.blocks.items() if block.shape]
-        name = "position" if "position" in series else next(iter(series), None)
-        values = point.x if name is None else point[name]
-        values = values.reshape(len(values), -1)[:, :MAX_LINES]
-        if len(values) > LINE_SAMPLES:
-            values = values[np.linspace(0, len(values) - 1, LINE_SAMPLES).round().astype(int)]
-    return np.array(np.abs(values) if values.dtype.kind == "c" else values)
+        sides = display.shape[:1]
+        lengths = [min(sides[0], WINDOW_SAMPLES, max(sides[0] // 8, 50))]
+    starts = [(side - length) // 2 for side, length in zip(sides, lengths, strict=True)]
+    return tuple(slice(start, start + n) for start, n in zip(starts, lengths, strict=True))
+
+
+def block_size(shape: tuple[int, ...], side: int = IMAGE_SIDE) -> tuple[int, int]:
+    """Square blocks, unless they would leave a long, thin image too few rows or columns."""
+    down, across = (math.ceil(length / side) for length in shape[:2])
+    if max(down, across) <= min(shape[:2]) // 16:
+        down = across = max(down, across)
+    return down, across
+
+
+def block_means(image: Array, block: tuple[int, int]) -> Array:
+    """Means do not alias, as every n-th pixel would. The last blocks may be smaller."""
+    for axis, step in enumerate(block):
+        if step > 1:
+            lines = np.moveaxis(image, axis, 0)
+            sums, counts = lines[::step].astype(float), np.ones(-(-len(lines) // step))
+            for offset in range(1, step):
+                more = lines[offset::step]
+                sums[: len(more)] += more
+                counts[: len(more)] += 1
+            sums /= counts[:, None, None]
+            image = np.moveaxis(sums, 0, axis)
+    return image
+
+
+def envelope(lines: Array, count: int = LINE_SAMPLES) -> Array:
+    """The least and greatest of each run of samples, so that no spike or oscillation is lost.
+
+    Each pair is in the order in which the run rises or falls. A run of gaps alone stays a gap.
+    """
+    if len(lines) <= count:
+        return lines
+    first, last = envelope_places(len(lines), count).reshape(-1, 2).T
+    pairs = np.empty((count // 2, 2, lines.shape[1]))
+    for column, line in enumerate(lines.T):
+        ends = np.column_stack([np.fmin.reduceat(line, first), np.fmax.reduceat(line, first)])
+        pairs[..., column] = np.where((line[first] > line[last])[:, None], ends[:, ::-1], ends)
+    return pairs.reshape(count, -1)
+
+
+def envelope_places(samples: int, count: int) -> Array:
+    """The sample at which each of an envelope's `count` values is drawn."""
+    if samples <= count:
+        return np.arange(samples)
+    edges = np.arange(count // 2 + 1) * samples // (count // 2)
+    return np.column_stack([edges[:-1], edges[1:] - 1]).ravel()

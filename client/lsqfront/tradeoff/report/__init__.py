@@ -1,0 +1,1 @@
+"""One self-contained page for exploring a front, drawn by Plotly."""
