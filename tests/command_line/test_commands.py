@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import lsqfront as lf
+from tests.report_pages import Report
 
 
 def write(name, text):
@@ -89,8 +90,8 @@ def test_sweep_writes_its_files(run):
 
 def test_a_sweep_without_a_knee_has_no_answer_to_write(run):
     np.savez("flat.npz", A=np.eye(2), b=[0.6, 0.8])
-    assert "No knee" in run("sweep flat.npz --weights 1e-3:1e3:13").stdout
-    assert "no knee" in run("sweep flat.npz --weights 1e-3:1e3:13 -o x.npy", code=1).stderr
+    assert "No knee" in run("sweep flat.npz --weights 1,10").stdout
+    assert "no knee" in run("sweep flat.npz --weights 1,10 -o x.npy", code=1).stderr
 
 
 def test_choose(answer):
@@ -202,6 +203,10 @@ def test_fit_a_moving_average(run, data):
         ("solve A.csv b.csv --weight 1 --choose gcv", "either"),
         ("sweep A.csv b.csv --weights 0:1:5", "above zero"),
         ("sweep A.csv b.csv --weights 1:2:1000000000", "at most"),
+        ("solve A.csv b.csv --choose auto=-1", "sigma must be"),
+        ("solve A.csv b.csv --time-limit 0", "above zero"),
+        ("solve A.csv b.csv --time-limit nan", "above zero"),
+        ("solve A.csv b.csv --max-iterations 0", "--max-iterations"),
         ("smooth A.csv", "--column"),
         ("image A.csv", "cannot be read"),
         ("fit A.csv --formula 'a*z' --start a=1", "no column 'z'"),
@@ -221,3 +226,5 @@ def test_demo(run, server_address):
     assert result["image"]["points"] == result["hovercraft"]["points"] == 50
     assert result["image"]["rms_pixel_error"] < 30
     assert len(list(Path("lsqfront-demo").glob("*.png"))) == 5
+    opening = Report("lsqfront-demo/image-report.html").opening
+    assert opening["weights"] == [f"{result['image']['weight']:.6g}"]

@@ -18,7 +18,7 @@ from lsqfront.files import matrices
 from lsqfront.files.reading import suffix
 from lsqfront.files.rows import TableFormat
 from lsqfront.requests import MAX_POINTS
-from lsqfront.rules import GCV, Budget, Discrepancy, Knee, Rule
+from lsqfront.rules import GCV, Auto, Budget, Discrepancy, Knee, Rule
 
 PICTURES = (".png", ".svg", ".pdf")
 Command = Callable[..., None]
@@ -106,14 +106,23 @@ def weight_list(text: str) -> Array:
     return np.array(weights)
 
 
+def seconds(text: str) -> float:
+    if not float(text) > 0:
+        raise ValueError("a time limit is a number of seconds above zero.")
+    return float(text)
+
+
 def rule(text: str) -> Rule:
-    if text.lower() in ("knee", "gcv"):
-        return Knee() if text.lower() == "knee" else GCV()
+    plain: dict[str, Rule] = {"auto": Auto(), "knee": Knee(), "gcv": GCV()}
+    if text.lower() in plain:
+        return plain[text.lower()]
+    if match := re.fullmatch(r"auto=(.+)", text, re.IGNORECASE):
+        return Auto(float(match[1]))
     if match := re.fullmatch(r"noise=(.+)", text):
         return Discrepancy(float(match[1]))
     if match := re.fullmatch(r"budget:(.+)=(.+)", text):
         return Budget(match[1], float(match[2]))
-    raise ValueError("the rules are knee, gcv, noise=SIGMA and budget:TERM=COST.")
+    raise ValueError("the rules are auto, auto=SIGMA, knee, gcv, noise=SIGMA and budget:TERM=COST.")
 
 
 def bundle(name: str, holder: Any, options: Sequence[Decorator]) -> Decorator:

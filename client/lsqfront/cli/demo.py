@@ -14,8 +14,8 @@ import numpy as np
 import lsqfront as lf
 from lsqfront.arrays import Array
 from lsqfront.cli import pictures
-from lsqfront.cli.job import followed
 from lsqfront.cli.progress import showing
+from lsqfront.cli.sweeping import followed
 from lsqfront.files.images import Picture, write_image
 from lsqfront.launch import running_server
 
@@ -80,13 +80,15 @@ def _restore(solver: lf.Solver, photograph: Array, folder: Path) -> dict[str, An
         f"{1 - KNOWN_SHARE:.0%} of its pixels missing:"
     )
     front, facts = _sweep(solver, problem, "smooth", np.logspace(-3, 3, 50), solutions=True)
-    with showing("Choosing a weight"):
-        best = solver.choose(problem, "smooth", lf.Discrepancy(NOISE))
+    with showing("Choosing a weight") as line:
+        best = solver.choose(problem, "smooth", lf.Auto(), progress=line.on_progress)
     restored, weight = np.asarray(best.x), best.weights["smooth"]
     misfit = float(np.sqrt(np.mean((restored - photograph) ** 2)))
-    _say(f"  weight {weight:.3g} matches the noise; pixels are then off by {misfit:.1f} of 255")
-    front.plot(folder / "image-curve.png")
-    front.report(folder / "image-report.html")
+    _say(f"  Auto picks weight {weight:.3g}; pixels are then off by {misfit:.1f} of 255")
+    if best.message:
+        _say(f"  {best.message}")
+    front.plot(folder / "image-curve.png", at=best)
+    front.report(folder / "image-report.html", at=best)
     write_image(folder / "image-restored.png", restored, Picture(damaged.astype(np.uint8)))
     panels = {"Original": photograph, "Given": damaged, f"Restored at {weight:.3g}": restored}
     pictures.draw_images(folder / "image-comparison.png", panels, CREDIT)
@@ -117,7 +119,7 @@ def _sweep(
     solver: lf.Solver, problem: lf.Problem, term: str, weights: Array, solutions: bool
 ) -> tuple[lf.Front, dict[str, Any]]:
     start = time.perf_counter()
-    front = followed(solver.sweep(problem, term, weights, solutions=solutions), term)
+    front = followed(solver, problem, term, weights, solutions=solutions)
     seconds = time.perf_counter() - start
     for point in front.points:
         if not point.status.ok:

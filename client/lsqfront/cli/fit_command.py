@@ -15,7 +15,8 @@ import lsqfront as lf
 from lsqfront.arrays import Array
 from lsqfront.cli import pictures
 from lsqfront.cli.arguments import PICTURES, Input, Output, named_number, table_options
-from lsqfront.cli.job import Job, job_options
+from lsqfront.cli.job import Job
+from lsqfront.cli.job_options import job_options
 from lsqfront.files import tables
 from lsqfront.files.rows import TableFormat
 from lsqfront.files.tables import Column, Table
@@ -99,7 +100,8 @@ def fit(
     if plot and model.draw is None:
         raise click.UsageError("--plot needs a formula of the form 'COLUMN = MODEL'.")
     has_errors = model.rows > len(model.names) and not (job.trades_off or job.weight)
-    outcome = job.run(model.problem, "size", standard_errors=has_errors)
+    axes = {"positions": model.names, "labels": ("parameter", "value")}
+    outcome = job.run(model.problem, "size", axes=axes, standard_errors=has_errors)
     details: dict[str, Any] = {"rows": model.rows, "rows_left_out": len(table.lines) - model.rows}
     if outcome.solution is not None or output or plot:
         solution = outcome.answer()

@@ -10,7 +10,8 @@ import numpy as np
 import lsqfront as lf
 from lsqfront.cli import pictures
 from lsqfront.cli.arguments import PICTURES, Input, Output, table_options
-from lsqfront.cli.job import Job, job_options
+from lsqfront.cli.job import Job
+from lsqfront.cli.job_options import job_options
 from lsqfront.files import tables
 from lsqfront.files.rows import TableFormat
 from lsqfront.files.writing import TABLE_SUFFIXES, write_table
@@ -51,8 +52,10 @@ def hovercraft(
         table.refuse("it needs a column of time steps and at least one of coordinates.")
     times, waypoints = table.numbers(clock), table.matrix(axes)
     exact = not (job.trades_off or job.weight)
-    outcome = job.run(lf.models.hovercraft(times, waypoints, exact=exact), "fuel")
     names = [axis.name for axis in axes]
+    labels = names[:2] if len(names) > 1 else ["step", *names]
+    problem = lf.models.hovercraft(times, waypoints, exact=exact)
+    outcome = job.run(problem, "fuel", axes={"labels": labels})
     if output:
         flight = outcome.answer()
         position, velocity = flight["position"], flight["velocity"]

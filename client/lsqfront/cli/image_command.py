@@ -10,7 +10,8 @@ import numpy as np
 import lsqfront as lf
 from lsqfront.arrays import Array
 from lsqfront.cli.arguments import PICTURES, Input, Output
-from lsqfront.cli.job import Job, job_options
+from lsqfront.cli.job import Job
+from lsqfront.cli.job_options import job_options
 from lsqfront.files import images, matrices
 from lsqfront.files.reading import suffix
 
@@ -38,8 +39,8 @@ def image(
 ) -> None:
     """Denoise, inpaint or deblur a PNG, TIFF or JPEG image.
 
-    The trade-off term is 'smooth'. Without --weight or --choose, cross-validation picks its
-    weight. The result keeps the image's bit depth and transparency.
+    The trade-off term is 'smooth'. Without --weight or --choose, its weight is the one of least
+    estimated error (--choose auto). The result keeps the image's bit depth and transparency.
 
     \b
       lsqfront image noisy.png --weight 0.5 -o clean.png
@@ -58,7 +59,7 @@ def image(
         raise lf.ProblemError(f"No pixel of {source} is known: all are masked or transparent.")
     kernel = None if psf is None else _kernel(psf)
     problem = lf.models.restore_image(picture.pixels, seen, kernel, diagonals)
-    outcome = job.plotting(plot).run(problem, "smooth", lf.GCV())
+    outcome = job.plotting(plot).run(problem, "smooth", lf.Auto())
     if output:
         like = images.Picture(picture.pixels) if fill_transparent else picture
         images.write_image(output, np.asarray(outcome.answer().x), like)

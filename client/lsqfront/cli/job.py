@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import click
@@ -15,8 +17,8 @@ import click
 import lsqfront as lf
 from lsqfront.arrays import Array
 from lsqfront.cli import summary
-from lsqfront.cli.arguments import PICTURES, Output, bundle, named_number, rule, weight_list
 from lsqfront.cli.progress import showing
+from lsqfront.cli.sweeping import extended, followed
 from lsqfront.requests import AnyProblem
 from lsqfront.rules import Rule
 
@@ -26,6 +28,8 @@ class Outcome:
     solution: lf.Solution | None
     """None after a sweep whose curve has no knee."""
     front: lf.Front | None = None
+    is_picked: bool = False
+    """Whether a weight or a rule named the solution. If not, a sweep answers with its knee."""
 
     def answer(self) -> lf.Solution:
         """The solution, for a command that has been asked to write it."""
@@ -47,6 +51,8 @@ class Job:
     save: Path | None
     tol: float
     method: str | None
+    time_limit: float | None
+    max_iterations: int | None
     server: str | None
     tls: bool
     as_json: bool
@@ -73,60 +79,116 @@ class Job:
         term: str,
         usual_rule: Rule | None = None,
         sweep: bool = False,
+        axes: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Outcome:
-        """Finds and writes the front of `term` if that was asked for, then finds one answer."""
+        """Finds one answer and, if that was asked for, finds and writes the front of `term`.
+
+        `axes` holds the `positions` and `labels` of the report.
+        """
         given = {name or term: value for name, value in self.weight}
         if term in given and self.choose is not None:
             raise click.UsageError(f"Give {term!r} either a --weight or a rule to --choose by.")
-        fixed = {name: value for name, value in given.items() if name != term}
-        accuracy: dict[str, Any] = {"tol": self.tol, "method": self.method}
-        front = None
-        with self.solver() as solver:
-            if sweep or self.sweeps:
-                previews = bool(self.report or self.save)
-                with _stopping_at_once():
-                    points = solver.sweep(problem, term, self.weights, fixed, previews, **accuracy)
-                    front = followed(points, term)
-                self._write(front)
-            chosen = None if term in given else self.choose or usual_rule
-            if front is not None and term not in given and chosen is None:
-                if front.knee is None:
-                    return Outcome(None, front)
-                given = dict(front.knee.weights)
-            with _stopping_at_once(), showing("Solving") as update:
-                options |= accuracy | {"progress": lambda report: update(report.stage, 0)}
-                try:
-                    if chosen is None:
-                        return Outcome(solver.solve(problem, given, **options), front)
-                    return Outcome(solver.choose(problem, term, chosen, fixed, **options), front)
-                except lf.SolveError as error:
-                    failure = error
-        summary.show(failure.solution, front, {}, self.as_json)
-        raise failure
+        rule = None if term in given else self.choose or usual_rule
+        sweeps = sweep or self.sweeps
+        solution, front = None, None
+        with self.solver() as solver, _stopping_at_once():
+            work = _Work(self, solver, problem, term, given)
+            # The answer comes first, so that a time limit cuts the curve short and not that.
+            if term in given or rule is not None or not sweeps:
+                solution = work.answer(given, rule, options)
+            is_late = solution is not None and not solution.status.ok and work.time_left <= 0
+            if sweeps and not is_late:
+                front = work.front(solution)
+            if solution is None and front is not None and front.knee is not None:
+                solution = work.answer(front.knee.weights, None, options)
+        is_solved = solution is None or solution.status.ok
+        if front is not None:
+            self._write(front, solution if is_solved else None, axes or {})
+        if solution is not None and not is_solved:
+            summary.show(solution, front, {}, self.as_json)
+            raise click.ClickException(self._failure(solution))
+        return Outcome(solution, front, is_picked=term in given or rule is not None)
 
     def finish(self, outcome: Outcome, details: Mapping[str, Any] | None = None) -> None:
         """Prints the summary, and fails if any point of the sweep did."""
-        summary.show(outcome.solution, outcome.front, details or {}, self.as_json)
-        points = outcome.front.points if outcome.front is not None else ()
-        if failed := sum(not point.status.ok for point in points):
-            raise click.ClickException(f"{failed} of {len(points)} points are not solved.")
+        front = outcome.front
+        summary.show(outcome.solution, front, details or {}, self.as_json, not outcome.is_picked)
+        points = front.points if front is not None else ()
+        if failed := [point for point in points if not point.status.ok]:
+            count = f"{len(failed)} of {len(points)} points are not solved."
+            raise click.ClickException(f"{count} {self._failure(failed[0])}")
 
-    def _write(self, front: lf.Front) -> None:
+    def _failure(self, solution: lf.Solution) -> str:
+        """The solver's message, with its options under their names on the command line."""
+        text = str(lf.SolveError(solution))
+        if self.time_limit is not None:
+            text = text.replace("time_limit", f"--time-limit {self.time_limit:g}")
+        count = "" if self.max_iterations is None else f" {self.max_iterations}"
+        return text.replace("max_iterations", f"--max-iterations{count}")
+
+    def _write(self, front: lf.Front, at: lf.Solution | None, axes: Mapping[str, Any]) -> None:
         for path in self.curve:
-            (front.to_csv if path.suffix.lower() == ".csv" else front.plot)(path)
+            if path.suffix.lower() == ".csv":
+                front.to_csv(path)
+            else:
+                front.plot(path, at)
         if self.report:
-            front.report(self.report)
+            front.report(self.report, at, **axes)
         if self.save:
             front.save(self.save)
 
 
-def followed(sweep: lf.Sweep, term: str) -> lf.Front:
-    """The sweep's front, with progress shown as its points arrive."""
-    with sweep, showing("Sweeping", sweep.count) as update:
-        for point in sweep:
-            update(f"{term} = {point.weights[term]:.3g}", 1)
-        return sweep.front()
+class _Work:
+    """The calls that one command makes to its solver, which share one time limit."""
+
+    def __init__(
+        self,
+        job: Job,
+        solver: lf.Solver,
+        problem: AnyProblem,
+        term: str,
+        given: Mapping[str, float],
+    ) -> None:
+        self._job, self._solver, self._problem, self._term = job, solver, problem, term
+        self._fixed = {name: value for name, value in given.items() if name != term}
+        self._deadline = monotonic() + (job.time_limit or math.inf)
+
+    @property
+    def time_left(self) -> float:
+        return self._deadline - monotonic()
+
+    def answer(
+        self, weights: Mapping[str, float], rule: Rule | None, options: Mapping[str, Any]
+    ) -> lf.Solution:
+        """The solution, whatever its status."""
+        with showing("Solving" if rule is None else "Choosing") as line:
+            options = {**options, **self._options(), "progress": line.on_progress}
+            try:
+                if rule is None:
+                    return self._solver.solve(self._problem, weights, **options)
+                return self._solver.choose(self._problem, self._term, rule, self._fixed, **options)
+            except lf.SolveError as error:
+                return error.solution
+
+    def front(self, chosen: lf.Solution | None) -> lf.Front:
+        front = self._swept(self._job.weights)
+        if self._job.weights is not None or chosen is None or not chosen.status.ok:
+            return front
+        return extended(front, chosen.weights[self._term], self._swept)
+
+    def _swept(self, weights: Array | None) -> lf.Front:
+        options = {"fixed": self._fixed, "solutions": bool(self._job.report or self._job.save)}
+        return followed(
+            self._solver, self._problem, self._term, weights, **options, **self._options()
+        )
+
+    def _options(self) -> dict[str, Any]:
+        job = self._job
+        # With no time left the solver is still asked, so that it says LIMIT in its own words.
+        seconds = None if job.time_limit is None else max(self.time_left, 1e-9)
+        limits = {"time_limit": seconds, "max_iterations": job.max_iterations}
+        return {"tol": job.tol, "method": job.method, **limits}
 
 
 @contextmanager
@@ -144,43 +206,3 @@ def _stopping_at_once() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-job_options = bundle(
-    "job",
-    Job,
-    [
-        click.option(
-            "--weight",
-            type=named_number,
-            multiple=True,
-            metavar="[TERM=]W",
-            help="Fix the trade-off weight, or that of a named term. Repeatable.",
-        ),
-        click.option(
-            "--weights",
-            type=weight_list,
-            metavar="LIST",
-            help="Sweep these weights: 0,0.1,inf or FIRST:LAST:COUNT.",
-        ),
-        click.option(
-            "--choose",
-            type=rule,
-            metavar="RULE",
-            help="Pick the weight by knee, gcv, noise=SIGMA or budget:TERM=COST.",
-        ),
-        click.option(
-            "--curve",
-            type=Output(".csv", *PICTURES),
-            multiple=True,
-            help="Sweep, and write the trade-off curve: .csv, .png, .svg or .pdf. Repeatable.",
-        ),
-        click.option("--report", type=Output(".html"), help="Sweep, and write an HTML report."),
-        click.option("--save", type=Output(".npz"), help="Sweep, and save the front for lf.load."),
-        click.option("--tol", default=1e-8, show_default=True, help="Relative error allowed in x."),
-        click.option("--method", help="Force a method, such as cholesky or lsqr."),
-        click.option("--server", metavar="HOST:PORT", help="Solve on this server."),
-        click.option("--tls", is_flag=True, help="Encrypt the connection to the server."),
-        click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON."),
-    ],
-)

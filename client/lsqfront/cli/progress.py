@@ -5,15 +5,36 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-Update = Callable[[str, int], None]
-"""Takes a remark, and how many points have arrived since the last call."""
+from lsqfront.solution import Progress
+
+
+class ProgressLine:
+    """The points so far, the latest of them, and the work under way."""
+
+    def __init__(self, update: Callable[..., Any] | None = None) -> None:
+        self._update = update
+
+    @property
+    def on_progress(self) -> Callable[[Progress], None] | None:
+        """For a solver's `progress`."""
+        return self._working if self._update else None
+
+    def arrived(self, remark: str) -> None:
+        if self._update:
+            self._update(advance=1, point=remark)
+
+    def _working(self, report: Progress) -> None:
+        assert self._update is not None
+        count = f", iteration {report.iteration}" if report.iteration else ""
+        self._update(stage=report.stage + count)
 
 
 @contextmanager
-def showing(title: str, points: int | None = None) -> Iterator[Update]:
+def showing(title: str, points: int | None = None) -> Iterator[ProgressLine]:
     if not sys.stderr.isatty():
-        yield lambda remark, arrived: None
+        yield ProgressLine()
         return
     from rich import progress
     from rich.console import Console
@@ -21,14 +42,15 @@ def showing(title: str, points: int | None = None) -> Iterator[Update]:
     counter = [progress.MofNCompleteColumn()] if points else []
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(bar_width=24),
+        progress.BarColumn(bar_width=16),
         *counter,
         progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.fields[remark]}", markup=False),
+        progress.TextColumn("{task.fields[point]}", markup=False),
+        progress.TextColumn("{task.fields[stage]}", markup=False),
         console=Console(stderr=True),
         transient=True,
     ) as display:
         # Ctrl-C may end the process outright, and must not leave the cursor hidden.
         display.console.show_cursor(True)
-        task = display.add_task(title, total=points, remark="")
-        yield lambda remark, arrived: display.update(task, advance=arrived, remark=remark)
+        task = display.add_task(title, total=points, point="", stage="")
+        yield ProgressLine(lambda **fields: display.update(task, **fields))

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
 import click
 import numpy as np
 
 import lsqfront as lf
+from lsqfront.arrays import Array
 from lsqfront.cli import pictures
 from lsqfront.cli.arguments import PICTURES, Input, Output, table_options
-from lsqfront.cli.job import Job, job_options
-from lsqfront.files import tables
+from lsqfront.cli.job import Job
+from lsqfront.cli.job_options import job_options
+from lsqfront.files import cells, tables
 from lsqfront.files.rows import TableFormat
 from lsqfront.files.writing import TABLE_SUFFIXES, write_table
 
@@ -39,8 +42,8 @@ def smooth(
 ) -> None:
     """Smooth a series, and fill its gaps.
 
-    The trade-off term is 'smooth'. Without --weight or --choose, cross-validation picks its
-    weight. An empty cell is a gap.
+    The trade-off term is 'smooth'. Without --weight or --choose, its weight is the one of least
+    estimated error (--choose auto). An empty cell is a gap.
 
     \b
       lsqfront smooth gdp.csv --column gdp --weight 1600 -o trend.csv
@@ -55,7 +58,9 @@ def smooth(
     samples = table.numbers(series, gaps=True)
     times = table.times(clock) if clock else None
     problem = lf.models.smooth(samples, order, table.numbers(trust) if trust else None, times)
-    outcome = job.run(problem, "smooth", lf.GCV())
+    across, label = _axis(table, clock, times) if plot or job.report else (None, "")
+    axes = {"positions": across, "labels": (label, series.name)}
+    outcome = job.run(problem, "smooth", lf.Auto(), axes=axes)
     smoothed = np.asarray(outcome.answer().x)
     if output:
         labels = [c for c in table.columns if c is clock or not c.is_numeric]
@@ -64,9 +69,32 @@ def smooth(
             [*(label.name for label in labels), series.name, "smoothed"],
             [*(table.numbers(c) if c.is_numeric else c.cells for c in labels), samples, smoothed],
         )
-    if plot:
-        across = np.arange(1, len(samples) + 1) if times is None else times
-        label = "row" if clock is None else clock.name if clock.is_numeric else "days"
+    if plot and across is not None:
         pictures.draw_fit(plot, across, samples, smoothed, label, series.name)
     details = {"rows": len(samples), "gaps": int(np.isnan(samples).sum())}
     job.finish(outcome, details if output else details | {"x": smoothed})
+
+
+def _axis(
+    table: tables.Table, clock: tables.Column | None, times: Array | None
+) -> tuple[Array, str]:
+    """What to draw the samples against: the --time, else a column of dates, else the row."""
+    if clock is not None and times is not None:
+        return times if clock.is_numeric else _dates(clock, times), clock.name
+    for column in table.columns:
+        with suppress(lf.ProblemError):
+            if not column.is_numeric and (np.diff(days := table.times(column)) > 0).all():
+                return _dates(column, days), column.name
+    return np.arange(1, len(table.lines) + 1), "row"
+
+
+def _dates(column: tables.Column, days: Array) -> Array:
+    """The moments in a column that was read as these days since its first row."""
+    import pandas
+
+    head = column.cells[: tables.SAMPLE_ROWS]
+    fitting = (
+        s for s in cells.DATE_STYLES if np.array_equal(cells.days(head, s), days[: len(head)])
+    )
+    first = pandas.to_datetime(cells.tidy(head[0]), format=next(fitting), utc=True)
+    return np.asarray(first.to_datetime64() + np.rint(days * 86_400e6).astype("m8[us]"))

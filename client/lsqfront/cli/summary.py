@@ -12,12 +12,17 @@ import numpy as np
 
 from lsqfront.solution import Solution
 from lsqfront.tradeoff.front import Front
+from lsqfront.tradeoff.summary import messages, paragraphs
 
 SHOWN_ROWS = 60
 
 
 def show(
-    solution: Solution | None, front: Front | None, details: Mapping[str, Any], as_json: bool
+    solution: Solution | None,
+    front: Front | None,
+    details: Mapping[str, Any],
+    as_json: bool,
+    suggests_rule: bool = False,
 ) -> None:
     """`details` are the command's own facts: values, arrays, or a dict of records by name."""
     if as_json:
@@ -26,9 +31,11 @@ def show(
             record["points"] = [_record(point) for point in front.points]
             record["knee"] = None if front.knee is None else _record(front.knee)
             record["knee_reason"] = front.knee_reason
+            record["messages"] = messages(front)
         click.echo(json.dumps(_plain(record | dict(details)), allow_nan=False))
         return
-    blocks = [] if front is None else [_front_lines(front)]
+    auto = "--choose auto" if suggests_rule else None
+    blocks = [] if front is None else [_front_lines(front), iter(paragraphs(front, auto))]
     blocks += [] if solution is None else [_solution_lines(solution)]
     blocks += [_detail_lines(details)] if details else []
     click.echo("\n\n".join("\n".join(map(_printable, lines)) for lines in blocks))
@@ -67,7 +74,7 @@ def _front_lines(front: Front) -> Iterator[str]:
     points = list(front.points)
     swept = [name for name, values in front.weights.items() if len(set(values)) > 1]
     header = [*(f"weight of {name}" for name in swept), *front.costs, "status"]
-    step = math.ceil(len(points) / SHOWN_ROWS)
+    step = max(math.ceil(len(points) / SHOWN_ROWS), 1)
     rows = [
         [*(p.weights[name] for name in swept), *map(p.costs.get, front.costs), p.status.name]
         for p in points[::step]
@@ -76,7 +83,7 @@ def _front_lines(front: Front) -> Iterator[str]:
     if step > 1:
         yield f"({len(rows)} of {len(points)} points; --curve FILE.csv writes them all)"
     if front.knee is None:
-        yield f"No knee. {front.knee_reason}"
+        yield "No knee."
     else:
         yield "Knee at " + ", ".join(f"{name} = {front.knee.weights[name]:.6g}" for name in swept)
 
