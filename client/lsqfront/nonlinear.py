@@ -24,12 +24,13 @@ from lsqfront.problem import (
     naming,
     require_columns,
 )
-from lsqfront.solution import Minimum, Solution
+from lsqfront.solution import Minimum, Solution, Status
 
 FIT = "fit"
 """The name of the nonlinear term."""
 LOSSES = ("squared", "huber", "cauchy")
 MAX_STARTS = 100_000
+OUT_OF_TIME = "The time ran out before the search for a minimum was done; raise time_limit."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -191,7 +192,10 @@ class NonlinearProblem:
 
 
 def merge_starts(solutions: Sequence[Solution], problem: NonlinearProblem) -> Solution:
-    """The best of the solutions from several starts, listing each distinct minimum once."""
+    """The best of the solutions from several starts, listing each distinct minimum once.
+
+    If time ran out for any, the search is unfinished, and its result is the lowest point of all.
+    """
     low, high = problem.search_box()
     resolution = 1e-7 * (high - low).reshape(problem.x_shape)
     distinct: list[Minimum] = []
@@ -202,8 +206,19 @@ def merge_starts(solutions: Sequence[Solution], problem: NonlinearProblem) -> So
                 break
         else:
             distinct.append(found)
-    best = min(solutions, key=lambda s: min((m.cost for m in s.minima), default=np.inf))
+    if any(OUT_OF_TIME in solution.message for solution in solutions):
+        best = replace(min(solutions, key=_total_cost), status=Status.LIMIT, message=OUT_OF_TIME)
+    else:
+        best = min(solutions, key=lambda s: (not s.minima, _total_cost(s)))
     return replace(best, minima=tuple(distinct), iterations=sum(s.iterations for s in solutions))
+
+
+def _total_cost(solution: Solution) -> float:
+    """A term of infinite weight is a constraint, unless it is the only one: `fit`."""
+    weights = dict(solution.weights)
+    weights[FIT] = weights[FIT] if weights[FIT] < np.inf else 1.0
+    total = sum(w * solution.costs[name] for name, w in weights.items() if 0 < w < np.inf)
+    return np.inf if np.isnan(total) else total
 
 
 def _checked_start(start: Any) -> Any:

@@ -85,8 +85,8 @@ def test_steps_back_from_nan_and_names_it_where_it_cannot(local):
 
 
 def test_stalls_are_reported(solver):
-    far = lf.NonlinearProblem("exp(-(t - m)**2) - y", {"m": 1e3}, data={"t": t + 300, "y": clean})
-    assert "does not change with" in failure(solver, far).message
+    far = lf.NonlinearProblem(lambda p: np.exp(-((t + 700 - p["m"]) ** 2)) - clean, {"m": 1e5})
+    assert "does not change with m" in failure(solver, far).message
     wrong = lf.NonlinearProblem(lambda p: A0 @ p - b0, [0, 0], lambda p: -A0)
     assert "Check the Jacobian" in failure(solver, wrong).message
     hurried = failure(solver, lf.NonlinearProblem(decay, [1, 9, 9]), max_iterations=2)

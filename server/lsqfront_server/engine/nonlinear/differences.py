@@ -19,6 +19,8 @@ from lsqfront_server.engine.nonlinear.residual import Calls, Matrix
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, column_norms
 
 _BATCH_ENTRIES = 1 << 22
+_NO_SLOPE = 0.5
+"""Secants that differ by this share span a kink or the edge of a plateau, and give no slope."""
 
 
 class JacobianLayout:
@@ -89,6 +91,10 @@ class Differenced(Calls):
             self._layout.check(values.size, self._memory_bytes)
         return values
 
+    @property
+    def resolution(self) -> float:
+        return float(self.precision**0.45)
+
     def sharpen(self) -> bool:
         was_forward, self._is_central = not self._is_central, True
         return was_forward
@@ -141,7 +147,7 @@ class Differenced(Calls):
             if not poor.any():
                 break
             others, other_doubts = self._three_point(x, values, factor * first)
-            better = poor & (other_doubts < doubts)
+            better = poor & (other_doubts < np.minimum(doubts, _NO_SLOPE))
             entries = np.where(layout.spread(better), others, entries)
             doubts = np.where(better, other_doubts, doubts)
             self._tuned = np.where(better, factor * first, self._tuned)
@@ -162,10 +168,16 @@ class Differenced(Calls):
         one, other = self._changes(x, values, near) / a, self._changes(x, values, far) / b
         np.copyto(one, other, where=~np.isfinite(one))
         np.copyto(other, one, where=~np.isfinite(other))
-        gaps = np.subtract(one, other, out=other)
-        entries = np.add(one, a / (b - a) * gaps, out=one)
-        doubts = column_norms(layout.matrix(gaps)) / column_norms(layout.matrix(entries))
-        return entries, np.where(np.isnan(doubts), np.inf, doubts)
+        gaps = one - other
+        spreads = column_norms(layout.matrix(gaps))
+        entries = np.add(one, np.multiply(a / (b - a), gaps, out=gaps), out=gaps)
+        doubts = spreads / column_norms(layout.matrix(entries))
+        doubts[np.isnan(doubts)] = np.inf
+        if (is_abrupt := (doubts > _NO_SLOPE) & (spreads > 0)).any():
+            # The minmod limiter: the gentler secant, or 0 if they differ in sign.
+            gentler = np.clip(0, np.minimum(one, other), np.maximum(one, other))
+            entries = np.where(layout.spread(is_abrupt), gentler, entries)
+        return entries, doubts
 
     def _offsets(self, x: Array, increments: Array) -> Array:
         """Increments that x can represent, turned round where a bound is in the way."""

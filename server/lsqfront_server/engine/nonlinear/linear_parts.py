@@ -86,7 +86,8 @@ class FeasibleSet:
         stacked: Array | None = np.zeros(matrix.shape[0])
         if used.any():
             balance = Problem({"balance": Term(matrix.T.tocsr()[used], -gradient[used])})
-            stacked = self._solve(balance).x
+            solution = self._solve(balance)
+            stacked = None if solution.status is Status.LIMIT else solution.x
         found, first = {}, 0
         for name, part in self._problem.constraints.items():
             if part.multipliers and stacked is not None:

@@ -36,9 +36,9 @@ class Objective:
     def fit_rows(self) -> int:
         return self._raw.size
 
-    def values(self, x: Array) -> Array:
+    def values(self, x: Array, is_robust: bool = True) -> Array:
         self._raw = values = self.residual.values(x)
-        if self.problem.loss != "squared":
+        if is_robust and self.problem.loss != "squared":
             values = robust(values, self.problem)[0]
         if self.root_weight != 1:
             values = self.root_weight * values

@@ -31,6 +31,11 @@ class Residual(ABC):
     def jacobian(self, x: Array, values: Array) -> Matrix:
         """Dense or CSR, at the very point that `values` was last called with."""
 
+    @property
+    def resolution(self) -> float:
+        """The least singular value of unit columns that stands well above the Jacobian's error."""
+        return float(self.precision**0.7)
+
     def sharpen(self) -> bool:
         """Moves on to a more exact linearisation, if there is one."""
         return False

@@ -12,11 +12,14 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.callback import Callback
 from lsqfront.errors import ProblemError
-from lsqfront.nonlinear import FIT, MAX_STARTS, NonlinearProblem, merge_starts
+from lsqfront.nonlinear import FIT, MAX_STARTS, OUT_OF_TIME, NonlinearProblem, merge_starts
 from lsqfront.problem import Equality, Problem, Term
 from lsqfront.requests import Options
 from lsqfront.solution import Minimum, Progress, Solution, Status
 from lsqfront_server.engine.lowering import Lowered
+from lsqfront_server.engine.monitor import Monitor, current
+from lsqfront_server.engine.nonlinear.budget import Budget
+from lsqfront_server.engine.nonlinear.descent import Descent
 from lsqfront_server.engine.nonlinear.diagnosis import BadStartError
 from lsqfront_server.engine.nonlinear.differences import Differenced, JacobianLayout, SparseLayout
 from lsqfront_server.engine.nonlinear.formula.compiled import Formula
@@ -25,10 +28,11 @@ from lsqfront_server.engine.nonlinear.linear_parts import (
     InfeasibleError,
     weighted_rows,
 )
-from lsqfront_server.engine.nonlinear.minimise import Run
+from lsqfront_server.engine.nonlinear.minimise import minimise
 from lsqfront_server.engine.nonlinear.objective import Objective, robust
 from lsqfront_server.engine.nonlinear.residual import Calls, Residual
 from lsqfront_server.engine.nonlinear.sampled import Sampled
+from lsqfront_server.engine.nonlinear.setting import Setting
 from lsqfront_server.engine.nonlinear.steps.choice import Grams
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain
 from lsqfront_server.engine.weights import Weights
@@ -57,13 +61,20 @@ class NonlinearSession:
         numbers = range(options.first_start, options.first_start + options.starts)
         solutions = []
         # Trial steps may overflow or leave the model's domain; each value is checked instead.
-        with np.errstate(all="ignore"):
+        # The linear solves within a step neither count as steps nor report.
+        with np.errstate(all="ignore"), Monitor(deadline=current().deadline).watching():
             try:
                 feasible = self._feasible_set(weights)
                 for number in numbers:
                     x = feasible.nearest(
                         self._drawn(options.seed, number) if number else given.flatten()
                     )
+                    if current().is_out_of_time:
+                        untried = self._failure(x, weights, options, OUT_OF_TIME)
+                        solutions.append(
+                            replace(untried, status=Status.LIMIT, costs=self._costs(x))
+                        )
+                        break
                     try:
                         solutions.append(self._from(x, weights, options, progress))
                     except BadStartError as error:
@@ -72,8 +83,13 @@ class NonlinearSession:
                         solutions.append(self._failure(x, weights, options, str(error)))
             except InfeasibleError as error:
                 cause = error.solution
-                failure = self._failure(given, weights, options, cause.message)
-                return replace(failure, status=cause.status, conflicts=cause.conflicts)
+                message = (
+                    OUT_OF_TIME
+                    if cause.status is Status.LIMIT and current().is_out_of_time
+                    else cause.message
+                )
+                failure = self._failure(given, weights, options, message)
+                solutions.append(replace(failure, status=cause.status, conflicts=cause.conflicts))
         return solutions[0] if len(solutions) == 1 else merge_starts(solutions, self.problem)
 
     def _from(
@@ -90,9 +106,13 @@ class NonlinearSession:
             if 0 < weights[name] < math.inf
         ]
         fit_weight = weights[FIT] if weights[FIT] < math.inf else 1.0
-        objective = Objective(problem, self._residual(options, feasible.box), fit_weight, linear)
-        run = Run(objective, feasible.around(x), self._grams, x, options, progress)
-        outcome = run.finish()
+
+        def objective() -> Objective:
+            return Objective(problem, self._residual(options, feasible.box), fit_weight, linear)
+
+        budget = Budget(x, options.max_iterations, progress)
+        outcome = minimise(Setting(objective, feasible, x, self._grams, options, budget))
+        run = outcome.descent
         shaped = outcome.x.reshape(problem.x_shape)
         solution = Solution(
             x=shaped,
@@ -103,11 +123,11 @@ class NonlinearSession:
             method=options.method or METHODS[0],
             message=outcome.message,
             blocks=problem.blocks,
-            minima=(Minimum(shaped, outcome.cost, 1),) if outcome.status.ok else (),
-            iterations=outcome.iterations,
+            minima=(Minimum(shaped, run.length * run.length, 1),) if outcome.status.ok else (),
+            iterations=budget.iterations,
         )
         if outcome.status.ok and problem.constraints:
-            gradient = run.values @ run.jacobian / objective.unit / objective.unit
+            gradient = run.values @ run.jacobian / run.objective.unit / run.objective.unit
             solution = replace(solution, multipliers=feasible.multipliers(outcome.x, gradient))
         if outcome.status.ok and options.wants_statistics:
             return self._with_statistics(solution, run, options)
@@ -161,7 +181,7 @@ class NonlinearSession:
             blocks=problem.blocks,
         )
 
-    def _with_statistics(self, solution: Solution, run: Run, options: Options) -> Solution:
+    def _with_statistics(self, solution: Solution, run: Descent, options: Options) -> Solution:
         """Those of the linear problem that the Jacobian at the minimum states."""
         from lsqfront_server.engine.uncertainty import with_statistics
 

@@ -82,7 +82,7 @@ class Stepper:
         self.kind: type[Linearised] = NormalSteps
         if domain.bounds is not None and domain.constraints is not None:
             self.kind = GeneralSteps
-        elif self._size <= SMALL and self._can_decompose():
+        elif self._size <= SMALL and self.can_decompose():
             self.kind = SingularSteps
         elif fit_rows < self._rows and self._is_lopsided(jacobian):
             self.kind = GeneralSteps
@@ -110,7 +110,7 @@ class Stepper:
 
     def use_singular_values(self) -> bool:
         """Changes from the normal equations to the SVD, where that is affordable."""
-        is_possible = self.kind is NormalSteps and self._can_decompose()
+        is_possible = self.kind is NormalSteps and self.can_decompose()
         if is_possible:
             self.kind = SingularSteps
         return is_possible
@@ -119,7 +119,7 @@ class Stepper:
         was_used, self.kind = self.kind is GeneralSteps, GeneralSteps
         return not was_used
 
-    def _can_decompose(self) -> bool:
+    def can_decompose(self) -> bool:
         entries = max(self._rows, self._size) * self._size
         return entries * self._size <= _AFFORDABLE_SVD and 32 * entries <= self._grams.memory_bytes
 

@@ -82,10 +82,6 @@ class Linearised(ABC):
         """The share of the undamped step that lies in directions too weak for this solver."""
         return 0.0
 
-    def free_directions(self) -> list[Array]:
-        """A few allowed changes of x that the Jacobian does not notice, where they are known."""
-        return []
-
     @cached_property
     def held(self) -> Array | None:
         """The unknowns that the gradient presses against a bound."""

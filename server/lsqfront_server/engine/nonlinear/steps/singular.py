@@ -33,24 +33,15 @@ class Spectrum(NamedTuple):
 class SingularSteps(Linearised):
     @cached_property
     def spectrum(self) -> Spectrum:
-        return self._decompose(self.held)
+        return self.decompose(self.held)
 
     def solve(self, damping: float, held: Array | None) -> Array:
-        spectrum = self.spectrum if held is self.held else self._decompose(held)
+        spectrum = self.spectrum if held is self.held else self.decompose(held)
         return self._downhill(spectrum, spectrum.slopes, damping)
 
     def respond(self, residuals: Array, damping: float) -> Array:
         slopes = self.spectrum.directions @ (residuals @ self.point.jacobian / self.point.scale)
         return self._downhill(self.spectrum, slopes, damping)
-
-    def free_directions(self) -> list[Array]:
-        directions, basis = self.spectrum[2:]
-        if basis is None:
-            basis = np.eye(self.point.x.size)
-        if len(directions) == basis.shape[1]:
-            return []
-        drawn = np.random.default_rng(0).standard_normal((6, basis.shape[1])) @ basis.T
-        return list((drawn - drawn @ directions.T @ directions) / self.point.scale)
 
     def damping_within(self, radius: float) -> float:
         """The damping at which ‖Dp‖ is about the radius, by Hebden's iteration (Moré, 1978)."""
@@ -70,7 +61,7 @@ class SingularSteps(Linearised):
         shares = slopes / (-damping - spectrum.squares)
         return np.asarray(shares @ spectrum.directions / self.point.scale)
 
-    def _decompose(self, held: Array | None) -> Spectrum:
+    def decompose(self, held: Array | None) -> Spectrum:
         point = self.point
         jacobian = as_dense(point.jacobian)
         is_free = self.domain.constraints is None and (held is None or not held.any())
@@ -83,6 +74,8 @@ class SingularSteps(Linearised):
         scaled, basis = jacobian / point.scale, None
         if self.domain.constraints is not None:
             rows = unit_rows(self.domain.constraints.toarray() / point.scale)
+            if held is not None:
+                rows = np.vstack([rows, np.eye(held.size)[held]])
             basis = scipy.linalg.null_space(rows)
             scaled = scaled @ basis
         elif held is not None:
