@@ -66,6 +66,8 @@ def test_moving_along_the_curve_changes_the_image(local, opened):
     across, up = middle(page.locator(".plot .nsewdrag").first)
     page.mouse.click(across - 40, up)
     page.wait_for_function("document.querySelectorAll('.plot')[4].layout.xaxis.range[0] < 20")
+    page.click("#reset")
+    page.wait_for_function("document.querySelectorAll('.plot')[4].layout.xaxis.range[0] == 29.5")
 
     page.set_viewport_size({"width": 360, "height": 700})
     page.wait_for_function("document.documentElement.scrollWidth <= 360")

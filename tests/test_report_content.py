@@ -55,6 +55,12 @@ def test_it_opens_at_the_knee_and_a_swept_weight_is_not_doubled(local, written):
     assert len(report.points) == len(WEIGHTS)
 
 
+def test_a_weight_of_zero_is_the_sweep_s_limit(local, written):
+    front = local.sweep(lf.models.smooth([1, np.nan, 3]), "smooth", WEIGHTS).front()
+    report = written(front, 0)
+    assert_allclose(report.line(report.opening["layers"]["answer"])[1], [1, 2, 3], rtol=1e-6)
+
+
 def test_bad_arguments_are_named(local, written):
     front = local.sweep(lf.models.smooth(noise(50)), "smooth", WEIGHTS).front()
     for options, message in [
@@ -118,6 +124,14 @@ def test_a_large_image_is_whole_where_chosen_and_has_a_whole_window_elsewhere(lo
     assert_allclose(report.shades(residual, "Residual"), expected, atol=0.01)
 
 
+def test_the_zoom_starts_where_there_are_edges(local, written):
+    image = noise(200, 400)
+    image[150:190, 20:60] += 5
+    report = written(local.sweep(lf.models.restore_image(image), "smooth", [1]).front())
+    (left, right), (bottom, top) = report.panels["Answer, zoomed"]["options"]["range"]
+    assert left < 20 < 60 < right and top < 150 < 190 < bottom
+
+
 def test_the_residual_of_a_blur_is_against_the_blurred_answer(local, written):
     image, psf = np.random.default_rng(0).random((130, 300)), np.outer([1, 2, 1], [1, 2, 1]) / 16
     problem = lf.models.restore_image(image, psf=psf)
@@ -126,7 +140,9 @@ def test_the_residual_of_a_blur_is_against_the_blurred_answer(local, written):
         expected = image - convolve(local.solve(problem, {"smooth": weight}).x, psf)
         tile = point["layers"]["residual"][0]
         shown, top, left = report.shades(tile, "Residual"), int(tile["y0"]), int(tile["x0"])
-        assert_allclose(shown, expected[top:, left:][: len(shown), : shown.shape[1]], atol=0.01)
+        expected = expected[top:, left:][: len(shown), : shown.shape[1]]
+        assert_allclose(shown, expected.clip(shown.min(), shown.max()), atol=0.01)
+        assert shown.std() == pytest.approx(expected.std(), rel=0.02)
 
 
 def test_a_scan_shows_its_sinogram_by_angle(local, written):

@@ -19,6 +19,7 @@ from lsqfront.tradeoff.preview import detail, needs_detail, preview
 KEPT_ENTRIES = 1000
 """An x with at most this many entries is its own preview, and stays in the front."""
 PREVIEW_BYTES = 128 << 20
+"""For the previews, and as much again for their details."""
 
 
 class SweepRecord:
@@ -33,7 +34,7 @@ class SweepRecord:
         self._entries: list[Entry] = []
         self._display = Display(request.problem)
         self._started = time.monotonic()
-        self._preview_bytes = 0
+        self._preview_bytes = self._detail_bytes = 0
         self._warned = False
 
     def add(self, point: Solution) -> None:
@@ -50,8 +51,10 @@ class SweepRecord:
         has_room = self._preview_bytes < PREVIEW_BYTES
         if has_room and point.x is not None:
             small = preview(self._display, point.x)
-            near = detail(self._display, point.x) if needs_detail(self._display) else None
-            self._preview_bytes += small.nbytes + (near.nbytes if near else 0)
+            self._preview_bytes += small.nbytes
+            if needs_detail(self._display) and self._detail_bytes < PREVIEW_BYTES:
+                near = detail(self._display, point.x)
+                self._detail_bytes += near.nbytes
         if has_room and point.x is not None and point.x.size <= KEPT_ENTRIES:
             kept = replace(point, x=point.x.copy())
         else:

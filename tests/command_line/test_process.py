@@ -14,6 +14,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from lsqfront.cli.progress import showing
+from lsqfront.solution import Progress
+
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = [sys.executable, "-m", "lsqfront"]
 
@@ -46,6 +49,15 @@ def test_a_terminal_shows_progress_and_ctrl_c_stops_cleanly(tmp_path):
     assert process.returncode == -signal.SIGINT
     assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l"), "the cursor must be visible"
     assert [path.name for path in tmp_path.iterdir()] == ["in.npy"]
+
+
+def test_progress_names_the_stage_and_its_iteration(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    with showing("Sweeping", 3) as line:
+        line.arrived("smooth = 10")
+        line.on_progress(Progress("cg", 17))
+    assert re.search(r"1/3.*smooth = 10 cg, iteration 17", capsys.readouterr().err)
 
 
 def test_an_absent_server_is_named(run):

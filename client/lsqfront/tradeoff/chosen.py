@@ -65,5 +65,9 @@ def _solved(front: Front, weights: dict[str, float]) -> Solution:
     # The sweep's own tolerance is not kept, and a tighter one may be out of reach.
     tol = max([1e-8, *(point.error for point in front.points if point.status.ok)])
     start = None if isinstance(front.problem, Problem) else neighbour.x
+    axes = {name: [weight] for name, weight in weights.items()}
+    fixed = {name: weight for name, weight in neighbour.weights.items() if name not in axes}
+    # A sweep takes a weight of 0 as a limit, where a solve would drop the term.
     with local() as solver:
-        return solver.solve(front.problem, {**neighbour.weights, **weights}, tol=tol, x0=start)
+        (point,) = solver.sweep(front.problem, axes, fixed=fixed, tol=tol, x0=start)
+    return point

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from lsqfront import ops
 from lsqfront.arrays import Array
@@ -15,6 +16,10 @@ from lsqfront.requests import AnyProblem
 Kind: TypeAlias = Literal["image", "path", "lines"]
 
 MAX_COLUMNS = 8
+WINDOW_SIDE = 128
+WINDOW_SAMPLES = 500
+CELL = 8
+"""Means over this many pixels a side show an image's edges, and little of its noise."""
 
 
 class Display:
@@ -88,6 +93,29 @@ class Display:
         return self.part(placed)
 
     @cached_property
+    def data_image(self) -> Array | None:
+        """The data in the layout of `part`, where they lie on x's grid, as those of a blur do."""
+        if self.samples is not None or self.fit is None or self.block is not None:
+            return self.samples
+        rows, columns = self.fit.A.shape
+        is_blur = rows == columns and not isinstance(self.fit.A, ops.Rays)
+        return self.part(self.readings) if is_blur else None
+
+    @cached_property
+    def window(self) -> tuple[slice, ...]:
+        """Where the zoom starts: on an image's strongest edges, and otherwise in the middle."""
+        if self.kind == "image":
+            sides = self.shape[:2]
+            lengths = [min(side, WINDOW_SIDE, max(max(sides) // 2, 1)) for side in sides]
+        else:
+            sides = self.shape[:1]
+            lengths = [min(sides[0], WINDOW_SAMPLES, max(sides[0] // 8, 50))]
+        starts = [(side - length) // 2 for side, length in zip(sides, lengths, strict=True)]
+        if self.kind == "image" and min(lengths) == WINDOW_SIDE and self.data_image is not None:
+            starts = _strongest_edges(self.real(self.data_image)[..., 0])
+        return tuple(slice(start, start + n) for start, n in zip(starts, lengths, strict=True))
+
+    @cached_property
     def targets(self) -> tuple[Array, Array] | None:
         """The times and values at which a motion is asked to be, with NaN where it is free."""
         if not isinstance(self.problem, Problem) or self.block is None or self.kind == "image":
@@ -130,6 +158,19 @@ class Display:
 
 def is_motion(problem: AnyProblem) -> bool:
     return any(isinstance(part.C, ops.Dynamics) for part in problem.constraints.values())
+
+
+def _strongest_edges(image: Array) -> list[int]:
+    """The corner of the window in which neighbouring cells differ most."""
+    down, across = (side // CELL for side in image.shape)
+    cells = image[: down * CELL, : across * CELL].reshape(down, CELL, across, CELL)
+    known = ~np.isnan(cells)
+    counts = known.sum(axis=1).sum(axis=2)
+    means = cells.sum(axis=1, where=known).sum(axis=2) / np.where(counts, counts, np.nan)
+    edges = np.nan_to_num(np.hypot(*np.gradient(means)))
+    for axis in range(2):
+        edges = sliding_window_view(edges, WINDOW_SIDE // CELL, axis).sum(axis=-1)
+    return [CELL * int(index) for index in np.unravel_index(edges.argmax(), edges.shape)]
 
 
 def _selected_entries(operator: ops.Operator) -> Array | None:

@@ -75,7 +75,7 @@ def _draw_curve(chart: Chart, chosen: Solution | None, axes: Axes, log: bool) ->
     mark(chosen, "chosen, ", "o", **CHOSEN_STYLE)
     for weight in chart.curve_marks(log)[1:-1]:
         _write(axes, weight, (6, 5))
-    axes.margins(0.08)
+    axes.margins(0.13, 0.08)
     axes.set_title("Log axes" if log else "Linear axes")
     _finish(axes, chart, log and len(shown) > 0)
 

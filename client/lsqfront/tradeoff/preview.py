@@ -12,8 +12,6 @@ from lsqfront.tradeoff.display import Display
 
 IMAGE_SIDE = 256
 LINE_SAMPLES = 4000
-WINDOW_SIDE = 128
-WINDOW_SAMPLES = 500
 
 
 @dataclass(frozen=True)
@@ -21,7 +19,7 @@ class Detail:
     """What the report needs of a point, and its reduced preview cannot give."""
 
     window: Array
-    """The middle of the drawn part of x, at full resolution."""
+    """The display's window on x, at full resolution."""
     residual: Array | None
     """Data less x, reduced, where that needs no product with a matrix."""
 
@@ -50,25 +48,13 @@ def detail(display: Display, x: Array) -> Detail:
     elif display.targets is not None:
         times, wanted = display.targets
         residual = envelope(wanted - values[times])
-    return Detail(np.array(values[window(display)]), residual)
+    return Detail(np.array(values[display.window]), residual)
 
 
 def needs_detail(display: Display) -> bool:
     if display.kind == "image":
         return display.is_complex or max(display.shape[:2]) > IMAGE_SIDE
     return display.shape[0] > LINE_SAMPLES
-
-
-def window(display: Display) -> tuple[slice, ...]:
-    """The middle of an image or of a series, where the report's zoom starts."""
-    if display.kind == "image":
-        sides = display.shape[:2]
-        lengths = [min(side, WINDOW_SIDE, max(max(sides) // 2, 1)) for side in sides]
-    else:
-        sides = display.shape[:1]
-        lengths = [min(sides[0], WINDOW_SAMPLES, max(sides[0] // 8, 50))]
-    starts = [(side - length) // 2 for side, length in zip(sides, lengths, strict=True)]
-    return tuple(slice(start, start + n) for start, n in zip(starts, lengths, strict=True))
 
 
 def block_size(shape: tuple[int, ...], side: int = IMAGE_SIDE) -> tuple[int, int]:

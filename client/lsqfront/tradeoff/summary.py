@@ -10,8 +10,8 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.problem import Problem
-from lsqfront.solution import Solution, Status
-from lsqfront.tradeoff.chart import brief, rest_name
+from lsqfront.solution import Solution
+from lsqfront.tradeoff.chart import brief, nearest, rest_name
 from lsqfront.tradeoff.display import is_motion
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 MAX_MESSAGES = 50
 NOTABLE_FACTOR = 10
 """A cost that falls by more than this beyond the knee is worth a warning."""
+LOOK_AHEAD = 100
+"""That warning describes the point at this many times the knee's weight."""
 
 
 def headline(front: Front) -> str:
@@ -39,7 +41,7 @@ def paragraphs(front: Front, auto: str | None = "lf.Auto()") -> list[str]:
 
 def messages(front: Front) -> list[str]:
     """What the solved points have to say, each thing once."""
-    solved = (point for point in front.points if point.status is Status.SOLVED)
+    solved = (point for point in front.points if point.status.ok)
     distinct = list(dict.fromkeys(point.message for point in solved if point.message))
     if (more := len(distinct) - MAX_MESSAGES) > 0:
         # A sweep speaks of its range at its ends, so those are kept.
@@ -91,10 +93,13 @@ def _knee(front: Front, knee: Solution) -> Iterator[str]:
     yield front.knee_reason
     last = np.flatnonzero(curve.weights < math.inf)[-1]
     if curve.swept[place] > NOTABLE_FACTOR * curve.swept[last] > 0 and curve.rest[place] > 0:
+        beyond = curve.weights[place + 1 : last + 1]
+        later = place + 1 + nearest(beyond, LOOK_AHEAD * curve.weights[place])
+        fall, rise = curve.swept[place] / curve.swept[later], curve.rest[later] / curve.rest[place]
         yield (
-            f"The answer goes on changing beyond it: by weight {brief(curve.weights[last])} "
-            f"the {term} cost is {brief(curve.swept[place] / curve.swept[last])} times smaller, "
-            f"and the {rest} cost {brief(curve.rest[last] / curve.rest[place])} times as large."
+            f"The answer goes on changing beyond it: at weight {brief(curve.weights[later])} "
+            f"the {term} cost is {brief(fall)} times smaller, "
+            f"and the {rest} cost {brief(rise)} times as large."
         )
 
 

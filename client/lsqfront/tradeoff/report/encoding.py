@@ -14,7 +14,7 @@ from PIL import Image
 
 from lsqfront.arrays import Array
 
-GAP, RESIDUAL_GAP = (140, 110, 215), (190, 190, 190)
+GAP, RESIDUAL_GAP = (140, 110, 215), (205, 205, 205)
 """The colours of a missing pixel, which the colour map of each picture does not hold."""
 LEVELS = 255
 

@@ -11,13 +11,15 @@ import numpy as np
 from lsqfront import ops
 from lsqfront.arrays import Array
 from lsqfront.tradeoff.display import Display
-from lsqfront.tradeoff.preview import IMAGE_SIDE, block_means, block_size, window
+from lsqfront.tradeoff.preview import IMAGE_SIDE, block_means, block_size
 from lsqfront.tradeoff.report.encoding import Shades, Store
 from lsqfront.tradeoff.report.views import Kept, Layers, Panel, View
 
 WHOLE_ENTRIES = 1 << 22
 """An image of more pixels times channels is reduced even where it is sent whole."""
 NO_ZOOM_UP_TO = 64
+MAX_ASPECT = 5
+"""A thinner image is stretched to fill its panel."""
 MAX_CROSSINGS = 1e8
 """Tracing more rays than this through their cells would take gigabytes."""
 PIXELS = ("column", "row")
@@ -27,7 +29,7 @@ class ImageView(View):
     """The answer, with the data and the residual where those are images too."""
 
     def __init__(self, display: Display, store: Store, typical: Kept | None) -> None:
-        self._display, self._store, self._window = display, store, window(display)
+        self._display, self._store, self._window = display, store, display.window
         self._scan = _scan_layout(display)
         self._data = self._data_image()
         answer = [] if typical is None else [typical.values]
@@ -95,11 +97,9 @@ class ImageView(View):
 
     def _data_image(self) -> Array | None:
         display = self._display
-        if display.samples is not None:
-            return display.real(display.samples)
-        if display.fit is None or (self._scan is None and not _keeps_layout(display)):
-            return None
-        return self._as_image(display.readings)
+        if self._scan is not None:
+            return self._as_image(display.readings)
+        return None if display.data_image is None else display.real(display.data_image)
 
     def _as_image(self, rows: Array) -> Array:
         display = self._display
@@ -122,7 +122,7 @@ class ImageView(View):
         """One scale for all weights, so that moving the slider shows the residual grow."""
         data = self._shades["data"]
         residual = None if typical is None else self._residual(typical)
-        limit = 0.0 if residual is None else 1.5 * Shades.spanning(np.abs(residual)).high
+        limit = 0.0 if residual is None else Shades.spanning(np.abs(residual)).high
         if not 1e-3 < limit / (data.high - data.low) < 10:
             limit = (data.high - data.low) / 5
         if self._display.is_complex:
@@ -131,7 +131,8 @@ class ImageView(View):
 
     def _panel(self, name: str) -> Panel:
         height, width = self._display.shape[:2]
-        options = {"legend": self._shades[name].legend(), "equal": True}
+        is_thin = max(height, width) > MAX_ASPECT * min(height, width)
+        options = {"legend": self._shades[name].legend(), "equal": not is_thin}
         if self._scan is None or name == "answer":
             options["range"] = [[-0.5, width - 0.5], [height - 0.5, -0.5]]
             return Panel(name.capitalize(), [name], "whole", PIXELS, "image", options)
@@ -196,13 +197,6 @@ class ImageView(View):
 def can_multiply(display: Display) -> bool:
     assert display.fit is not None
     return not isinstance(display.fit.A, ops.Rays) or display.fit.A.entries <= MAX_CROSSINGS
-
-
-def _keeps_layout(display: Display) -> bool:
-    """Whether the data lie on the grid of x, as those of a blur do."""
-    assert display.fit is not None
-    rows, columns = display.fit.A.shape
-    return rows == columns and not isinstance(display.fit.A, ops.Rays) and display.block is None
 
 
 def _comparable(scales: list[Shades]) -> bool:

@@ -12,7 +12,7 @@ from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.tradeoff.chart import spread
 from lsqfront.tradeoff.display import MAX_COLUMNS, Display
-from lsqfront.tradeoff.preview import LINE_SAMPLES, envelope, envelope_places, window
+from lsqfront.tradeoff.preview import LINE_SAMPLES, envelope, envelope_places
 from lsqfront.tradeoff.report.encoding import Store
 from lsqfront.tradeoff.report.views import Kept, Layers, Panel, View
 
@@ -30,7 +30,7 @@ class SeriesView(View):
     def __init__(
         self, display: Display, store: Store, positions: Any, labels: Sequence[str] | None
     ) -> None:
-        self._display, self._store, self._window = display, store, window(display)[0]
+        self._display, self._store, self._window = display, store, display.window[0]
         self._axis: dict[str, Any] = {}
         self._positions = self._checked_positions(positions)
         is_series = display.samples is not None
@@ -43,6 +43,9 @@ class SeriesView(View):
     def panels(self) -> list[Panel]:
         count = self._display.shape[0]
         options = self._axis | {"dots": count <= FEW_ENTRIES and not self.shows_data}
+        first, last = self._positions[[0, -1]].tolist()
+        margin = (last - first) / min(max(2 * count, 4), 100) or 1.0
+        options["range"] = [[first - margin, last + margin], None]
         title = "Data and answer" if self.shows_data else "Answer"
         whole = [Panel(title, ["data", "answer"], "whole", self._labels, options=options)]
         if self.shows_data:

@@ -15,7 +15,7 @@ function drawCurve() {
     const costs = lines.flatMap((line) => line.log).filter(Boolean).map((place) => Math.log10(place[index]));
     const decades = Math.max(...costs) - Math.min(...costs);
     // Plotly would write a bare 2 and 5 between the powers of ten.
-    const ticks = scale === "log" && decades > 2 && { dtick: Math.ceil(decades / 6) };
+    const ticks = scale === "log" && decades > 0.8 && { dtick: decades > 2 ? Math.ceil(decades / 6) : "D2" };
     return { title: { text: plain(labels[index]), standoff: 6 }, type: scale, ...NUMBERS, minorloglabels: "complete", ...ticks };
   };
   return Plotly.react("curve", [
@@ -87,6 +87,11 @@ const help = [
 byId("notes").textContent = [...front.notes, ...help].join(" ");
 byId("message").textContent = front.points[front.chosen]?.message ?? "";
 byId("log").checked = front.points[front.opening].log[0] !== null;
+byId("reset").hidden = !front.panels.length;
+byId("reset").onclick = () => {
+  front.panels.forEach(resetRange);
+  drawPanels();
+};
 byId("log").onchange = drawCurve;
 show(current).then(() => {
   for (const event of ["plotly_hover", "plotly_click"]) {

@@ -19,9 +19,9 @@ from lsqfront.errors import ProblemError
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.output import atomic_path
 from lsqfront.solution import Solution
-from lsqfront.tradeoff.chart import Chart, nearest, spread
+from lsqfront.tradeoff.chart import Chart, brief, nearest, spread
 from lsqfront.tradeoff.chosen import has_weights
-from lsqfront.tradeoff.display import Display
+from lsqfront.tradeoff.display import MAX_COLUMNS, Display
 from lsqfront.tradeoff.preview import Detail, block_size
 from lsqfront.tradeoff.report.chart_content import chart_content, chart_places
 from lsqfront.tradeoff.report.encoding import Store
@@ -77,12 +77,13 @@ class _Page:
             self._insert(chosen)
         solved = [point for point in self.points if point.status.ok] or self.points
         pictured = [point for point in solved if self.kept[point]] or solved
-        self.opening = chosen or self.knee or pictured[len(pictured) // 2]
+        central = _central(pictured, front.swept)
+        self.opening = chosen or self.knee or central
         if kept := self.kept[self.opening]:
             self.kept[self.opening] = replace(kept, is_opening=True)
         # The answer at a limit may be flat or wild, and so a poor guide to the grey scale.
         is_inner = all(0 < self.opening.weights[term] < math.inf for term in front.swept)
-        middle = self.kept[pictured[len(pictured) // 2]]
+        middle = self.kept[central]
         typical = (kept or middle) if is_inner else middle
         self.views = self._views(typical, positions, labels) if typical else []
 
@@ -192,9 +193,11 @@ class _Page:
         notes = []
         if not self.views:
             notes.append("The sweep kept costs only. Sweep with solutions=True to see the answers.")
-        elif self.display.fit is None and len(self.views) == 1:
-            is_linear = not isinstance(self.front.problem, NonlinearProblem)
-            notes += [] if is_linear else ["The residual is not drawn: only the solver has it."]
+        elif isinstance(self.front.problem, NonlinearProblem) and len(self.views) == 1:
+            notes.append("The residual of a formula, or of a saved front, is not drawn.")
+        if self.chosen is not None and self.chosen.column_weights is not None:
+            each = ", ".join(map(brief, self.chosen.column_weights[:MAX_COLUMNS]))
+            notes.append(f"At the chosen point each column has a weight of its own: {each}.")
         if len(stops) < len(self.points):
             notes.append(f"This page holds {len(stops)} of the {len(self.points)} points.")
         return notes
@@ -213,3 +216,10 @@ class _Page:
             "solved": point.status.ok,
             "layers": layers,
         }
+
+
+def _central(points: Sequence[Solution], terms: Sequence[str]) -> Solution:
+    for term in terms:
+        weights = sorted({point.weights[term] for point in points})
+        points = [point for point in points if point.weights[term] == weights[len(weights) // 2]]
+    return points[0]

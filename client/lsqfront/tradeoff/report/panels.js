@@ -77,8 +77,9 @@ function imageTraces(panel, name, tiles) {
   const isClose = panel.group === "zoom" || right - left < (panel.options.range[0][1] + 0.5) / 2;
   return tiles.slice(0, isClose ? 2 : 1).map(({ stored, x0, dx, y0, dy }) => ({
     type: "image", name, source: `data:image/png;base64,${front.store[stored]}`, x0, dx, y0, dy,
-    zsmooth: (right - left) / dx > panel.plot.clientWidth ? "fast" : false,
-    hoverinfo: "none",
+    // Smoothing stops a shrunken picture aliasing, but would wash a residual's noise out.
+    zsmooth: name !== "residual" && (right - left) / dx > panel.plot.clientWidth ? "fast" : false,
+    hoverinfo: "skip",
   }));
 }
 
@@ -151,13 +152,21 @@ function listenTo(panel, redraw) {
     ranges[panel.group] = moved.map((range, axis) => range || ranges[panel.group][axis]);
     redraw();
   });
+  let isDouble = false;
   panel.plot.on("plotly_doubleclick", () => {
-    front.panels.forEach(resetRange);
-    redraw();
+    isDouble = true;
+    setTimeout(() => (isDouble = false));
+    byId("reset").click();
   });
-  panel.plot.on("plotly_click", ({ points: [{ x, y }] }) => {
-    if (panel.group !== "whole" || !ranges.zoom) return;
-    ranges.zoom = ranges.zoom.map((range, axis) => range?.map((end) => end + fromAxis([x, y][axis]) - (range[0] + range[1]) / 2) ?? null);
+  // Plotly's own click event needs a sample under the pointer.
+  panel.plot.addEventListener("click", ({ target, clientX, clientY }) => {
+    if (panel.group !== "whole" || !ranges.zoom || !target.matches(".nsewdrag") || isDouble) return;
+    const box = target.getBoundingClientRect(), { xaxis, yaxis } = panel.plot.layout;
+    const shares = [(clientX - box.left) / box.width, (box.bottom - clientY) / box.height];
+    ranges.zoom = ranges.zoom.map((range, axis) => {
+      const [low, high] = [xaxis, yaxis][axis].range.map(fromAxis);
+      return range && range.map((end) => end + low + shares[axis] * (high - low) - (range[0] + range[1]) / 2);
+    });
     redraw();
   });
 }
