@@ -1,7 +1,7 @@
 """Undo a camera shake, with some pixels missing.
 
-Too little smoothing amplifies the noise and too much blurs again. The noise level is known here,
-so the weight is the one at which the misfit is just as large as the noise.
+Too little smoothing amplifies the noise and too much blurs again. Auto estimates the noise, and
+picks the weight of least estimated error.
 """
 
 import matplotlib.pyplot as plt
@@ -21,7 +21,7 @@ photograph[random.random(sharp.shape) < 0.05] = np.nan
 
 problem = lf.models.restore_image(photograph, psf=shake)
 with lf.local() as solver:
-    restored = solver.choose(problem, "smooth", lf.Discrepancy(noise), tol=1e-4)
+    restored = solver.choose(problem, "smooth", lf.Auto(), tol=1e-4)
 
 pictures = {
     "Original": sharp,

@@ -19,5 +19,5 @@ for window in (1, 5):
 left.set(xlabel="time", title="Predictions")
 left.legend()
 right.plot(list(fits), [fit.costs["fit"] ** 0.5 for fit in fits.values()], "o-")
-right.set(xlabel="window", ylabel="residual norm", title="Five taps are enough")
+right.set(xlabel="window", xticks=list(fits), ylabel="residual norm", title="Five taps are enough")
 figure.savefig("moving_average.png", bbox_inches="tight")

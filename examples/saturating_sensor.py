@@ -44,5 +44,5 @@ for panel, point in shown.items():
     axes["e"].annotate(label, place, xytext=(6, 4), textcoords="offset points")
     error = np.linalg.norm(point["image"] - truth) / np.linalg.norm(truth)
     print(f"{label}: {point.iterations} steps, {error:.0%} from the truth")
-axes["e"].margins(0.1)
+axes["e"].margins(0.15)
 figure.savefig("saturating_sensor.png", dpi=120)

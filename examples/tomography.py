@@ -1,7 +1,7 @@
 """Reconstruct a slice from 30 noisy projections, beside filtered back-projection.
 
 So few angles leave the image undetermined, and back-projection fills the gaps with streaks.
-The smoothness term fills them smoothly, at the weight where the misfit matches the noise.
+The smoothness term fills them smoothly, at the weight of least estimated error.
 """
 
 import matplotlib.pyplot as plt
@@ -17,7 +17,7 @@ sinogram += np.random.default_rng(0).normal(0, noise, sinogram.shape)
 
 problem = lf.models.tomography(sinogram, degrees, phantom.shape)
 with lf.local() as solver:
-    chosen = solver.choose(problem, "smooth", lf.Discrepancy(noise), tol=1e-5)
+    chosen = solver.choose(problem, "smooth", lf.Auto(), tol=1e-5)
 
 pictures = {
     "Phantom": phantom,

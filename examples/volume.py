@@ -1,6 +1,6 @@
 """Fills in a 64³ volume from noisy readings at 20% of its voxels, and shows the middle slice.
 
-The noise level is known, so the discrepancy rule picks the weight.
+The noise level is known, so Auto is told it.
 """
 
 import matplotlib.pyplot as plt
@@ -17,7 +17,7 @@ known = random.random(ring.shape) < 0.2
 readings = np.where(known, ring + random.normal(0, NOISE, ring.shape), np.nan)
 
 with lf.local() as solver:
-    solution = solver.choose(lf.models.restore_image(readings), "smooth", lf.Discrepancy(NOISE))
+    solution = solver.choose(lf.models.restore_image(readings), "smooth", lf.Auto(NOISE))
 
 panels = {
     "truth": ring,
