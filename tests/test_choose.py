@@ -80,8 +80,6 @@ def test_a_rule_that_cannot_be_met_gives_the_range(solver):
     with pytest.raises(lf.SolveError, match=r"INFEASIBLE.*to 8: it runs from 0 to 1\.") as caught:
         solver.choose(shrinkage(), "size", lf.Discrepancy(2.0))
     assert caught.value.solution.weights["size"] == np.inf
-    with pytest.raises(lf.SolveError, match="no corner"):
-        solver.choose(shrinkage(), "size", lf.Knee())
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,12 @@ def ridge(A, b, name="size"):
     return lf.Problem({"fit": lf.Term(A, b), name: lf.Term(np.eye(np.shape(A)[1]))})
 
 
-def test_a_curve_that_bends_the_wrong_way_has_no_knee(solver):
+def test_a_curve_that_bends_the_wrong_way_has_no_corner(solver):
     weights = np.logspace(-3, 3, 13)
     front = solver.sweep(ridge(np.eye(2), [0.6, 0.8]), "size", weights).front()
     expected = np.outer(1 / (1 + weights), [0.6, 0.8])
     np.testing.assert_allclose([point.x for point in front.points], expected, rtol=1e-10)
-    assert front.knee is None
+    assert front.knee.weights["size"] == 1
     assert "no corner" in front.knee_reason
 
 

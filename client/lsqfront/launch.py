@@ -14,7 +14,7 @@ READY = "listening on "
 @contextmanager
 def server_process(*flags: str, **popen: Any) -> Iterator[tuple[str, subprocess.Popen[str]]]:
     """As `running_server`, with the process too. `popen` goes to `subprocess.Popen`."""
-    command = [sys.executable, "-m", "lsqfront", "serve", "--listen", "127.0.0.1:0"]
+    command = [sys.executable, "-P", "-m", "lsqfront", "serve", "--listen", "127.0.0.1:0"]
     # The server watches its standard input, so it stops even if this process is killed.
     command += ["--stop-with-stdin", "--log-level", "warning", *flags]
     pipe = subprocess.PIPE

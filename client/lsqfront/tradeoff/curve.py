@@ -24,7 +24,7 @@ SAMPLES_PER_SEGMENT = 200
 STEEP, BEND = 1.5, 3.0
 """On log-log axes, an L falls at least this steeply and then this many times less so. The
 wiggles of denoised photographs bend by less than 2, and blurred ones by 3 to 100."""
-SHORTEST_ARM, LONGEST_ARM = 1.5, 30.0
+SHORTEST_STEEP_ARM, SHORTEST_FLAT_ARM, LONGEST_ARM = 1.1, 1.5, 30.0
 """As ratios of cost. A shorter arm is a hook at the curve's end, and a longer one would lend a
 wiggle the slope of a real corner nearby."""
 
@@ -104,13 +104,13 @@ class Curve:
             slopes = down / across
         offsets = np.arange(len(slopes)) - place
         near = ((down <= math.log(LONGEST_ARM)) | (abs(offsets) == 1)) & (slopes >= 0)
-        steep = slopes[near & (offsets < 0) & (down >= math.log(SHORTEST_ARM))].max(initial=0)
-        flat = slopes[near & (offsets > 0) & (across + down >= math.log(SHORTEST_ARM))]
-        return bool(steep >= STEEP and steep >= BEND * flat.min(initial=math.inf))
+        steep = slopes[near & (offsets < 0) & (down >= math.log(SHORTEST_STEEP_ARM))]
+        flat = slopes[near & (offsets > 0) & (across + down >= math.log(SHORTEST_FLAT_ARM))]
+        return bool(steep.max(initial=0) >= max(STEEP, BEND * flat.min(initial=math.inf)))
 
     def is_single_point(self, rest_scale: float, swept_scale: float) -> bool:
         """Whether either cost stays put within its accuracy. A scale is the cost at x = 0."""
-        error = 4 * max(self.errors.max(), 1e-14)
+        error = 4 * max(self.errors.max(), 1e-15)
         for costs, scale in ((self.rest, rest_scale), (self.swept, swept_scale)):
             size = math.sqrt(max(scale, costs.max()))
             if np.ptp(np.sqrt(costs)) <= error * size:

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import cache, partial
 
 import numpy as np
 
@@ -29,17 +28,14 @@ from lsqfront_server.engine.tradeoff.posterior import posterior_errors
 from lsqfront_server.engine.tradeoff.risk import Risk, column_costs, cross_validation
 from lsqfront_server.engine.tradeoff.scan import Scan
 
-PRECISION = 0.1
-"""In the logarithm of the weight. It costs under 0.1% in error."""
 COLUMN_STEPS = 4
 """Weights a decade among which columns choose. That costs about 1% in error."""
 CAUTION = 3.0
 """Where A amplifies noise, too small a weight is far the worse mistake, so trace H counts as this
 many times its root more. That halves the choices that err by half again, and moves no large one."""
-UNCHANGED = 1e-3
-"""An answer within this share of the data's spread looks the same as they do."""
-FEW_DEGREES = 0.05
-"""So does one whose residuals have under this share of the degrees of freedom."""
+FEW_DEGREES, SOME_DEGREES, UNSEEN = 0.05, 0.5, 0.06
+"""An answer looks like the data if its residuals have under the first share of the degrees of
+freedom; or under the second, and a size under the third share of the data's spread."""
 
 
 class AutoChoice:
@@ -53,10 +49,11 @@ class AutoChoice:
         names = list(linear.problem.terms)
         self._part, swept = (linear.model.terms[names.index(name)] for name in (fit, scan.term))
         self._data = linear.lowered.sides[names.index(fit)]
+        self._given = linear.lowered.given_sides[names.index(fit)]
         self._layout = layout_of(self._part, swept)
         self._is_direct = self._layout is not None and not self._layout.is_blurred
         self._noise = self._known_noise()
-        self._passed_power = cache(partial(passed_power, self._layout))
+        self._passed_powers: dict[float, tuple[Array, Array]] = {}
 
     def solution(self) -> Solution:
         scan = self._scan
@@ -69,10 +66,10 @@ class AutoChoice:
             risk = Risk(scan, self._fit, freedom, self._estimate, self._groups > 1)
             if self._groups > 1 and len(grid := risk.bracket()) > 1:
                 weights = self._column_weights(risk, grid)
-                variances = [risk.residuals[w][k] / risk.shares[w] for k, w in enumerate(weights)]
+                shown = [risk.residuals[w][k] / risk.shares[w] for k, w in enumerate(weights)]
                 share = max(risk.shares[weight] for weight in weights)
-                return self._described(self._at(weights), np.array(variances), share)
-            weight, direction = risk.minimum(PRECISION)
+                return self._described(self._at(weights), np.array(shown), share)
+            weight, direction = risk.minimum()
         if weight is None:
             return self._described(scan.at_end(-1, scan.weight(0)), np.zeros(1), 0.0)
         solution = scan.at_end(direction, weight) if direction else scan.visit(weight, True)
@@ -124,7 +121,9 @@ class AutoChoice:
             return left_out
         powers = noise.variances.copy()
         for correlation in set(noise.correlations.tolist()) - {0.0}:
-            gain = np.interp(1 - share, *self._passed_power(correlation))
+            if correlation not in self._passed_powers and layout is not None:
+                self._passed_powers[correlation] = passed_power(layout, correlation)
+            gain = np.interp(1 - share, *self._passed_powers[correlation])
             powers[noise.correlations == correlation] *= gain
         unbiased = residuals + 2 * self._grouped(powers) * max(1 - share + margin, 0)
         if layout is None or len(layout.grid) == 1 or layout.is_blurred or noise.correlations.any():
@@ -150,7 +149,7 @@ class AutoChoice:
             return solution
         for weight in set(weights.tolist()) - {middle}:
             solution = _merged(solution, vouched(scan.visit(weight, True)), weights == weight)
-        x = np.reshape(solution.x, (-1, self._groups))
+        x = np.asarray(solution.x).reshape(-1, self._groups)
         costs = {name: float(column_costs(term, x).sum()) for name, term in problem.terms.items()}
         return replace(solution, costs=costs, column_weights=weights, exchange_rate=None)
 
@@ -162,7 +161,7 @@ class AutoChoice:
         level = f"estimated at {sigma:.3g}" if rule.sigma is None else f"given as {sigma:.3g}"
         kind = f"a correlation of {correlation:.2g} between neighbours" if correlation else ""
         notes = [f"The noise is {level}, {f'with {kind}' if kind else 'and taken to be white'}."]
-        if self._is_direct and (share < FEW_DEGREES or self._is_unchanged(solution)):
+        if self._is_direct and self._is_unchanged(solution, share):
             notes.append(
                 "The data are left all but unchanged: that noise is so faint beside their own "
                 "detail that smoothing would add more error than it removes. If the noise is "
@@ -175,12 +174,12 @@ class AutoChoice:
         message = " ".join(filter(None, [*notes, solution.message]))
         return replace(solution, score=sigma, message=message) if solution.status.ok else solution
 
-    def _is_unchanged(self, solution: Solution) -> bool:
-        if self._data is None:
-            return True
+    def _is_unchanged(self, solution: Solution, share: float) -> bool:
+        if self._given is None or not FEW_DEGREES <= share < SOME_DEGREES:
+            return share < SOME_DEGREES
         weights = self._part.weight_diagonal()
-        deviations = self._data - weights @ self._data / weights.sum()
-        return bool(solution.costs[self._fit] <= UNCHANGED**2 * np.sum(weights @ deviations**2))
+        deviations = self._given - weights @ self._given / weights.sum()
+        return bool(solution.costs[self._fit] <= UNSEEN**2 * np.sum(weights @ deviations**2))
 
 
 def _merged(solution: Solution, other: Solution, columns: Array) -> Solution:

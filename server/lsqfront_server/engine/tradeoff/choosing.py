@@ -102,6 +102,8 @@ def _meet_cost(scan: Scan, name: str, level: float, exactly: bool) -> Solution:
     gap = abs(math.sqrt(solution.costs[name]) - math.sqrt(level))
     if (not exactly and not is_over) or gap <= 1e-14 * math.sqrt(max(at_zero, level)):
         return solution
+    if direction < 0 or scan.is_quick:  # Light weights can take long, only to word a message.
+        list(scan.walk(-direction))
     list(scan.visit_limits())
     costs = [point.costs[name] for point in scan.points.values() if point.status.ok]
     message = (
@@ -113,7 +115,9 @@ def _meet_cost(scan: Scan, name: str, level: float, exactly: bool) -> Solution:
 
 def _knee(scan: Scan) -> Solution:
     """That of the front which a sweep with no weights gives."""
-    for _ in outline(scan, needs_x=False):
+    try:
+        list(outline(scan, needs_x=False))
+    finally:
         scan.candidate = scan.curve.knee()[0] or scan.candidate
     if not scan.finite_weights():
         vouched(scan.points[scan.weight(0)])

@@ -7,6 +7,7 @@ or the problem is small, and otherwise Hutchinson's estimate, the mean of pᵀHp
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
 from functools import cached_property
 from typing import Self
@@ -16,6 +17,7 @@ import scipy.linalg
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.direct.pencil import Pencil
+from lsqfront_server.engine.iterative.budget import eigenvector_seconds, gram_seconds
 from lsqfront_server.engine.method import Goal, Sharing, Unsuited
 from lsqfront_server.engine.model import Targets, dot, norm
 from lsqfront_server.engine.products.terms import products_of
@@ -63,6 +65,9 @@ class Freedom:
         most = min(DENSE_EXACT_UP_TO, 2 * fit.rows) if fit.is_dense else 0
         is_plain = model.bounds is None and math.inf not in fixed.values()
         if model.size > max(EXACT_UP_TO, most) or not is_plain:
+            return None
+        seconds = gram_seconds(model.terms) + eigenvector_seconds(model.size)
+        if time.monotonic() + seconds > self._job.deadline:
             return None
         grams = {t.name: t.dense_gram() for t in model.terms if fixed.get(t.name, 1.0)}
         swept = grams.pop(self._job.swept[0])

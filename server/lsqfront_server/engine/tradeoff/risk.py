@@ -13,10 +13,8 @@ from lsqfront.arrays import Array
 from lsqfront.errors import SolveError
 from lsqfront.problem import Term
 from lsqfront.solution import Solution, Status
-from lsqfront.tradeoff.front import cost_scales
-from lsqfront_server.engine.model import EPS
 from lsqfront_server.engine.monitor import limit_message
-from lsqfront_server.engine.tradeoff.freedom import Freedom
+from lsqfront_server.engine.tradeoff.freedom import EXACT_UP_TO, Freedom
 from lsqfront_server.engine.tradeoff.minimum import refined_minimum
 from lsqfront_server.engine.tradeoff.scan import LIMITS, MANY_ITERATIONS, Scan
 
@@ -26,8 +24,9 @@ is never below those residuals."""
 
 FLAT, SLOWLY_FALLING = 1e-7, 1e-3
 """A fall of less than this share a step has ended: where points are quick, and where not."""
-GCV_PRECISION = 5e-3
-"""In the logarithm of the weight."""
+GCV_PRECISION, ROUGH_PRECISION = 5e-3, 0.1
+"""In the logarithm of the weight. The second costs under 0.1% in error, and is as much as an
+estimated trace can tell."""
 
 
 def cross_validation(residuals: Array, share: float) -> Array:
@@ -44,7 +43,10 @@ class Risk:
         assert scan.job.linear is not None
         self._scan, self._fit, self._freedom, self._estimate = scan, fit, freedom, estimate
         self._problem, self._per_column = scan.job.linear.problem, per_column
-        self._at_zero = cost_scales(self._problem, scan.points[scan.weight(0)], fit)[1]
+        index, linear = list(self._problem.terms).index(fit), scan.job.linear
+        data, part = linear.lowered.sides[index], linear.model.terms[index]
+        self._energy = 0.0 if data is None else float(np.sum(part.weigh(data.T) * data.T))
+        """Of the data without their offset, which the solves take out."""
         self._values: dict[float, Array] = {}
         self.residuals: dict[float, Array] = {}
         self.shares: dict[float, float] = {}
@@ -64,7 +66,7 @@ class Risk:
                 self._judge(point)
         return [weight for weight in scan.finite_weights() if np.isfinite(self.at(weight)).all()]
 
-    def minimum(self, precision: float) -> tuple[float | None, int]:
+    def minimum(self, precision: float = ROUGH_PRECISION) -> tuple[float | None, int]:
         """The best weight, or None; and -1 or +1 if the estimate only falls that way, else 0."""
         if not (grid := self.bracket()):
             return None, -1
@@ -79,7 +81,8 @@ class Risk:
                 grid[max(near[0] - 1, 0) : near[-1] + 1], grid[max(near[0], 1) :], strict=False
             )
             grid = sorted(grid + [math.sqrt(low) * math.sqrt(high) for low, high in pairs])
-        weight = refined_minimum(total, grid, precision)
+        is_cheap = self._scan.is_quick or self._problem.size <= EXACT_UP_TO
+        weight = refined_minimum(total, grid, precision if is_cheap else ROUGH_PRECISION)
         for direction in LIMITS:
             if total(edge := grid[::direction][-1]) <= (1 + FLAT) * total(weight):
                 return edge, direction
@@ -115,7 +118,7 @@ class Risk:
             self.residuals[weight] = self._mean_squares(point)
         residuals = self.residuals[weight]
         # A residual near the error in x is noise, and so is an estimate made from it.
-        floor = max(100 * point.error, 4 * EPS) ** 2 * self._at_zero
+        floor = (100 * max(point.error, 1e-12)) ** 2 * self._energy
         if not point.status.ok or not point.costs[self._fit] > floor:
             return np.full(residuals.shape, math.inf)
         monitor = scan.job.monitor(scan.allowance)

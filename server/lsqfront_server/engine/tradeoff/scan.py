@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from lsqfront.solution import Progress, Solution, Status
 from lsqfront.tradeoff.curve import STEEP, Curve, rest_cost
 from lsqfront.tradeoff.front import cost_scales
 from lsqfront_server.engine.iterative.budget import iteration_seconds
+from lsqfront_server.engine.method import Sharing
 from lsqfront_server.engine.model import norm
 from lsqfront_server.engine.products.terms import products_of
 from lsqfront_server.engine.session import Job
@@ -23,15 +25,17 @@ MAX_DECADES = 36
 """On either side: the square of any condition number that float64 can resolve."""
 SATURATED = 0.01
 """A side ends where this share of the change in cost is left."""
-AMPLIFIED = 20.0
-"""Up the steep arm of an L, x is mostly amplified noise once the swept cost has grown so much."""
-NEAR_LIMIT = 1e5
-"""If the limit at 0 is within this factor of that cost, the rest of the arm is short: it stays."""
-SMALL = 500
-"""Up to this many unknowns, a limit without bounds takes one small factor."""
-FEW_ITERATIONS, MANY_ITERATIONS, MAX_ITERATIONS = 100, 400, 1500
+AMPLIFIED, SLOWLY_AMPLIFIED = 20.0, 3.0
+"""Up the steep arm of an L, x is mostly amplified noise once the swept cost has grown by the
+first. The second shows the arm well enough where each point takes many iterations."""
+SMALL, LOOK_AHEAD = 500, 11
+"""Up to this many unknowns, or where each weight is cheap, a point this many decades down shows
+what lies ahead. The limit itself can cost a hundred sweeps where the rank is unclear."""
+SHORT_ARM = 1e6
+"""A small problem whose swept cost grows by less than this keeps its whole arm, limit and all."""
+FEW_ITERATIONS, MANY_ITERATIONS, MAX_ITERATIONS = 100, 800, 1500
 """After a point with many, a side goes on only for a rule that needs it; after the most, never."""
-LEAST_SECONDS, ORDINARY_ITERATIONS = 0.5, 200
+LEAST_SECONDS, ORDINARY_ITERATIONS = 1.0, 200
 """A far point may always take as long as an ordinary one, since the rest may have been cached."""
 
 LIMITS = {-1: 0.0, +1: math.inf}
@@ -47,7 +51,7 @@ class Scan:
     def __init__(self, job: Job, stops_at_limits: bool = False) -> None:
         self.job, self._stops_at_limits = job, stops_at_limits
         plain = replace(job.options, null_space=False, standard_errors=False, covariance=None)
-        self._search = replace(job, options=plain) if stops_at_limits else job
+        self._search = replace(job, options=plain)
         (self.term,) = job.swept
         self.points: dict[float, Solution] = {}
         self.seconds = 0.0
@@ -85,11 +89,25 @@ class Scan:
     @property
     def allowance(self) -> float:
         """The seconds that a far point or a limit may take: as many as all the rest."""
-        linear = self.job.linear
-        if linear is None:
+        return max(self.seconds, self._least_allowance)
+
+    @cached_property
+    def _least_allowance(self) -> float:
+        if (linear := self.job.linear) is None:
             return math.inf
         ordinary = ORDINARY_ITERATIONS * iteration_seconds(linear.model) * linear.lowered.count
-        return max(self.seconds, ordinary, LEAST_SECONDS)
+        return max(ordinary, LEAST_SECONDS)
+
+    @cached_property
+    def _cost_ahead(self) -> float | None:
+        """The swept cost far below the centre: infinite if unsolved, None if not worth finding."""
+        if (linear := self.job.linear) is None or not self.is_quick:
+            return None
+        with self.job.session.lock:
+            if not (self.is_small or linear.sharing(self.job.options, True) is Sharing.NONE):
+                return None
+        point = self._search.solve((self.weight(-LOOK_AHEAD),), False, self.allowance)
+        return point.costs[self.term] if point.status.ok else math.inf
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -117,7 +135,7 @@ class Scan:
         if weight in self.points and not needs_x:
             return self.points[weight]
         seconds = self.allowance if is_far else math.inf
-        job = self.job if needs_x else self._search
+        job = self._search if self._stops_at_limits and not needs_x else self.job
         is_late = self.points and job.monitor().is_out_of_time
         with self.timing():
             solution = (
@@ -146,7 +164,7 @@ class Scan:
         """
         last, decades = self.visit(self.weight(0)), 0.0
         while abs(decades) < MAX_DECADES and (last.status.ok or not decades):
-            is_halved = until is not None and direction < 0 and not self.is_quick
+            is_halved = direction < 0 and last.iterations > FEW_ITERATIONS
             decades += direction / 2 if is_halved or decades % 1 else direction
             if (weight := self.weight(decades)) not in self.points:
                 most = MAX_ITERATIONS if until else MANY_ITERATIONS
@@ -158,9 +176,9 @@ class Scan:
             last = self.points[weight]
 
     def visit_limits(self, needs_x: bool = False) -> Iterator[Solution]:
-        """Those not yet tried, unless a large problem's curve is not seen to approach them."""
+        """Those not yet tried; that at 0 only if the curve is seen to approach it."""
         for direction, limit in LIMITS.items():
-            is_wanted = direction > 0 or self.is_small or self.has_saturated(direction)
+            is_wanted = direction > 0 or self.has_saturated(direction)
             if self.has_limit(direction) and limit not in self.points and is_wanted:
                 yield self.visit_limit(direction, needs_x)
 
@@ -184,9 +202,8 @@ class Scan:
 
     def has_saturated(self, direction: int) -> bool:
         """Whether the cost that grows in this direction has all but reached its limit."""
-        marks = {0.0, math.inf, *map(self.weight, range(-MAX_DECADES, MAX_DECADES + 1))}
-        outward = [self.points[w] for w in sorted(marks & {*self.points}) if self.is_solved(w)]
-        outward = outward[::direction]
+        marks = sorted(w for w in self.points if not 0 < w < math.inf or _is_decade(w))
+        outward = [self.points[weight] for weight in marks[::direction] if self.is_solved(weight)]
         costs = [p.costs[self.term] if direction < 0 else rest_cost(p, self.term) for p in outward]
         if len(costs) < 2:
             return False
@@ -196,25 +213,28 @@ class Scan:
         if self.is_solved(LIMITS[direction]):
             return last_step <= allowed + noise
         if direction < 0 and 0.0 in self.points and self.is_quick:
-            allowed /= 1000  # With no limit at 0 this is likely the flat arm of an L, not the end.
+            allowed = 0.0  # With no limit at 0 this is likely the flat arm of an L, not the end.
         # With no limit to compare with, look for steps that are small and shrinking.
         shrunk = (costs[-2] - costs[-3]) / 5 if len(costs) > 2 else -math.inf
-        return last_step <= min(5 * allowed, shrunk) + noise
+        if last_step > min(5 * allowed, shrunk) + noise:
+            return False
+        is_past = outward[-1].weights[self.term] <= self.weight(-LOOK_AHEAD)
+        ahead = None if direction > 0 or is_past else self._cost_ahead
+        return ahead is None or ahead - costs[-1] <= allowed + noise
 
     def amplifies_noise(self) -> bool:
         """Whether the lowest weight lies well up the steep arm of an L, with no end in sight."""
-        lower = [self.points[w] for w in self.finite_weights() if w <= self.weight(0)]
-        costs = [point.costs[self.term] for point in lower]
-        if not lower or (
-            self.is_solved(0.0) and self.points[0.0].costs[self.term] < NEAR_LIMIT * costs[0]
-        ):
+        arm = []
+        for weight in self.finite_weights():
+            point = self.points[weight]
+            cost = point.costs[self.term]
+            if weight > self.weight(0) or STEEP * weight * cost > rest_cost(point, self.term):
+                break
+            arm.append(cost)
+        if not arm or not arm[0] > (AMPLIFIED if self.is_quick else SLOWLY_AMPLIFIED) * arm[-1]:
             return False
-        for point, cost in zip(lower, costs, strict=True):
-            if STEEP * point.weights[self.term] * cost > rest_cost(point, self.term):
-                return False
-            if costs[0] > AMPLIFIED * cost:
-                return True
-        return False
+        ahead = self._cost_ahead if self.is_small else None
+        return ahead is None or max(arm[0], ahead) > SHORT_ARM * arm[-1]
 
     def omission(self, direction: int) -> str:
         """Says what lies beyond the last solved weight on this side, if anything is missing."""
@@ -229,6 +249,10 @@ class Scan:
         if direction < 0 and self.amplifies_noise():
             return f"{beyond}: they fit little better, at a far higher cost of {self.term!r}."
         return f"{beyond}: they are out of reach, or take longer than all the others together."
+
+
+def _is_decade(weight: float) -> bool:
+    return abs(math.remainder(math.log10(weight), 1)) < 1e-9
 
 
 def _balancing_decade(job: Job) -> int:

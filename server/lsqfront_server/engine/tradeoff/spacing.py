@@ -46,25 +46,24 @@ def automatic_points(job: Job, needs_x: bool) -> Iterator[Solution]:
         yield replace(end, message=" ".join(filter(None, [end.message, *notes])))
 
 
-def outline(scan: Scan, needs_x: bool, points: int = POINTS) -> Iterator[Solution]:
-    """The curve from end to end, in about so many points."""
+def outline(scan: Scan, needs_x: bool) -> Iterator[Solution]:
+    """The curve from end to end."""
     first = scan.visit(scan.weight(0), needs_x)
     yield first
     if first.status is Status.INFEASIBLE:
         return
-    if scan.is_small:
-        yield from scan.visit_limits(needs_x)
-    # A large problem's limits come after the rest, whose time sets theirs. A limit may show that
-    # the range ended on a plateau, so the walks then resume.
+    # The limits come after the rest, whose time sets theirs. A limit may show that the range
+    # ended on a plateau, so the walks then resume.
     for _ in range(2):
-        if scan.is_single_point:
-            return
         known = len(scan.points)
         yield from scan.walk(+1, needs_x)
         yield from scan.walk(-1, needs_x)
-        if len(scan.points) > known:
-            for _ in range(max(points - len(scan.points), LEAST_BY_SHAPE)):
-                if (middle := _widest_gap(scan.curve, set(scan.points))) is not None:
+        if len(scan.points) > known and not scan.is_single_point:
+            wanted = max(POINTS, len(scan.points) + LEAST_BY_SHAPE)
+            while middles := _widest_gaps(scan.curve, set(scan.points))[
+                : wanted - len(scan.points)
+            ]:
+                for middle in middles:
                     yield scan.visit(middle, needs_x, is_far=True)
         yield from scan.visit_limits(needs_x)
 
@@ -84,11 +83,11 @@ def _is_out_of_reach(scan: Scan, point: Solution) -> bool:
     return not point.status.ok and is_excused and (is_beyond or weight in scan.abandoned)
 
 
-def _widest_gap(curve: Curve, visited: set[float]) -> float | None:
-    """The middle of the segment that is longest or turns most, on linear and on log axes."""
+def _widest_gaps(curve: Curve, visited: set[float]) -> list[float]:
+    """The middles of the segments that are longest or turn most, on linear and on log axes."""
     inner = (curve.weights > 0) & (curve.weights < math.inf)
     if inner.sum() < 2:
-        return None
+        return []
     weights, costs = curve.weights[inner], np.array([curve.rest, curve.swept])[:, inner]
     logs = np.log(np.maximum(costs, 1e-300))
     spans = np.ptp(costs, axis=1)
@@ -104,5 +103,7 @@ def _widest_gap(curve: Curve, visited: set[float]) -> float | None:
     middles = np.sqrt(weights[:-1]) * np.sqrt(weights[1:])
     is_open = (weights[1:] > FINEST_RATIO * weights[:-1]) & ~np.isin(middles, list(visited))
     # Rounding keeps near ties, which symmetric curves have, in the same order on every run.
-    best = int(np.argmax(np.where(is_open, sizes.round(5), -1)))
-    return float(middles[best]) if is_open[best] else None
+    sizes = np.where(is_open, sizes.round(5), -1)
+    order = np.argsort(-sizes, kind="stable")
+    # Any of these is wider than either half of the widest will be.
+    return middles[order[is_open[order] & (2 * sizes[order] >= sizes.max())]].tolist()
