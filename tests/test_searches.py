@@ -97,4 +97,6 @@ def test_an_automatic_sweep_that_runs_out_of_time_ends_with_a_marked_point(local
     next(sweep)
     time.sleep(0.3)
     with pytest.warns(lf.SweepWarning, match="time_limit"):
-        assert [point.status for point in sweep] == [lf.Status.LIMIT]
+        late = [point.status for point in sweep]
+    assert late.count(lf.Status.LIMIT) == 1
+    assert len(late) <= 3

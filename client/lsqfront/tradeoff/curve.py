@@ -21,9 +21,14 @@ Strength: TypeAlias = Literal["strong", "weak", "absent"]
 WEAK_BELOW = 0.05
 """A trade-off is weak if one point brings both costs within this share of their ranges."""
 SAMPLES_PER_SEGMENT = 200
-STEEP, BEND = 1.5, 3.0
-"""On log-log axes, an L falls at least this steeply and then this many times less so. The
-wiggles of denoised photographs bend by less than 2, and blurred ones by 3 to 100."""
+STEEP, UPRIGHT = 1.5, 10.0
+"""On log-log axes, an L's first arm falls faster than the first, and its other arm slower than
+the second."""
+TURN, BEND = math.radians(15), 3.0
+"""Between its arms an L turns by this angle, or its slope falls by this factor. Of 45 denoised
+photographs none has such a wiggle, and most blurred ones have such a corner."""
+UNBOUNDED, SOFT_BEND = 4.0, 1.5
+"""A curve that begins this steeply has no end there for a chord, so a softer bend will do."""
 SHORTEST_STEEP_ARM, SHORTEST_FLAT_ARM, LONGEST_ARM = 1.1, 1.5, 30.0
 """As ratios of cost. A shorter arm is a hook at the curve's end, and a longer one would lend a
 wiggle the slope of a real corner nearby."""
@@ -104,9 +109,13 @@ class Curve:
             slopes = down / across
         offsets = np.arange(len(slopes)) - place
         near = ((down <= math.log(LONGEST_ARM)) | (abs(offsets) == 1)) & (slopes >= 0)
-        steep = slopes[near & (offsets < 0) & (down >= math.log(SHORTEST_STEEP_ARM))]
-        flat = slopes[near & (offsets > 0) & (across + down >= math.log(SHORTEST_FLAT_ARM))]
-        return bool(steep.max(initial=0) >= max(STEEP, BEND * flat.min(initial=math.inf)))
+        before = near & (offsets < 0) & (down >= math.log(SHORTEST_STEEP_ARM))
+        after = near & (offsets > 0) & (across + down >= math.log(SHORTEST_FLAT_ARM))
+        steep, flat = slopes[before].max(initial=0), slopes[after].min(initial=math.inf)
+        if 0 < UNBOUNDED * self.weights[0] * self.swept[0] < self.rest[0]:
+            return bool(steep >= max(STEEP, SOFT_BEND * flat))
+        is_bent = math.atan(steep) - math.atan(flat) >= TURN or steep >= BEND * flat
+        return bool(is_bent and steep >= STEEP and flat <= UPRIGHT)
 
     def is_single_point(self, rest_scale: float, swept_scale: float) -> bool:
         """Whether either cost stays put within its accuracy. A scale is the cost at x = 0."""

@@ -157,7 +157,7 @@ class AutoChoice:
         """Says what noise the choice rests on; `variances` are those that the residuals show."""
         noise, rule, term = self._noise, self._rule, self._scan.term
         sigma = math.sqrt(np.mean(variances if noise is None else self._grouped(noise.variances)))
-        correlation = 0.0 if noise is None else float(noise.correlations.mean())
+        correlation = 0.0 if noise is None else float(np.median(noise.correlations))
         level = f"estimated at {sigma:.3g}" if rule.sigma is None else f"given as {sigma:.3g}"
         kind = f"a correlation of {correlation:.2g} between neighbours" if correlation else ""
         notes = [f"The noise is {level}, {f'with {kind}' if kind else 'and taken to be white'}."]
@@ -168,6 +168,8 @@ class AutoChoice:
                 f"larger, give its size as sigma. To see a trend, set the weight of {term!r} "
                 "yourself, or sweep it and look at the report."
             )
+        if solution.weights[term] == math.inf:
+            notes.append(f"Nothing that {term!r} would remove stands out from that noise.")
         if rule.per_column and solution.column_weights is None:
             shared = np.full(self._groups, solution.weights[term])
             solution = replace(solution, column_weights=shared)

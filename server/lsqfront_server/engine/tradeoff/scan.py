@@ -188,9 +188,10 @@ class Scan:
     def at_end(self, direction: int, edge: float) -> Solution:
         """The limit, with its x; if that is out of reach, the weight `edge`, which says so."""
         limit = LIMITS[direction]
-        is_open = self.has_limit(direction) and (limit not in self.points or self.is_solved(limit))
-        if is_open and not (direction < 0 and self.amplifies_noise()):
-            solution = self.visit(limit, True, not (self.is_small or self.is_solved(limit)))
+        is_near = direction > 0 or (self.is_quick and not self.amplifies_noise())
+        is_worth_trying = self.has_limit(direction) and is_near and limit not in self.points
+        if self.is_solved(limit) or is_worth_trying:
+            solution = self.visit(limit, True, is_worth_trying and not self.is_small)
             if solution.status.ok:
                 return solution
         solution = self.visit(edge, needs_x=True)
@@ -214,9 +215,10 @@ class Scan:
             return last_step <= allowed + noise
         if direction < 0 and 0.0 in self.points and self.is_quick:
             allowed = 0.0  # With no limit at 0 this is likely the flat arm of an L, not the end.
-        # With no limit to compare with, look for steps that are small and shrinking.
-        shrunk = (costs[-2] - costs[-3]) / 5 if len(costs) > 2 else -math.inf
-        if last_step > min(5 * allowed, shrunk) + noise:
+        # With no limit to compare with, sum the steps to come as a geometric series.
+        before = costs[-2] - costs[-3] if len(costs) > 2 else -math.inf
+        is_shrinking = 2 * last_step < before and last_step**2 <= allowed * (before - last_step)
+        if len(costs) < 3 or not (is_shrinking or last_step <= noise):
             return False
         is_past = outward[-1].weights[self.term] <= self.weight(-LOOK_AHEAD)
         ahead = None if direction > 0 or is_past else self._cost_ahead

@@ -32,7 +32,7 @@ def automatic_points(job: Job, needs_x: bool) -> Iterator[Solution]:
         return point.weights[scan.term]
 
     for point in _with_knee(scan, needs_x):
-        if point.status.ok and 0 < weight(point) < math.inf and weight(point) != scan.weight(0):
+        if point.status.ok and 0 < weight(point) < math.inf:
             ends = sorted([*ends, point], key=weight)
             if len(ends) > 2:
                 yield ends.pop(1)
