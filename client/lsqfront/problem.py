@@ -45,7 +45,7 @@ class Term:
         masks = [np.ma.getmaskarray(a) for a in (matrix, target) if np.ma.is_masked(a)]
         if np.ma.is_masked(target) and target.ndim == 2 and (masks[-1] != masks[-1][:, :1]).any():
             raise ProblemError("The columns of b are masked differently; solve them one by one.")
-        operator = as_operator(_unmasked(matrix))
+        operator = _checked_operator(_unmasked(matrix))
         rows = operator.shape[0]
         target = _checked_target(_unmasked(target), rows, "b")
         row_weights = _checked_row_weights(self.row_weights, rows)
@@ -74,7 +74,7 @@ class Equality:
     multipliers: bool = True
 
     def checked(self) -> Equality:
-        operator = as_operator(self.C)
+        operator = _checked_operator(self.C)
         target = _checked_target(self.d, operator.shape[0], "d")
         return Equality(operator, target, bool(self.multipliers))
 
@@ -155,6 +155,9 @@ class Problem:
 
     @property
     def is_complex(self) -> bool:
+        """Whether x is."""
+        if any(operator.has_real_domain for operator in self._operators()):
+            return False
         return any(operator.is_complex for operator in self._operators()) or any(
             target.dtype.kind == "c" for target in self._targets()
         )
@@ -265,6 +268,12 @@ def as_weight(value: Any, what: str) -> float:
     if not weight.item() >= 0:
         raise ProblemError(f"{what} is {weight.item()}; a weight cannot be negative or NaN.")
     return abs(float(weight.item()))
+
+
+def _checked_operator(value: Any) -> Any:
+    operator = as_operator(value)
+    _ = operator.is_complex_linear  # Runs the tests of any external code in it.
+    return operator
 
 
 def _unmasked(values: Any) -> Any:

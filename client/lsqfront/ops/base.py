@@ -12,6 +12,7 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse, as_finite, as_real, as_sparse, assign, require_finite
 from lsqfront.errors import ProblemError
+from lsqfront.ops.probing import Probed, probed
 
 
 class Operator(ABC):
@@ -53,6 +54,16 @@ class Operator(ABC):
     @property
     def is_complex(self) -> bool:
         return any(part.is_complex for part in self.parts)
+
+    @property
+    def is_complex_linear(self) -> bool:
+        """False if it is linear over the reals only, as a conjugate is."""
+        return all([part.is_complex_linear for part in self.parts])  # noqa: C419 - tests them all
+
+    @property
+    def has_real_domain(self) -> bool:
+        """Whether it is complex but takes only real x, as the transform of a real signal does."""
+        return any(part.has_real_domain for part in self.parts)
 
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, Operator) or sp.issparse(other) or np.ndim(other) == 2:
@@ -142,7 +153,15 @@ class External(Operator):
 
     @property
     def is_complex(self) -> bool:
-        return bool(np.dtype(self.wrapped.dtype).kind == "c")
+        return self._probed.is_complex
+
+    @property
+    def is_complex_linear(self) -> bool:
+        return self._probed.is_complex_linear
+
+    @property
+    def has_real_domain(self) -> bool:
+        return self._probed.has_real_domain
 
     @property
     def entries(self) -> float:
@@ -150,18 +169,21 @@ class External(Operator):
         return float(rows * columns) if columns <= 2000 else np.inf
 
     def apply(self, x: Array) -> Array:
-        return as_finite(self.wrapped.matvec(x), "The operator's matvec").flatten()
+        return self._probed.apply(x)
 
     def adjoint(self, y: Array) -> Array:
-        try:
-            return as_finite(self.wrapped.rmatvec(y), "The operator's rmatvec").flatten()
-        except NotImplementedError:
-            raise ProblemError("The operator needs an rmatvec, its adjoint.") from None
+        return self._probed.adjoint(y)
 
     def to_sparse(self) -> Sparse:
+        if not (self.is_complex_linear or self.has_real_domain):
+            raise ProblemError("The operator is linear over the reals only, so it has no matrix.")
         size = self.shape[1]
         columns = [sp.csr_array(self.apply(np.eye(1, size, j)[0])[None]) for j in range(size)]
         return sp.vstack(columns).T.tocsr()
+
+    @cached_property
+    def _probed(self) -> Probed:
+        return probed(self.wrapped)
 
 
 @dataclass(frozen=True, eq=False)
@@ -221,6 +243,10 @@ class Product(Operator):
     @property
     def parts(self) -> tuple[Operator, ...]:
         return self.left, self.right
+
+    @property
+    def has_real_domain(self) -> bool:
+        return (self.right if self.right.is_complex else self.left).has_real_domain
 
     @property
     def entries(self) -> float:

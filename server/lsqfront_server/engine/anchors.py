@@ -15,6 +15,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.basis import Basis
 from lsqfront_server.engine.method import Answer, Goal, Method, System
 from lsqfront_server.engine.model import EPS, Targets, dot, norm
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.products.terms import (
     products_of,
     spoils_multipliers,
@@ -56,6 +57,7 @@ class Anchor:
         amplification = CAUTION / self._ratios(weights).min()
         errors: list[float] = []
         while len(errors) < MAX_STEPS:
+            current().check()
             x = basis.project(weights, self.method)
             gradient, found = weighted_gradient(self._terms, -weights, x, targets)
             costs = found if weights.all() else None

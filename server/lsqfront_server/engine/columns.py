@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.chain import Chain
-from lsqfront_server.engine.estimates import ROUNDING, cost_errors, term_scales
+from lsqfront_server.engine.estimates import Estimator
 from lsqfront_server.engine.method import Answer, Goal, Unsuited
 from lsqfront_server.engine.model import EPS, Part
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.planner import SMALL
-from lsqfront_server.engine.refinement import sought_error
 from lsqfront_server.engine.weights import Weights
 
 MANY_COLUMNS = 8
@@ -65,8 +66,11 @@ class Columns:
             raise Unsuited("there is no data")
         x = inverse(_total([(w, term.pull) for w, term in given]))
         is_blank = np.all([term.is_blank for _, term in given], axis=0)
-        random = np.random.default_rng(0)
+        random, model = np.random.default_rng(0), self._chain.model
+        estimator = Estimator(model, Weights(tuple(weights)), goal.tol)
         for refinements in range(MAX_REFINEMENTS + 1):
+            if refinements and current().is_out_of_time:
+                break
             if refinements:
                 x += inverse(_total([(w, term.descent(x, term.sides)) for w, term in used]))
             lengths = np.sqrt(_squares(x))
@@ -80,18 +84,11 @@ class Columns:
             is_polished = (_squares(step.T) <= POLISHED**2 * _squares(mixed.T)).all()
             if error <= goal.tol and (is_polished or not goal.polish):
                 costs = np.array([term.costs(x) for term in self._terms])
-                answer = Answer(x, max(error, EPS), costs, iterations=refinements)
-                if self._has_right_costs(answer, Weights(tuple(weights)), goal):
-                    return answer
+                # The costs are reported, and so judged, for all the columns together.
+                total = Answer(x, max(error, EPS), costs.sum(axis=1), iterations=refinements)
+                if estimator.errors(total, model, None).worst <= estimator.sought:
+                    return replace(total, costs=costs)
         raise Unsuited("the columns miss their check")
-
-    def _has_right_costs(self, answer: Answer, weights: Weights, goal: Goal) -> bool:
-        """Those of all the columns together, which is how they are reported."""
-        model, costs = self._chain.model, np.asarray(answer.costs).sum(axis=1)
-        scales = term_scales(model, np.asarray(answer.x))
-        errors = cost_errors(model, weights, costs, answer.error * scales)
-        is_met = (np.sqrt(costs) <= ROUNDING * scales) & (np.count_nonzero(weights.values) == 1)
-        return bool((is_met | (errors <= sought_error(model, goal.tol))).all())
 
 
 class _Term:

@@ -33,6 +33,11 @@ class Driver(Chain):
     def forget(self, targets: Targets) -> None:
         self._bases.pop(targets, None)
 
+    def iterates(self, name: str) -> bool:
+        """Whether a method that has answered did so by iteration."""
+        method = self._prepared(name)
+        return isinstance(method, Method) and method.sharing.iterates
+
     def _systems(self) -> set[System]:
         return super()._systems() | {anchor.system for anchor in self._anchors}
 

@@ -80,8 +80,9 @@ class LinearSession:
 
     def _solution(self, named: Mapping[str, float], answer: Answer, goal: Goal) -> Solution:
         problem, lowered = self.problem, self.lowered
+        heights = dict(zip(problem.constraints, lowered.heights[len(problem.terms) :], strict=True))
         conflicts = {
-            name: np.unique(np.asarray(rows, dtype=np.int64) // lowered.width)
+            name: np.unique(np.asarray(rows, dtype=np.int64) // heights[name])
             for name, rows in zip(problem.constraints, answer.conflicts or (), strict=False)
             if len(rows)
         }
@@ -96,7 +97,7 @@ class LinearSession:
             method=answer.method,
             message=" ".join(filter(None, [_conflict_message(conflicts), answer.message])),
             multipliers={
-                part.name: lowered.restored(z)
+                part.name: lowered.restored(z, heights[part.name])
                 for part, z in zip(self.model.constraints, answer.multipliers, strict=False)
                 if z is not None and part.reports_multipliers
             },

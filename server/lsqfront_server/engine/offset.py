@@ -50,6 +50,8 @@ class Offset:
     """b − Ax₀ for each term and then each constraint, rounded once; None is zero."""
     lost: list[Array | None]
     """What that rounding lost."""
+    fitted: frozenset[int]
+    """The terms whose data x₀ explains."""
     opposed: frozenset[int]
     """The terms, such as ‖x‖², that have no data and would pull x away from x₀."""
 
@@ -81,6 +83,7 @@ def find_offset(model: Model, sides: Sequence[Array | None]) -> Offset | None:
         _combination(basis, coefficients),
         [None if side is None else side.high for side in shifted],
         [side.low if side is not None and side.low.any() else None for side in shifted],
+        frozenset(k for k in given if k < len(model.terms)),
         opposed,
     )
 

@@ -11,8 +11,10 @@ from itertools import zip_longest
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront.ops import Channels, GridDifferences, Operator
 from lsqfront_server.engine.columns import MANY_COLUMNS, Columns
 from lsqfront_server.engine.driver import Driver
+from lsqfront_server.engine.estimates import Estimator
 from lsqfront_server.engine.lowering import Lowered
 from lsqfront_server.engine.method import Answer, Goal
 from lsqfront_server.engine.model import EPS, Targets, norm
@@ -127,12 +129,21 @@ class RightHandSides:
                 error += 2 * self._model.relative_error(change.x, np.asarray(answer.x))
         if not error <= goal.tol:
             return None
-        if answer.rank != self._model.size and key not in self._in_row_space:
+        is_unique = answer.rank == self._model.size or self._fixes_constants(offset, weights)
+        if not is_unique and key not in self._in_row_space:
             if (found := self._is_in_row_space(origin.high, weights, many)) is not None:
                 self._in_row_space[key] = found
             if not found:
                 return None
         return replace(answer, error=max(error, min(EPS, goal.tol)))
+
+    def _fixes_constants(self, offset: Offset, weights: Weights) -> bool:
+        """Whether a grid's differences leave only constants free, and the data then fix them."""
+        used = _used(weights)
+        return all(used[index] for index in offset.fitted) and any(
+            is_used and term.row_weights is None and _is_grid(term.operator)
+            for is_used, term in zip(used, self._model.terms, strict=True)
+        )
 
     def _is_in_row_space(self, origin: Array, weights: Weights, many: bool) -> bool | None:
         """Whether adding x₀ keeps an answer of least norm so. None is no verdict.
@@ -172,7 +183,23 @@ def _checked(
         answer.costs = unknown if answer.x is None else driver.model.costs(targets, answer.x)
     if answer.conflicts is not None or not answer.error <= goal.tol:
         return answer
-    return Refinement(driver, weights, targets, goal, many, needs_multipliers).checked(answer)
+    answer = replace(answer, message="")  # A method's own says only where it would miss `tol`.
+    if answer.x is None:  # Such a method has its costs without the cancellation in Ax − b.
+        return answer
+    estimator = Estimator(
+        driver.model,
+        weights,
+        goal.tol,
+        answer.method,
+        driver.iterates(answer.method),
+        needs_multipliers and goal.wants_multipliers(driver.model),
+    )
+    return Refinement(driver, targets, goal, many, estimator).checked(answer)
+
+
+def _is_grid(operator: Operator) -> bool:
+    inner = operator.operator if isinstance(operator, Channels) else operator
+    return isinstance(inner, GridDifferences)
 
 
 def _used(weights: Weights) -> tuple[bool, ...]:

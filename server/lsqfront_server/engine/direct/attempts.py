@@ -11,6 +11,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.direct.rounds import Rounds
 from lsqfront_server.engine.method import Answer, Goal, System, Unsuited
 from lsqfront_server.engine.model import Targets
+from lsqfront_server.engine.monitor import current
 
 
 class Attempt(Protocol):
@@ -56,6 +57,7 @@ class Attempts(System):
         return answer.x, answer.multipliers
 
     def _build_next(self) -> bool:
+        current().check()
         for build in self._builders:
             try:
                 with np.errstate(all="ignore"):

@@ -17,6 +17,7 @@ from lsqfront_server.engine.direct.saddle import Saddle, SaddleSolver
 from lsqfront_server.engine.linalg.extended import Pair, product
 from lsqfront_server.engine.method import Answer, Goal, Unsuited
 from lsqfront_server.engine.model import EPS, Targets, norm
+from lsqfront_server.engine.monitor import current
 
 MAX_PASSES = 60
 State = list[tuple[Pair, Pair]]
@@ -141,6 +142,7 @@ class Rounds:
         floor = self._expected_size(target, gradient)
         sizes = [np.inf] * 4
         while len(sizes) < MAX_PASSES:
+            current().check()
             earlier = list(state)
             step, y_step = self._advance(state, target, gradient)
             x, latest = state[-1][0].high, np.abs(step)
