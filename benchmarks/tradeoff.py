@@ -27,7 +27,7 @@ def inpainting(solver, side=1024):
     yield Row(f"{title}, a new weight after a sweep", "our cold solve", knob, cold, must=3)
 
     budget = lf.Budget("smooth", turns[2][1].costs["smooth"])
-    for rule in (lf.Knee(), lf.GCV(), lf.Discrepancy(0.05), budget):
+    for rule in (lf.Auto(), lf.Knee(), lf.GCV(), lf.Discrepancy(0.05), budget):
         problem = fresh()
         seconds, chosen = timed(lambda p=problem, r=rule: solver.choose(p, "smooth", r, tol=TOL))
         work, note = (

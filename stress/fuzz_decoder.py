@@ -58,7 +58,7 @@ def _valid_requests() -> Iterator[Any]:
     plain = lf.Problem({"fit": lf.Term(ops.Identity(4), line), "size": lf.Term(ops.Identity(4))})
     yield SolveRequest(plain, {"size": 2}, lf.Options(tol=1e-5, x0=line, covariance=[(0, 1)]))
     yield SweepRequest(plain, (Axis("size", [0, 1]),), {"fit": 2}, delivered=[[0.0]])
-    for rule in (lf.Knee(), lf.GCV(), lf.Discrepancy(0.1), lf.Budget("size", 1)):
+    for rule in (lf.Auto(0.1), lf.Knee(), lf.GCV(), lf.Discrepancy(0.1), lf.Budget("size", 1)):
         yield ChooseRequest(plain, "size", rule)
     terms = {"fit": lf.Term(ops.Identity(4), line, row_weights=line)}
     constraints = {"sum": lf.Equality(np.ones((1, 4)), [1])}

@@ -77,6 +77,7 @@ def samples():
         SolveRequest(problem, {"alpha": np.inf}, options),
         SweepRequest(problem, (Axis("alpha", [0, 1]),), solutions=False, delivered=[[0.0]]),
         ChooseRequest(problem, "zeta", lf.Knee()),
+        ChooseRequest(problem, "zeta", lf.Auto(0.0, per_column=True)),
         ChooseRequest(problem, "zeta", lf.Budget("alpha", 0.0)),
         lf.Solution(None, lf.Status.LIMIT, {"b": 1.0, "a": 0.0}, {"b": np.nan}, np.inf, ""),
         lf.Solution(
