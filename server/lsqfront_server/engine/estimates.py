@@ -103,7 +103,7 @@ class Estimator:
         weights, costs = self.weights, np.asarray(answer.costs)
         if self.method in EXACT_COSTS:
             return Errors(np.zeros(costs.size), np.zeros(costs.size, bool))
-        size = norm(np.ravel(np.asarray(answer.x)))
+        size = norm(np.asarray(answer.x).ravel("K"))
         scales = size * self._gains
         roots, bounds = np.sqrt(costs), answer.error * scales
         errors = self._from_bounds(roots, bounds)

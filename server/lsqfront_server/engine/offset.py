@@ -15,16 +15,22 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.ops import (
     Channels,
+    Convolution,
+    Diagonal,
     Differences,
+    Dynamics,
     GridDifferences,
     Identity,
+    Lags,
     Operator,
+    Outputs,
     Product,
+    Rays,
     Scaled,
     Stack,
 )
 from lsqfront_server.engine.linalg.extended import Pair, two_sum
-from lsqfront_server.engine.model import Model
+from lsqfront_server.engine.model import Model, Part
 from lsqfront_server.engine.products.residuals import image
 from lsqfront_server.engine.products.terms import Products, constraint_products_of, products_of
 
@@ -62,9 +68,9 @@ def find_offset(model: Model, sides: Sequence[Array | None]) -> Offset | None:
     if len(model.parts) < 2 or all(side is None for side in sides):
         return None
     products = [*products_of(model), *constraint_products_of(model)]
-    orders = [_order(term) for term in products]
-    if not any(orders[: len(model.terms)]):
+    if not any(orders := [_order(term) for term in products_of(model)]):
         return None
+    orders += map(_order, constraint_products_of(model))
     seeing = [k for k, order in enumerate(orders) if not order]
     given = [k for k in seeing if sides[k] is not None and np.any(sides[k])]
     opposed = frozenset(seeing) - frozenset(given)
@@ -76,11 +82,17 @@ def find_offset(model: Model, sides: Sequence[Array | None]) -> Offset | None:
     if not coefficients.any():
         return None
     basis = trends.at(np.arange(model.size))
-    shifted = [_shifted(*pair, basis, coefficients) for pair in zip(products, sides, strict=True)]
+    origin, shifted = _combination(basis, coefficients), []
+    for term, side in zip(products, sides, strict=True):
+        if isinstance(term.part.operator, Identity):
+            shifted.append(_shifted(term.part, side, origin))
+        else:
+            fitted = None if trends.are_null_for(term.core) else _image(term, basis, coefficients)
+            shifted.append(_shifted(term.part, side, fitted))
     if not all(side is None or np.isfinite(side.high).all() for side in shifted):
         return None
     return Offset(
-        _combination(basis, coefficients),
+        origin,
         [None if side is None else side.high for side in shifted],
         [side.low if side is not None and side.low.any() else None for side in shifted],
         frozenset(k for k in given if k < len(model.terms)),
@@ -98,6 +110,12 @@ class _Trends:
         self._powers, self._size = min(powers, model.size), model.size
         uneven = [op.positions for op in operators if isinstance(op, Differences)]
         self._positions = next((p for p in uneven if p is not None and p.size == model.size), None)
+
+    def are_null_for(self, operator: Operator) -> bool:
+        """Whether the structure alone shows that it maps them all to zero."""
+        if isinstance(operator, Differences):
+            return self.channels == 1 and operator.positions is self._positions
+        return self.channels == 1 and isinstance(operator, GridDifferences)
 
     def at(self, unknowns: Array) -> list[Pair]:
         channel = unknowns % self.channels
@@ -133,7 +151,9 @@ def _order(term: Products) -> int:
 def _declared_order(operator: Operator) -> int | None:
     """None where only a product can tell."""
     match operator:
-        case Identity():
+        case Identity() | Diagonal() | Rays() | Lags() | Dynamics() | Outputs():
+            return 0
+        case Convolution(kernel=kernel) if abs(kernel.sum()) > UNSEEN * np.abs(kernel).sum():
             return 0
         case Differences():
             return operator.order
@@ -182,9 +202,11 @@ def _fitted(samples: list[tuple[Array, Array]], channels: int, is_shared: bool) 
     coefficients = np.zeros((images.shape[1], data.shape[1]))
     if not (data.size and np.isfinite(images).all() and np.isfinite(data).all()):
         return coefficients
-    coefficients += np.linalg.lstsq(images, data.mean(1, keepdims=True) if is_shared else data)[0]
+    # Unlike BLAS, einsum leaves no threads spinning on the cores that the solve will need.
+    wanted = data.mean(axis=1, keepdims=True) if is_shared else data
+    coefficients += np.einsum("ij,jk", np.linalg.pinv(images), wanted)
     axis = None if is_shared else 0
-    spreads = np.abs(data - images @ coefficients).mean(axis=axis)
+    spreads = np.abs(data - np.einsum("ij,jk", images, coefficients)).mean(axis=axis)
     is_dominant = DOMINANT * spreads < np.abs(data).mean(axis=axis)
     # Heavy smoothing would leave x − x₀ near zero, where no method can reach a relative error.
     response = np.abs(images[:, :channels].sum(axis=1)).mean()
@@ -192,18 +214,20 @@ def _fitted(samples: list[tuple[Array, Array]], channels: int, is_shared: bool) 
     return np.where(is_dominant & np.isfinite(coefficients).all(axis=0), coefficients, 0.0)
 
 
-def _shifted(
-    term: Products, side: Array | None, basis: list[Pair], coefficients: Array
-) -> Pair | None:
-    part = term.part
-    images = [image(part, trend) for trend in basis]
-    seen = [
-        k for k, each in enumerate(images) if np.abs(each.high).max(initial=0) > ZERO * term.gain
-    ]
-    if not seen:
+def _image(term: Products, basis: list[Pair], coefficients: Array) -> Pair | None:
+    """Ax₀; None is zero."""
+    images = [image(term.part, trend) for trend in basis]
+    seen = [k for k, each in enumerate(images) if np.any(np.abs(each.high) > ZERO * term.gain)]
+    return _combination([images[k] for k in seen], coefficients[seen]) if seen else None
+
+
+def _shifted(part: Part, side: Array | None, fitted: Pair | None) -> Pair | None:
+    """b − Ax₀."""
+    if fitted is None:
         return None if side is None else Pair.of(side)
-    shifted = _combination([images[k] for k in seen], -coefficients[seen])
-    shifted += 0.0 if side is None else side
+    shifted = Pair(-fitted.high, -fitted.low)
+    if side is not None:
+        shifted += side
     if part.row_weights is None:
         return shifted
     # Rows that do not count would keep the whole offset, and with it its rounding.
@@ -213,6 +237,9 @@ def _shifted(
 
 def _combination(vectors: list[Pair], coefficients: Array) -> Pair:
     """A column for each column of coefficients."""
-    pairs = zip(vectors, coefficients, strict=True)
-    first, *others = (vector[:, None] * Pair.of(row) for vector, row in pairs)
+    if coefficients.shape[1:] == (1,):  # Flat vectors take the compiled loops.
+        return _combination(vectors, coefficients[:, 0])[:, None]
+    columns = vectors if coefficients.ndim == 1 else [vector[:, None] for vector in vectors]
+    pairs = zip(columns, coefficients, strict=True)
+    first, *others = (column * Pair.of(np.asarray(row)) for column, row in pairs)
     return sum(others, first)

@@ -75,7 +75,7 @@ class Refinement:
         closer = self._solve(self._driver, self._targets, goal, answer.method)
         if closer.x is None or not closer.error <= answer.error:
             return None
-        return replace(closer, message="", out_of_iterations=False)
+        return replace(closer, rank=answer.rank, message="", out_of_iterations=False)
 
     def _corrected(self, first: Answer, errors: Errors) -> tuple[Answer, Errors]:
         model, answer = self._model, first
