@@ -36,6 +36,11 @@ def raw(problem):
     return lf.Problem(terms)
 
 
+def halves(series):
+    steps = ops.Differences(300).to_sparse()[np.arange(299) != 149]
+    return lf.Problem({"fit": lf.Term(sp.eye_array(300), series), "smooth": lf.Term(steps)})
+
+
 PROBLEMS = {
     "mask": lambda c: restore_image(IMAGE + c, KNOWN),
     "whole": lambda c: restore_image(IMAGE + c),
@@ -53,6 +58,7 @@ PROBLEMS = {
     ),
     "raw": lambda c: raw(restore_image(IMAGE + c, KNOWN)),
     "raw trend": lambda c: raw(smooth(SERIES + STEPS * (c // 300))),
+    "raw halves": lambda c: halves(SERIES + c * (STEPS < 150)),
     "raw colour": lambda c: raw(restore_image(COLOUR + c * np.array([1, 0.5, 2]), GAPS)),
     "bounded colour": lambda c: restore_image(COLOUR + 4 + c * np.array([1, 0, 2]), KNOWN).extended(
         bounds=(0, None)

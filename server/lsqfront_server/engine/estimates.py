@@ -128,13 +128,13 @@ class Estimator:
         return Errors(np.where(is_settled, 0.0, errors), is_zero)
 
     def _from_bounds(self, roots: Array, bounds: Array) -> Array:
-        """From each residual's length and error. A cost beyond float64 has no error to estimate."""
+        """From each residual's length and error. A cost beyond float64's range has none."""
         model, ratios, tiers = self.model, bounds / roots, self.weights.tiers()
         errors = ratios * (2 + ratios)
         if np.count_nonzero(tiers[:1]) == 1 and not (model.constraints or model.bounds):
             # A term that is minimised alone is stationary, so it errs to second order.
             errors = np.where(tiers[0] > 0, ratios * (ratios + self.sought**0.5), errors)
-        return np.where((bounds > 0) & np.isfinite(roots), errors, 0.0)
+        return np.where((bounds**2 > 0) & np.isfinite(roots), errors, 0.0)
 
     def _energy_bounds(self, x: Array, distance: float, targets: Targets) -> Array:
         """On each residual's error, from Σ λ‖√W Ae‖² = eᵀ gradient for the error e in x.

@@ -76,7 +76,8 @@ def find_offset(model: Model, sides: Sequence[Array | None]) -> Offset | None:
     opposed = frozenset(seeing) - frozenset(given)
     if not given or max(opposed, default=0) >= len(model.terms):
         return None
-    trends = _Trends(model, min(filter(None, orders)))
+    penalties = [part for part, order in zip(model.parts, orders, strict=True) if order]
+    trends = _Trends(model, penalties, min(filter(None, orders)))
     samples = [_sample(products[k], trends, np.asarray(sides[k])) for k in given]
     coefficients = _fitted(samples, trends.channels, is_shared=model.bounds is not None)
     if not coefficients.any():
@@ -103,11 +104,12 @@ def find_offset(model: Model, sides: Sequence[Array | None]) -> Offset | None:
 class _Trends:
     """A constant for each channel, then powers of the position. No entry is above 1."""
 
-    def __init__(self, model: Model, powers: int) -> None:
+    def __init__(self, model: Model, penalties: list[Part], powers: int) -> None:
         operators = list(model.operators())
         counts = {op.count for op in operators if isinstance(op, Channels)}
+        counts = counts or {_interleaved(part) for part in penalties}
         self.channels = counts.pop() if len(counts) == 1 and max(counts) <= MAX_CHANNELS else 1
-        self._powers, self._size = min(powers, model.size), model.size
+        self._powers, self._size = min(powers, model.size) if self.channels == 1 else 1, model.size
         uneven = [op.positions for op in operators if isinstance(op, Differences)]
         self._positions = next((p for p in uneven if p is not None and p.size == model.size), None)
 
@@ -126,6 +128,22 @@ class _Trends:
             for _ in range(2, self._powers):
                 columns.append(columns[-1] * places)
         return columns
+
+
+def _interleaved(part: Part) -> int:
+    """How many channels a sparse matrix keeps apart, as a sample of its rows suggests."""
+    if not part.is_sparse_matrix:
+        return 1
+    rows = part.matrix[_spread(part.rows)]
+    firsts = np.repeat(rows.indptr[:-1], np.diff(rows.indptr))
+    return int(np.gcd.reduce(rows.indices - rows.indices[firsts])) or 1
+
+
+def _spread(count: int) -> Array:
+    """Steps of the golden ratio fall in step with no channel or row of a grid."""
+    if count <= SAMPLED_ROWS:
+        return np.arange(count)
+    return np.asarray(np.arange(SAMPLED_ROWS) * (5**0.5 - 1) / 2 % 1 * count).astype(int)
 
 
 def _centred(unknowns: Array, size: int, positions: Array | None = None) -> Pair:
@@ -175,12 +193,7 @@ def _sample(term: Products, trends: _Trends, side: Array) -> tuple[Array, Array]
     """Some observed rows of A times the trends, and the same rows of b."""
     part = term.part
     rows = None if part.row_weights is None else np.flatnonzero(part.row_weights)
-    count = part.rows if rows is None else rows.size
-    if count <= SAMPLED_ROWS:
-        picked = np.arange(count)
-    else:  # Steps of the golden ratio fall in step with no channel or row of a grid.
-        picked = (np.arange(SAMPLED_ROWS) * (5**0.5 - 1) / 2 % 1 * count).astype(int)
-    picked = picked if rows is None else rows[picked]
+    picked = _spread(part.rows) if rows is None else rows[_spread(rows.size)]
     if isinstance(part.operator, Identity):
         images = [trend.high for trend in trends.at(picked)]
     else:
