@@ -179,6 +179,20 @@ def test_an_offset_moves_no_weight(local, rule):
         assert other.costs["fit"] == pytest.approx(plain.costs["fit"], rel=0.01)
 
 
+def test_no_noise_means_the_limit_at_zero(local):
+    chosen = local.choose(lf.models.smooth([1, np.nan, 3, 9], order=1), "smooth", lf.Auto(0))
+    np.testing.assert_allclose(chosen.x, [1, 2, 3, 9])
+
+
+@pytest.mark.parametrize("unit", [1e-150, 1e150])
+def test_units_move_no_weight(local, unit):
+    _, samples = noisy_sine(0)
+    plain, scaled = (
+        local.choose(lf.models.smooth(samples * each), "smooth", lf.Auto()) for each in (1, unit)
+    )
+    assert scaled.weights["smooth"] == pytest.approx(plain.weights["smooth"], rel=0.01)
+
+
 @pytest.mark.parametrize("sigma", [-1, np.nan, np.inf, "wide", [1, 2]])
 def test_a_bad_sigma_is_named(sigma):
     with pytest.raises(lf.ProblemError, match="sigma"):

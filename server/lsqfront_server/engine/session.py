@@ -27,6 +27,8 @@ class Session:
     def __init__(self, problem: AnyProblem, memory_bytes: int) -> None:
         self.problem = problem
         self.lock = threading.RLock()
+        self.longest_solve = 0.0
+        """The seconds of the slowest that succeeded, whose work later ones may find cached."""
         self.solver: LinearSession | NonlinearSession
         if isinstance(problem, Problem):
             self.solver = LinearSession(problem, memory_bytes)
@@ -91,11 +93,14 @@ class Job:
                     message = limit_message(monitor.limit)
                     solution = replace(solution, status=Status.LIMIT, message=message)
                 self._remember(point, solution)
+        taken = time.perf_counter() - began
+        if solution.status.ok:
+            self.session.longest_solve = max(self.session.longest_solve, taken)
         return replace(
             solution,
             x=solution.x if needs_x else None,
             exchange_rate=named[self.swept[0]] if len(self.swept) == 1 else None,
-            seconds=time.perf_counter() - began,
+            seconds=taken,
         )
 
     def unsolved(self, point: Collection[float]) -> Solution:

@@ -58,7 +58,8 @@ class AutoChoice:
     def solution(self) -> Solution:
         scan = self._scan
         if self._rule.sigma == 0:
-            return self._described(scan.at_end(-1, scan.weight(0)), np.zeros(1), 0.0)
+            list(scan.walk(-1, until=lambda: scan.has_saturated(-1)))
+            return self._unsmoothed()
         with Freedom(scan.job, self._fit, seed=0) as freedom:
             if (found := self._posterior(freedom)) is not None:
                 weights, errors, variances = found
@@ -71,10 +72,15 @@ class AutoChoice:
                 return self._described(self._at(weights), np.array(shown), share)
             weight, direction = risk.minimum()
         if weight is None:
-            return self._described(scan.at_end(-1, scan.weight(0)), np.zeros(1), 0.0)
+            return self._unsmoothed()
         solution = scan.at_end(direction, weight) if direction else scan.visit(weight, True)
         share = risk.shares[weight]
         return self._described(solution, risk.residuals[weight] / share, share)
+
+    def _unsmoothed(self) -> Solution:
+        """For data with no noise."""
+        lightest = min(self._scan.finite_weights(), default=self._scan.weight(0))
+        return self._described(self._scan.at_end(-1, lightest), np.zeros(1), 0.0)
 
     def _known_noise(self) -> Noise | None:
         """None where it is best left to the residuals, as white."""

@@ -100,7 +100,9 @@ def _meet_cost(scan: Scan, name: str, level: float, exactly: bool) -> Solution:
     solution = replace(solution, score=solution.costs[name])
     at_zero = sum(cost_scales(scan.job.session.problem, solution, name))
     gap = abs(math.sqrt(solution.costs[name]) - math.sqrt(level))
-    if (not exactly and not is_over) or gap <= 1e-14 * math.sqrt(max(at_zero, level)):
+    if (not exactly and solution.costs[name] <= level) or gap <= 1e-14 * math.sqrt(
+        max(at_zero, level)
+    ):
         return solution
     if direction < 0 or scan.is_quick:  # Light weights can take long, only to word a message.
         list(scan.walk(-direction))

@@ -110,9 +110,12 @@ def _series_noise(values: Array, weights: Array, positions: Array | None) -> Noi
     prior += 1e-3 * np.log10(amounts)  # Of equal fits, that with the least signal.
     found = []
     for counts, own in zip((degrees[:, None] * used).T, variances.T, strict=True):
+        if not own[0]:
+            found.append((0.0, 0.0))
+            continue
         levels = inverses @ (counts * own) / counts.sum()
-        best = np.argmin(counts.sum() * np.log(levels + 1e-300) + logs @ counts + prior)
-        found.append((levels[best], CORRELATIONS[correlations[best]]) if own[0] else (0.0, 0.0))
+        best = np.argmin(counts.sum() * np.log(levels) + logs @ counts + prior)
+        found.append((levels[best], CORRELATIONS[correlations[best]]))
     levels, correlations = np.array(found).T
     return Noise(levels + _outliers(scales, weights), correlations)
 

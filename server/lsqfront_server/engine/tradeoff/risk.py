@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -13,6 +15,7 @@ from lsqfront.arrays import Array
 from lsqfront.errors import SolveError
 from lsqfront.problem import Term
 from lsqfront.solution import Solution, Status
+from lsqfront.solver import vouched
 from lsqfront_server.engine.monitor import limit_message
 from lsqfront_server.engine.tradeoff.freedom import EXACT_UP_TO, Freedom
 from lsqfront_server.engine.tradeoff.minimum import refined_minimum
@@ -24,6 +27,8 @@ is never below those residuals."""
 
 FLAT, SLOWLY_FALLING = 1e-7, 1e-3
 """A fall of less than this share a step has ended: where points are quick, and where not."""
+CLOSE = 1.1
+"""Beside an estimate this near the least, a lower one may lie."""
 GCV_PRECISION, ROUGH_PRECISION = 5e-3, 0.1
 """In the logarithm of the weight. The second costs under 0.1% in error, and is as much as an
 estimated trace can tell."""
@@ -62,31 +67,34 @@ class Risk:
         """Walks out until each minimum is passed. Returns the weights that could be judged."""
         scan = self._scan
         for direction in (+1, -1):
-            for point in scan.walk(direction, self._per_column, lambda d=direction: self._ends(d)):  # type: ignore[misc]
-                self._judge(point)
+            for point in scan.walk(direction, self._per_column, partial(self._ends, direction)):
+                self._record(point)
         return [weight for weight in scan.finite_weights() if np.isfinite(self.at(weight)).all()]
 
     def minimum(self, precision: float = ROUGH_PRECISION) -> tuple[float | None, int]:
         """The best weight, or None; and -1 or +1 if the estimate only falls that way, else 0."""
         if not (grid := self.bracket()):
+            vouched(self._scan.points[self._scan.weight(0)])
             return None, -1
 
         def total(weight: float) -> float:
             return float(self.at(weight).sum())
 
-        if self._scan.is_quick:  # A second minimum may hide between two decades.
-            least = min(map(total, grid))
-            near = [k for k, weight in enumerate(grid) if total(weight) <= 1.1 * least]
-            pairs = zip(
-                grid[max(near[0] - 1, 0) : near[-1] + 1], grid[max(near[0], 1) :], strict=False
-            )
+        if self._is_quick:  # A second minimum may hide between two decades.
+            close = CLOSE * min(map(total, grid))
+            pairs = (pair for pair in pairwise(grid) if min(map(total, pair)) <= close)
             grid = sorted(grid + [math.sqrt(low) * math.sqrt(high) for low, high in pairs])
-        is_cheap = self._scan.is_quick or self._problem.size <= EXACT_UP_TO
+        is_cheap = self._is_quick or self._problem.size <= EXACT_UP_TO
         weight = refined_minimum(total, grid, precision if is_cheap else ROUGH_PRECISION)
         for direction in LIMITS:
             if total(edge := grid[::direction][-1]) <= (1 + FLAT) * total(weight):
                 return edge, direction
         return weight, 0
+
+    @property
+    def _is_quick(self) -> bool:
+        """Under bounds, each probe of the trace is a whole solve."""
+        return self._scan.is_quick and self._problem.bounds is None
 
     def _ends(self, direction: int) -> bool:
         scan = self._scan
@@ -94,50 +102,48 @@ class Risk:
         if len(weights) < 2:
             return False
         last, before = self.at(weights[-1]), self.at(weights[-2])
-        if not np.isfinite(last).all() and (direction < 0 and np.isfinite(before).all()):
-            return True
+        if direction < 0 and not np.isfinite(last).all():
+            return True  # Lighter weights would be no easier to judge.
         least = np.min([self.at(weight) for weight in weights], axis=0)
         if direction > 0 and (self.residuals[weights[-1]] >= least).all():
             return True  # Residuals only grow from here.
         is_slow = scan.points[weights[-1]].iterations > MANY_ITERATIONS
         if is_slow and scan.has_saturated(direction):
             return True
-        if (last < (1 - (FLAT if scan.is_quick else SLOWLY_FALLING)) * before).any():
+        if (last < (1 - (FLAT if self._is_quick else SLOWLY_FALLING)) * before).any():
             return False
-        return scan.has_ended(direction) or (direction < 0 and not scan.is_quick)
+        return scan.has_ended(direction) or (direction < 0 and not self._is_quick)
 
-    def _judge(self, point: Solution) -> None:
-        if point.x is not None:
-            self.residuals[point.weights[self._scan.term]] = self._mean_squares(point)
+    def _record(self, point: Solution) -> None:
+        """Keeps its mean squared residuals, while its x is at hand."""
+        term, columns = self._problem.terms[self._fit], self._problem.columns or 1
+        costs = np.array([point.costs[self._fit] / columns])
+        if self._per_column and point.x is not None:
+            costs = column_costs(term, point.x.reshape(-1, columns))
+        self.residuals[point.weights[self._scan.term]] = costs / term.observed_rows
 
     def _evaluate(self, weight: float) -> Array:
         scan = self._scan
-        point = scan.visit(weight, self._per_column and weight not in self.residuals)
-        self._judge(point)
         if weight not in self.residuals:
-            self.residuals[weight] = self._mean_squares(point)
-        residuals = self.residuals[weight]
+            self._record(scan.visit(weight, self._per_column))
+        point, residuals = scan.points[weight], self.residuals[weight]
         # A residual near the error in x is noise, and so is an estimate made from it.
         floor = (100 * max(point.error, 1e-12)) ** 2 * self._energy
         if not point.status.ok or not point.costs[self._fit] > floor:
             return np.full(residuals.shape, math.inf)
-        monitor = scan.job.monitor(scan.allowance)
+        is_far = weight < scan.weight(0)
+        monitor = scan.job.monitor(scan.allowance if is_far else math.inf)
         with scan.timing(), monitor.watching():
             share = self.shares[weight] = self._freedom.share(weight)
-        if not share > 0:
-            stopped = replace(point, status=Status.LIMIT, iterations=monitor.iterations)
-            if monitor.limit and scan.is_at_users_limit(stopped):
-                raise SolveError(replace(stopped, message=limit_message(monitor.limit)))
-            return np.full(residuals.shape, math.inf)
-        return self._estimate(residuals, share)
-
-    def _mean_squares(self, point: Solution) -> Array:
-        term, columns = self._problem.terms[self._fit], self._problem.columns or 1
-        if not self._per_column:
-            return np.array([point.costs[self._fit] / term.observed_rows / columns])
-        if point.x is None:
-            return np.full(columns, math.nan)
-        return column_costs(term, point.x.reshape(-1, columns)) / term.observed_rows
+        if share > 0:
+            return self._estimate(residuals, share)
+        stopped = replace(point, status=Status.LIMIT, iterations=monitor.iterations)
+        if monitor.limit and scan.is_at_users_limit(stopped):
+            raise SolveError(replace(stopped, message=limit_message(monitor.limit)))
+        if math.isnan(share) and weight == scan.weight(0):
+            message = "The trace of H is out of reach there; choose by Discrepancy or Knee."
+            raise SolveError(replace(point, status=Status.INACCURATE, message=message))
+        return np.full(residuals.shape, math.inf)
 
 
 def column_costs(term: Term, x: Array) -> Array:

@@ -69,10 +69,9 @@ class Scan:
 
     @property
     def is_quick(self) -> bool:
-        """Whether the solved points are plain linear solves that took few iterations."""
-        linear = self.job.linear
+        """Whether the solved points are linear solves that took few iterations."""
         most = max((p.iterations for p in self.points.values() if p.status.ok), default=0)
-        return linear is not None and linear.model.bounds is None and most <= FEW_ITERATIONS
+        return self.job.linear is not None and most <= FEW_ITERATIONS
 
     @property
     def is_small(self) -> bool:
@@ -96,7 +95,7 @@ class Scan:
         if (linear := self.job.linear) is None:
             return math.inf
         ordinary = ORDINARY_ITERATIONS * iteration_seconds(linear.model) * linear.lowered.count
-        return max(ordinary, LEAST_SECONDS)
+        return max(ordinary, LEAST_SECONDS, 2 * self.job.session.longest_solve)
 
     @cached_property
     def _cost_ahead(self) -> float | None:
@@ -136,11 +135,11 @@ class Scan:
             return self.points[weight]
         seconds = self.allowance if is_far else math.inf
         job = self._search if self._stops_at_limits and not needs_x else self.job
-        is_late = self.points and job.monitor().is_out_of_time
-        with self.timing():
-            solution = (
-                job.unsolved((weight,)) if is_late else job.solve((weight,), needs_x, seconds)
-            )
+        if self.points and job.monitor().is_out_of_time:
+            solution = job.unsolved((weight,))
+        else:
+            with self.timing():
+                solution = job.solve((weight,), needs_x, seconds)
         if self.is_at_users_limit(solution):
             if self._stops_at_limits and 0 < weight < math.inf:
                 raise SolveError(solution)
@@ -172,7 +171,7 @@ class Scan:
                     return
                 if until() if until else self.has_ended(direction):
                     return
-                yield self.visit(weight, needs_x, is_far=direction < 0 or not last.status.ok)
+                yield self.visit(weight, needs_x, is_far=True)
             last = self.points[weight]
 
     def visit_limits(self, needs_x: bool = False) -> Iterator[Solution]:
@@ -183,15 +182,16 @@ class Scan:
                 yield self.visit_limit(direction, needs_x)
 
     def visit_limit(self, direction: int, needs_x: bool = False) -> Solution:
-        return self.visit(LIMITS[direction], needs_x, is_far=not self.is_small)
+        return self.visit(LIMITS[direction], needs_x, is_far=True)
 
     def at_end(self, direction: int, edge: float) -> Solution:
         """The limit, with its x; if that is out of reach, the weight `edge`, which says so."""
         limit = LIMITS[direction]
-        is_near = direction > 0 or (self.is_quick and not self.amplifies_noise())
+        is_level = self.has_saturated(direction) or self.is_single_point
+        is_near = is_level and (direction > 0 or self.is_quick)
         is_worth_trying = self.has_limit(direction) and is_near and limit not in self.points
         if self.is_solved(limit) or is_worth_trying:
-            solution = self.visit(limit, True, is_worth_trying and not self.is_small)
+            solution = self.visit(limit, True, is_far=is_worth_trying)
             if solution.status.ok:
                 return solution
         solution = self.visit(edge, needs_x=True)
@@ -217,7 +217,8 @@ class Scan:
             allowed = 0.0  # With no limit at 0 this is likely the flat arm of an L, not the end.
         # With no limit to compare with, sum the steps to come as a geometric series.
         before = costs[-2] - costs[-3] if len(costs) > 2 else -math.inf
-        is_shrinking = 2 * last_step < before and last_step**2 <= allowed * (before - last_step)
+        ratio = last_step / before if before > 0 else math.inf
+        is_shrinking = ratio < 0.5 and last_step * ratio / (1 - ratio) <= allowed
         if len(costs) < 3 or not (is_shrinking or last_step <= noise):
             return False
         is_past = outward[-1].weights[self.term] <= self.weight(-LOOK_AHEAD)

@@ -59,13 +59,16 @@ def outline(scan: Scan, needs_x: bool) -> Iterator[Solution]:
         yield from scan.walk(+1, needs_x)
         yield from scan.walk(-1, needs_x)
         if len(scan.points) > known and not scan.is_single_point:
-            wanted = max(POINTS, len(scan.points) + LEAST_BY_SHAPE)
-            while middles := _widest_gaps(scan.curve, set(scan.points))[
-                : wanted - len(scan.points)
-            ]:
-                for middle in middles:
-                    yield scan.visit(middle, needs_x, is_far=True)
+            yield from _fill(scan, needs_x)
         yield from scan.visit_limits(needs_x)
+
+
+def _fill(scan: Scan, needs_x: bool) -> Iterator[Solution]:
+    left = max(POINTS - len(scan.points), LEAST_BY_SHAPE)
+    while middles := _widest_gaps(scan.curve, set(scan.points))[:left]:
+        left -= len(middles)
+        for middle in middles:
+            yield scan.visit(middle, needs_x, is_far=True)
 
 
 def _with_knee(scan: Scan, needs_x: bool) -> Iterator[Solution]:
@@ -83,6 +86,7 @@ def _is_out_of_reach(scan: Scan, point: Solution) -> bool:
     return not point.status.ok and is_excused and (is_beyond or weight in scan.abandoned)
 
 
+@np.errstate(over="ignore")  # An angle is right all the same.
 def _widest_gaps(curve: Curve, visited: set[float]) -> list[float]:
     """The middles of the segments that are longest or turn most, on linear and on log axes."""
     inner = (curve.weights > 0) & (curve.weights < math.inf)
