@@ -13,6 +13,7 @@ from tests.nonlinear.test_fits import decay, failure
 from tests.nonlinear.test_plateaus import cooling
 from tests.nonlinear.test_steps import planted
 
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 DAY = 86_400.0
 
 
@@ -60,7 +61,8 @@ def test_a_multistart_stops_drawing_and_keeps_its_best(local, slow):
 
 def test_a_sweep_keeps_the_points_that_it_had_time_for(local, slow):
     problem = lf.NonlinearProblem(slow(decay), [1, 1, 1], terms={"size": lf.Term(np.eye(3))})
-    points = list(local.sweep(problem, "size", np.logspace(-3, 1, 30), time_limit=300 * DAY))
+    with pytest.warns(UserWarning, match="time_limit"):
+        points = list(local.sweep(problem, "size", np.logspace(-3, 1, 30), time_limit=300 * DAY))
     assert points[0].status is lf.Status.LOCAL_MINIMUM
     assert points[-1].status is lf.Status.LIMIT
     assert "time_limit" in points[-1].message

@@ -1,5 +1,6 @@
 """Plateaus and runaways are no minima. LSQFRONT_PROBLEMS sets how many poor starts are tried."""
 
+import math
 import os
 from collections import Counter
 
@@ -13,6 +14,7 @@ from tests.nonlinear import poor_starts
 from tests.nonlinear.test_fits import failure
 
 COUNT = int(os.environ.get("LSQFRONT_PROBLEMS", "48"))
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 KINDS = ["formula", "callable"]
 COOLING = "(a - c) * exp(-t / tau) + c - y"
 ONES = {"a": 1, "tau": 1, "c": 1}
@@ -81,6 +83,32 @@ def test_restarts_keep_to_a_constraint(local, bounds):
     problem = lf.NonlinearProblem(cooling, [1, 1, 1], constraints=drop, bounds=bounds)
     tau, c = by_scipy(lambda p: cooling([p[1] + 65, *p]), (450, 20))
     assert_allclose(local.solve(problem).x, [c + 65, tau, c], rtol=1e-6)
+
+
+def test_probes_pass_over_points_where_the_residual_raises(local):
+    def residual(p):
+        return np.array([(p[0] - p[2]) * math.exp(-m / p[1]) + p[2] for m in minutes]) - degrees
+
+    assert_allclose(local.solve(lf.NonlinearProblem(residual, [1, 1, 1])).x, by_scipy(), rtol=1e-6)
+
+
+def test_a_narrow_peak_in_unix_seconds_is_no_plateau(local):
+    times = 1.7e9 + t / 10
+
+    def peak(p):
+        return p[0] * np.exp(-(((times - p[1]) / p[2]) ** 2))
+
+    problem = lf.NonlinearProblem(
+        lambda p: peak(p) - peak([2, times[18], 0.06]), [1, times[20], 0.08]
+    )
+    assert_allclose(abs(local.solve(problem).x - [0, times[18] - 1, 0]), [2, 1, 0.06], rtol=1e-5)
+
+
+def test_a_huge_first_residual_does_not_make_a_later_one_underflow(local):
+    problem = lf.NonlinearProblem(
+        "a * exp(b * t) - y", {"a": 1, "b": 1}, data={"t": 100 * t, "y": 2 * np.exp(t / 2)}
+    )
+    assert_allclose(local.solve(problem).x, [2, 0.005])
 
 
 def test_a_peak_is_moved_to_where_the_data_are(local):

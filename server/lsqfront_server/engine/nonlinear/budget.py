@@ -26,7 +26,7 @@ class Budget:
         self._max_iterations, self._progress = max_iterations or default, progress
         self._monitor = current()
         self.iterations = 0
-        self.best_x, self.best_length = x, math.inf
+        self.best_x, self.best_length, self.first_length = x, math.inf, math.inf
         self.reports_best = False
         """Set once restarts are tried, since most of their iterates are thrown away."""
 
@@ -41,6 +41,8 @@ class Budget:
 
     def record(self, x: Array, length: float) -> None:
         """Notes and reports an iterate. `length` is the root of its cost."""
+        if not self.iterations:
+            self.first_length = length
         if length < self.best_length:
             self.best_x, self.best_length = x, length
         if self.reports_best:

@@ -21,6 +21,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.model import norm
 from lsqfront_server.engine.nonlinear import runaway
 from lsqfront_server.engine.nonlinear.descent import Descent
+from lsqfront_server.engine.nonlinear.differences import Differenced
 from lsqfront_server.engine.nonlinear.influence import Influence
 from lsqfront_server.engine.nonlinear.objective import Objective
 from lsqfront_server.engine.nonlinear.residual import Matrix
@@ -67,19 +68,21 @@ class Degeneracy:
         self.involved: list[int] = []
         """The unknowns that the lost directions move."""
         self.lost, self._is_sloping = 0, False
-        self._silent: list[int] = []
+        self.silent: list[int] = []
         """The unknowns without effect that are not at a zero, whether or not they are idle."""
         effects = norms * np.maximum(self.sizes, 1e-3 * setting.typical(x)) / self._length
         is_faint = (effects <= _FAINT) & ~setting.is_fixed
-        # A large problem is worth its singular values only once there is cause for suspicion.
-        if descent.stepper.can_decompose() and (x.size <= SMALL or is_faint.any()):
+        is_sampled = setting.options.linearisation == "sampled"
+        if x.size <= SMALL and descent.stepper.can_decompose() and not is_sampled:
             if self._find_lost():
+                self._resolution = max(self._resolution, self._jacobian_noise())
                 self._probe(
                     (norms * self.sizes <= _WEAK * self._length) & ~setting.is_fixed, effects
                 )
                 self._find_lost()
         else:
-            self._probe(is_faint, effects)
+            # Singular values would cost more than the fit, or be those of the samples' noise.
+            self._probe(is_faint, effects, _MOST_PROBED // 2)
             if self.idle:
                 self.involved = np.flatnonzero(is_faint).tolist()
                 self.lost = len(self.involved)
@@ -89,7 +92,7 @@ class Degeneracy:
         """REDUNDANT may yet be overturned by `is_restored_at` other points."""
         if not self.lost:
             return Kind.REGULAR
-        if self.idle or (len(self._silent) == self._x.size and not self._restored_nearby):
+        if self.idle or (len(self.silent) == self._x.size and not self._restored_nearby):
             return Kind.SATURATED
         if self._restored_nearby:
             is_generic = self._restored_nearby >= min(self.lost, self._restored_afar)
@@ -99,9 +102,9 @@ class Degeneracy:
     @property
     def is_suspect(self) -> bool:
         """Whether a point that passes for redundant or singular is worth a search for restarts."""
-        if self._silent or self.kind is Kind.SINGULAR:
+        if self.silent or self.kind is Kind.SINGULAR:
             # Whole parts of the model have vanished or merged.
-            return bool(self._silent) or self.lost > 1
+            return bool(self.silent) or self.lost > 1
         sizes = self.sizes[self.involved]
         decades = np.abs(np.log10(sizes / self._setting.first_sizes[self.involved]))
         # A spike or a step that passes through single samples acts on too few residuals.
@@ -124,13 +127,16 @@ class Degeneracy:
         here, found = self._descent.jacobian, []
         for move in shares * self.sizes, -shares * self.sizes:
             move = np.where(setting.domain.clip(x + move) == x, -move, move)
-            # Only a kink is still not near after the last of these.
-            for share in 0.2 ** np.arange(1, 14):
+            share = 0.3
+            # Only a kink is still not near after this many.
+            for _ in range(12):
                 point = setting.nearest(x + share * move)
                 setting.values(objective, point)
                 there = objective.jacobian(point)
-                if (column_norms(there - here) <= _NEARBY * self._scale).all():
+                distance = (column_norms(there - here) / self._scale).max()
+                if distance <= _NEARBY:
                     break
+                share *= max(0.1, 0.7 * _NEARBY / distance)
             is_finite = np.isfinite(column_norms(there)).all()
             if not (count := is_finite and self._restored(there, self._scale, self._resolution)):
                 return []
@@ -185,20 +191,30 @@ class Degeneracy:
         values = self._spectrum(jacobian, scale)[0][-self.lost :]
         return int(np.sum(values > np.maximum(floor, _RESTORED * self._values[-self.lost :])))
 
-    def _probe(self, is_weak: Array, effects: Array) -> None:
+    def _jacobian_noise(self) -> float:
+        """Differences magnify any roughness of the residual; a tiny move shows how much."""
+        setting, objective = self._setting, self._descent.objective
+        if not isinstance(objective.residual, Differenced):
+            return 0.0
+        point = setting.domain.clip(self._x * (1 - 1e3 * objective.residual.precision))
+        setting.values(objective, point)
+        changes = column_norms(objective.jacobian(point) - self._descent.jacobian) / self._scale
+        return min(_WEAK, 10 * norm(np.nan_to_num(changes)))
+
+    def _probe(self, is_weak: Array, effects: Array, most: int = _MOST_PROBED) -> None:
         weak = np.flatnonzero(is_weak)
         weak = weak[np.argsort(effects[weak], kind="stable")]
         # Each named parameter has a turn, however many entries the others have.
         blocks = self._descent.objective.problem.blocks.values()
         owners = np.searchsorted([block.span.stop for block in blocks], weak, side="right")
         firsts = weak[np.unique(owners, return_index=True)[1]]
-        chosen = [*firsts.tolist(), *weak[-2:].tolist(), *weak[:_MOST_PROBED].tolist()]
-        for index in list(dict.fromkeys(chosen))[:_MOST_PROBED]:
+        chosen = [*firsts.tolist(), *weak[-2:].tolist(), *weak[:most].tolist()]
+        for index in list(dict.fromkeys(chosen))[:most]:
             influence = Influence(self._setting, self._descent, index, self._length)
             if size := influence.scale_at_zero():
                 self.sizes[index] = size
             elif effects[index] <= _FAINT:
-                self._silent.append(index)
+                self.silent.append(index)
                 if influence.is_felt_elsewhere():
                     self.idle.append(index)
 

@@ -32,6 +32,8 @@ _MOST_REFUSALS = 5
 _CAUTION = 3.0
 _POOR_GAIN, _POOR_COST = 0.25, 0.01
 """A step that misses its predicted cost by either share is tried again with a bend."""
+_SETTLED = 1e-8
+"""The share of the cost that a step may still gain at the default tol."""
 _TRAIL = 7
 """Iterates remembered: enough to tell a steady drift from the last steps to a minimum."""
 
@@ -67,7 +69,7 @@ class Descent:
         self.refusals, self.norms = 0, np.zeros(x.size)
         if not self._begin(x):
             raise diagnosis.BadStartError(self.obstacle)
-        self.first_length, self._trail = self.length, deque[Array]([], _TRAIL)
+        self._trail: deque[Array] = deque(maxlen=_TRAIL)
         self.has_drifted = np.zeros(x.size, bool)
         """The unknowns that kept growing when the residual had all but vanished."""
         self.tiny_cost = EPS**2 * self.cost
@@ -107,13 +109,23 @@ class Descent:
 
     def _begin(self, x: Array) -> bool:
         """Goes to x, in a unit that keeps the squares of its residuals within range."""
-        self.objective.unit = 1.0
         values = self.objective.values(x)
         length = norm(values)
         if 1e-300 < length < 1e-60 or 1e120 < length < math.inf:
             self.objective.unit = 1 / length
             values = values / length
         return self._move(x, values)
+
+    def _change_unit(self) -> bool:
+        """The unit of a huge first residual would make an ordinary one underflow."""
+        old = self.objective.unit
+        if old >= 1 or self.cost >= 1e-120:
+            return False
+        # As large as the squares of the Jacobian allow.
+        self.objective.unit = new = min(1.0, 1e150 * old / max(self.norms.max(), self.reach, 1.0))
+        is_changed = new > 1e10 * old and self._move(self.x, self.objective.values(self.x))
+        self.objective.unit = new if is_changed else old
+        return is_changed
 
     def _descend(self, last: float) -> Ending:
         self.stepper.forget_scale()
@@ -140,9 +152,14 @@ class Descent:
                 if self.error <= self.tol and newton.gain <= negligible:
                     self._take_last(newton, blur)
                     return Ending.CONVERGED
-                quiet = quiet + 1 if length > 0.9 * least and not is_gathering_pace else 0
+                is_small = isinstance(model, SingularSteps)
+                # A loose tol does not make a slow descent a settled one, where steps are cheap.
+                is_falling = is_gathering_pace or (
+                    is_small and step.gain > max(_SETTLED * self.cost, blur)
+                )
+                quiet = quiet + 1 if length > 0.9 * least and not is_falling else 0
                 least = min(least, length)
-                patience = 30 if isinstance(model, SingularSteps) and not is_blurred else 3
+                patience = 30 if is_small and not is_blurred else 3
                 if quiet >= patience or newton.gain <= self.noise**2:
                     self._take_last(newton, blur)
                     return Ending.SETTLED
@@ -167,7 +184,7 @@ class Descent:
             if self.x.size > SMALL and step.gain > 1e4 * negligible:
                 # After the last step allowed, this is too far off to be worth a factor for a check.
                 self.budget.require_step()
-            if self.objective.unit < 1 and self.cost < 1e-120 and self._begin(self.x):
+            if self._change_unit():
                 return self._descend(last)
 
     def _advance(self, model: Linearised, control: Control, step: Step, blur: float) -> bool:
@@ -248,6 +265,8 @@ class Descent:
     def _second_wind(self) -> bool:
         """Sharpens whatever may have ended the descent too soon."""
         model = self.model
+        if self._change_unit():
+            return True
         if self.cost == 0:
             return False
         if self.objective.residual.sharpen():
@@ -277,7 +296,7 @@ class Descent:
         self.steps += 1
         self.budget.iterations += 1
         self.budget.record(self.x, self.length)
-        if self.length < 1e-4 * self.first_length:
+        if self.length < 1e-4 * self.budget.first_length:
             self._trail.append(np.abs(self.x))
             if len(self._trail) == _TRAIL:
                 growth = np.diff(self._trail, axis=0)

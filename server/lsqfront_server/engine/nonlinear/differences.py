@@ -142,8 +142,10 @@ class Differenced(Calls):
         first = np.where(first > self._increments, first, 20 * first)
         entries, doubts = self._three_point(x, values, first)
         self._tuned, self._tuned_at = first, x
-        for factor in (1 / 30, 30.0, 1e-3, 1e3, 3e-5):
-            poor = doubts > 20 * self.precision ** (1 / 3)
+        # The last few are for a feature far finer than its position: a peak in Unix time, say.
+        for factor in (1 / 30, 30.0, 1e-3, 1e3, 3e-5, 1e-6, 3e-8, 1e-9):
+            poor = doubts > (20 * self.precision ** (1 / 3) if factor > 1e-5 else 1e-2)
+            poor &= (factor > 1e-5) | (doubts < np.inf)
             if not poor.any():
                 break
             others, other_doubts = self._three_point(x, values, factor * first)
@@ -154,7 +156,7 @@ class Differenced(Calls):
         return entries
 
     def _three_point(self, x: Array, values: Array, increments: Array) -> tuple[Array, Array]:
-        """The entries, and for each column how far its two secants disagree."""
+        """The entries, and for each column how far its two secants disagree: inf if both are 0."""
         layout = self._layout
         near = self._offsets(x, increments)
         far = self._box.clip(x - near) - x
@@ -172,8 +174,8 @@ class Differenced(Calls):
         spreads = column_norms(layout.matrix(gaps))
         entries = np.add(one, np.multiply(a / (b - a), gaps, out=gaps), out=gaps)
         doubts = spreads / column_norms(layout.matrix(entries))
-        doubts[np.isnan(doubts)] = np.inf
-        if (is_abrupt := (doubts > _NO_SLOPE) & (spreads > 0)).any():
+        doubts = np.where(np.isnan(doubts), np.inf, np.minimum(doubts, 1e300))
+        if (is_abrupt := (doubts > _NO_SLOPE) & (doubts < np.inf)).any():
             # The minmod limiter: the gentler secant, or 0 if they differ in sign.
             gentler = np.clip(0, np.minimum(one, other), np.maximum(one, other))
             entries = np.where(layout.spread(is_abrupt), gentler, entries)

@@ -12,8 +12,7 @@ from lsqfront_server.engine.nonlinear.setting import Setting
 
 _VISIBLE = 1e-4
 """A change of this share of the residual is well above rounding, and still of leading order."""
-_GROWTH = 4.0
-_RUNGS = 13
+_GROWTH, _RUNGS = 8.0, 9
 """Distances grow from a thousandth of the unknown's typical size to ten thousand times it."""
 
 

@@ -67,7 +67,10 @@ class _Search:
         while True:
             best = self.best
             if best.ending is Ending.PAUSED:
+                # Only on the way from the user's own start is an exception theirs to see.
+                self._setting.callback.is_probing = best is not self._first
                 best.run(_PATIENCE)
+                self._setting.callback.is_probing = True
             has_ended = best.ending is not Ending.PAUSED
             degeneracy = Degeneracy(self._setting, best)
             # A restart may land on a plateau where the residual underflows, so it has no excuse.
@@ -75,7 +78,7 @@ class _Search:
             if may_be_exact and runaway.is_exact(self._setting, best):
                 return self._success(degeneracy)
             self.finding = self._saturation(degeneracy)
-            has_risen = best.is_plain and best.length > best.first_length
+            has_risen = best.is_plain and best.length > self._setting.budget.first_length
             if best.ending is Ending.DIVERGED or (has_risen and self.finding):
                 self._after_divergence(degeneracy)
                 has_ended = True
@@ -96,7 +99,7 @@ class _Search:
         if self.best is self._first:
             start = Degeneracy(setting, setting.descent(setting.start))
             if start.kind is Kind.SATURATED:
-                self._restart(degeneracy)
+                self._try(self._new_starts(degeneracy))
 
     def _saturation(self, degeneracy: Degeneracy) -> str:
         """Words for the plateau or runaway that the best descent is on, if any."""
@@ -114,23 +117,25 @@ class _Search:
     def _rescue(self, degeneracy: Degeneracy) -> None:
         """Tries the new starts that suit the way in which the best descent ended."""
         stuck, callback = self.best, self._problem.callback
-        # The likely cause of a stall under the user's own Jacobian is that Jacobian.
+        # The likely cause of a stall under samples, or the user's own Jacobian, is those.
         is_trusted = callback is None or not callback.has_jacobian
+        is_trusted &= self._setting.options.linearisation is None
         if self.finding or (is_trusted and stuck.x.size <= SMALL and self._has_stalled(stuck)):
-            self._restart(degeneracy)
+            self._try(self._new_starts(degeneracy))
         elif degeneracy.kind is Kind.SINGULAR:
             self._try((point for point, _ in degeneracy.nearby), _SADDLE_STEPS)
             if self.best is stuck and degeneracy.is_suspect:
-                self._restart(degeneracy)
+                self._try(self._new_starts(degeneracy))
         elif degeneracy.kind is Kind.REDUNDANT and degeneracy.is_suspect:
-            points = list(self._restarts.around(stuck.x, stuck.length, degeneracy.involved))
+            points = list(self._new_starts(degeneracy))
             if degeneracy.is_restored_at(points):
                 self.finding = self._named(degeneracy)
                 self._try(points)
 
-    def _restart(self, degeneracy: Degeneracy) -> None:
-        stuck = self.best
-        self._try(self._restarts.around(stuck.x, stuck.length, degeneracy.involved))
+    def _new_starts(self, degeneracy: Degeneracy) -> Iterable[Array]:
+        # A silent unknown is most often just unused, which is not worth moving the others for.
+        best, is_thorough = self.best, bool(self.finding) or not degeneracy.silent
+        return self._restarts.around(best.x, best.length, degeneracy.involved, is_thorough)
 
     def _try(self, points: Iterable[Array], steps: int = _TRIAL_STEPS) -> None:
         """Descends from each point and keeps the lowest, until that is a regular minimum."""

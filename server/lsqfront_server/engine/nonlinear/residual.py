@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -39,6 +40,34 @@ class Residual(ABC):
     def sharpen(self) -> bool:
         """Moves on to a more exact linearisation, if there is one."""
         return False
+
+
+class Guarded(Callback):
+    """Turns the errors of `math.exp` and its like into NaN, at points that are only probes."""
+
+    def __init__(self, callback: Callback) -> None:
+        self._callback, self._rows = callback, 0
+        self.is_probing = False
+
+    @property
+    def has_jacobian(self) -> bool:
+        return self._callback.has_jacobian
+
+    def residuals(self, points: Array) -> Array:
+        table: Array = self._guarded(self._callback.residuals, points, (len(points), self._rows))
+        self._rows = table.shape[-1]
+        return table
+
+    def jacobian(self, x: Array) -> Matrix:
+        return self._guarded(self._callback.jacobian, x, (self._rows, x.size))
+
+    def _guarded(self, call: Callable[[Array], Matrix], x: Array, shape: tuple[int, int]) -> Any:
+        try:
+            return call(x)
+        except (ArithmeticError, ValueError):
+            if not self.is_probing:
+                raise
+            return np.full(shape, np.nan)
 
 
 class Calls(Residual):

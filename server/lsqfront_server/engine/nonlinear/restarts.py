@@ -34,21 +34,31 @@ _KEPT = 3
 
 class Restarts:
     def __init__(self, setting: Setting) -> None:
-        self._setting, self._objective = setting, setting.new_objective()
+        self._setting, self._objective = setting, setting.unsampled
         self._rng = np.random.default_rng(0)
         self._lengths: list[float] = []
         """Of the points offered so far. Another of the same cost is on the same plateau."""
         self._has_scanned_start = False
 
-    def around(self, x: Array, length: float, involved: list[int]) -> Iterator[Array]:
-        """Starts to try in turn, for a descent that ended at x. Each search waits until needed."""
+    def around(
+        self, x: Array, length: float, involved: list[int], is_thorough: bool
+    ) -> Iterator[Array]:
+        """Starts to try in turn, for a descent that ended at x. Each search waits until needed.
+
+        Only the `involved` unknowns are moved, unless the search `is_thorough`.
+        """
         setting = self._setting
         self._lengths.append(length)
-        others = np.flatnonzero(~setting.is_fixed).tolist() if x.size <= _MOST_SEPARATED else []
+        others = (
+            np.flatnonzero(~setting.is_fixed).tolist()
+            if is_thorough and x.size <= _MOST_SEPARATED
+            else []
+        )
         nonlinear = [k for k in dict.fromkeys(involved + others) if k not in self._linear]
-        scanned = nonlinear[:_MOST_SCANNED]
-        bases = [x] if self._has_scanned_start else [setting.start, x]
-        self._has_scanned_start = True
+        scanned = nonlinear[: _MOST_SCANNED if is_thorough else _MOST_SCANNED // 2]
+        bases = [x]
+        if not self._has_scanned_start and (is_thorough or (x != setting.start)[scanned].any()):
+            bases, self._has_scanned_start = [setting.start, x], True
         for base in bases:
             lines = [self._line(base, [k], self._values(base, k)[:, None]) for k in scanned]
             if len(nonlinear) > 1:
@@ -72,11 +82,17 @@ class Restarts:
 
     def _line(self, base: Array, indices: list[int], rows: Array) -> list[tuple[float, Array]]:
         """The base with each row of values in turn, where that is lower than its neighbours."""
-        found = []
+        found, previous = [], None
         for row in rows:
             point = base.copy()
             point[indices] = row
-            point = self._setting.nearest(self._projected(self._setting.domain.clip(point)))
+            point[self._linear] = 0.0
+            point = self._setting.domain.clip(point)
+            # One evaluation shows where the row has changed nothing, and saves solving again.
+            sample = self._plain(point + self._moves(point) * self._shares)
+            if previous is not None and np.array_equal(sample, previous, equal_nan=True):
+                continue
+            previous, point = sample, self._setting.nearest(self._projected(point))
             if self._is_new(length := norm(self._setting.values(self._objective, point))):
                 found.append((length, point))
         lengths = [math.inf, *(length for length, _ in found), math.inf]
@@ -106,12 +122,10 @@ class Restarts:
         return np.asarray(places[np.isfinite(places)])
 
     def _projected(self, x: Array) -> Array:
-        """x with the linear parameters at their least-squares values."""
+        """x, whose linear parameters are near 0, with those at their least-squares values."""
         if not self._linear:
             return x
         x = x.copy()
-        x[self._linear] = 0.0
-        x = self._setting.domain.clip(x)
         values = self._plain(x)
         moves = self._moves(x)[self._linear]
         columns = np.column_stack(
@@ -164,6 +178,12 @@ class Restarts:
                 if norm(second - first) <= 1e-6 * norm(first) + 10 * EPS * norm(there) < math.inf:
                     linear.append(index)
         return linear
+
+    @cached_property
+    def _shares(self) -> Array:
+        """Of the linear parameters only, and unequal so that their effects do not cancel."""
+        size = self._setting.start.size
+        return np.where(np.isin(np.arange(size), self._linear), self._rng.uniform(0.5, 1, size), 0)
 
     def _moves(self, x: Array) -> Array:
         """Long, so that the change stands out of rounding, and towards the further bound."""

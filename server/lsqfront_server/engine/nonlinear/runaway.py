@@ -37,15 +37,25 @@ def cancellation(descent: Descent) -> float:
     return total / descent.reach if descent.reach else 1.0
 
 
+def _is_swamped(setting: Setting, descent: Descent) -> bool:
+    """Whether unknowns have grown until rounding leaves the model no slope to go by."""
+    if not descent.cost or not has_grown_whole(setting, descent).any():
+        return False
+    precision = descent.objective.residual.precision
+    if cancellation(descent) < 1e4 * precision:
+        return True
+    if descent.cost > 100 * descent.noise**2:
+        return False
+    # In sin(a) at a = 1e20, even the last digits of a reach beyond the linear model.
+    point = descent.domain.clip((1 - 100 * precision) * descent.x)
+    change = setting.values(descent.objective, point) - descent.values
+    return not norm(change) >= 1e-3 * norm(descent.jacobian @ (point - descent.x))
+
+
 def running_away(setting: Setting, descent: Descent) -> list[int]:
     """Unknowns that have grown, if the cost does not mind their growing further."""
     x, is_grown = descent.x, has_grown_whole(setting, descent)
-    if (
-        is_grown.any()
-        and descent.cost
-        and cancellation(descent) < 1e4 * descent.objective.residual.precision
-    ):
-        # Under four digits of the residual are left, so it has no slope to go by.
+    if _is_swamped(setting, descent):
         return np.flatnonzero(is_grown).tolist()
     # In a small problem the rank tells growth from redundancy, and this test could not.
     for is_moved in descent.has_drifted, is_grown & (x.size > SMALL):
@@ -63,7 +73,9 @@ def running_away(setting: Setting, descent: Descent) -> list[int]:
 
 def is_exact(setting: Setting, descent: Descent) -> bool:
     """Whether the residual is zero or all rounding, and did not get so only in the limit."""
-    if descent.has_drifted.any() or descent.length > 1e-6 * descent.first_length:
+    if descent.has_drifted.any() or descent.length > 1e-6 * setting.budget.first_length:
+        return False
+    if _is_swamped(setting, descent):
         return False
     # Terms that have run away and cancel would make any residual pass for rounding.
     if not descent.cost or (

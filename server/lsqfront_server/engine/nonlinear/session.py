@@ -30,7 +30,7 @@ from lsqfront_server.engine.nonlinear.linear_parts import (
 )
 from lsqfront_server.engine.nonlinear.minimise import minimise
 from lsqfront_server.engine.nonlinear.objective import Objective, robust
-from lsqfront_server.engine.nonlinear.residual import Calls, Residual
+from lsqfront_server.engine.nonlinear.residual import Calls, Guarded, Residual
 from lsqfront_server.engine.nonlinear.sampled import Sampled
 from lsqfront_server.engine.nonlinear.setting import Setting
 from lsqfront_server.engine.nonlinear.steps.choice import Grams
@@ -106,12 +106,17 @@ class NonlinearSession:
             if 0 < weights[name] < math.inf
         ]
         fit_weight = weights[FIT] if weights[FIT] < math.inf else 1.0
+        callback = Guarded(self._callback)
 
         def objective() -> Objective:
-            return Objective(problem, self._residual(options, feasible.box), fit_weight, linear)
+            residual = self._residual(callback, options, feasible.box)
+            return Objective(problem, residual, fit_weight, linear)
 
+        unsampled = Objective(problem, Calls(callback), fit_weight, linear)
         budget = Budget(x, options.max_iterations, progress)
-        outcome = minimise(Setting(objective, feasible, x, self._grams, options, budget))
+        outcome = minimise(
+            Setting(objective, unsampled, callback, feasible, x, self._grams, options, budget)
+        )
         run = outcome.descent
         shaped = outcome.x.reshape(problem.x_shape)
         solution = Solution(
@@ -133,13 +138,13 @@ class NonlinearSession:
             return self._with_statistics(solution, run, options)
         return solution
 
-    def _residual(self, options: Options, box: Domain) -> Residual:
+    def _residual(self, callback: Callback, options: Options, box: Domain) -> Residual:
         if options.linearisation == "sampled":
             low, high = self.problem.search_box()
-            return Sampled(self._callback, (high - low) / 2, box, options.seed, self._memory_bytes)
-        if self._callback.has_jacobian:
-            return Calls(self._callback)
-        return Differenced(self._callback, self._layout, box, self._memory_bytes)
+            return Sampled(callback, (high - low) / 2, box, options.seed, self._memory_bytes)
+        if callback.has_jacobian:
+            return Calls(callback)
+        return Differenced(callback, self._layout, box, self._memory_bytes)
 
     @cached_property
     def _layout(self) -> JacobianLayout:
