@@ -39,8 +39,8 @@ _RESTORED = 20.0
 """A lost singular value is back once it has grown so many times; a mere move changes it less."""
 _NEARBY = 0.3
 """A point is near x if no scaled column of the Jacobian differs by more."""
-_CANCELLING = 1e-3
-"""Terms of a model that cancel to this share have grown far beyond the data."""
+_CANCELLING = 3e-2
+"""Terms that cancel to this share have outgrown the data, like merging peaks of opposite sign."""
 _MOST_PROBED = 20
 """Bounds the evaluations spent on single unknowns; the weakest come first."""
 

@@ -67,6 +67,10 @@ class Restarts:
         if len(scanned) > 1:
             pools = [np.append(self._values(setting.start, k), self._values(x, k)) for k in scanned]
             draws = np.column_stack([self._rng.choice(pool, _DRAWS) for pool in pools])
+            # Half the draws keep the parts of the model that still work.
+            is_sound = ~np.isin(scanned, involved)
+            if not is_sound.all():
+                draws[::2, is_sound] = x[scanned][is_sound]
             yield from self._best(self._line(x, scanned, draws))
 
     def _best(self, candidates: Iterable[tuple[float, Array]]) -> Iterator[Array]:
