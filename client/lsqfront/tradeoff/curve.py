@@ -119,7 +119,9 @@ class Curve:
 
     def is_single_point(self, rest_scale: float, swept_scale: float) -> bool:
         """Whether either cost stays put within its accuracy. A scale is the cost at x = 0."""
-        error = 4 * max(self.errors.max(), 1e-15)
+        # Errors are cautious, and errors alone would not keep both costs in step with the weight.
+        is_orderly = len(self.weights) > 4 and (np.diff([self.rest, -self.swept]) > 0).all()
+        error = 4 * max(0.0 if is_orderly else self.errors.max(), 1e-15)
         for costs, scale in ((self.rest, rest_scale), (self.swept, swept_scale)):
             size = math.sqrt(max(scale, costs.max()))
             if np.ptp(np.sqrt(costs)) <= error * size:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
@@ -65,4 +66,7 @@ class Attempts(System):
                 return True
             except Unsuited as refusal:
                 self._refusal = str(refusal)
+            except BaseException:  # It was interrupted, so a later solve tries it again.
+                self._builders = chain([build], self._builders)
+                raise
         return False

@@ -21,8 +21,10 @@ from lsqfront_server.engine.direct.attempts import Attempts
 from lsqfront_server.engine.direct.diagonalised import Decomposition, Diagonalised
 from lsqfront_server.engine.direct.null_basis import NullBasis
 from lsqfront_server.engine.direct.pencil import ProbedPencil, SharpPencil
+from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import Model, Part, Targets
+from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.weights import Weights
 
 MAX_UNKNOWNS = 8000
@@ -72,6 +74,8 @@ class _TwoTerms:
     def __init__(self, model: Model, indices: list[int]) -> None:
         self.model, self.indices = model, indices
         self.parts = [model.terms[index] for index in indices]
+        seconds = budget.gram_seconds(self.parts) + budget.eigenvector_seconds(model.size)
+        current().require_time(seconds)
         with np.errstate(over="ignore", under="ignore"):
             grams = [part.dense_gram() for part in self.parts]
         self.diagonals = np.array([gram.diagonal() for gram in grams])
@@ -88,6 +92,7 @@ class _TwoTerms:
 
     @cached_property
     def sharp(self) -> Decomposition:
+        current().require_time(3 * budget.eigenvector_seconds(self.model.size))  # An SVD.
         pencil = SharpPencil(list(map(_weighted, self.parts)), self.rough.pencil)
         return Decomposition(self.model, self.indices, self.diagonals, pencil)
 

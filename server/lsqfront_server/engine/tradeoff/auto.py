@@ -50,6 +50,9 @@ class AutoChoice:
         self._part, swept = (linear.model.terms[names.index(name)] for name in (fit, scan.term))
         self._data = linear.lowered.sides[names.index(fit)]
         self._given = linear.lowered.given_sides[names.index(fit)]
+        height, columns = linear.lowered.heights[names.index(fit)], linear.problem.columns or 1
+        self._parts = height * linear.lowered.count // columns
+        """How many real numbers make one reading."""
         self._layout = layout_of(self._part, swept)
         self._is_direct = self._layout is not None and not self._layout.is_blurred
         self._noise = self._known_noise()
@@ -91,11 +94,6 @@ class AutoChoice:
             return noise if self._is_direct or (noise and noise.correlations.any()) else None
         correlations = np.zeros(self._linear.lowered.count) if noise is None else noise.correlations
         return Noise(np.full(correlations.shape, sigma**2 / self._parts), correlations)
-
-    @property
-    def _parts(self) -> int:
-        """How many real numbers make one reading."""
-        return 2 if self._linear.problem.is_complex else 1
 
     def _grouped(self, values: Array) -> Array:
         """Means over the real columns of each group, per reading."""

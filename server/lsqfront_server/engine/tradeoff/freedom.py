@@ -39,7 +39,7 @@ class Freedom:
         self._job, self._linear, self._seed = job, job.linear, seed
         self._model = job.linear.model
         self._fit = list(job.linear.problem.terms).index(fit)
-        self._observed = job.linear.problem.terms[fit].observed_rows * job.linear.lowered.width
+        self._observed = products_of(self._model)[self._fit].observed_rows
 
     def __enter__(self) -> Self:
         return self

@@ -140,6 +140,8 @@ class Scan:
         else:
             with self.timing():
                 solution = job.solve((weight,), needs_x, seconds)
+        if is_far and solution.status.ok and math.isnan(sum(solution.costs.values())):
+            solution = replace(solution, status=Status.LIMIT)  # No place on the curve.
         if self.is_at_users_limit(solution):
             if self._stops_at_limits and 0 < weight < math.inf:
                 raise SolveError(solution)
