@@ -31,6 +31,16 @@ class Callback(ABC):
     def jacobian(self, x: Array) -> Array | Sparse:
         """The derivatives at x, dense or CSR, with a row for each residual."""
 
+    @np.errstate(all="ignore")  # The engine judges each value.
+    def evaluate(self, points: Array, jacobian: bool, probe: bool) -> Array | Sparse:
+        """Either of those. At a `probe`, an error such as `math.exp`'s gives an empty array."""
+        try:
+            return self.jacobian(points) if jacobian else self.residuals(points)
+        except (ArithmeticError, ValueError):
+            if not probe:
+                raise
+            return np.empty((0, 0))
+
 
 @dataclass(frozen=True, eq=False)
 class PythonCallback(Callback):

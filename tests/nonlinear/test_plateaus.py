@@ -85,11 +85,11 @@ def test_restarts_keep_to_a_constraint(local, bounds):
     assert_allclose(local.solve(problem).x, [c + 65, tau, c], rtol=1e-6)
 
 
-def test_probes_pass_over_points_where_the_residual_raises(local):
+def test_probes_pass_over_points_where_the_residual_raises(solver):
     def residual(p):
         return np.array([(p[0] - p[2]) * math.exp(-m / p[1]) + p[2] for m in minutes]) - degrees
 
-    assert_allclose(local.solve(lf.NonlinearProblem(residual, [1, 1, 1])).x, by_scipy(), rtol=1e-6)
+    assert_allclose(solver.solve(lf.NonlinearProblem(residual, [1, 1, 1])).x, by_scipy(), rtol=1e-6)
 
 
 def test_a_narrow_peak_in_unix_seconds_is_no_plateau(local):

@@ -203,9 +203,9 @@ class Conversation:
     def answer(self, question: Evaluate) -> Iterator[bytes]:
         """Runs the user's function, whose exceptions pass through as they are."""
         assert self.callback is not None
-        evaluate = self.callback.jacobian if question.jacobian else self.callback.residuals
+        values = self.callback.evaluate(question.points, question.jacobian, question.probe)
         message, parcel = pb.ExchangeRequest(), Parcel()
-        Encoder(parcel).write(message.evaluation, evaluate(question.points))
+        Encoder(parcel).write(message.evaluation, values)
         return itertools.chain(serialized_chunks(parcel.arrays), [message.SerializeToString()])
 
     def recover(self, error: Any) -> float:

@@ -173,12 +173,14 @@ class ChooseRequest(_message.Message):
     def __init__(self, problem: _Optional[_Union[_problem_pb2.Problem, _Mapping]] = ..., nonlinear_problem: _Optional[_Union[_problem_pb2.NonlinearProblem, _Mapping]] = ..., options: _Optional[_Union[Options, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., term: _Optional[str] = ..., fixed: _Optional[_Mapping[str, float]] = ..., knee: _Optional[_Union[Knee, _Mapping]] = ..., gcv: _Optional[_Union[GCV, _Mapping]] = ..., discrepancy: _Optional[_Union[Discrepancy, _Mapping]] = ..., budget: _Optional[_Union[Budget, _Mapping]] = ..., auto: _Optional[_Union[Auto, _Mapping]] = ...) -> None: ...
 
 class Evaluate(_message.Message):
-    __slots__ = ("points", "jacobian")
+    __slots__ = ("points", "jacobian", "probe")
     POINTS_FIELD_NUMBER: _ClassVar[int]
     JACOBIAN_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
     points: _array_pb2.Array
     jacobian: bool
-    def __init__(self, points: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., jacobian: bool = ...) -> None: ...
+    probe: bool
+    def __init__(self, points: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., jacobian: bool = ..., probe: bool = ...) -> None: ...
 
 class Evaluation(_message.Message):
     __slots__ = ("dense", "sparse")

@@ -31,6 +31,7 @@ class Evaluate:
 
     points: Array
     jacobian: bool = False
+    probe: bool = False
 
 
 CLASSES: dict[str, type] = {"Evaluate": Evaluate} | {

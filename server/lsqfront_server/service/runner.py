@@ -163,16 +163,21 @@ class _Function(Callback):
     def has_jacobian(self) -> bool:
         return self._has_jacobian
 
-    def residuals(self, points: Array) -> Array:
-        values = self._client.ask(Evaluate(points))
-        if not isinstance(values, np.ndarray) or values.ndim != 2 or len(values) != len(points):
-            raise ProblemError(f"The residuals must be a dense array of {len(points)} rows.")
-        return _real(values)
+    def residuals(self, points: Array) -> Any:
+        return self.evaluate(points, jacobian=False, probe=False)
 
     def jacobian(self, x: Array) -> Any:
-        values = self._client.ask(Evaluate(x, jacobian=True))
-        if values.ndim != 2 or values.shape[1] != x.size:
-            raise ProblemError(f"The Jacobian has shape {values.shape}, not {x.size} columns.")
+        return self.evaluate(x, jacobian=True, probe=False)
+
+    def evaluate(self, points: Array, jacobian: bool, probe: bool) -> Any:
+        values = self._client.ask(Evaluate(points, jacobian, probe))
+        if probe and 0 in values.shape:
+            return values
+        if jacobian and (values.ndim != 2 or values.shape[1] != points.size):
+            raise ProblemError(f"The Jacobian has shape {values.shape}, not {points.size} columns.")
+        is_table = isinstance(values, np.ndarray) and values.ndim == 2
+        if not jacobian and not (is_table and len(values) == len(points)):
+            raise ProblemError(f"The residuals must be a dense array of {len(points)} rows.")
         return _real(values)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,20 +53,16 @@ class Guarded(Callback):
         return self._callback.has_jacobian
 
     def residuals(self, points: Array) -> Array:
-        table: Array = self._guarded(self._callback.residuals, points, (len(points), self._rows))
+        table: Array = self._guarded(points, False, (len(points), self._rows))
         self._rows = table.shape[-1]
         return table
 
     def jacobian(self, x: Array) -> Matrix:
-        return self._guarded(self._callback.jacobian, x, (self._rows, x.size))
+        return self._guarded(x, True, (self._rows, x.size))
 
-    def _guarded(self, call: Callable[[Array], Matrix], x: Array, shape: tuple[int, int]) -> Any:
-        try:
-            return call(x)
-        except (ArithmeticError, ValueError):
-            if not self.is_probing:
-                raise
-            return np.full(shape, np.nan)
+    def _guarded(self, points: Array, jacobian: bool, shape: tuple[int, int]) -> Any:
+        values = self._callback.evaluate(points, jacobian, self.is_probing)
+        return np.full(shape, np.nan) if self.is_probing and 0 in values.shape else values
 
 
 class Calls(Residual):
