@@ -19,6 +19,9 @@ POINTS = 46
 LEAST_BY_SHAPE = 16
 """Even a very wide range keeps some points for its corners."""
 FINEST_RATIO = 1.05
+KNEE_DECADES, KNEE_SHARE = 1.5, 0.6
+"""The choice is usually made this near the knee, where the costs hardly move but x does. A decade
+there counts as this share of the curve's extent, which gives it three or four points."""
 
 
 def automatic_points(job: Job, needs_x: bool) -> Iterator[Solution]:
@@ -105,6 +108,9 @@ def _widest_gaps(curve: Curve, visited: set[float]) -> list[float]:
         # A chord strays from its arc by about length × turn, so split by the root of that.
         sizes += lengths + 2 * np.sqrt(lengths * np.abs(np.diff(angles)))
     middles = np.sqrt(weights[:-1]) * np.sqrt(weights[1:])
+    if (knee := curve.knee()[0]) is not None:
+        nearness = np.exp(-((np.log10(middles / knee) / KNEE_DECADES) ** 2))
+        sizes += KNEE_SHARE * nearness * np.diff(np.log10(weights))
     is_open = (weights[1:] > FINEST_RATIO * weights[:-1]) & ~np.isin(middles, list(visited))
     # Rounding keeps near ties, which symmetric curves have, in the same order on every run.
     sizes = np.where(is_open, sizes.round(5), -1)
