@@ -1,11 +1,14 @@
 """Auto is judged by the error of its x against a known truth, beside the best weight's."""
 
+import io
 import itertools
 
 import numpy as np
 import pytest
 import scipy.ndimage
+import scipy.signal
 import scipy.sparse as sp
+from PIL import Image
 
 import lsqfront as lf
 from benchmarks import truths
@@ -98,6 +101,52 @@ def test_images_as_they_really_come(local, kind):
     ratio, chosen = excess(local, lf.models.restore_image(image), truth, IMAGES)
     assert ratio < 1.15
     assert chosen.score == pytest.approx(np.std(image - truth, where=image == image), rel=0.2)
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "filtered"])
+@pytest.mark.parametrize(("name", "width"), [("camera", 1.5), ("camera", 3), ("moon", 2)])
+def test_a_blur_with_noise_that_fades_with_frequency(local, name, width, kind):
+    truth, psf = truths.photograph(name, 200), truths.gaussian_blur(width)
+    noise = np.random.default_rng(0).standard_normal(truth.shape)
+    noise = scipy.ndimage.gaussian_filter(noise, 1.0 * (kind == "filtered"))
+    seen = scipy.ndimage.convolve(truth, psf) + 0.01 * noise / noise.std()
+    if kind == "jpeg":
+        Image.fromarray(np.uint8(255 * seen.clip(0, 1) + 0.5)).save(file := io.BytesIO(), "jpeg")
+        seen = np.asarray(Image.open(file)) / 255
+    problem = lf.models.restore_image(seen, psf=psf)
+    assert excess(local, problem, truth, np.logspace(-4, 2, 25))[0] < 1.5
+
+
+@pytest.mark.parametrize("correlation", [0.3, 0.6, 0.8])
+def test_an_image_with_autoregressive_noise(local, correlation):
+    truth = np.outer(np.hanning(128), np.hanning(128))
+    found = []
+    for noise in np.random.default_rng(0).standard_normal((5, 160, 160)):
+        for axis in (0, 1):
+            noise = scipy.signal.lfilter(
+                [(1 - correlation**2) ** 0.5], [1, -correlation], noise, axis
+            )
+        problem = lf.models.restore_image(truth + 0.1 * noise[32:, 32:])
+        ratio, chosen = excess(local, problem, truth, IMAGES)
+        found.append((ratio, chosen.score))
+    ratio, sigma = np.median(found, axis=0)
+    assert ratio < 1.1
+    assert sigma == pytest.approx(0.1, rel=0.25)
+
+
+@pytest.mark.parametrize("noise", [0, 0.1, 0.2, 0.5])
+def test_rounded_readings(local, noise):
+    truth = 500 + 8 * np.sin(np.linspace(0, 10, 1000))
+    readings = np.round(np.random.default_rng(0).normal(truth, noise))
+    assert excess(local, lf.models.smooth(readings), truth, SERIES)[0] < 1.5
+
+
+def test_under_bounds_each_column_has_its_own_trace(local):
+    truth, samples = noisy_sine(0, correlation=0, size=400)
+    problem = lf.models.smooth(np.c_[samples - 0.7, samples + 5]).extended(bounds=(0, None))
+    chosen = local.choose(problem, "smooth", lf.Auto(per_column=True))
+    alone = local.choose(lf.models.smooth(samples), "smooth", lf.Auto())
+    assert np.linalg.norm(chosen.x[:, 1] - 5 - truth) < 1.3 * np.linalg.norm(alone.x - truth)
 
 
 def test_a_scan(local):
@@ -193,7 +242,7 @@ def test_units_move_no_weight(local, unit):
     assert scaled.weights["smooth"] == pytest.approx(plain.weights["smooth"], rel=0.01)
 
 
-@pytest.mark.parametrize("sigma", [-1, np.nan, np.inf, "wide", [1, 2]])
+@pytest.mark.parametrize("sigma", [-1, np.nan, np.inf, 1e200, "wide", [1, 2]])
 def test_a_bad_sigma_is_named(sigma):
     with pytest.raises(lf.ProblemError, match="sigma"):
         lf.Auto(sigma)

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ import pytest
 import lsqfront as lf
 from benchmarks import truths
 from lsqfront_server.engine.session import Job
-from lsqfront_server.engine.tradeoff import scan
 
 RULES = [lf.Auto(), lf.GCV(), lf.Knee(), lf.Discrepancy(0.01)]
 
@@ -61,10 +61,9 @@ def test_no_far_point_is_given_longer_than_all_before_it(local, monkeypatch):
         calls.append((point[0], now[0], min(needed, seconds)))
         solution = solve(job, point, needs_x) if needed <= seconds else job.unsolved(point)
         now[0] += calls[-1][2]
-        return solution
+        return replace(solution, seconds=calls[-1][2])
 
     monkeypatch.setattr(Job, "solve", slow)
-    monkeypatch.setattr(scan, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     samples = np.random.default_rng(0).standard_normal((40, 40))
     front = local.sweep(lf.models.restore_image(samples), "smooth", solutions=False).front()
     assert all(point.status.ok for point in front.points)
@@ -100,3 +99,15 @@ def test_an_automatic_sweep_that_runs_out_of_time_ends_with_a_marked_point(local
         late = [point.status for point in sweep]
     assert late.count(lf.Status.LIMIT) == 1
     assert len(late) <= 3
+
+
+@pytest.mark.parametrize(("size", "order"), [(10_000, 4), (1000, 6)])
+def test_a_stiff_smoother_needs_no_other_method_for_its_costs(local, size, order):
+    samples = np.random.default_rng(0).normal(np.sin(np.linspace(0, 12.5, size)), 0.3)
+    problem, reports = lf.models.smooth(samples, order), []
+    front = local.sweep(problem, "smooth", progress=reports.append).front()
+    assert {report.stage for report in reports} == {"banded", "scanning weights"}
+    # Along the curve dJ₁/dJ₂ = −λ, so each chord's slope lies between the weights at its ends.
+    weights, slopes = front.curve.weights, -np.diff(front.curve.rest) / np.diff(front.curve.swept)
+    assert weights[-1] == np.inf
+    assert ((weights[:-1] < slopes) & (slopes < weights[1:])).all()

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from lsqfront.arrays import as_count, as_real, assign
 from lsqfront.errors import ProblemError
+
+MAX_SIGMA = math.sqrt(sys.float_info.max)
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,8 @@ Rule: TypeAlias = Auto | Knee | GCV | Discrepancy | Budget
 
 def _as_sigma(value: Any) -> float:
     sigma = as_real(value, "sigma")
-    if sigma.size != 1 or not 0 <= sigma.item() < math.inf:
-        raise ProblemError(f"sigma must be finite and not negative, not {value}.")
+    if sigma.size != 1 or not 0 <= sigma.item() < MAX_SIGMA:
+        raise ProblemError(
+            f"sigma must be finite and not negative, with a finite square, not {value}."
+        )
     return float(sigma.item())

@@ -52,8 +52,7 @@ class Chart:
         places = self.places(inner)
         # At a limit one cost is often zero but for rounding, which would stretch log axes.
         lowest = np.min(places, axis=0, where=places > 0, initial=math.inf) / 100
-        highest = np.max(places, axis=0, where=places > 0, initial=0)
-        self._floor = np.maximum(np.where(lowest < math.inf, lowest, 0), 1e-24 * highest)
+        self._floor = np.where(lowest < math.inf, lowest, 0)
 
     def places(self, points: Sequence[Solution], log: bool = False) -> Array:
         """A row (across, up) for each point: NaN if it is unsolved, or off the log axes."""

@@ -114,6 +114,8 @@ class Estimator:
             in_energy = self._energy_bounds(np.asarray(answer.x), answer.error * size, targets)
             bounds = np.fmin(bounds, in_energy + EPS * scales)
             errors = self._from_bounds(roots, bounds)
+        if answer.cost_errors is not None:
+            errors = np.fmin(errors, answer.cost_errors)
         is_rounding = roots <= ROUNDING * scales
         is_zero = is_rounding & (bounds <= TIGHTEST * scales)
         is_settled = roots + bounds <= ROUNDING**2 * scales if self.is_small else is_zero

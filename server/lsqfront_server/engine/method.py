@@ -74,6 +74,8 @@ class Answer:
     message: str = ""
     method: str = ""
     """Filled in by the driver."""
+    cost_errors: Array | None = None
+    """The relative error of each cost, where the method measured it; NaN where not."""
 
 
 class System(ABC):

@@ -9,6 +9,7 @@ without the cancellation.
 from __future__ import annotations
 
 import math
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +24,7 @@ from lsqfront_server.engine.estimates import (
     Errors,
     Estimator,
 )
+from lsqfront_server.engine.iterative.budget import iteration_seconds
 from lsqfront_server.engine.linalg.extended import Pair
 from lsqfront_server.engine.method import Answer, Goal
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
@@ -34,6 +36,8 @@ CORRECTION_TOL = 1e-6
 """Every method reaches this, and one such correction is usually enough."""
 MAX_CORRECTIONS = 4
 """Enough to use up the digits of extended precision."""
+FALLBACK_SECONDS, FALLBACK_ITERATIONS = 2.0, 200
+"""x is solved already, so other methods get only an ordinary solve's time for a correction."""
 USABLE = 1e-4
 """A value this close is never withheld, however small `tol` is."""
 EXTENDED = ("ridge",)
@@ -121,14 +125,25 @@ class Refinement:
         own = replace(goal, needs_x=method not in CHECKED_MULTIPLIERS)
         step = self._solve(driver, targets, own, method)
         if step.x is None or ((is_retry or self._estimator.is_small) and not step.error < 1):
-            step = self._solve(driver, targets, goal, None)
+            seconds = max(FALLBACK_SECONDS, FALLBACK_ITERATIONS * iteration_seconds(shifted))
+            step = self._solve(driver, targets, goal, None, seconds)
         driver.forget(targets)
         return step
 
-    def _solve(self, driver: Driver, targets: Targets, goal: Goal, method: str | None) -> Answer:
+    def _solve(
+        self,
+        driver: Driver,
+        targets: Targets,
+        goal: Goal,
+        method: str | None,
+        seconds: float = math.inf,
+    ) -> Answer:
         """Within the iterations that the earlier solves have left."""
         monitor = current()
-        with replace(monitor, max_iterations=monitor.max_iterations - self._iterations).watching():
+        left, deadline = monitor.max_iterations - self._iterations, time.monotonic() + seconds
+        with replace(
+            monitor, max_iterations=left, deadline=min(deadline, monitor.deadline)
+        ).watching():
             answer = driver.solve(self._estimator.weights, targets, goal, self._many, method)
         self._iterations += answer.iterations
         if answer.costs is None and answer.x is not None:

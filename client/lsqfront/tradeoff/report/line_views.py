@@ -175,7 +175,7 @@ class FitView(View):
             return {}
         display, numbers = self._display, self._store.numbers
         misfit, data = display.misfit(kept.x), display.readings[:, :MAX_COLUMNS]
-        if display.is_complex:
+        if np.iscomplexobj(misfit):  # Also where x is real, as under a Fourier transform.
             misfit, data = (np.hstack([values.real, values.imag]) for values in (misfit, data))
         across, up = [], []
         for readings, misses in zip(data.T, misfit.T, strict=True):

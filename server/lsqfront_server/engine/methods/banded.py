@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -46,6 +46,14 @@ class _Samples:
     values: WeakKeyDictionary[Targets, tuple[Array, float]] = field(
         default_factory=WeakKeyDictionary
     )
+
+
+class _Curve(NamedTuple):
+    x: Array
+    error: float
+    misfit: float
+    roughness: float
+    roughness_error: float = math.nan
 
 
 class Banded(Method):
@@ -147,17 +155,18 @@ class _Smoother(System):
         values, size = self._values(targets)
         with np.errstate(all="ignore"):
             found = self._by_factor(values, size, bends, goal)
-            if found is None or not found[1] <= goal.tol:
+            if found is None or not found.error <= goal.tol:
                 other = self._by_states(values, bends)
-                found = other if found is None or not found[1] <= other[1] else found
-        x, error, misfit, roughness = found
+                found = other if found is None or not found.error <= other.error else found
+        x, error, misfit, roughness, roughness_error = found
         costs = np.full(len(targets.terms), self.samples.scale * misfit if self.stiffness else 0.0)
         for index, term in enumerate(self.model.terms if len(costs) > 2 else ()):
             if index != self.method.rough:
                 misses = term.misfit(x, targets.terms[index])
                 costs[index] = dot(misses, term.weigh(misses))
         costs[self.method.rough] = roughness
-        return Answer(x, error, costs, rank=self.model.size)
+        cost_errors = np.where(np.arange(len(costs)) == self.method.rough, roughness_error, np.nan)
+        return Answer(x, error, costs, rank=self.model.size, cost_errors=cost_errors)
 
     @property
     def rank(self) -> int:
@@ -212,10 +221,8 @@ class _Smoother(System):
         pairs = zip(samples.shares, self.model.terms, strict=True)
         return [term.weigh(share / total) if share else None for share, term in pairs]
 
-    def _by_factor(
-        self, values: Array, size: float, bends: Array, goal: Goal
-    ) -> tuple[Array, float, float, float] | None:
-        """x, its error, misfit and roughness; None where the factor cannot be trusted."""
+    def _by_factor(self, values: Array, size: float, bends: Array, goal: Goal) -> _Curve | None:
+        """None where the factor cannot be trusted."""
         method, order = self.method, self.method.order
         stiffness = max(self.stiffness, NEGLIGIBLE * self.least_stiffness)
         if stiffness * method.stiffest > MAX_CONDITION:
@@ -239,9 +246,9 @@ class _Smoother(System):
         # Rounding is in proportion to the data, which may be far larger than x or a block of it.
         rounding = floor * max(1.0, error_within(self.model, size, x[inside]))
         method.spare.append((factor, step, rows))
-        return x[inside], left + rounding, misfit, roughness
+        return _Curve(x[inside], left + rounding, misfit, roughness)
 
-    def _by_states(self, values: Array, bends: Array) -> tuple[Array, float, float, float]:
+    def _by_states(self, values: Array, bends: Array) -> _Curve:
         weights = self.samples.weights
         x, roughness = self._run(
             0, max(self.stiffness, self.least_stiffness), weights, values, bends
@@ -251,9 +258,11 @@ class _Smoother(System):
         unit = 0.7
         stiffness = unit * max(self.stiffness, 2 * self.least_stiffness)
         bends = unit * (-1) ** self.method.order * bends[::-1]
-        mirrored, _ = self._run(1, stiffness, unit * weights[::-1], unit * values[::-1], bends)
+        mirrored, again = self._run(1, stiffness, unit * weights[::-1], unit * values[::-1], bends)
         error = 4 * self.model.relative_error(mirrored[::-1] / unit - x, x) + 4 * EPS
-        return x, error, float(weights @ (x - values) ** 2), roughness
+        # The states hold the differences themselves, so a tiny roughness does not cancel.
+        apart = 4 * abs(np.divide(again / unit**2, roughness) - 1)
+        return _Curve(x, error, float(weights @ (x - values) ** 2), roughness, apart)
 
     def _run(
         self, way: int, stiffness: float, weights: Array, values: Array, bends: Array

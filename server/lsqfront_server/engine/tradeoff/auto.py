@@ -18,12 +18,14 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
+from lsqfront.ops import GridDifferences
 from lsqfront.rules import Auto
 from lsqfront.solution import Solution
 from lsqfront.solver import vouched
 from lsqfront_server.engine.tradeoff.freedom import Freedom
-from lsqfront_server.engine.tradeoff.layout import layout_of
+from lsqfront_server.engine.tradeoff.layout import core_of, layout_of
 from lsqfront_server.engine.tradeoff.noise import Noise, estimate_noise, passed_power
+from lsqfront_server.engine.tradeoff.picard import amplification_onset
 from lsqfront_server.engine.tradeoff.posterior import posterior_errors
 from lsqfront_server.engine.tradeoff.risk import Risk, column_costs, cross_validation
 from lsqfront_server.engine.tradeoff.scan import Scan
@@ -55,6 +57,9 @@ class AutoChoice:
         """How many real numbers make one reading."""
         self._layout = layout_of(self._part, swept)
         self._is_direct = self._layout is not None and not self._layout.is_blurred
+        is_picture = isinstance(core_of(swept.operator), GridDifferences)
+        self._is_guarded = is_picture and not self._is_direct and rule.sigma is None
+        self._is_coloured = False
         self._noise = self._known_noise()
         self._passed_powers: dict[float, tuple[Array, Array]] = {}
 
@@ -70,15 +75,28 @@ class AutoChoice:
             risk = Risk(scan, self._fit, freedom, self._estimate, self._groups > 1)
             if self._groups > 1 and len(grid := risk.bracket()) > 1:
                 weights = self._column_weights(risk, grid)
-                shown = [risk.residuals[w][k] / risk.shares[w] for k, w in enumerate(weights)]
-                share = max(risk.shares[weight] for weight in weights)
-                return self._described(self._at(weights), np.array(shown), share)
-            weight, direction = risk.minimum()
-        if weight is None:
+                shares = np.array([risk.shares[w][k] for k, w in enumerate(weights)])
+                shown = np.array([risk.residuals[w][k] for k, w in enumerate(weights)]) / shares
+                return self._described(self._at(weights), shown, shares.max())
+            return self._shared(risk)
+
+    def _shared(self, risk: Risk) -> Solution:
+        """At one weight for all columns."""
+        scan = self._scan
+
+        def onset() -> float | None:
+            return amplification_onset(scan, risk, scan.candidate) if self._is_guarded else None
+
+        if not (grid := risk.bracket(lambda: onset() is not None)):
             return self._unsmoothed()
+        weight, direction = onset(), 0
+        if weight is not None and np.isfinite(risk.at(weight)).all():
+            self._is_coloured, self._noise = True, None
+        else:
+            weight, direction = risk.minimum(grid)
         solution = scan.at_end(direction, weight) if direction else scan.visit(weight, True)
         share = risk.shares[weight]
-        return self._described(solution, risk.residuals[weight] / share, share)
+        return self._described(solution, risk.residuals[weight] / share, share.max())
 
     def _unsmoothed(self) -> Solution:
         """For data with no noise."""
@@ -88,8 +106,8 @@ class AutoChoice:
     def _known_noise(self) -> Noise | None:
         """None where it is best left to the residuals, as white."""
         sigma, layout, noise = self._rule.sigma, self._layout, None
-        if layout is not None and self._data is not None:
-            noise = estimate_noise(self._data, layout)
+        if layout is not None and self._given is not None:
+            noise = estimate_noise(self._given, layout)
         if sigma is None:
             return noise if self._is_direct or (noise and noise.correlations.any()) else None
         correlations = np.zeros(self._linear.lowered.count) if noise is None else noise.correlations
@@ -107,7 +125,13 @@ class AutoChoice:
         is_measured = self._noise is not None and (
             self._is_direct or self._noise.correlations.any()
         )
-        if is_measured or not is_plain or self._data is None or freedom.pencil is None:
+        if (
+            is_measured
+            or self._is_guarded
+            or not is_plain
+            or self._data is None
+            or freedom.pencil is None
+        ):
             return None
         sigma = sigma and sigma / math.sqrt(self._parts)
         found = posterior_errors(
@@ -115,11 +139,11 @@ class AutoChoice:
         )
         return found and (found[0], self._grouped(found[1]), self._grouped(found[2]))
 
-    def _estimate(self, residuals: Array, share: float) -> Array:
+    def _estimate(self, residuals: Array, share: Array) -> Array:
         """Of the mean squared error in predicting a new reading."""
-        noise, layout = self._noise, self._layout
+        noise, layout, traces = self._noise, self._layout, np.maximum(1 - share, 0)
         rows = self._linear.problem.terms[self._fit].observed_rows
-        margin = 0.0 if self._is_direct else CAUTION * math.sqrt(max(1 - share, 0) / rows)
+        margin = 0.0 if self._is_direct else CAUTION * np.sqrt(traces / rows)
         left_out = cross_validation(residuals, share) * (1 + 2 * margin)
         if noise is None:
             return left_out
@@ -127,9 +151,10 @@ class AutoChoice:
         for correlation in set(noise.correlations.tolist()) - {0.0}:
             if correlation not in self._passed_powers and layout is not None:
                 self._passed_powers[correlation] = passed_power(layout, correlation)
-            gain = np.interp(1 - share, *self._passed_powers[correlation])
-            powers[noise.correlations == correlation] *= gain
-        unbiased = residuals + 2 * self._grouped(powers) * max(1 - share + margin, 0)
+            columns = noise.correlations == correlation
+            own = np.repeat(traces, len(powers) // len(traces))[columns]
+            powers[columns] *= np.interp(own, *self._passed_powers[correlation])
+        unbiased = residuals + 2 * self._grouped(powers) * (traces + margin)
         if layout is None or len(layout.grid) == 1 or layout.is_blurred or noise.correlations.any():
             return unbiased
         # An image's gaps are predicted from their neighbours, as a pixel that is left out is.
@@ -163,8 +188,12 @@ class AutoChoice:
         sigma = math.sqrt(np.mean(variances if noise is None else self._grouped(noise.variances)))
         correlation = 0.0 if noise is None else float(np.median(noise.correlations))
         level = f"estimated at {sigma:.3g}" if rule.sigma is None else f"given as {sigma:.3g}"
-        kind = f"a correlation of {correlation:.2g} between neighbours" if correlation else ""
-        notes = [f"The noise is {level}, {f'with {kind}' if kind else 'and taken to be white'}."]
+        kind = "and taken to be white"
+        if self._is_coloured:
+            kind = "and is not white: lighter weights would fit it, and amplify it"
+        elif correlation:
+            kind = f"with a correlation of {correlation:.2g} between neighbours"
+        notes = [f"The noise is {level}, {kind}."]
         if self._is_direct and self._is_unchanged(solution, share):
             notes.append(
                 "The data are left all but unchanged: that noise is so faint beside their own "

@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Callable
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import scipy.linalg
@@ -31,6 +31,11 @@ PROBED_ENTRIES, MAX_PROBES = 100_000, 24
 does (Girard, Numer. Math. 56, 1989), so more are taken only where they are cheap."""
 PROBE_TOL = 1e-3
 """pᵀHp is a minimum of the probe's own objective, so its error is the square of that in x."""
+BOUNDED_PROBES, NUDGE = 4, 1e-3
+"""Under bounds each probe is a whole solve, of data moved by this share of their size."""
+
+Probe: TypeAlias = tuple[Array, Targets]
+"""Random signs, with the right-hand side that they make."""
 
 
 class Freedom:
@@ -46,17 +51,23 @@ class Freedom:
 
     def __exit__(self, *exception: object) -> None:
         with self._job.session.lock:
-            for _, targets in vars(self).get("_probes", ()):
-                self._linear.driver.forget(targets)
+            for _, probes in vars(self).get("_probes", ()):
+                for _, targets in probes:
+                    self._linear.driver.forget(targets)
 
-    def share(self, weight: float) -> float:
-        """As a share of the observed rows; NaN if a probe is not solved."""
+    def shares(self, weight: float) -> Array:
+        """As a share of the observed rows; NaN if a probe is not solved.
+
+        One value serves all right-hand sides, unless bounds hold each in its own places.
+        """
         weights = self._linear.weights(self._job.named((weight,)))
         with self._job.session.lock:
             left = self._from_structure(weights)
             if left is None and self._from_pencil is not None:
                 left = self._from_pencil(weight)
-            return (self._estimate(weights) if left is None else left) / self._observed
+            if left is not None:
+                return np.array([left / self._observed])
+            return np.array([self._estimate(weights, *each) for each in self._probes])
 
     @cached_property
     def pencil(self) -> Pencil | None:
@@ -103,45 +114,47 @@ class Freedom:
         shares = fixed[fit.name] * np.sum(pencil.vectors * images, axis=0)
         return lambda weight: self._observed - float(np.sum(shares / pencil.spectrum(1.0, weight)))
 
-    def _estimate(self, weights: Weights) -> float:
+    def _estimate(self, weights: Weights, data: Targets, probes: list[Probe]) -> float:
         part, method = self._model.terms[self._fit], self._job.options.method
         goal, base = Goal(PROBE_TOL), np.zeros(self._model.size)
         if self._model.bounds is not None:
             goal = Goal(min(self._job.options.tol, 1e-8))
-            own = self._linear.driver.solve(weights, self._linear.lowered.targets[0], goal).x
+            own = self._linear.driver.solve(weights, data, goal).x
             base = base if own is None else own
         total = 0.0
-        for probe, targets in self._probes:
+        for probe, targets in probes:
             answer = self._linear.driver.solve(weights, targets, goal, True, method)
             if answer.x is None or not answer.error <= goal.tol:
                 return math.nan
             weighted = part.weigh(probe)
             fitted = products_of(self._model)[self._fit].quick.apply(answer.x - base)
             total += dot(weighted, probe - fitted) / dot(weighted, probe)
-        return self._observed * total / len(self._probes)
+        return total / len(probes)
 
     @cached_property
-    def _probes(self) -> list[tuple[Array, Targets]]:
-        """Each probe, with the right-hand side that it makes.
-
-        Under bounds x is only piecewise linear in the data, so a probe nudges the real data.
-        """
+    def _probes(self) -> list[tuple[Targets, list[Probe]]]:
+        """Under bounds x is only piecewise linear in the data, so probes nudge each column."""
         model, part = self._model, self._model.terms[self._fit]
+        entries = model.size + min(part.operator.entries, part.rows * model.size)
+        count = min(MAX_PROBES, math.ceil(PROBED_ENTRIES / entries))
+        if model.bounds is None:
+            blank = Targets((None,) * len(model.terms), (None,) * len(model.constraints))
+            return [(blank, self._about(blank, count))]
+        columns = self._linear.lowered.targets
+        count = math.ceil(min(count, BOUNDED_PROBES) / len(columns))
+        return [(data, self._about(data, count)) for data in columns]
+
+    def _about(self, base: Targets, count: int) -> list[Probe]:
+        part, data = self._model.terms[self._fit], base.terms[self._fit]
         size = np.ones(part.rows)
         if part.row_weights is not None:
             size = np.where(part.row_weights > 0, part.row_weights, np.inf) ** -0.5
-        base = Targets((None,) * len(model.terms), (None,) * len(model.constraints))
-        entries = model.size + min(part.operator.entries, part.rows * model.size)
-        count = min(MAX_PROBES, math.ceil(PROBED_ENTRIES / entries))
-        if model.bounds is not None:
-            base, count = self._linear.lowered.targets[0], min(count, 4)
-            data = base.terms[self._fit]
-            size *= 1e-3 * ((0.0 if data is None else norm(data) / norm(size)) or 1.0)
+        if data is not None:
+            size *= NUDGE * (norm(data) / norm(size) or 1.0)
         random, probes = np.random.default_rng(self._seed), []
         for _ in range(count):
             probe = size * random.choice([-1.0, 1.0], part.rows)
             terms = list(base.terms)
-            data = terms[self._fit]
             terms[self._fit] = probe if data is None else data + probe
             probes.append((probe, Targets(tuple(terms), base.constraints)))
         return probes

@@ -26,7 +26,7 @@ class Layout:
 
 def layout_of(fit: Part, swept: Part) -> Layout | None:
     """None unless the fit samples or blurs x, and the swept term takes differences of it."""
-    data, penalty = _core(fit.operator), _core(swept.operator)
+    data, penalty = core_of(fit.operator), core_of(swept.operator)
     is_blurred = isinstance(data, Convolution)
     if data.shape[0] != data.shape[1] or not (is_blurred or fit.curvature is not None):
         return None
@@ -46,7 +46,7 @@ def layout_of(fit: Part, swept: Part) -> Layout | None:
     return None
 
 
-def _core(operator: Operator) -> Operator:
+def core_of(operator: Operator) -> Operator:
     while isinstance(operator, Scaled | Channels):
         operator = operator.operator
     return operator

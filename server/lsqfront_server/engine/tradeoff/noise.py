@@ -36,12 +36,16 @@ CORRELATED_PENALTY, ROUGH_PENALTY = 1.0, 2.0
 """What each must gain in twice the log-likelihood."""
 TAKEOFF = 1.6
 """Details that grow this much faster than any noise are signal, whose shape soon has no law."""
-HEAVY_TAILS = 1.8
-"""The details of a scene have a `spread` above this."""
+GAUSSIAN_TAILS, LIGHT_TAILS, HEAVY_TAILS = 1.15, 1.5, 1.8
+"""The `spread` of details that are all noise, mostly noise, and mostly scene."""
+LEAST_GROWTH, LAW_TOLERANCE = 1.3, 0.2
+"""From scale 1 to 2 a faint scene may add the first; the second is in the logarithm of growth."""
+ROUNDED_SHARE, ROUNDED_STEPS = 0.8, 10
+"""Readings are rounded if this share of their moves, and this many, are of one same size."""
 STEP_GROWTH = 7 / 3
 """The details of a step have this many times the energy at scale 2; those of a spike, the same."""
 IMAGE_CORRELATION = 0.45
-"""The most that is believed of an image, since its scene adds to scale 4."""
+"""The most that is believed where the scene may have added to the coarser scales."""
 FASTEST_GROWTH, SLOWING = 6.8, 2.2
 """From scale 2 to 4, an image's correlated noise grows by at most the first, and by the second
 times less than from 1 to 2. The details of a scene keep their pace."""
@@ -87,6 +91,9 @@ def _series_noise(values: Array, weights: Array, positions: Array | None) -> Noi
     if not scales:
         return None
     variances, count = np.array([scale.variances for scale in scales]), len(scales)
+    variances = variances + np.array([scale.trimmed for scale in scales]) * (
+        is_rounded := _is_rounded(values[weights > 0])
+    )
     gains = GAINS[:, :count]
     degrees = EFFICIENCY * np.array([scale.degrees for scale in scales])
     most = TAKEOFF * (gains[-1, 1:] / gains[-1, :-1])[:, None]
@@ -117,7 +124,16 @@ def _series_noise(values: Array, weights: Array, positions: Array | None) -> Noi
         best = np.argmin(counts.sum() * np.log(levels) + logs @ counts + prior)
         found.append((levels[best], CORRELATIONS[correlations[best]]))
     levels, correlations = np.array(found).T
-    return Noise(levels + _outliers(scales, weights), correlations)
+    return Noise(levels + ~is_rounded * _outliers(scales, weights), correlations)
+
+
+def _is_rounded(values: Array) -> Array:
+    """For each column, whether it wanders by single steps of its last digit. Those are noise."""
+    steps = np.abs(np.diff(values, axis=0))
+    unit = steps.min(axis=0, where=steps > 0, initial=math.inf)
+    singles, moves = np.sum((steps > 0) & (steps < 1.001 * unit), axis=0), np.sum(steps > 0, axis=0)
+    is_mostly = singles >= np.maximum(ROUNDED_SHARE * moves, ROUNDED_STEPS)
+    return np.asarray(is_mostly & (np.ptp(values, axis=0) > 2.5 * unit) & (moves < len(steps)))
 
 
 def _outliers(scales: list[Scale], weights: Array) -> Array | float:
@@ -132,8 +148,8 @@ def _outliers(scales: list[Scale], weights: Array) -> Array | float:
 
 
 def _image_noise(values: Array, weights: Array) -> Noise | None:
-    """White, unless the noise plainly fills scale 2 and not scale 1, as after JPEG or a Bayer
-    filter. Texture passes for correlated noise too easily to say more."""
+    """Texture passes easily for correlated noise. So the noise is white unless three scales follow
+    the law of AR(1), or it plainly fills scale 2 and not scale 1, as after JPEG."""
     scales = image_scales(values, weights)
     if not scales:
         # Too few pixels have all their neighbours, so the rows are read as one series.
@@ -151,8 +167,15 @@ def _image_noise(values: Array, weights: Array) -> Noise | None:
         return white
     fine, middle, coarse = (scale.variances.sum() for scale in scales)
     growth = coarse / middle
-    if growth > FASTEST_GROWTH or middle < SLOWING * max(growth, 1) * fine:
-        return white
     gains = GAINS ** (values.ndim - 1)
-    place = np.argmin(abs(gains[:, 2] / gains[:, 1] - growth)[CORRELATIONS <= IMAGE_CORRELATION])
-    return Noise(scales[1].variances / gains[place, 1], white.correlations + CORRELATIONS[place])
+    growths = gains[:, 1:IMAGE_SCALES] / gains[:, : IMAGE_SCALES - 1]
+    place, scale = np.argmin(abs(growths[:, 0] * fine - middle)), 0
+    is_lawful = abs(math.log(growth / growths[place, 1])) < LAW_TOLERANCE
+    if not (is_lawful and middle > LEAST_GROWTH * fine and scales[1].spread < LIGHT_TAILS):
+        if growth > FASTEST_GROWTH or middle < SLOWING * max(growth, 1) * fine:
+            return white
+        place, scale = np.argmin(abs(growths[:, 1] - growth)), 1
+    if scale or scales[-1].spread > GAUSSIAN_TAILS:
+        place = min(place, np.searchsorted(CORRELATIONS, IMAGE_CORRELATION) - 1)
+    variances = scales[scale].variances / gains[place, scale]
+    return Noise(variances, white.correlations + CORRELATIONS[place])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -21,7 +21,7 @@ from lsqfront_server.engine.tradeoff.freedom import EXACT_UP_TO, Freedom
 from lsqfront_server.engine.tradeoff.minimum import refined_minimum
 from lsqfront_server.engine.tradeoff.scan import LIMITS, MANY_ITERATIONS, Scan
 
-Estimate: TypeAlias = Callable[[Array, float], Array]
+Estimate: TypeAlias = Callable[[Array, Array], Array]
 """Takes mean squared residuals and the residual share of the degrees of freedom. What it returns
 is never below those residuals."""
 
@@ -34,7 +34,7 @@ GCV_PRECISION, ROUGH_PRECISION = 5e-3, 0.1
 estimated trace can tell."""
 
 
-def cross_validation(residuals: Array, share: float) -> Array:
+def cross_validation(residuals: Array, share: Array) -> Array:
     """Golub, Heath and Wahba, Technometrics 21, 1979."""
     return residuals / share**2
 
@@ -54,7 +54,7 @@ class Risk:
         """Of the data without their offset, which the solves take out."""
         self._values: dict[float, Array] = {}
         self.residuals: dict[float, Array] = {}
-        self.shares: dict[float, float] = {}
+        self.shares: dict[float, Array] = {}
 
     def at(self, weight: float) -> Array:
         """Infinite where the point is not solved, or too closely fitted to judge."""
@@ -63,19 +63,19 @@ class Risk:
             self._scan.candidate = min(self._values, key=lambda w: self._values[w].sum())
         return self._values[weight]
 
-    def bracket(self) -> list[float]:
+    def bracket(self, is_low_enough: Callable[[], bool] = lambda: False) -> list[float]:
         """Walks out until each minimum is passed. Returns the weights that could be judged."""
         scan = self._scan
-        for direction in (+1, -1):
-            for point in scan.walk(direction, self._per_column, partial(self._ends, direction)):
+        ends = {+1: lambda: self._ends(+1), -1: lambda: self._ends(-1) or is_low_enough()}
+        for direction, until in ends.items():
+            for point in scan.walk(direction, self._per_column, until):
                 self._record(point)
+        if not scan.finite_weights():
+            vouched(scan.points[scan.weight(0)])
         return [weight for weight in scan.finite_weights() if np.isfinite(self.at(weight)).all()]
 
-    def minimum(self, precision: float = ROUGH_PRECISION) -> tuple[float | None, int]:
-        """The best weight, or None; and -1 or +1 if the estimate only falls that way, else 0."""
-        if not (grid := self.bracket()):
-            vouched(self._scan.points[self._scan.weight(0)])
-            return None, -1
+    def minimum(self, grid: list[float], precision: float = ROUGH_PRECISION) -> tuple[float, int]:
+        """The best weight; and -1 or +1 if the estimate only falls that way, else 0."""
 
         def total(weight: float) -> float:
             return float(self.at(weight).sum())
@@ -131,16 +131,19 @@ class Risk:
         floor = (100 * max(point.error, 1e-12)) ** 2 * self._energy
         if not point.status.ok or not point.costs[self._fit] > floor:
             return np.full(residuals.shape, math.inf)
-        is_far = weight < scan.weight(0)
+        began, is_far = time.monotonic(), weight < scan.weight(0)
         monitor = scan.job.monitor(scan.allowance if is_far else math.inf)
-        with scan.timing(), monitor.watching():
-            share = self.shares[weight] = self._freedom.share(weight)
-        if share > 0:
+        with monitor.watching():
+            share = self._freedom.shares(weight)
+        scan.seconds += time.monotonic() - began
+        share = np.broadcast_to(share if self._per_column else share.mean(), residuals.shape)
+        self.shares[weight] = share
+        if (share > 0).all():
             return self._estimate(residuals, share)
         stopped = replace(point, status=Status.LIMIT, iterations=monitor.iterations)
         if monitor.limit and scan.is_at_users_limit(stopped):
             raise SolveError(replace(stopped, message=limit_message(monitor.limit)))
-        if math.isnan(share) and weight == scan.weight(0):
+        if np.isnan(share).any() and weight == scan.weight(0):
             message = "The trace of H is out of reach there; choose by Discrepancy or Knee."
             raise SolveError(replace(point, status=Status.INACCURATE, message=message))
         return np.full(residuals.shape, math.inf)
@@ -160,10 +163,10 @@ def column_costs(term: Term, x: Array) -> Array:
 def cross_validate(scan: Scan, fit: str, seed: int) -> Solution:
     with Freedom(scan.job, fit, seed) as freedom:
         risk = Risk(scan, fit, freedom, cross_validation)
-        weight, direction = risk.minimum(GCV_PRECISION)
-        if weight is None:
+        if not (grid := risk.bracket()):
             message = "GCV is undefined here: every weight fits the data to rounding level."
             return replace(scan.at_end(-1, scan.weight(0)), message=message)
+        weight, direction = risk.minimum(grid, GCV_PRECISION)
         score = float(risk.at(weight)[0])
     if not direction:
         return replace(scan.visit(weight, needs_x=True), score=score)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
@@ -108,12 +106,6 @@ class Scan:
         point = self._search.solve((self.weight(-LOOK_AHEAD),), False, self.allowance)
         return point.costs[self.term] if point.status.ok else math.inf
 
-    @contextmanager
-    def timing(self) -> Iterator[None]:
-        began = time.monotonic()
-        yield
-        self.seconds += time.monotonic() - began
-
     def weight(self, decades: float) -> float:
         """This many decades above the centre."""
         return float(10.0 ** (self.centre + decades))
@@ -135,11 +127,8 @@ class Scan:
             return self.points[weight]
         seconds = self.allowance if is_far else math.inf
         job = self._search if self._stops_at_limits and not needs_x else self.job
-        if self.points and job.monitor().is_out_of_time:
-            solution = job.unsolved((weight,))
-        else:
-            with self.timing():
-                solution = job.solve((weight,), needs_x, seconds)
+        is_late = self.points and job.monitor().is_out_of_time
+        solution = job.unsolved((weight,)) if is_late else job.solve((weight,), needs_x, seconds)
         if is_far and solution.status.ok and math.isnan(sum(solution.costs.values())):
             solution = replace(solution, status=Status.LIMIT)  # No place on the curve.
         if self.is_at_users_limit(solution):
@@ -147,6 +136,8 @@ class Scan:
                 raise SolveError(solution)
         elif is_far and solution.status is Status.LIMIT:
             self.abandoned.add(weight)
+        if solution.seconds < seconds:  # Or each point that runs out would double the next one's.
+            self.seconds += solution.seconds
         self.points[weight] = replace(solution, x=None, multipliers={})
         self.job.progress(Progress("scanning weights", len(self.points)))
         return solution

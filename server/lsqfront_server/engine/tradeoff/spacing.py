@@ -78,7 +78,7 @@ def _with_knee(scan: Scan, needs_x: bool) -> Iterator[Solution]:
     yield from outline(scan, needs_x)
     for weight in knee_weights(scan):
         if weight not in scan.points:
-            yield scan.visit(weight, needs_x)
+            yield scan.visit(weight, needs_x, is_far=True)
 
 
 def _is_out_of_reach(scan: Scan, point: Solution) -> bool:
