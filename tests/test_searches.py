@@ -12,6 +12,7 @@ from benchmarks import truths
 from lsqfront_server.engine.session import Job
 
 RULES = [lf.Auto(), lf.GCV(), lf.Knee(), lf.Discrepancy(0.01)]
+SOME = [0.1, 1, 10, np.inf]
 
 
 def blurred(width=2, side=200):
@@ -111,3 +112,21 @@ def test_a_stiff_smoother_needs_no_other_method_for_its_costs(local, size, order
     weights, slopes = front.curve.weights, -np.diff(front.curve.rest) / np.diff(front.curve.swept)
     assert weights[-1] == np.inf
     assert ((weights[:-1] < slopes) & (slopes < weights[1:])).all()
+
+
+@pytest.mark.parametrize("order", [1, 2, 4])
+@pytest.mark.parametrize("is_blind", [False, True])
+def test_a_dense_sweep_ends_at_the_best_polynomial(local, order, is_blind):
+    """A blind matrix sees no constant, so the answer of least norm has none."""
+    random = np.random.default_rng(0)
+    A, b = random.standard_normal((90, 60)), random.standard_normal(90)
+    A = np.rint(8 * A)
+    A = A - np.roll(A, 1, axis=1) if is_blind else A
+    positions = np.cumsum(random.integers(1, 4, 60))
+    penalty = lf.Term(lf.ops.Differences(60, order, positions))
+    points = local.sweep(lf.Problem({"fit": lf.Term(A, b), "smooth": penalty}), "smooth", SOME)
+    (end,) = (point for point in points if point.weights["smooth"] == np.inf)
+    basis = np.linalg.qr(np.vander(positions / 100, order, increasing=True))[0][:, is_blind:]
+    np.testing.assert_allclose(end.x, basis @ np.linalg.lstsq(A @ basis, b)[0], atol=1e-10)
+    assert end.status is lf.Status.SOLVED
+    assert (end.method == "spectral") != is_blind

@@ -1,4 +1,4 @@
-"""An infinite weight on differences, which leaves one unknown for each connected group."""
+"""An infinite weight on differences, which leaves a constant for each group, or a polynomial."""
 
 from __future__ import annotations
 
@@ -13,9 +13,14 @@ from lsqfront.arrays import Sparse
 from lsqfront.ops import Differences, Matrix, Product
 from lsqfront.ops.grid import GridDifferences
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
-from lsqfront_server.engine.model import Model, Part, Targets, norm
+from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
 from lsqfront_server.engine.products.terms import Products, error_within
 from lsqfront_server.engine.weights import Weights
+
+FEW_DIRECTIONS = 8
+"""Up to this many, their images are formed and each one is checked."""
+BASIS_CONDITION = 100.0
+"""The most for polynomials at the positions, whose orthonormal basis errs by that times ε."""
 
 
 class Flattened(System):
@@ -25,9 +30,9 @@ class Flattened(System):
         self, kind: type[Method], model: Model, weights: Weights, index: int, flat: Sparse
     ) -> None:
         def reduced(part: Part) -> Part:
-            if flat.shape[1] == 1:
-                column = part.operator.apply(flat.toarray().ravel())
-                return replace(part, operator=Matrix(column[:, None]))
+            if flat.shape[1] <= FEW_DIRECTIONS:
+                columns = map(part.operator.apply, np.ascontiguousarray(flat.toarray().T))
+                return replace(part, operator=Matrix(np.column_stack(list(columns))))
             if isinstance(part.operator, Matrix):
                 return replace(part, operator=Matrix(part.operator.values @ flat))
             return replace(part, operator=Product(part.operator, Matrix(flat)))
@@ -35,7 +40,7 @@ class Flattened(System):
         self._index, self._flat = index, flat
         terms, constraints = (tuple(map(reduced, p)) for p in (model.terms, model.constraints))
         smaller = Model(flat.shape[1], terms, constraints, memory_bytes=model.memory_bytes)
-        _require_visible(model, smaller, weights)
+        self._rounding = BASIS_CONDITION * EPS / _visibility(model, smaller, weights)
         rest = tuple(0.0 if weight == math.inf else weight for weight in weights.values)
         self._system = kind(smaller).at(replace(weights, values=rest))
         self._model = model
@@ -49,12 +54,17 @@ class Flattened(System):
             raise Unsuited("the constraints keep the term of infinite weight from zero")
         x = self._flat @ answer.x
         answer.error = max(answer.error, error_within(self._model, answer.error * norm(x), x))
+        if self._flat.nnz > x.size:  # Unlike a group's constant, a polynomial is rounded.
+            answer.error += self._rounding
         answer.x, answer.rank = x, x.size if answer.rank == self._flat.shape[1] else None
         return answer
 
 
-def _require_visible(model: Model, smaller: Model, weights: Weights) -> None:
-    """Declines where what the terms make of the flat directions is only rounding error."""
+def _visibility(model: Model, smaller: Model, weights: Weights) -> float:
+    """The terms' least curvature in the flat directions, over their usual one.
+
+    Declines where that is only rounding error.
+    """
     noise = np.random.default_rng(0).standard_normal(model.size)
     tier, nothing = (
         sum(weights.tiers()[1:2], np.zeros(len(model.terms))),
@@ -62,15 +72,21 @@ def _require_visible(model: Model, smaller: Model, weights: Weights) -> None:
     )
     usual = tier @ model.costs(Targets(nothing), noise) / model.size
     flat = tier @ smaller.costs(Targets(nothing), noise[: smaller.size]) / smaller.size
+    if smaller.size <= FEW_DIRECTIONS and not model.constraints:
+        grams = [term.dense_gram() for term in smaller.terms]
+        flat = np.linalg.eigvalsh(np.tensordot(tier, grams, 1))[0]
     if flat < 1e-12 * usual:
-        raise Unsuited("no term sees a constant x, so x is not unique")
+        raise Unsuited("no term sees a constant or polynomial x, so x is not unique")
+    return float(flat / usual) if usual else 1.0
 
 
 def flat_directions(term: Products) -> Sparse | None:
-    """An orthonormal basis of the null space of a term whose rows are differences of pairs."""
+    """An orthonormal basis of the null space of a term of differences; None if not known."""
     core, weights, size = term.core, term.part.row_weights, term.core.shape[1]
     if not term.factor:
         return None
+    if isinstance(core, Differences) and 1 < core.order <= FEW_DIRECTIONS and weights is None:
+        return _polynomials(core)
     if isinstance(core, GridDifferences) and (weights is None or weights.all()):
         groups = np.zeros(size, int)
     elif (
@@ -86,3 +102,13 @@ def flat_directions(term: Products) -> Sparse | None:
     else:
         return None
     return sp.csr_array((np.bincount(groups)[groups] ** -0.5, groups, np.arange(size + 1)))
+
+
+def _polynomials(differences: Differences) -> Sparse | None:
+    size, order = differences.size, differences.order
+    if size <= order:
+        return None
+    places = np.arange(size) if differences.positions is None else differences.positions
+    places = 2 * (places - places[0]) / (places[-1] - places[0]) - 1
+    basis, triangle = np.linalg.qr(np.polynomial.legendre.legvander(places, order - 1))
+    return sp.csr_array(basis) if np.linalg.cond(triangle) < BASIS_CONDITION else None

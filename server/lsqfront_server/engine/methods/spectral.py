@@ -22,9 +22,12 @@ from lsqfront_server.engine.direct.diagonalised import Decomposition, Diagonalis
 from lsqfront_server.engine.direct.null_basis import NullBasis
 from lsqfront_server.engine.direct.pencil import ProbedPencil, SharpPencil
 from lsqfront_server.engine.iterative import budget
+from lsqfront_server.engine.iterative.flattened import Flattened, flat_directions
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
+from lsqfront_server.engine.methods.dense import Dense
 from lsqfront_server.engine.model import Model, Part, Targets
 from lsqfront_server.engine.monitor import current
+from lsqfront_server.engine.products.terms import products_of
 from lsqfront_server.engine.weights import Weights
 
 MAX_UNKNOWNS = 8000
@@ -52,6 +55,10 @@ class Spectral(Method):
         used = np.flatnonzero(np.sum(tiers, axis=0)).tolist()
         if len(used) != 2:
             raise Unsuited("it needs exactly two terms")
+        if math.inf in weights.values and not self._basis:
+            index = weights.values.index(math.inf)
+            if (flat := flat_directions(products_of(self.model)[index])) is not None:
+                return Flattened(Dense, self.model, weights, index, flat)
         model = self._basis.reduced if self._basis else self.model
         # At a limit, either the first tier alone fixes x or the system declines as singular.
         if sum(model.terms[index].rows for index in np.flatnonzero(tiers[0])) < model.size:

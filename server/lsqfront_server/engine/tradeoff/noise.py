@@ -171,7 +171,12 @@ def _image_noise(values: Array, weights: Array) -> Noise | None:
     growths = gains[:, 1:IMAGE_SCALES] / gains[:, : IMAGE_SCALES - 1]
     place, scale = np.argmin(abs(growths[:, 0] * fine - middle)), 0
     is_lawful = abs(math.log(growth / growths[place, 1])) < LAW_TOLERANCE
-    if not (is_lawful and middle > LEAST_GROWTH * fine and scales[1].spread < LIGHT_TAILS):
+    spreads = np.array([each.spread for each in scales])
+    # Strong correlation gives details that grow as a scene's do, so only their spread can tell.
+    is_even = spreads.max() < GAUSSIAN_TAILS or (
+        growth * fine < middle and spreads[1] < LIGHT_TAILS and spreads[2] < HEAVY_TAILS
+    )
+    if not (is_lawful and is_even and middle > LEAST_GROWTH * fine):
         if growth > FASTEST_GROWTH or middle < SLOWING * max(growth, 1) * fine:
             return white
         place, scale = np.argmin(abs(growths[:, 1] - growth)), 1

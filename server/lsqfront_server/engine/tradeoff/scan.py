@@ -29,7 +29,7 @@ first. The second shows the arm well enough where each point takes many iteratio
 SMALL, LOOK_AHEAD = 500, 11
 """Up to this many unknowns, or where each weight is cheap, a point this many decades down shows
 what lies ahead. The limit itself can cost a hundred sweeps where the rank is unclear."""
-SHORT_ARM = 1e6
+SHORT_ARM = 1e5
 """A small problem whose swept cost grows by less than this keeps its whole arm, limit and all."""
 FEW_ITERATIONS, MANY_ITERATIONS, MAX_ITERATIONS = 100, 800, 1500
 """After a point with many, a side goes on only for a rule that needs it; after the most, never."""
@@ -206,8 +206,8 @@ class Scan:
         last_step = costs[-1] - costs[-2]
         if self.is_solved(LIMITS[direction]):
             return last_step <= allowed + noise
-        if direction < 0 and 0.0 in self.points and self.is_quick:
-            allowed = 0.0  # With no limit at 0 this is likely the flat arm of an L, not the end.
+        if LIMITS[direction] in self.points and self.is_quick:
+            allowed = 0.0  # The limit is out of reach, so only level costs rule out a plateau.
         # With no limit to compare with, sum the steps to come as a geometric series.
         before = costs[-2] - costs[-3] if len(costs) > 2 else -math.inf
         ratio = last_step / before if before > 0 else math.inf

@@ -107,6 +107,7 @@ def _widest_gaps(curve: Curve, visited: set[float]) -> list[float]:
         lengths = np.hypot(*np.diff(places / extent))
         # A chord strays from its arc by about length × turn, so split by the root of that.
         sizes += lengths + 2 * np.sqrt(lengths * np.abs(np.diff(angles)))
+    sizes += np.maximum(np.diff(angles), 0)  # The log-log corner of an L shows, however small.
     middles = np.sqrt(weights[:-1]) * np.sqrt(weights[1:])
     if (knee := curve.knee()[0]) is not None:
         nearness = np.exp(-((np.log10(middles / knee) / KNEE_DECADES) ** 2))
