@@ -97,14 +97,22 @@ class Scan:
 
     @cached_property
     def _cost_ahead(self) -> float | None:
-        """The swept cost far below the centre: infinite if unsolved, None if not worth finding."""
+        """The swept cost far below the centre, or inf if it is still rising or unsolved there.
+
+        None where that is not worth finding.
+        """
         if (linear := self.job.linear) is None or not self.is_quick:
             return None
         with self.job.session.lock:
             if not (self.is_small or linear.sharing(self.job.options, True) is Sharing.NONE):
                 return None
-        point = self._search.solve((self.weight(-LOOK_AHEAD),), False, self.allowance)
-        return point.costs[self.term] if point.status.ok else math.inf
+        costs = []
+        for decades in (1 - LOOK_AHEAD, -LOOK_AHEAD):
+            point = self._search.solve((self.weight(decades),), False, self.allowance)
+            if not point.status.ok:
+                return math.inf
+            costs.append(point.costs[self.term])
+        return costs[1] if costs[1] <= (1 + 10 * SATURATED) * costs[0] else math.inf
 
     def weight(self, decades: float) -> float:
         """This many decades above the centre."""
