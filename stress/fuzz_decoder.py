@@ -18,7 +18,8 @@ from lsqfront.callback import PythonCallback
 from lsqfront.requests import Axis, ChooseRequest, SolveRequest, SweepRequest
 from lsqfront.wire import Decoder, Encoder
 from lsqfront.wire.schema import MESSAGES
-from lsqfront_server.service.limits import Limits, Survey
+from lsqfront_server.service.limits import Limits
+from lsqfront_server.service.survey import Survey
 from stress.fuzz import JOB_BYTES
 
 LIMITS = Limits(unknowns=200_000_000, memory_bytes=JOB_BYTES, cache_bytes=0)

@@ -21,8 +21,9 @@ from lsqfront_server.service import metrics
 from lsqfront_server.service.access import Gate
 from lsqfront_server.service.dispatch import Dispatcher
 from lsqfront_server.service.errors import CallError
-from lsqfront_server.service.limits import MAX_PARTS, MAX_RESPONSE_BYTES, Limits, Survey
+from lsqfront_server.service.limits import MAX_PARTS, MAX_RESPONSE_BYTES, Limits
 from lsqfront_server.service.order import Order
+from lsqfront_server.service.survey import Survey
 from lsqfront_server.service.uploads import Uploads
 
 Handler: TypeAlias = Callable[[Any, Any, str], Awaitable[bytes | None]]

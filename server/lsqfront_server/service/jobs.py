@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import struct
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +12,11 @@ PROBLEMS_KEPT = 32
 """The most problems that a worker keeps decoded."""
 HEADER = struct.Struct("<BQ")
 """What goes before a frame's body on a socket: its kind and its length."""
+OUT_OF_TIME = "The job reached the server's limit on its time (--max-job-seconds)."
+
+
+def with_id(message: str, job_id: str) -> str:
+    return f"{message} (job {job_id})"
 
 
 class Kind(enum.IntEnum):
@@ -21,9 +27,10 @@ class Kind(enum.IntEnum):
     SOLUTION = enum.auto()
     PROGRESS = enum.auto()
     QUESTION = enum.auto()
-    # From the worker, exactly one of them, last. The last two explain themselves in UTF-8.
+    # From the worker, exactly one of them, last. The last three explain themselves in UTF-8.
     DONE = enum.auto()
     STOPPED = enum.auto()
+    LIMIT = enum.auto()
     REFUSED = enum.auto()
     FAILED = enum.auto()
     # To the worker: a serialized ExchangeRequest; stop after this point; stop now.
@@ -38,7 +45,8 @@ class Kind(enum.IntEnum):
     ARRAY = enum.auto()
 
 
-FINAL = frozenset({Kind.DONE, Kind.STOPPED, Kind.REFUSED, Kind.FAILED})
+FINAL = frozenset({Kind.DONE, Kind.STOPPED, Kind.LIMIT, Kind.REFUSED, Kind.FAILED})
+"""After LIMIT, the front end answers each point that is left with that status and the text."""
 
 
 class Frame(NamedTuple):
@@ -50,6 +58,8 @@ class Frame(NamedTuple):
 class Job:
     """A request, or a part of one. It is plain data, and running it twice does no harm."""
 
+    id: str
+    """The request's name in logs, errors and listings."""
     method: str
     """"Solve", "Sweep" or "Choose"."""
     problem_key: str
@@ -66,6 +76,8 @@ class Job:
     """A range of a sweep's sorted points: which one, and of how many."""
     spent: float = 0.0
     """The seconds since the request first had a worker, which count against its `time_limit`."""
+    seconds_left: float = math.inf
+    """Of the server's own limit on the time of a job."""
 
 
 class WorkerLostError(Exception):

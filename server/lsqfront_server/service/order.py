@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import secrets
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.wire.fields import fields, nested
 from lsqfront_server.service.jobs import Job
-from lsqfront_server.service.limits import Survey
+from lsqfront_server.service.survey import Survey
 from lsqfront_server.service.turns import Lane
 
 SMALL_SIZE = 1000
@@ -64,7 +65,7 @@ class Order:
             and not has_callback
             and (kind == "problem" or method == "Solve")
         )
-        job = Job(method, key.hexdigest(), serialized, small)
+        job = Job(secrets.token_hex(4), method, key.hexdigest(), serialized, small)
         return cls(job, request, Lane(*caller, small), arrays, replies)
 
     @property

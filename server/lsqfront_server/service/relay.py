@@ -61,6 +61,8 @@ class Run:
                 if frame.kind is Kind.SOLUTION:
                     self._note_solution(frame)
                     between_points = True
+                if frame.kind is Kind.PROGRESS and not self.order.request.delivery.progress:
+                    continue
                 if frame.kind is Kind.CHUNK and self._job.part is not None:
                     chunks.append(frame)  # Ranges share the outbox, so each point goes in whole.
                 elif self._kept is None or frame.kind is Kind.PROGRESS:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 import traceback
 from contextlib import closing
 from dataclasses import replace
@@ -15,7 +17,7 @@ from lsqfront.arrays import Array, frozen
 from lsqfront.callback import Callback
 from lsqfront.errors import ProblemError
 from lsqfront.requests import AnyProblem, Request, SweepRequest
-from lsqfront.solution import Progress
+from lsqfront.solution import Progress, Solution, Status
 from lsqfront.v1 import service_pb2 as pb
 from lsqfront.wire import Decoder, Encoder, decode
 from lsqfront.wire.chunks import (
@@ -29,9 +31,12 @@ from lsqfront.wire.chunks import (
 )
 from lsqfront.wire.schema import MESSAGES, Evaluate
 from lsqfront_server.engine import Engine
-from lsqfront_server.service.jobs import PROBLEMS_KEPT, Frame, Job, Kind
+from lsqfront_server.service.jobs import OUT_OF_TIME, PROBLEMS_KEPT, Frame, Job, Kind, with_id
 from lsqfront_server.service.limits import Limits
 from lsqfront_server.service.link import Cancelled, Link, Outgoing
+
+REPORT_SECONDS = 0.25
+"""How often the front end hears of a job whose client wants no reports."""
 
 _EVENTS = {Kind.SOLUTION: "solution", Kind.PROGRESS: "progress", Kind.QUESTION: "evaluate"}
 
@@ -60,9 +65,11 @@ class Runner:
     def _solve(self, job: Job, link: Link) -> list[Outgoing]:
         """Returns the last frames, so that a single answer and its end go in one write."""
         message = MESSAGES[f"{job.method}Request"].FromString(job.request)
-        client = _Client(link, message.delivery, self._limits)
+        is_capped = _cap_time_limit(message.options, job)
+        client = _Client(link, message.delivery, self._limits, job.small)
         request = _share(self._decoded(job, message, client), job)
-        with closing(self.engine.run(request, client.report, job.spent)) as solutions:
+        with closing(self.engine.run(request, client.report, job.spent)) as found:
+            solutions = (_explained(solution, job, is_capped) for solution in found)
             if not isinstance(request, SweepRequest):
                 (solution,) = solutions
                 return [*client.frames(Kind.SOLUTION, solution), (Kind.DONE, [])]
@@ -97,8 +104,9 @@ class Runner:
 class _Client:
     """The client, as one job sees it."""
 
-    def __init__(self, link: Link, delivery: Any, limits: Limits) -> None:
+    def __init__(self, link: Link, delivery: Any, limits: Limits, is_small: bool) -> None:
         self.link = link
+        self._report_due = time.monotonic() + REPORT_SECONDS * is_small
         self._delivery, self._limits = delivery, limits
         self._pause = False
 
@@ -117,6 +125,9 @@ class _Client:
             # The front end drops reports for a slow reader, so each must be one message.
             is_large = progress.x is not None and progress.x.nbytes > LARGEST_INLINE
             self.send(Kind.PROGRESS, replace(progress, x=None) if is_large else progress)
+        elif (now := time.monotonic()) >= self._report_due:
+            self._report_due = now + REPORT_SECONDS
+            self.send(Kind.PROGRESS, replace(progress, x=None))
 
     def wants_pause(self) -> bool:
         while self._listen(wait=False):
@@ -185,6 +196,22 @@ def _real(values: Any) -> Any:
     if values.dtype.kind != "f":
         raise ProblemError(f"An evaluation must hold real numbers, not {values.dtype}.")
     return values
+
+
+def _cap_time_limit(options: Any, job: Job) -> bool:
+    """Lowers the request's own limit to the server's, and says whether it had to."""
+    allowed = job.spent + job.seconds_left
+    is_capped = allowed < (options.time_limit if options.HasField("time_limit") else math.inf)
+    if is_capped:
+        options.time_limit = allowed
+    return is_capped
+
+
+def _explained(solution: Solution, job: Job, is_capped: bool) -> Solution:
+    """Names the server's setting, where that and not the request's option stopped the solve."""
+    if solution.status is Status.LIMIT and is_capped and "time_limit" in solution.message:
+        return replace(solution, message=with_id(OUT_OF_TIME, job.id))
+    return solution
 
 
 def _share(request: Request, job: Job) -> Request:
