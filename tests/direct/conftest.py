@@ -1,9 +1,10 @@
 import pytest
 
-from lsqfront_server.engine.factoring import cholesky
+from lsqfront_server.engine.factoring import suitesparse
 
 
-@pytest.fixture(params=sorted({cholesky.BACKEND, "SuperLU"}))
+@pytest.fixture(params=["CHOLMOD", "SuperLU"] if suitesparse.is_usable() else ["SuperLU"])
 def backend(request, monkeypatch):
-    """Runs a test with each installed library of sparse factors."""
-    monkeypatch.setattr(cholesky, "BACKEND", request.param)
+    """Runs a test with each usable library of sparse factors."""
+    if request.param == "SuperLU":
+        monkeypatch.setattr(suitesparse, "obstacle", lambda: "it is set aside")

@@ -1,14 +1,15 @@
 """The numerics. Nothing here knows of gRPC or processes."""
 
-from importlib.util import find_spec
-
 from lsqfront_server.engine.engine import Engine
+from lsqfront_server.engine.factoring import suitesparse
 
 __all__ = ["Engine", "describe"]
 
 
 def describe() -> str:
     """Says which libraries serve beside our own large Cholesky factors."""
-    if find_spec("sksparse"):
+    if suitesparse.is_usable():
         return "small and indefinite sparse factors by CHOLMOD, sparse QR by SuiteSparseQR"
-    return "small and indefinite sparse factors by SuperLU, no sparse QR (scikit-sparse is absent)"
+    return (
+        f"small and indefinite sparse factors by SuperLU, no sparse QR ({suitesparse.obstacle()})"
+    )

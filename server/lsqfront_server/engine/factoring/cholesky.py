@@ -1,23 +1,20 @@
 """Sparse symmetric factors: analyse a pattern once, factor any values on it, solve.
 
 Large definite matrices go to the envelope factor if they are narrow, and else to the multifrontal
-one. The rest, and the ordering, go to CHOLMOD where it is installed and to SuperLU elsewhere.
+one. The rest, and the ordering, go to CHOLMOD where it is usable and to SuperLU elsewhere.
 """
 
 from __future__ import annotations
 
-import importlib.util
-
 import numpy as np
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.factoring import library_factors
+from lsqfront_server.engine.factoring import library_factors, suitesparse
 from lsqfront_server.engine.factoring.pattern import Elimination, Factor, Pattern
 from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.monitor import current
 
-BACKEND = "CHOLMOD" if importlib.util.find_spec("sksparse") else "SuperLU"
 _COMPILED_FROM = 12_000
 """The size from which our own factors repay loading their compiled kernels."""
 _COUNTED_FROM = 3000
@@ -28,6 +25,12 @@ _DISSECTED_FROM = 10_000
 """Flops for each entry of the matrix from which a second ordering is worth trying."""
 _NARROW = 16
 """An envelope of this width is as quick as a reordered factor."""
+
+
+def __getattr__(name: str) -> str:
+    if name == "BACKEND":
+        return "CHOLMOD" if suitesparse.is_usable() else "SuperLU"
+    raise AttributeError(name)
 
 
 class NotDefinite(Unsuited):
@@ -58,7 +61,7 @@ class Analysis:
         self.nbytes = self._elimination.bytes_per_entry * self.entries
         # Without supernodes, a factor goes at the speed of sparse products.
         rate = budget.SPARSE_PRODUCT / 4 if quasi_definite else budget.DENSE_PRODUCT
-        is_counted = BACKEND == "CHOLMOD" or structure.shape[0] > _COUNTED_FROM
+        is_counted = structure.shape[0] > _COUNTED_FROM or suitesparse.is_usable()
         self.seconds = is_counted * (rate * self.flops + budget.FACTOR_ENTRY * self.entries)
 
     def require_fit(self, memory_bytes: float) -> None:
@@ -85,7 +88,7 @@ def factorize(matrix: Sparse, quasi_definite: bool = False, memory_bytes: float 
 
 def minimum_degree_order(structure: Sparse) -> Array:
     """An order of elimination that fills a symmetric pattern in little."""
-    if BACKEND == "CHOLMOD":
+    if suitesparse.is_usable():
         return library_factors.amd_order(structure)
     return library_factors.superlu_order(structure)
 
@@ -98,7 +101,7 @@ def _narrow_envelope(structure: Sparse) -> Elimination | None:
 
 
 def _reordered(structure: Sparse, is_compiled: bool, quasi_definite: bool) -> Elimination:
-    if not is_compiled and BACKEND == "CHOLMOD":
+    if not is_compiled and suitesparse.is_usable():
         return library_factors.ByCholmod(structure, quasi_definite)
     if not is_compiled and structure.shape[0] <= _COUNTED_FROM:
         return library_factors.BySuperLU(structure, quasi_definite)

@@ -6,9 +6,7 @@ import ctypes
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,18 +24,22 @@ class ByCholmod:
     bytes_per_entry = 14
 
     def __init__(self, structure: Sparse, quasi_definite: bool) -> None:
+        from sksparse import cholmod
+
         self._structure, self._quasi_definite = structure, quasi_definite
         mode = "simplicial" if quasi_definite else "auto"
         try:
-            self._symbolic = _cholmod().CholeskyFactor(
+            self._symbolic = cholmod.CholeskyFactor(
                 _filled(structure, 1.0), supernodal_mode=mode, order="amd"
             )
-        except _cholmod().CholmodError:
+        except cholmod.CholmodError:
             raise Unsuited("its factor would be too large") from None
         self.counts = _read(self._symbolic, lambda factor: factor.colcount)
         self._order = _read(self._symbolic, lambda factor: factor.get_perm())
 
     def factor(self, values: Array) -> Factor | None:
+        from sksparse import cholmod
+
         matrix, scale = _balanced(self._structure, values, self._quasi_definite)
         if scale is None:
             return None
@@ -45,7 +47,7 @@ class ByCholmod:
         factor = self._symbolic.copy()
         try:
             factor.factorize(matrix, ldl=self._quasi_definite)
-        except _cholmod().CholmodError:
+        except cholmod.CholmodError:
             return None
         return _CholmodFactor(
             factor, scale, self._order, self.bytes_per_entry * int(self.counts.sum())
@@ -173,16 +175,6 @@ def _balanced(
     scaled *= values
     scaled *= scale[structure.indices]
     return with_values(structure, scaled).T, scale
-
-
-@cache
-def _cholmod() -> Any:
-    from sksparse import cholmod
-
-    # CHOLMOD reports each singular matrix on standard output, where a command's results go.
-    with suppress(AttributeError, OSError):
-        ctypes.CDLL(cholmod.__file__).SuiteSparse_config_printf_func_set(None)
-    return cholmod
 
 
 def _read(factor: Any, part: Callable[[Any], Any]) -> Array:
