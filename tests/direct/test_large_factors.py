@@ -1,6 +1,5 @@
 """The compiled paths of the sparse factor methods, made to serve small problems."""
 
-import sys
 import weakref
 
 import numpy as np
@@ -10,8 +9,8 @@ import scipy.sparse as sp
 
 import lsqfront as lf
 from lsqfront_server.engine.direct import normal
-from lsqfront_server.engine.factoring import cholesky
-from lsqfront_server.engine.factoring.library_factors import _read, lu, superlu_order
+from lsqfront_server.engine.factoring import cholesky, suitesparse
+from lsqfront_server.engine.factoring.library_factors import ByCholmod, lu, superlu_order
 from lsqfront_server.engine.method import Unsuited
 from tests.direct.common import assert_close, fit, grid_differences
 from tests.direct.test_properties import is_solved, random_case
@@ -192,18 +191,16 @@ def test_a_cube_is_dissected_where_that_fills_in_less(compiled, monkeypatch):
     assert_close(dissected.factor(matrix).solve(matrix @ planted), planted)
 
 
-def test_a_cholmod_factor_outlives_repeated_reads_and_is_then_freed():
-    cholmod = pytest.importorskip("sksparse.cholmod")
-    factor = cholmod.cho_factor(4 * sp.eye_array(3, format="csc"))
-    references = sys.getrefcount(factor)
-    for _ in range(3):
-        assert list(_read(factor, lambda factor: factor.colcount)) == [1, 1, 1]
-        assert sorted(_read(factor, lambda factor: factor.get_perm())) == [0, 1, 2]
-        assert sys.getrefcount(factor) == references
-    assert_close(factor.solve(np.ones(3)), np.full(3, 0.25))
-    view = weakref.ref(factor.colcount)
-    del factor
-    assert view() is None
+@pytest.mark.skipif(not suitesparse.is_usable(), reason="it needs scikit-sparse")
+def test_a_cholmod_analysis_is_freed_with_its_owner():
+    rows = grid_differences(6)
+    matrix = sp.csr_array(rows.T @ rows + sp.eye_array(36)).sorted_indices()
+    analysis = ByCholmod(matrix, quasi_definite=False)
+    factor, counts = analysis.factor(matrix.data), weakref.ref(analysis.counts)
+    del analysis
+    assert counts() is None
+    assert_close(factor.solve(matrix @ np.ones(36)), np.ones(36))
+    assert np.log(factor.pivots()).sum() == pytest.approx(np.linalg.slogdet(matrix.toarray())[1])
 
 
 def test_a_sweep_refines_multipliers_of_unknowns_in_small_units():

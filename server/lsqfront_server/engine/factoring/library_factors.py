@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,8 +31,8 @@ class ByCholmod:
             )
         except cholmod.CholmodError:
             raise Unsuited("its factor would be too large") from None
-        self.counts = _read(self._symbolic, lambda factor: factor.colcount)
-        self._order = _read(self._symbolic, lambda factor: factor.get_perm())
+        self.counts = _owned(self._symbolic.colcount)
+        self._order = _owned(self._symbolic.perm)
 
     def factor(self, values: Array) -> Factor | None:
         from sksparse import cholmod
@@ -177,14 +174,12 @@ def _balanced(
     return with_values(structure, scaled).T, scale
 
 
-def _read(factor: Any, part: Callable[[Any], Any]) -> Array:
-    """Copies a view of a CHOLMOD factor that no other thread can reach.
+def _owned(array: Array) -> Array:
+    """Turns an array from a CHOLMOD factor into a copy, in place.
 
-    scikit-sparse 0.5 keeps each view in the factor that the view refers to, a cycle that is never
-    collected. So any references that this read leaves behind are dropped.
+    scikit-sparse 0.5.0 keeps each view in the factor that the view refers to, a cycle that is never
+    collected. An array that is given a state, as in unpickling, lets go of its base.
     """
-    before = sys.getrefcount(factor)
-    value = np.array(part(factor))
-    for _ in range(sys.getrefcount(factor) - before):
-        ctypes.pythonapi.Py_DecRef(ctypes.py_object(factor))
-    return value
+    if array.base is not None:
+        array.__setstate__((1, array.shape, array.dtype, False, array.tobytes()))
+    return array
