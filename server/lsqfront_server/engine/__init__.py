@@ -2,8 +2,11 @@
 
 from lsqfront_server.engine.engine import Engine
 from lsqfront_server.engine.factoring import suitesparse
+from lsqfront_server.engine.linalg import forking
 
 __all__ = ["Engine", "describe"]
+
+forking.at_fork(before=forking.dismiss_openmp_threads)
 
 
 def describe() -> str:

@@ -7,17 +7,21 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
+
+from lsqfront_server.engine.linalg.forking import at_fork
+from lsqfront_server.engine.linalg.kernel_cache import cached
+from lsqfront_server.engine.linalg.pool import Pool
 
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 """The cores that this process may use, or the environment's NUMBA_NUM_THREADS."""
 
-_POOL = ThreadPoolExecutor(THREADS, thread_name_prefix="kernels")
+_POOL = Pool()
 
 log = logging.getLogger("lsqfront")
 
@@ -39,13 +43,24 @@ class _FirstCompilation(event.Listener):
 
 event.register("numba:compile", _FirstCompilation())
 
-_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy"}
+# A child that was forked while another thread compiled could never compile.
+at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
-exact_kernel = numba.njit(**_OPTIONS, fastmath=False)
+
+def _compiler(fastmath: Any) -> Callable[[Callable[..., Any]], Any]:
+    jit = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath)
+    return lambda function: cached(jit(function))
+
+
+exact_kernel = _compiler(fastmath=False)
 """Rounds every operation as written."""
-kernel = numba.njit(**_OPTIONS, fastmath={"contract"})
+kernel = _compiler(fastmath={"contract"})
 """Lets the compiler fuse a multiplication and an addition."""
-summing_kernel = numba.njit(**_OPTIONS, fastmath={"contract", "reassoc"})
+summing_kernel = _compiler(fastmath={"contract", "reassoc"})
 """Also lets it reorder additions, which vectorises a sum but would spoil a difference."""
 inlined = numba.njit(inline="always")
 """For a helper that is copied into each kernel that calls it, and takes on its options."""
@@ -68,9 +83,12 @@ def over_ranges(work: Callable[..., Result], edges: Sequence[int], *arguments: A
         for part in pending:
             results[part] = work(edges[part], edges[part + 1], *arguments)
 
-    helpers = [_POOL.submit(take_parts) for _ in range(min(THREADS, parts) - 1)]
-    take_parts()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    helpers = _POOL.offer(take_parts, min(THREADS, parts) - 1)
+    try:
+        take_parts()
+    finally:
+        list(pending)  # After Ctrl-C, the helpers finish their parts and take no more.
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
     return [results[part] for part in range(parts)]
