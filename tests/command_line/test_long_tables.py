@@ -89,12 +89,26 @@ def test_a_split_number_is_named_among_rows_with_as_many_commas(table, usual):
         ("2024-02-28 23:59:59,500", "2024-02-29 00:00:00,250", 0.75 / 86400),
         ("2024-02-28_12:00:00", "2024-03-01_00:00:00", 1.5),
         ("2020-W53-7", "2021-W01-2", 2),
+        ("1700-01-01", "2200-01-01", 182621),
+        ("0001-01-01", "9999-12-31", 3652058),
+        ("28.02.1600", "01.03.1600", 2),
+        ("28 Feb 2300", "1 Mar 2300", 1),
+        ("2024-01-01T00:00+02:00", "2024-01-01T00:00", 2 / 24),
+        ("2024-01-01T00:00:00.999999995", "2024-01-01T00:00:01.000000005", 1e-8 / 86400),
     ],
 )
 def test_times_from_logs_and_week_dates(tmp_path, first, second, days):
     (tmp_path / "log.csv").write_text(f"when;y\n{first};1\n{second};2\n")
     found = read_table(tmp_path / "log.csv")
-    assert found.times(found.column("when")) == pytest.approx([0, days], rel=1e-12)
+    assert found.times(found.column("when")) == pytest.approx([0, days], rel=1e-12, abs=0)
+
+
+@pytest.mark.parametrize("days", [("2020-W53-7", "2021-W53-1"), ("1500-02-28", "1500-02-29")])
+def test_a_day_that_never_was_is_refused(tmp_path, days):
+    (tmp_path / "log.csv").write_text("when;y\n{};1\n{};2\n".format(*days))
+    found = read_table(tmp_path / "log.csv")
+    with pytest.raises(ProblemError, match="line 3"):
+        found.times(found.column("when"))
 
 
 def test_extreme_numbers_and_gaps_are_written_exactly(tmp_path):

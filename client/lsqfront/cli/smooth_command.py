@@ -14,7 +14,7 @@ from lsqfront.cli import pictures
 from lsqfront.cli.arguments import PICTURES, Input, Output, table_options
 from lsqfront.cli.job import Job
 from lsqfront.cli.job_options import job_options
-from lsqfront.files import cells, tables
+from lsqfront.files import dates, tables
 from lsqfront.files.rows import TableFormat
 from lsqfront.files.writing import TABLE_SUFFIXES, write_table
 
@@ -90,11 +90,7 @@ def _axis(
 
 def _dates(column: tables.Column, days: Array) -> Array:
     """The moments in a column that was read as these days since its first row."""
-    import pandas
-
     head = column.cells[: tables.SAMPLE_ROWS]
-    fitting = (
-        s for s in cells.DATE_STYLES if np.array_equal(cells.days(head, s), days[: len(head)])
-    )
-    first = pandas.to_datetime(cells.tidy(head[0]), format=next(fitting), utc=True)
-    return np.asarray(first.to_datetime64() + np.rint(days * 86_400e6).astype("m8[us]"))
+    fitting = (s for s in dates.STYLES if np.array_equal(dates.days(head, s), days[: len(head)]))
+    first = dates.moment(head[0], next(fitting))
+    return np.asarray(first + np.rint(days * 86_400e6).astype("m8[us]"))

@@ -1,25 +1,13 @@
-"""The text of a table's cell as a number, a date, a gap or a label."""
+"""The text of a table's cell as a number, a gap or a label."""
 
 from __future__ import annotations
 
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
-
-import numpy as np
-
-from lsqfront.arrays import Array
+from collections.abc import Iterable
 
 GAPS = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none"})
-_DAYS = ("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y")
-DATE_STYLES = (
-    "ISO8601",
-    "%Y-%m-%d %H:%M:%S,%f",
-    "%Y-%m-%d_%H:%M:%S",
-    "%G-W%V-%u",
-    *(day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")),
-)
 
 
 def _spelling(decimal: str, grouping: str) -> re.Pattern[str]:
@@ -80,19 +68,6 @@ def proven_decimal(cells: Iterable[str]) -> str | None:
 def has_unit(text: str) -> bool:
     """Whether the text is an amount such as "$12.50", "7%" or "3 kg"."""
     return bool(re.fullmatch(r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+(%| ?€| [^\d\s]+)", tidy(text)))
-
-
-def days(texts: Sequence[str], style: str) -> Array:
-    """Days since the first of some dates or times, with NaN where one is not in this style.
-
-    A time that names no offset is taken as UTC.
-    """
-    import pandas
-
-    # pandas would read these two words as the present.
-    tidied = ["" if text in ("now", "today") else text for text in map(tidy, texts)]
-    moments = pandas.to_datetime(tidied, format=style, utc=True, errors="coerce")
-    return np.asarray((moments - moments[0]) / pandas.Timedelta(days=1), np.float64)
 
 
 def name_key(name: str) -> str:

@@ -74,7 +74,7 @@ class Body:
 
     def numbers(self, columns: Sequence[int], decimal: str) -> dict[int, Array]:
         """Those of the columns that hold nothing but gaps and plain, finite numbers."""
-        frame = self._read(columns, decimal=decimal, na_values=_GAP_SPELLINGS)
+        frame = self._read(columns, decimal=decimal, na_values=_GAP_SPELLINGS, **_every_digit())
         parsed = {int(name): column.to_numpy() for name, column in frame.items()}
         return {
             index: values.astype(np.float64)
@@ -99,6 +99,14 @@ class Body:
             low_memory=False,
             **options,
         )
+
+
+def _every_digit() -> dict[str, str]:
+    """The option for exact parsing, where pandas needs it. Where it does not, it is deprecated."""
+    import pandas
+
+    is_exact = pandas.read_csv(io.StringIO(f"x\n{0.1 + 0.2}")).iat[0, 0] == 0.1 + 0.2
+    return {} if is_exact else {"float_precision": "round_trip"}
 
 
 def _widths(lines: Sequence[str], separator: str) -> Array | None:

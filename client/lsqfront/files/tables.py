@@ -15,7 +15,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
-from lsqfront.files import cells
+from lsqfront.files import cells, dates
 from lsqfront.files.layout import header_and_data, require_names_for_all
 from lsqfront.files.long_text import Body, LongText
 from lsqfront.files.reading import reading, suffix
@@ -131,10 +131,10 @@ class Table:
             return self.numbers(column)
         readings: list[Array] = []
         unread = 0
-        for style in cells.DATE_STYLES:
-            days = cells.days(column.cells[:SAMPLE_ROWS], style)
+        for style in dates.STYLES:
+            days = dates.days(column.cells[:SAMPLE_ROWS], style)
             if not np.isnan(days).any():
-                days = cells.days(column.cells, style)
+                days = dates.days(column.cells, style)
             if np.isnan(days).any():
                 unread = max(unread, int(np.isnan(days).argmax()))
             else:
