@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import numpy as np
@@ -17,12 +17,14 @@ from lsqfront.arrays import Array
 from lsqfront.files import matrices
 from lsqfront.files.reading import suffix
 from lsqfront.files.rows import TableFormat
+from lsqfront.output import require_writable
 from lsqfront.requests import MAX_POINTS
 from lsqfront.rules import GCV, Auto, Budget, Discrepancy, Knee, Rule
 
 PICTURES = (".png", ".svg", ".pdf")
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
+Value = TypeVar("Value")
 
 
 class Input(click.Path):
@@ -39,16 +41,18 @@ class Output(click.Path):
     """A file to write. It is checked before any work starts."""
 
     def __init__(self, *suffixes: str) -> None:
-        super().__init__(dir_okay=False, writable=True, path_type=Path)
+        super().__init__(dir_okay=False, readable=False, path_type=Path)
         self.suffixes = suffixes
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Any:
-        path = _claim(super().convert(value, param, ctx), ctx, writing=True)
+        path = Path(os.fsdecode(super().convert(value, param, ctx)))
         if path.suffix.lower() not in self.suffixes:
             self.fail(f"{path} must end in {' or '.join(self.suffixes)}.", param, ctx)
-        if not path.parent.is_dir():
-            self.fail(f"the folder {path.parent} does not exist.", param, ctx)
-        return path
+        try:
+            require_writable(path)
+        except OSError as error:
+            self.fail(str(error), param, ctx)
+        return _claim(path, ctx, writing=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,12 +88,27 @@ class SourceType(click.ParamType):
         return Source(Input().convert(value, param, ctx))
 
 
+def _explained(parse: Callable[[str], Value]) -> Callable[[str], Value]:
+    """Passes on why a value is refused. Of a ValueError, older clicks show only the value."""
+
+    @functools.wraps(parse)
+    def parsed(text: str) -> Value:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return parsed
+
+
+@_explained
 def named_number(text: str) -> tuple[str | None, float]:
     """NAME=NUMBER, or a number alone."""
     name, _, value = text.rpartition("=")
     return name.strip() or None, float(value)
 
 
+@_explained
 def weight_list(text: str) -> Array:
     """Numbers and FIRST:LAST:COUNT ranges, spaced by equal ratios, with commas between them."""
     weights: list[float] = []
@@ -106,12 +125,14 @@ def weight_list(text: str) -> Array:
     return np.array(weights)
 
 
+@_explained
 def seconds(text: str) -> float:
     if not float(text) > 0:
         raise ValueError("a time limit is a number of seconds above zero.")
     return float(text)
 
 
+@_explained
 def rule(text: str) -> Rule:
     plain: dict[str, Rule] = {"auto": Auto(), "knee": Knee(), "gcv": GCV()}
     if text.lower() in plain:
@@ -142,6 +163,7 @@ def bundle(name: str, holder: Any, options: Sequence[Decorator]) -> Decorator:
     return decorate
 
 
+@_explained
 def _mark(text: str) -> str:
     marks = {"point": ".", "comma": ","}
     if marks.get(text, text) not in marks.values():
@@ -149,6 +171,7 @@ def _mark(text: str) -> str:
     return marks.get(text, text)
 
 
+@_explained
 def _separator(text: str) -> str:
     character = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
     if len(character) != 1:

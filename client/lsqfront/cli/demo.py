@@ -6,7 +6,7 @@ import json
 import time
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
@@ -18,6 +18,7 @@ from lsqfront.cli.progress import showing
 from lsqfront.cli.sweeping import followed
 from lsqfront.files.images import Picture, write_image
 from lsqfront.launch import running_server
+from lsqfront.output import failures_naming, require_writable
 
 CREDIT = "Photograph of a retina by Mikael Häggström (CC0), as shipped with scikit-image."
 # Waiting for every kernel keeps the compiler out of the times that the demo prints.
@@ -25,6 +26,15 @@ SERVER_FLAGS = ("--workers", "1", "--warm-up", "600")
 KNOWN_SHARE = 0.3
 NOISE = 6.0
 WAYPOINTS = 20
+
+
+class Files(NamedTuple):
+    image_curve: Path = Path("image-curve.png")
+    report: Path = Path("image-report.html")
+    restored: Path = Path("image-restored.png")
+    comparison: Path = Path("image-comparison.png")
+    flight_curve: Path = Path("hovercraft-curve.png")
+    flight: Path = Path("hovercraft-path.png")
 
 
 @click.command()
@@ -44,7 +54,11 @@ WAYPOINTS = 20
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 def demo(output: Path, size: int, steps: int, server: str | None, as_json: bool) -> None:
     """Restore a photograph and fly a hovercraft on a real server."""
-    output.mkdir(parents=True, exist_ok=True)
+    with failures_naming(output):
+        output.mkdir(parents=True, exist_ok=True)
+    files = Files(*(output / name for name in Files()))
+    for path in files:
+        require_writable(path)
     photograph = _photograph(size)
     if server is None:
         _say("Starting a server. Its first start compiles the kernels, which takes a while.")
@@ -53,8 +67,8 @@ def demo(output: Path, size: int, steps: int, server: str | None, as_json: bool)
         lf.connect(address) as solver,
     ):
         _say(f"Connected to {address}.")
-        facts = {"image": _restore(solver, photograph, output)}
-        facts["hovercraft"] = _fly(solver, steps, output)
+        facts = {"image": _restore(solver, photograph, files)}
+        facts["hovercraft"] = _fly(solver, steps, files)
     if as_json:
         click.echo(json.dumps(facts | {"folder": str(output.resolve())}))
     else:
@@ -70,7 +84,7 @@ def _photograph(size: int) -> Array:
     return np.asarray(255 * exposure.rescale_intensity(middle, (darkest, brightest)) ** 0.7)
 
 
-def _restore(solver: lf.Solver, photograph: Array, folder: Path) -> dict[str, Any]:
+def _restore(solver: lf.Solver, photograph: Array, files: Files) -> dict[str, Any]:
     random = np.random.default_rng(0)
     known = random.random(photograph.shape) < KNOWN_SHARE
     damaged = np.where(known, random.normal(photograph, NOISE), 0.0)
@@ -87,15 +101,15 @@ def _restore(solver: lf.Solver, photograph: Array, folder: Path) -> dict[str, An
     _say(f"  Auto picks weight {weight:.3g}; pixels are then off by {misfit:.1f} of 255")
     if best.message:
         _say(f"  {best.message}")
-    front.plot(folder / "image-curve.png", at=best)
-    front.report(folder / "image-report.html", at=best)
-    write_image(folder / "image-restored.png", restored, Picture(damaged.astype(np.uint8)))
+    front.plot(files.image_curve, at=best)
+    front.report(files.report, at=best)
+    write_image(files.restored, restored, Picture(damaged.astype(np.uint8)))
     panels = {"Original": photograph, "Given": damaged, f"Restored at {weight:.3g}": restored}
-    pictures.draw_images(folder / "image-comparison.png", panels, CREDIT)
+    pictures.draw_images(files.comparison, panels, CREDIT)
     return facts | {"weight": weight, "rms_pixel_error": misfit}
 
 
-def _fly(solver: lf.Solver, steps: int, folder: Path) -> dict[str, Any]:
+def _fly(solver: lf.Solver, steps: int, files: Files) -> dict[str, Any]:
     random = np.random.default_rng(0)
     turns = (np.arange(1, WAYPOINTS + 1) + random.uniform(-0.25, 0.25, WAYPOINTS)) / WAYPOINTS
     times = np.rint(turns / turns[-1] * steps).astype(int)
@@ -110,8 +124,8 @@ def _fly(solver: lf.Solver, steps: int, folder: Path) -> dict[str, Any]:
     weights = np.logspace(-9, -1, 50) * float(steps) ** 3
     loose = lf.models.hovercraft(times, waypoints, exact=False)
     front, facts = _sweep(solver, loose, "fuel", weights, solutions=False)
-    front.plot(folder / "hovercraft-curve.png")
-    pictures.draw_flight(folder / "hovercraft-path.png", flight, times, waypoints, ["x", "y"])
+    front.plot(files.flight_curve)
+    pictures.draw_flight(files.flight, flight, times, waypoints, ["x", "y"])
     return facts | {"exact_seconds": seconds, "exact_fuel": flight.costs["fuel"]}
 
 

@@ -218,7 +218,7 @@ def _parameters(starts: Sequence[str]) -> dict[str, float]:
     for item in ",".join(starts).split(","):
         try:
             name, value = named_number(item)
-        except ValueError:
+        except click.BadParameter:
             name = None
         if name is None:
             raise click.UsageError(f"--start takes NAME=VALUE, not {item!r}.")

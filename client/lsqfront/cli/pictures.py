@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront.output import atomic_path
+from lsqfront.output import atomic_bytes
 from lsqfront.solution import Solution
 
 # A column's name may hold dollar signs, which matplotlib would set as mathematics.
@@ -80,5 +80,5 @@ def _figure(width: float, height: float) -> Any:
 
 
 def _save(figure: Any, path: Path) -> None:
-    with atomic_path(path) as draft:
-        figure.savefig(draft)
+    with atomic_bytes(path) as file:
+        figure.savefig(file, format=path.suffix[1:])

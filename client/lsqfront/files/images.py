@@ -10,7 +10,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.files.reading import reading, suffix
-from lsqfront.output import atomic_path
+from lsqfront.output import atomic_bytes
 
 TIFF, JPEG = (".tif", ".tiff"), (".jpg", ".jpeg")
 SUFFIXES = (".png", *TIFF, *JPEG, ".npy")
@@ -49,7 +49,7 @@ def require_storable(path: Path, like: Picture) -> None:
 def write_image(path: Path, values: Array, like: Picture) -> None:
     """Writes `values` in the pixel type of `like`, with its alpha. A .npy file is not rounded."""
     require_storable(path, like)
-    with atomic_path(path) as draft, open(draft, "wb") as file:
+    with atomic_bytes(path) as file:
         if suffix(path) == ".npy":
             np.save(file, values)
             return

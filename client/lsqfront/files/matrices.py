@@ -15,7 +15,7 @@ from lsqfront.files import tables
 from lsqfront.files.reading import reading, suffix
 from lsqfront.files.rows import TableFormat
 from lsqfront.files.writing import TABLE_SUFFIXES, write_table
-from lsqfront.output import atomic_path
+from lsqfront.output import atomic_bytes
 
 ARCHIVES = (".npz", ".mat")
 READABLE = (".mtx", ".npy", *ARCHIVES, *tables.READABLE)
@@ -62,7 +62,7 @@ def write_array(path: Path, x: Array) -> None:
         return
     from scipy.io import mmwrite, savemat
 
-    with atomic_path(path) as draft, open(draft, "wb") as file:
+    with atomic_bytes(path) as file:
         if kind == ".npy":
             np.save(file, x)
         elif kind == ".npz":

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import orjson
@@ -14,7 +14,7 @@ import orjson
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.files.reading import suffix
-from lsqfront.output import atomic_path, spreadsheet_text
+from lsqfront.output import atomic_bytes, atomic_path, spreadsheet_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
 ROWS_AT_ONCE = 10_000
@@ -25,18 +25,18 @@ _NEEDS_QUOTES = re.compile('[,\t"\r\n]')
 
 def write_table(path: Path, names: Sequence[str], columns: Sequence[Array | Sequence[str]]) -> None:
     """Writes CSV, TSV or xlsx. A column is an array of numbers or a list of text."""
-    with atomic_path(path) as draft:
-        if suffix(path) == ".xlsx":
-            _write_workbook(draft, names, columns)
-            return
-        join = ("\t" if suffix(path) == ".tsv" else ",").join
-        with open(draft, "w", encoding="utf-8", newline="") as file:
-            file.write(join(_cells(names)) + "\r\n")
-            for start in range(0, len(columns[0]), ROWS_AT_ONCE):
-                block = (_cells(column[start : start + ROWS_AT_ONCE]) for column in columns)
-                lines = map(join, zip(*block, strict=True))
-                # A gap in a single column is quoted, since readers skip an empty line.
-                file.write("\r\n".join([line or '""' for line in lines]) + "\r\n")
+    if suffix(path) == ".xlsx":
+        with atomic_bytes(path) as book:
+            _write_workbook(book, names, columns)
+        return
+    join = ("\t" if suffix(path) == ".tsv" else ",").join
+    with atomic_path(path) as draft, open(draft, "w", encoding="utf-8", newline="") as file:
+        file.write(join(_cells(names)) + "\r\n")
+        for start in range(0, len(columns[0]), ROWS_AT_ONCE):
+            block = (_cells(column[start : start + ROWS_AT_ONCE]) for column in columns)
+            lines = map(join, zip(*block, strict=True))
+            # A gap in a single column is quoted, since readers skip an empty line.
+            file.write("\r\n".join([line or '""' for line in lines]) + "\r\n")
 
 
 def _cells(values: Any) -> Iterable[str]:
@@ -54,7 +54,7 @@ def _quoted(text: str) -> str:
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 
-def _write_workbook(path: Path, names: Sequence[str], columns: Sequence[Any]) -> None:
+def _write_workbook(file: BinaryIO, names: Sequence[str], columns: Sequence[Any]) -> None:
     import openpyxl
 
     if len(columns[0]) >= XLSX_ROWS or len(columns) > XLSX_COLUMNS:
@@ -71,4 +71,5 @@ def _write_workbook(path: Path, names: Sequence[str], columns: Sequence[Any]) ->
 
     for row in [names, *zip(*columns, strict=True)]:
         sheet.append(list(map(cell, row)))
-    book.save(path)
+    sheet.close()  # If its rows do not fit on the disk, no archive is left half open.
+    book.save(file)

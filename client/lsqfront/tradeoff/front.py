@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
-from lsqfront.output import atomic_path, spreadsheet_text
+from lsqfront.output import FilePath, atomic_path, spreadsheet_text
 from lsqfront.problem import Problem
 from lsqfront.requests import AnyProblem
 from lsqfront.solution import Solution
@@ -25,7 +24,6 @@ from lsqfront.tradeoff.summary import headline, paragraphs
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FilePath: TypeAlias = str | os.PathLike[str]
 Entry: TypeAlias = tuple[Solution, Array | None, Detail | None]
 """A point with its preview and its detail."""
 

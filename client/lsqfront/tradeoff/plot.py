@@ -6,19 +6,20 @@ import base64
 import html
 import io
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lsqfront.output import atomic_path
+from lsqfront.output import FilePath, atomic_bytes
 from lsqfront.solution import Solution
 from lsqfront.tradeoff.chart import Chart, Mark, brief, spread
 from lsqfront.tradeoff.summary import paragraphs
 
 if TYPE_CHECKING:
-    from lsqfront.tradeoff.front import FilePath, Front
+    from lsqfront.tradeoff.front import Front
 
 LINE, KNEE, CHOSEN, END = "#1f5fa8", "#d9531e", "#0a8043", "#222222"
 FAMILIES = (LINE, "#8a3ffc")
@@ -34,8 +35,8 @@ def plot_front(front: Front, path: FilePath | None, chosen: Solution | None) -> 
 
         return _draw(front, chosen, pyplot.figure(layout="constrained"))
     figure = _draw(front, chosen, Figure(layout="constrained"))
-    with atomic_path(path) as scratch:
-        figure.savefig(scratch, dpi=120, format=scratch.suffix[1:] or "png")
+    with atomic_bytes(path) as file:
+        figure.savefig(file, dpi=120, format=Path(path).suffix[1:] or "png")
     return figure
 
 

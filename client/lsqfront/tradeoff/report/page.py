@@ -17,7 +17,7 @@ from lsqfront.arrays import Array
 from lsqfront.callback import PythonCallback
 from lsqfront.errors import ProblemError
 from lsqfront.nonlinear import NonlinearProblem
-from lsqfront.output import atomic_path
+from lsqfront.output import FilePath, atomic_path
 from lsqfront.solution import Solution
 from lsqfront.tradeoff.chart import Chart, brief, nearest, spread
 from lsqfront.tradeoff.chosen import has_weights
@@ -31,7 +31,7 @@ from lsqfront.tradeoff.report.views import Kept, Layers, View
 from lsqfront.tradeoff.summary import paragraphs
 
 if TYPE_CHECKING:
-    from lsqfront.tradeoff.front import FilePath, Front
+    from lsqfront.tradeoff.front import Front
 
 MAX_STOPS = 1000
 STOPS_BYTES = 24 << 20
