@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from lsqfront import models, ops
 from lsqfront.errors import ProblemError, SolveError, SweepWarning
 from lsqfront.in_process import local
+from lsqfront.jobs import Job
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.problem import Block, Equality, Problem, Term
 from lsqfront.requests import Options
@@ -17,7 +18,7 @@ from lsqfront.tradeoff.front import Front, Trade, load
 if TYPE_CHECKING:
     from lsqfront.remote import ServerError, connect
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GCV",
@@ -27,6 +28,7 @@ __all__ = [
     "Discrepancy",
     "Equality",
     "Front",
+    "Job",
     "Knee",
     "Minimum",
     "NonlinearProblem",

@@ -10,8 +10,10 @@ from typing import Any, Self, cast
 
 import grpc
 
+from lsqfront.jobs import Job
 from lsqfront.remote.conversation import Conversation, Session
 from lsqfront.remote.endpoint import Endpoint, Stubs
+from lsqfront.remote.failures import explaining
 from lsqfront.requests import Request, SweepRequest
 from lsqfront.solution import Solution
 from lsqfront.solver import Calls, OnProgress, vouched
@@ -47,6 +49,16 @@ class AsyncSolver(Calls[Coroutine[Any, Any, Solution], "AsyncSweep"]):
                         break
                 else:
                     return
+
+    async def jobs(self) -> list[Job]:
+        """As `RemoteSolver.jobs`."""
+        with explaining(endpoint := self._session.endpoint):
+            return list(await self._stubs.list_jobs(b"", **endpoint.call_options))
+
+    async def cancel(self, job_id: str) -> None:
+        """As `RemoteSolver.cancel`."""
+        with explaining(endpoint := self._session.endpoint):
+            await self._stubs.cancel_job(job_id, **endpoint.call_options)
 
     async def close(self) -> None:
         self._session.closed = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -132,8 +132,7 @@ class SweepRequest:
             raise ProblemError("A sweep needs at least one term, and each term once.")
         if len(self.axes) > 1 and self.count is None:
             raise ProblemError("A sweep over several terms needs weights for each of them.")
-        if (self.count or 0) > MAX_POINTS:
-            raise ProblemError(f"The sweep has {self.count} points; the limit is {MAX_POINTS}.")
+        require_few_points(self.count or 0)
         _require_one_infinite(
             [name for name, weight in self.fixed.items() if weight == math.inf]
             + [a.term for a in self.axes if a.weights is not None and np.isinf(a.weights).any()]
@@ -161,8 +160,7 @@ class SweepRequest:
 
     def pending_points(self) -> Array:
         """A row of swept weights for each point still to be sent. Needs given weights."""
-        points = Counter(itertools.product(*(axis.weights.tolist() for axis in self.axes)))
-        pending = list((points - self.delivered_points()).elements())
+        pending = pending_points(self.axes, self.delivered_points().elements())
         return np.array(pending).reshape(-1, len(self.axes))
 
 
@@ -207,6 +205,19 @@ def sweep_axes(term: str | Mapping[str, Any], weights: Any) -> tuple[Axis, ...]:
     if weights is not None:
         raise ProblemError("Give the weights inside the dict of terms, not beside it.")
     return tuple(Axis(name, values) for name, values in term.items())
+
+
+def require_few_points(count: int) -> None:
+    if count > MAX_POINTS:
+        raise ProblemError(f"The sweep has {count} points; the limit is {MAX_POINTS}.")
+
+
+def pending_points(
+    axes: Iterable[Axis], delivered: Iterable[tuple[float, ...]]
+) -> list[tuple[float, ...]]:
+    """Each combination of the axes' weights, less those delivered. Repeats count."""
+    points = Counter(itertools.product(*(axis.weights.tolist() for axis in axes)))
+    return list((points - Counter(delivered)).elements())
 
 
 def _require_term(problem: AnyProblem, name: Any) -> None:

@@ -10,8 +10,10 @@ from typing import Any, cast
 
 import grpc
 
+from lsqfront.jobs import Job
 from lsqfront.remote.conversation import Conversation, Session
 from lsqfront.remote.endpoint import Endpoint, Stubs
+from lsqfront.remote.failures import explaining
 from lsqfront.requests import Request
 from lsqfront.solution import Solution
 from lsqfront.solver import OnProgress, Solver
@@ -32,6 +34,16 @@ class RemoteSolver(Solver):
         self, request: Request, progress: OnProgress | None = None
     ) -> Generator[Solution, None, None]:
         return _Answers(Conversation(self._session, request, progress), self._stubs)
+
+    def jobs(self) -> list[Job]:
+        """This token's running and waiting jobs, oldest first. An operator's token sees all."""
+        with explaining(endpoint := self._session.endpoint):
+            return list(self._stubs.list_jobs(b"", **endpoint.call_options))
+
+    def cancel(self, job_id: str) -> None:
+        """Stops one of `jobs()`. Its own call raises `ServerError`."""
+        with explaining(endpoint := self._session.endpoint):
+            self._stubs.cancel_job(job_id, **endpoint.call_options)
 
     def close(self) -> None:
         self._session.closed = True
@@ -123,7 +135,7 @@ class _Exchange:
         return stubs.exchange(iter(outbox.get, None), **options())
 
 
-def connect(address: str | None = None, **settings: Any) -> Solver:
+def connect(address: str | None = None, **settings: Any) -> RemoteSolver:
     """A solver on the server at HOST:PORT. The settings are the fields of `Endpoint`:
 
     `token`, `tls`, `ca`, `cert`, `key`, `allow_plaintext_token`, `timeout` and `reconnect`.

@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 import grpc
 
 from lsqfront.arrays import Array
-from lsqfront.errors import ProblemError
 from lsqfront.problem import Problem
 from lsqfront.remote.endpoint import RETRY_HINT, Endpoint
+from lsqfront.remote.failures import UNREACHABLE, explain_status, explained
 from lsqfront.requests import AnyProblem, Request, SweepRequest
 from lsqfront.solution import Solution
 from lsqfront.solver import OnProgress
@@ -46,18 +46,6 @@ LARGE_UNKNOWNS = range(1 << 20, 1 << 26)
 """Sizes of x for which fresh memory is a good part of the time of delivery."""
 MAX_UPLOADS = 10
 """How often to upload again, with no answer in between, before giving up."""
-
-_ERRORS: dict[grpc.StatusCode, type[Exception]] = {
-    grpc.StatusCode.INVALID_ARGUMENT: ProblemError,
-    grpc.StatusCode.UNAUTHENTICATED: PermissionError,
-    grpc.StatusCode.DEADLINE_EXCEEDED: TimeoutError,
-    grpc.StatusCode.UNAVAILABLE: ConnectionError,
-    grpc.StatusCode.CANCELLED: ConnectionError,
-}
-
-
-class ServerError(RuntimeError):
-    """The server could not do a job, through no fault of the request."""
 
 
 class _PackedProblem(NamedTuple):
@@ -188,6 +176,8 @@ class Conversation:
             response = pb.ExchangeResponse.FromString(reply)
             if (kind := response.WhichOneof("event")) is None:
                 return None
+        if kind == "solution":
+            explain_status(response.solution)
         event = decode(getattr(response, kind), loader(self._assembler.take()))
         if kind == "evaluate":
             return event
@@ -211,7 +201,7 @@ class Conversation:
     def recover(self, error: Any) -> float:
         """The seconds to wait before trying again. Raises where that is of no use."""
         code, now = error.code(), time.monotonic()
-        if _ERRORS.get(code) is ConnectionError and self._session.has_answered:
+        if code in UNREACHABLE and self._session.has_answered:
             self._may_have_run = True
         if not self._may_have_run:
             self._began = None  # It was turned away, or the server has yet to start.
@@ -223,14 +213,14 @@ class Conversation:
         hint = dict(tuple(error.trailing_metadata() or ())).get(RETRY_HINT, "")
         if code == grpc.StatusCode.RESOURCE_EXHAUSTED and hint.isdigit():
             pause, patience = int(hint) / 1000, BUSY_SECONDS
-        elif _ERRORS.get(code) is ConnectionError:
+        elif code in UNREACHABLE:
             pause, patience = min(0.05 + troubled / 4, 1.0), self._session.endpoint.reconnect
             if not self._session.has_answered:
                 patience = min(patience, FIRST_CONTACT_SECONDS)
         else:
             pause = patience = 0.0
         if troubled >= patience:
-            raise self._explained(code, error.details()) from None
+            raise explained(error, self._session.endpoint) from None
         pause *= random.uniform(1, 1.5)  # Clients that failed together should not return together.
         return pause if self._deadline is None else max(min(pause, self._deadline - now), 0.0)
 
@@ -242,14 +232,3 @@ class Conversation:
             self.finished |= len(self._delivered) == self._request.count
         else:
             self.finished = True
-
-    def _explained(self, code: grpc.StatusCode, details: str) -> Exception:
-        kind, endpoint = _ERRORS.get(code, ServerError), self._session.endpoint
-        if kind is ConnectionError:
-            details = (
-                f"Cannot reach a server at {endpoint.address}. Start one with `lsqfront serve`, "
-                f"or check the address and the TLS settings. ({details})"
-            )
-        elif kind is TimeoutError:
-            details = f"No answer within the timeout of {endpoint.timeout} s."
-        return kind(details)

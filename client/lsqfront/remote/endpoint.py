@@ -11,18 +11,30 @@ from typing import Any
 
 import grpc
 
+from lsqfront import __version__
 from lsqfront.arrays import assign
+from lsqfront.jobs import Job
+from lsqfront.v1 import service_pb2 as pb
+from lsqfront.wire import decode
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 SERVICE = "lsqfront.v1.SolverService"
 RETRY_HINT = "grpc-retry-pushback-ms"
-PING_MILLISECONDS = 10_000
+JOB_TRAILER = "lsqfront-job"
+USER_AGENT = "lsqfront/"
+"""Goes before the client's version."""
+PING_OPTIONS = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 28_000),
+    ("grpc.http2.ping_timeout_ms", 28_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+"""With these, either end notices within 40 s that the other has gone silent."""
 
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
-    ("grpc.keepalive_time_ms", PING_MILLISECONDS),
-    ("grpc.keepalive_timeout_ms", 30_000),
-    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.primary_user_agent", USER_AGENT + __version__),
+    *PING_OPTIONS,
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     # gRPC's own retries cannot resume a sweep or upload again, so the client does its own.
@@ -91,6 +103,10 @@ class Endpoint:
     def metadata(self) -> tuple[tuple[str, str], ...] | None:
         return (("authorization", f"Bearer {self.token}"),) if self.token else None
 
+    @property
+    def call_options(self) -> dict[str, Any]:
+        return {"timeout": self.timeout, "metadata": self.metadata}
+
     def open(self, library: Any, *more_options: tuple[str, int]) -> Any:
         """A channel from `grpc` or `grpc.aio`."""
         proxy = ("grpc.enable_http_proxy", int(not is_loopback(self.address)))
@@ -102,7 +118,7 @@ class Endpoint:
 
 
 class Stubs:
-    """The service's calls on a channel of either kind. They take and give serialized messages."""
+    """The service's calls on a channel of either kind. Those of a job pass serialized messages."""
 
     def __init__(self, channel: Any) -> None:
         self.streams = {
@@ -113,3 +129,11 @@ class Stubs:
         self.exchange = channel.stream_stream(f"/{SERVICE}/Exchange")
         self.upload = channel.stream_unary(f"/{SERVICE}/Upload")
         self.find_missing = channel.unary_unary(f"/{SERVICE}/FindMissing")
+        self.list_jobs = channel.unary_unary(f"/{SERVICE}/ListJobs", response_deserializer=_jobs)
+        self.cancel_job = channel.unary_unary(
+            f"/{SERVICE}/CancelJob", lambda id: pb.CancelJobRequest(id=id).SerializeToString()
+        )
+
+
+def _jobs(response: bytes) -> list[Job]:
+    return [decode(job) for job in pb.ListJobsResponse.FromString(response).jobs]

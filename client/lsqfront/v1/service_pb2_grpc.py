@@ -29,12 +29,16 @@ class SolverServiceStub(object):
     """Solves least-squares problems. An answer depends on its request alone, so any call may be
     repeated, on any replica. A token goes in the metadata as "authorization: Bearer TOKEN".
 
-    INVALID_ARGUMENT    the request is wrong or past a limit; the message names the cause
+    INVALID_ARGUMENT    the request is wrong, past a limit, or has a field that the server does
+    not know; the message names the cause
     NOT_FOUND           a handle is unknown or has expired; upload it and call again
     RESOURCE_EXHAUSTED  the server is full; call again after "grpc-retry-pushback-ms"
     UNAVAILABLE         the server is stopping or out of reach; call again
     UNAUTHENTICATED     the token is missing or wrong
+    ABORTED             CancelJob stopped the job; do not call again
     INTERNAL            the job failed, or its worker died on every attempt
+
+    A call that fails after it became a job has the job's id in the trailer "lsqfront-job".
     """
 
     def __init__(self, channel):
@@ -78,18 +82,32 @@ class SolverServiceStub(object):
                 request_serializer=lsqfront_dot_v1_dot_service__pb2.FindMissingRequest.SerializeToString,
                 response_deserializer=lsqfront_dot_v1_dot_service__pb2.FindMissingResponse.FromString,
                 _registered_method=True)
+        self.ListJobs = channel.unary_unary(
+                '/lsqfront.v1.SolverService/ListJobs',
+                request_serializer=lsqfront_dot_v1_dot_service__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=lsqfront_dot_v1_dot_service__pb2.ListJobsResponse.FromString,
+                _registered_method=True)
+        self.CancelJob = channel.unary_unary(
+                '/lsqfront.v1.SolverService/CancelJob',
+                request_serializer=lsqfront_dot_v1_dot_service__pb2.CancelJobRequest.SerializeToString,
+                response_deserializer=lsqfront_dot_v1_dot_service__pb2.CancelJobResponse.FromString,
+                _registered_method=True)
 
 
 class SolverServiceServicer(object):
     """Solves least-squares problems. An answer depends on its request alone, so any call may be
     repeated, on any replica. A token goes in the metadata as "authorization: Bearer TOKEN".
 
-    INVALID_ARGUMENT    the request is wrong or past a limit; the message names the cause
+    INVALID_ARGUMENT    the request is wrong, past a limit, or has a field that the server does
+    not know; the message names the cause
     NOT_FOUND           a handle is unknown or has expired; upload it and call again
     RESOURCE_EXHAUSTED  the server is full; call again after "grpc-retry-pushback-ms"
     UNAVAILABLE         the server is stopping or out of reach; call again
     UNAUTHENTICATED     the token is missing or wrong
+    ABORTED             CancelJob stopped the job; do not call again
     INTERNAL            the job failed, or its worker died on every attempt
+
+    A call that fails after it became a job has the job's id in the trailer "lsqfront-job".
     """
 
     def Solve(self, request, context):
@@ -141,6 +159,20 @@ class SolverServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListJobs(self, request, context):
+        """Lists the running and waiting jobs of this token. An operator's token sees all.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelJob(self, request, context):
+        """Stops a job that ListJobs would show, or fails with NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SolverServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -179,6 +211,16 @@ def add_SolverServiceServicer_to_server(servicer, server):
                     request_deserializer=lsqfront_dot_v1_dot_service__pb2.FindMissingRequest.FromString,
                     response_serializer=lsqfront_dot_v1_dot_service__pb2.FindMissingResponse.SerializeToString,
             ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=lsqfront_dot_v1_dot_service__pb2.ListJobsRequest.FromString,
+                    response_serializer=lsqfront_dot_v1_dot_service__pb2.ListJobsResponse.SerializeToString,
+            ),
+            'CancelJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelJob,
+                    request_deserializer=lsqfront_dot_v1_dot_service__pb2.CancelJobRequest.FromString,
+                    response_serializer=lsqfront_dot_v1_dot_service__pb2.CancelJobResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'lsqfront.v1.SolverService', rpc_method_handlers)
@@ -191,12 +233,16 @@ class SolverService(object):
     """Solves least-squares problems. An answer depends on its request alone, so any call may be
     repeated, on any replica. A token goes in the metadata as "authorization: Bearer TOKEN".
 
-    INVALID_ARGUMENT    the request is wrong or past a limit; the message names the cause
+    INVALID_ARGUMENT    the request is wrong, past a limit, or has a field that the server does
+    not know; the message names the cause
     NOT_FOUND           a handle is unknown or has expired; upload it and call again
     RESOURCE_EXHAUSTED  the server is full; call again after "grpc-retry-pushback-ms"
     UNAVAILABLE         the server is stopping or out of reach; call again
     UNAUTHENTICATED     the token is missing or wrong
+    ABORTED             CancelJob stopped the job; do not call again
     INTERNAL            the job failed, or its worker died on every attempt
+
+    A call that fails after it became a job has the job's id in the trailer "lsqfront-job".
     """
 
     @staticmethod
@@ -378,6 +424,60 @@ class SolverService(object):
             '/lsqfront.v1.SolverService/FindMissing',
             lsqfront_dot_v1_dot_service__pb2.FindMissingRequest.SerializeToString,
             lsqfront_dot_v1_dot_service__pb2.FindMissingResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lsqfront.v1.SolverService/ListJobs',
+            lsqfront_dot_v1_dot_service__pb2.ListJobsRequest.SerializeToString,
+            lsqfront_dot_v1_dot_service__pb2.ListJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lsqfront.v1.SolverService/CancelJob',
+            lsqfront_dot_v1_dot_service__pb2.CancelJobRequest.SerializeToString,
+            lsqfront_dot_v1_dot_service__pb2.CancelJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -84,6 +84,17 @@ def read_array(message: Any, load: Load | None, writable: bool) -> Array:
     ):
         raise ProblemError(f"An array of shape {shape[:MAX_AXES]} holds {flat.size} entries.")
     return flat.reshape(shape)
+
+
+def entry_count(message: Any, stored: Mapping[str, Array]) -> int:
+    """The size of an array, without decoding or checking it."""
+    if message.shape or message.scalar:
+        return int(math.prod(message.shape))
+    dtype = _DTYPES.get(message.dtype, _DTYPES[pb.DTYPE_FLOAT64])
+    if message.values:
+        return len(message.values) // (1 + (dtype.kind == "c"))
+    nbytes = stored[message.handle].nbytes if message.handle else len(message.data)
+    return nbytes // dtype.itemsize
 
 
 def write_sparse(message: Any, matrix: Sparse, store: Store | None, plain: bool) -> None:

@@ -13,7 +13,7 @@ from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.v1.array_pb2 import Chunk
 from lsqfront.wire.arrays import raw_bytes
-from lsqfront.wire.fields import fields, head, nested
+from lsqfront.wire.fields import fields, head, nested, require_numbers
 
 CHUNK_BYTES = 1 << 20
 INLINE_BYTES = 1 << 20
@@ -100,6 +100,13 @@ def parse_chunk(message: bytes) -> ChunkView:
         case memoryview() as handle, int(size), int(offset), memoryview() as data:
             return ChunkView(str(handle, errors="replace"), size, offset, data)
     raise DecodeError("A field of the chunk is of the wrong type.")
+
+
+def parse_known_chunk(message: bytes, name: str) -> ChunkView:
+    """As `parse_chunk`, for a message of this name that may hold nothing else."""
+    require_numbers(message, name, [_CHUNK_FIELD])
+    require_numbers(nested(message, _CHUNK_FIELD), "Chunk", Chunk.DESCRIPTOR.fields_by_number)
+    return parse_chunk(message)
 
 
 class Assembler:

@@ -2,13 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from typing import Any
 
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from lsqfront.errors import ProblemError
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _LONGEST_VARINT = 10
+
+
+class UnknownFieldError(ProblemError):
+    """To ignore a field of a newer contract would be to solve another problem."""
+
+    def __init__(self, message_name: str, number: int) -> None:
+        super().__init__(f"Field {number} of the message {message_name} is unknown")
+
+
+def require_known(message: Any) -> Any:
+    """Returns a parsed message that has only fields of this contract, at its own level."""
+    if unknown := UnknownFieldSet(message):
+        raise UnknownFieldError(type(message).__name__, unknown[0].field_number)
+    return message
+
+
+def require_numbers(message: bytes | memoryview, name: str, known: Container[int]) -> None:
+    """The same for a serialized message."""
+    for number, _ in fields(message):
+        if number not in known:
+            raise UnknownFieldError(name, number)
 
 
 def head(number: int, length: int) -> bytes:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from lsqfront import nonlinear, ops, problem, requests, rules, solution
+from lsqfront import jobs, nonlinear, ops, problem, requests, rules, solution
 from lsqfront.arrays import Array
 from lsqfront.ops import dynamics
 from lsqfront.v1 import operator_pb2, problem_pb2, service_pb2, solution_pb2
@@ -36,7 +36,7 @@ class Evaluate:
 
 CLASSES: dict[str, type] = {"Evaluate": Evaluate} | {
     name: value
-    for module in (ops, dynamics, problem, nonlinear, rules, requests, solution)
+    for module in (ops, dynamics, problem, nonlinear, rules, requests, solution, jobs)
     for name, value in vars(module).items()
     if name in MESSAGES and isinstance(value, type) and dataclasses.is_dataclass(value)
 }

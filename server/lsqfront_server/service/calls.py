@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
+import traceback
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, TypeAlias
@@ -12,25 +14,28 @@ import grpc
 import structlog
 from google.protobuf.message import DecodeError
 
+from lsqfront import __version__
 from lsqfront.errors import ProblemError
-from lsqfront.remote.endpoint import SERVICE
+from lsqfront.remote.endpoint import JOB_TRAILER, SERVICE
 from lsqfront.v1 import service_pb2 as pb
-from lsqfront.wire.chunks import parse_chunk
-from lsqfront.wire.fields import nested
+from lsqfront.wire.chunks import parse_known_chunk
+from lsqfront.wire.fields import UnknownFieldError, nested, require_known, require_numbers
 from lsqfront_server.service import metrics
 from lsqfront_server.service.access import Gate
+from lsqfront_server.service.caller import Caller
 from lsqfront_server.service.dispatch import Dispatcher
-from lsqfront_server.service.errors import CallError
+from lsqfront_server.service.errors import CallError, code_of
+from lsqfront_server.service.jobs import with_id
 from lsqfront_server.service.limits import MAX_PARTS, MAX_RESPONSE_BYTES, Limits
-from lsqfront_server.service.order import Order
-from lsqfront_server.service.survey import Survey
+from lsqfront_server.service.order import SMALL_PARTS, Order
+from lsqfront_server.service.survey import Survey, TooManyPartsError
 from lsqfront_server.service.uploads import Uploads
 
-Handler: TypeAlias = Callable[[Any, Any, str], Awaitable[bytes | None]]
-"""Takes the request or stream of requests, the gRPC context and the tenant."""
+Handler: TypeAlias = Callable[[Any, Caller], Awaitable[bytes | None]]
+"""Takes the request or stream of requests."""
 
-_MALFORMED = "The message is not what {} takes, or is nested too deep."
 _DETAIL_BYTES = 2000  # A status travels in a header, and clients refuse long ones.
+_STREAMING = frozenset({"Solve", "Sweep", "Choose", "Exchange"})
 
 log = structlog.get_logger()
 
@@ -41,17 +46,20 @@ class SolverService:
     ) -> None:
         self._dispatcher, self._uploads = dispatcher, uploads
         self._gate, self._limits = gate, limits
+        self._surveying: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def handler(self) -> Any:
-        streaming = grpc.unary_stream_rpc_method_handler
+        streaming, unary = grpc.unary_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
         calls: dict[str, tuple[Any, Handler]] = {
             "Solve": (streaming, partial(self._serve, pb.SolveRequest)),
-            "SolveOnce": (grpc.unary_unary_rpc_method_handler, self._solve_once),
+            "SolveOnce": (unary, self._solve_once),
             "Sweep": (streaming, partial(self._serve, pb.SweepRequest)),
             "Choose": (streaming, partial(self._serve, pb.ChooseRequest)),
             "Exchange": (grpc.stream_stream_rpc_method_handler, self._exchange),
             "Upload": (grpc.stream_unary_rpc_method_handler, self._upload),
-            "FindMissing": (grpc.unary_unary_rpc_method_handler, self._find_missing),
+            "FindMissing": (unary, self._find_missing),
+            "ListJobs": (unary, self._list_jobs),
+            "CancelJob": (unary, self._cancel_job),
         }
         handlers = {name: kind(self._guarded(name, call)) for name, (kind, call) in calls.items()}
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
@@ -60,28 +68,28 @@ class SolverService:
         """Adds what every call needs: the token check, statuses, metrics and a log line."""
 
         async def call(request: Any, context: Any) -> bytes | None:
-            start, code, tenant = time.monotonic(), grpc.StatusCode.CANCELLED, None
+            caller, code = Caller(context), None
             try:
-                tenant = self._gate.tenant(context)
-                response = await handler(request, context, tenant)
+                caller.identify(self._gate)
+                response = await handler(request, caller)
                 code = grpc.StatusCode.OK
                 return response
             except (ProblemError, DecodeError, CallError) as error:
-                code = getattr(error, "code", grpc.StatusCode.INVALID_ARGUMENT)
-                text = _MALFORMED.format(method) if isinstance(error, DecodeError) else str(error)
-                details = text.encode()[:_DETAIL_BYTES].decode(errors="ignore")
-                context.set_code(code)
-                context.set_details(details)
-                context.set_trailing_metadata(getattr(error, "metadata", ()))
-                return b"" if method in ("SolveOnce", "Upload", "FindMissing") else None
+                code = _fail(method, caller, error)
+            except grpc.aio.BaseError:
+                raise  # The client has gone.
+            except Exception as error:
+                log.error("call failed", job=caller.job_id, traceback=traceback.format_exc())
+                code = _fail(method, caller, error)
             finally:
                 # The answer goes out first.
-                seconds = time.monotonic() - start
-                asyncio.get_running_loop().call_soon(_record, method, code.name, tenant, seconds)
+                ended = code or caller.code_on_leaving(), time.monotonic() - caller.began
+                asyncio.get_running_loop().call_soon(_record, method, caller, *ended)
+            return None if method in _STREAMING else b""
 
         return call
 
-    async def _solve_once(self, serialized: bytes, context: Any, tenant: str) -> bytes:
+    async def _solve_once(self, serialized: bytes, caller: Caller) -> bytes:
         response = bytearray()
 
         async def gather(message: bytes) -> None:
@@ -89,49 +97,87 @@ class SolverService:
             if len(response) > MAX_RESPONSE_BYTES:
                 raise ProblemError("The answer is too large for SolveOnce; call Solve.")
 
-        solve = nested(serialized, pb.SolveOnceRequest.SOLVE_FIELD_NUMBER)
-        await self._serve(pb.SolveRequest, solve, context, tenant, gather)
+        number = pb.SolveOnceRequest.SOLVE_FIELD_NUMBER
+        require_numbers(serialized, "SolveOnceRequest", [number])
+        await self._serve(pb.SolveRequest, nested(serialized, number), caller, gather)
         return bytes(response)
 
-    async def _exchange(self, stream: AsyncIterator[bytes], context: Any, tenant: str) -> None:
+    async def _exchange(self, stream: AsyncIterator[bytes], caller: Caller) -> None:
         replies = aiter(stream)
-        first = pb.ExchangeRequest.FromString(await anext(replies, b""))
+        first = require_known(pb.ExchangeRequest.FromString(await anext(replies, b"")))
         kind = first.WhichOneof("content")
         if kind not in ("solve", "sweep", "choose"):
             raise ProblemError("An exchange begins with a solve, a sweep or a choose.")
         request = getattr(first, kind)
-        await self._serve(
-            type(request), request.SerializeToString(), context, tenant, None, replies
-        )
+        await self._serve(type(request), request.SerializeToString(), caller, None, replies)
 
     async def _serve(
         self,
         kind: Any,
         serialized: bytes | memoryview,
-        context: Any,
-        tenant: str,
+        caller: Caller,
         write: Callable[[bytes], Awaitable[None]] | None = None,
         replies: AsyncIterator[bytes] | None = None,
     ) -> None:
         request = kind.FromString(serialized)
-        survey = Survey.of(request, self._limits)
-        with self._uploads.using(tenant, survey.handles) as arrays:
-            order = Order.of(request, serialized, survey, arrays, (tenant, context.peer()), replies)
-            await self._dispatcher.serve(order, write or context.write)
+        try:
+            survey = Survey.of(request, self._limits, SMALL_PARTS)
+        except TooManyPartsError:
+            # A long walk would hold up every other call.
+            async with self._surveying[caller.tenant]:
+                survey = await asyncio.to_thread(Survey.of, request, self._limits)
+        with self._uploads.using(caller.tenant, survey.handles) as arrays:
+            order = Order.of(request, serialized, survey, arrays, caller, replies)
+            await self._dispatcher.serve(order, write or caller.context.write)
 
-    async def _upload(self, stream: AsyncIterator[bytes], context: Any, tenant: str) -> bytes:
-        await self._uploads.receive(tenant, (parse_chunk(message) async for message in stream))
+    async def _upload(self, stream: AsyncIterator[bytes], caller: Caller) -> bytes:
+        chunks = (parse_known_chunk(message, "UploadRequest") async for message in stream)
+        await self._uploads.receive(caller.tenant, chunks)
         return b""
 
-    async def _find_missing(self, serialized: bytes, context: Any, tenant: str) -> bytes:
-        handles = pb.FindMissingRequest.FromString(serialized).handles
+    async def _find_missing(self, serialized: bytes, caller: Caller) -> bytes:
+        handles = require_known(pb.FindMissingRequest.FromString(serialized)).handles
         if len(handles) > MAX_PARTS:
             raise ProblemError(f"FindMissing takes at most {MAX_PARTS} handles.")
-        missing = self._uploads.missing(tenant, handles)
+        missing = self._uploads.missing(caller.tenant, handles)
         return pb.FindMissingResponse(handles=missing).SerializeToString()
 
+    async def _list_jobs(self, serialized: bytes, caller: Caller) -> bytes:
+        require_known(pb.ListJobsRequest.FromString(serialized))
+        jobs = [record.describe() for record in self._dispatcher.registry.visible(caller)]
+        return pb.ListJobsResponse(jobs=jobs).SerializeToString()
 
-def _record(method: str, code: str, tenant: str | None, seconds: float) -> None:
+    async def _cancel_job(self, serialized: bytes, caller: Caller) -> bytes:
+        request = require_known(pb.CancelJobRequest.FromString(serialized))
+        self._dispatcher.registry.cancel(request.id, caller)
+        return b""
+
+
+def _fail(method: str, caller: Caller, error: Exception) -> grpc.StatusCode:
+    code, text = code_of(error), str(error)
+    if isinstance(error, DecodeError):
+        text = f"The message is not what {method} takes, or is nested too deep."
+    elif isinstance(error, UnknownFieldError):
+        text += (
+            f" to this server, which is lsqfront {__version__}; the client is {caller.version}. "
+            "Upgrade the server, or leave out what is new."
+        )
+    elif not isinstance(error, ProblemError | CallError):
+        text = f"The server failed with {type(error).__name__}; its log has the details."
+    text = text.encode()[:_DETAIL_BYTES].decode(errors="ignore")
+    trailers = getattr(error, "metadata", ())
+    if caller.job_id is not None:
+        trailers += ((JOB_TRAILER, caller.job_id),)
+        # A refusal reads the same as it does in the caller's own process.
+        text = text if isinstance(error, ProblemError) else with_id(text, caller.job_id)
+    caller.context.set_code(code)
+    caller.context.set_details(text)
+    caller.context.set_trailing_metadata(trailers)
+    return code
+
+
+def _record(method: str, caller: Caller, code: grpc.StatusCode, seconds: float) -> None:
     metrics.CALL_SECONDS.labels(method).observe(seconds)
-    metrics.CALLS.labels(method, code).inc()
-    log.info("call", method=method, code=code, tenant=tenant, seconds=round(seconds, 6))
+    metrics.CALLS.labels(method, code.name).inc()
+    about = {"tenant": caller.tenant or None, "job": caller.job_id}
+    log.info("call", method=method, code=code.name, seconds=round(seconds, 6), **about)

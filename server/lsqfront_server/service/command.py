@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,14 +9,15 @@ from typing import Any
 
 import click
 import grpc
-import structlog
 import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from lsqfront.remote.endpoint import DEFAULT_ADDRESS, Endpoint
 from lsqfront_server.service import machine
+from lsqfront_server.service.access import Access
 from lsqfront_server.service.errors import StartError
 from lsqfront_server.service.limits import JOB_MEMORY_SHARE
+from lsqfront_server.service.logs import json_log
 from lsqfront_server.service.process import reuse_freed_memory
 from lsqfront_server.service.server import serve
 from lsqfront_server.service.settings import Settings
@@ -44,6 +44,7 @@ def _flag(name: str, kind: Any, default: Any, text: str) -> Callable[[Any], Any]
 @_flag("threads", _COUNT, _CORES, "BLAS threads, shared among the jobs that are running.")
 @_flag("queue", _SIZE, 256, "Jobs that may wait, for each token.")
 @_flag("max-unknowns", _COUNT, 200_000_000, "The most unknowns in one problem.")
+@_flag("max-job-seconds", float, 86400.0, "The longest that one job may hold a worker.")
 @_flag("max-upload-mb", _COUNT, _MEMORY_MB // 4, "The most MiB of uploads held at once.")
 @_flag("upload-cache-mb", _SIZE, 512, "MiB of uploads kept for later requests.")
 @_flag("memory-mb", _COUNT, None, "MiB for one job. Default: 70% of memory over the workers.")
@@ -51,49 +52,35 @@ def _flag(name: str, kind: Any, default: Any, text: str) -> Callable[[Any], Any]
 @_flag("warm-up", _SECONDS, 8.0, "The most seconds to wait for kernels; 0 loads them on use.")
 @_flag("drain", _SECONDS, 30.0, "Seconds for which calls may go on after SIGTERM.")
 @_flag("token-file", _FILE, None, "Tokens to accept, one a line. LSQFRONT_TOKEN adds one.")
+@_flag("operator-token-file", _FILE, None, "Tokens that also see and cancel every job.")
 @_flag("allow-anonymous", bool, False, "Listen beyond loopback without a token.")
 @_flag("tls-cert", _FILE, None, "The server's certificate chain, as PEM.")
 @_flag("tls-key", _FILE, None, "The key of that certificate, as PEM.")
 @_flag("tls-client-ca", _FILE, None, "Demand a client certificate signed by one of these.")
-@_flag("metrics", str, None, "HOST:PORT on which to serve Prometheus metrics.")
+@_flag("metrics", str, None, "HOST:PORT for Prometheus metrics, /healthz and /readyz.")
 @_flag("log-level", click.Choice(["info", "warning", "error"]), "info", "The least to log.")
 @click.option("--stop-with-stdin", is_flag=True, help="Stop when standard input closes.")
-@click.option("--check", is_flag=True, help="Exit 0 if the server at --listen is healthy.")
-def main(check: bool, log_level: str, token_file: Path | None, **flags: Any) -> None:
+@click.option("--check", is_flag=True, help="Exit 0 if the server at --listen is ready.")
+def main(check: bool, log_level: str, **flags: Any) -> None:
     """Run a solver server."""
     if check:
         _check_health(flags["listen"], flags["tls_cert"])
         return
-    tokens = token_file.read_text().split() if token_file else []
-    if token_file and not tokens:
-        raise click.UsageError(f"{token_file} holds no token.")
-    tokens += filter(None, [os.environ.get("LSQFRONT_TOKEN")])
     flags["workers"] = flags["workers"] or (1 if flags["scheduler"] else min(_CORES, 8))
     sharing = 1 if flags["scheduler"] else flags["workers"]
     flags["memory_mb"] = flags["memory_mb"] or int(JOB_MEMORY_SHARE * _MEMORY_MB / sharing)
     try:
-        settings = Settings(tokens=tuple(tokens), **flags)
+        settings = Settings(**flags)
+        access = Access.read(settings)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    _configure_logs(log_level)
     reuse_freed_memory()
+    sys.setswitchinterval(0.0005)  # A small call waits out this interval often if a thread is busy.
     try:
-        uvloop.run(serve(settings))
+        with json_log(log_level):
+            uvloop.run(serve(settings, access))
     except StartError as error:
         raise click.ClickException(str(error)) from None
-
-
-def _configure_logs(level: str) -> None:
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("iso"),
-            structlog.processors.JSONRenderer(),
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
-        cache_logger_on_first_use=True,
-    )
 
 
 def _check_health(listen: str, certificate: Path | None) -> None:
@@ -109,4 +96,4 @@ def _check_health(listen: str, certificate: Path | None) -> None:
     except grpc.RpcError as error:
         raise click.ClickException(f"No answer from {address}: {error.details()}") from None
     if answer.status != health_pb2.HealthCheckResponse.SERVING:
-        raise click.ClickException(f"The server at {address} is stopping.")
+        raise click.ClickException(f"The server at {address} is stopping, or has no worker.")

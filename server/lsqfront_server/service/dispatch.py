@@ -1,12 +1,9 @@
-"""Carries an order through the queue and the executor, over as many attempts as it takes.
-
-A sweep gives up its worker when another job is waiting and either its reader has stalled or its
-time is up. It then queues again for the points that are left, just as it does after a crash.
-"""
+"""Carries an order through the queue and the executor, over as many attempts as it takes."""
 
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 
@@ -15,66 +12,67 @@ import structlog
 
 from lsqfront.errors import ProblemError
 from lsqfront_server.service import metrics, shares
-from lsqfront_server.service.errors import CallError
+from lsqfront_server.service.errors import CallError, LimitError
 from lsqfront_server.service.executor import Executor
-from lsqfront_server.service.jobs import Frame, Job, Kind, WorkerLostError
+from lsqfront_server.service.jobs import OUT_OF_TIME, Frame, Job, Kind, WorkerLostError, with_id
 from lsqfront_server.service.order import Order
-from lsqfront_server.service.outbox import Outbox
-from lsqfront_server.service.relay import Run
-from lsqfront_server.service.seat import Worker
+from lsqfront_server.service.registry import Record, Registry
+from lsqfront_server.service.relay import Attempt, Run
+from lsqfront_server.service.supervisor import Supervisor
 from lsqfront_server.service.turns import Turns
+from lsqfront_server.service.unanswered import limit_frames
 
-TURN_SECONDS = {True: 0.1, False: 10.0}
-"""How long a sweep keeps a slot that is wanted: the express one, and any other."""
-WATCH_SECONDS = 0.1
+WATCH_SECONDS = 0.015
+"""Well under the time that a small job may take."""
 
 log = structlog.get_logger()
 
 
 class Dispatcher:
-    def __init__(self, executor: Executor, turns: Turns) -> None:
-        self._executor, self._turns = executor, turns
-        self._working: set[asyncio.Task[None]] = set()
-        self._alarms: dict[Run, asyncio.TimerHandle] = {}
+    def __init__(self, executor: Executor, turns: Turns, max_seconds: float) -> None:
+        self.registry = Registry()
+        self._executor, self._turns, self._max_seconds = executor, turns, max_seconds
+        self._supervisor = Supervisor(turns, max_seconds)
+        self._attempts: dict[Run, Attempt] = {}
+        self._alarm: asyncio.TimerHandle | None = None
 
     async def serve(self, order: Order, write: Callable[[bytes], Awaitable[None]]) -> None:
         """Writes the order's responses. Cancelling this frees the worker."""
-        with self._turns.admitted(order.lane):
-            outbox = Outbox()
-            work = asyncio.create_task(self._work(order, outbox))
-            self._working.add(work)  # It may outlive the call, while its worker stops.
-            work.add_done_callback(self._forget)
-            try:
-                while (message := await outbox.take()) is not None:
-                    await write(message)
-                await work
-            finally:
-                work.cancel()
+        with self._turns.admitted(order.lane), self.registry.started(order, self._work) as record:
+            self._set_alarm()
+            while (message := await order.outbox.take()) is not None:
+                await write(message)
+            if record.error is not None:
+                raise record.error
 
-    def _forget(self, work: asyncio.Task[None]) -> None:
-        self._working.discard(work)
-        if not work.cancelled():
-            work.exception()  # Marks it as seen, in case the client has left.
-
-    async def _work(self, order: Order, outbox: Outbox) -> None:
+    async def _work(self, record: Record) -> None:
+        order = record.order
         try:
-            jobs = self._jobs(order)
-            if len(jobs) == 1:
-                await self._complete(Run(order, order.job, outbox))
-                return
-            is_multistart = order.job.method == "Solve"
-            answers: list[list[Frame]] = [[] for _ in jobs]
-            try:
-                async with asyncio.TaskGroup() as group:
-                    for job, kept in zip(jobs, answers, strict=True):
-                        run = Run(order, job, outbox, kept if is_multistart else None)
-                        group.create_task(self._complete(run))
-            except ExceptionGroup as failures:
-                raise failures.exceptions[0] from None
-            if is_multistart:
-                await outbox.put(*await asyncio.to_thread(shares.merged, order, answers))
-        finally:
-            outbox.close()
+            await self._complete_all(record)
+        except LimitError as limit:
+            log.warning("job reached a limit", job=order.job.id, reason=str(limit))
+            for frame in limit_frames(order, with_id(str(limit), order.job.id)):
+                await order.outbox.put(frame)
+                await asyncio.sleep(0)  # There may be thousands, and other calls are waiting.
+
+    async def _complete_all(self, record: Record) -> None:
+        order = record.order
+        jobs = self._jobs(order)
+        is_multistart = len(jobs) > 1 and order.job.method == "Solve"
+        answers: list[list[Frame]] = [[] for _ in jobs]
+        for job, kept in zip(jobs, answers, strict=True):
+            record.runs.append(Run(order, job, kept if is_multistart else None))
+        if len(jobs) == 1:
+            await self._complete(record.runs[0])
+            return
+        try:
+            async with asyncio.TaskGroup() as group:
+                for run in record.runs:
+                    group.create_task(self._complete(run))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        if is_multistart:
+            await order.outbox.put(*await asyncio.to_thread(shares.merged, order, answers))
 
     def _jobs(self, order: Order) -> list[Job]:
         if order.can_take_turns and self._executor.splits_sweeps:
@@ -90,35 +88,40 @@ class Dispatcher:
                     run.note_crash()
                 else:
                     if outcome.kind is not Kind.STOPPED:
-                        return _require_done(outcome)
+                        return _require_done(outcome, run.order)
+                    if run.worked > self._supervisor.last_second:
+                        raise LimitError(OUT_OF_TIME)
                     metrics.PAUSES.inc()
                 await run.caught_up()
 
     async def _attempt(self, run: Run) -> Frame:
-        async with (
-            self._turns.turn(run.order.lane) as express,
-            self._executor.run(run.remainder(), run.order.arrays, express) as worker,
-        ):
-            self._watch(run, worker, express)
+        async with self._turns.turn(run.lane, run.lost) as express:
+            job = run.remainder(self._max_seconds)
             try:
-                return await run.relay(worker)
+                async with self._executor.run(job, run.order.arrays, express) as worker:
+                    self._attempts[run] = Attempt(run, worker, express)
+                    return await run.relay(self._attempts[run])
             finally:
-                self._alarms.pop(run).cancel()
+                if (attempt := self._attempts.pop(run, None)) and express:
+                    self._turns.charge_express(run.lane.tenant, time.monotonic() - attempt.began)
 
-    def _watch(self, run: Run, worker: Worker, express: bool) -> None:
-        """Looks from time to time whether to pause the run. A timer costs less than a task."""
-        is_wanted = run in self._alarms and self._turns.wanted(express)
-        if is_wanted and run.should_yield(TURN_SECONDS[express]):
-            run.pause(worker)
-        else:
-            later = asyncio.get_running_loop().call_later
-            self._alarms[run] = later(WATCH_SECONDS, self._watch, run, worker, express)
+    def _set_alarm(self) -> None:
+        if self._alarm is None and self.registry:
+            self._alarm = asyncio.get_running_loop().call_later(WATCH_SECONDS, self._watch)
+
+    def _watch(self) -> None:
+        self._alarm = None
+        self._set_alarm()
+        self._supervisor.look(self._attempts.values())
+        self.registry.bound_unread_answers()
 
 
-def _require_done(outcome: Frame) -> None:
+def _require_done(outcome: Frame, order: Order) -> None:
     text = outcome.body.decode()
     if outcome.kind is Kind.REFUSED:
         raise ProblemError(text)
+    if outcome.kind is Kind.LIMIT:
+        raise LimitError(text)
     if outcome.kind is Kind.FAILED:
-        log.error("job failed", traceback=text)
+        log.error("job failed", job=order.job.id, traceback=text)
         raise CallError(grpc.StatusCode.INTERNAL, f"The job failed: {text.splitlines()[-1]}")

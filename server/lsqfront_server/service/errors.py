@@ -1,7 +1,9 @@
 """Failures that a client hears as a gRPC status. Bad input is a `ProblemError`."""
 
 import grpc
+from google.protobuf.message import DecodeError
 
+from lsqfront.errors import ProblemError
 from lsqfront.remote.endpoint import RETRY_HINT
 
 
@@ -17,6 +19,22 @@ def busy(message: str, seconds: float) -> CallError:
     """Tells the client to come back after so many seconds."""
     hint = (RETRY_HINT, str(round(1000 * seconds)))
     return CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, (hint,))
+
+
+def missing_array(handle: str) -> CallError:
+    message = f"The array {handle[:64]!r} is not here; upload it and call again."
+    return CallError(grpc.StatusCode.NOT_FOUND, message)
+
+
+def code_of(error: BaseException) -> grpc.StatusCode:
+    if isinstance(error, CallError):
+        return error.code
+    is_bad_input = isinstance(error, ProblemError | DecodeError)
+    return grpc.StatusCode.INVALID_ARGUMENT if is_bad_input else grpc.StatusCode.INTERNAL
+
+
+class LimitError(Exception):
+    """A job ran out of time or memory, and its worker cannot say so in a solution."""
 
 
 class StartError(Exception):

@@ -20,6 +20,10 @@ class Executor(Protocol):
     splits_sweeps: bool
     """Whether a sweep gains from several workers."""
 
+    @property
+    def has_worker(self) -> bool:
+        """Whether any worker but the express one is alive."""
+
     async def start(self, resized: Callable[[int], None]) -> None:
         """Returns when jobs can run. Calls `resized` whenever `slots` changes."""
 

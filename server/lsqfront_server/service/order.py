@@ -1,20 +1,23 @@
-"""A request that has been parsed and has passed the limits."""
+"""A request that has been parsed and has passed the limits, and how far it has come."""
 
 from __future__ import annotations
 
 import hashlib
 import math
 import secrets
-from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
+from lsqfront.requests import require_few_points
 from lsqfront.wire.fields import fields, nested
+from lsqfront_server.service import survey
+from lsqfront_server.service.caller import Caller
 from lsqfront_server.service.jobs import Job
-from lsqfront_server.service.survey import Survey
+from lsqfront_server.service.outbox import Outbox
 from lsqfront_server.service.turns import Lane
+from lsqfront_server.service.uploads import Lease
 
 SMALL_SIZE = 1000
 SMALL_PARTS = 200
@@ -22,30 +25,37 @@ SMALL_BYTES = 1 << 20
 _PROBLEM_FIELDS = (1, 2)
 
 
-@dataclass
+@dataclass(eq=False)
 class Order:
     job: Job
     request: Any
     """The parsed message."""
+    caller: Caller
     lane: Lane
-    arrays: Mapping[str, Array]
-    """Its uploads, by handle."""
+    arrays: Lease
     replies: AsyncIterator[bytes] | None
     """The rest of an Exchange stream."""
+    unknowns: int
+    data_bytes: int
+    points: int | None
+    outbox: Outbox = field(default_factory=Outbox)
     began: float = math.inf
     """When any part of it first had a worker, on the clock of `time.monotonic`."""
+    delivered: list[tuple[float, ...]] = field(default_factory=list)
+    """The swept weights of each point of a sweep that has reached the outbox."""
+    report: bytes = b""
+    """The latest response that holds a Progress."""
 
     @classmethod
     def of(
         cls,
         request: Any,
         serialized: bytes | memoryview,
-        survey: Survey,
-        arrays: Mapping[str, Array],
-        caller: tuple[str, str],
+        found: survey.Survey,
+        arrays: Lease,
+        caller: Caller,
         replies: AsyncIterator[bytes] | None,
     ) -> Order:
-        """`caller` is the tenant and the connection."""
         kind = request.WhichOneof("problem_kind")
         if kind is None:
             raise ProblemError("The request needs a problem or a nonlinear_problem.")
@@ -55,18 +65,23 @@ class Order:
         if has_callback and replies is None:
             raise ProblemError("A residual that is a function needs the Exchange call.")
         method = type(request).__name__.removesuffix("Request")
-        key = hashlib.sha256(f"{caller[0]} {kind} ".encode())
+        key = hashlib.sha256(f"{caller.tenant} {kind} ".encode())
         key.update(nested(serialized, request.DESCRIPTOR.fields_by_name[kind].number))
+        unknowns = min(survey.unknowns(request, arrays), survey.BEYOND_ANY_LIMIT)
+        data_bytes = len(serialized) + sum(array.nbytes for array in arrays.values())
         small = (
-            survey.largest_size <= SMALL_SIZE
-            and survey.parts <= SMALL_PARTS
-            and len(serialized) + sum(array.nbytes for array in arrays.values()) <= SMALL_BYTES
+            max(found.largest_size, unknowns) <= SMALL_SIZE
+            and found.parts <= SMALL_PARTS
+            and data_bytes <= SMALL_BYTES
             and request.options.starts <= 1
             and not has_callback
             and (kind == "problem" or method == "Solve")
         )
         job = Job(secrets.token_hex(4), method, key.hexdigest(), serialized, small)
-        return cls(job, request, Lane(*caller, small), arrays, replies)
+        lane = Lane(caller.tenant, caller.context.peer(), small)
+        points = survey.points(request, arrays)
+        require_few_points(points or 0)
+        return cls(job, request, caller, lane, arrays, replies, unknowns, data_bytes, points)
 
     @property
     def can_take_turns(self) -> bool:

@@ -32,6 +32,10 @@ class Outbox:
     def full(self) -> bool:
         return self._bytes > ROOM_BYTES
 
+    @property
+    def nbytes(self) -> int:
+        return self._bytes
+
     def stalled_for(self) -> float:
         """For how many seconds the reader has held up the writer."""
         return time.monotonic() - self._last_taken if self.full else 0.0
@@ -57,6 +61,11 @@ class Outbox:
     def close(self) -> None:
         self._closed = True
         self._filled.set()
+
+    def discard(self) -> None:
+        """Drops what is unsent."""
+        self._frames.clear()
+        self._bytes = 0
 
     async def take(self) -> bytes | None:
         """The next message, a heartbeat after a long silence, or None at the end."""

@@ -16,6 +16,7 @@ from functools import partial
 import structlog
 
 from lsqfront.arrays import Array
+from lsqfront_server.service.access import TOKEN_VARIABLES
 from lsqfront_server.service.frames import FrameSocket
 from lsqfront_server.service.jobs import Job
 from lsqfront_server.service.limits import Limits
@@ -34,7 +35,8 @@ async def worker_process(
 ) -> AsyncIterator[FrameSocket]:
     """Starts a worker, and kills it at the end of the block."""
     environment = _QUIET_THREADS | {"NUMBA_NUM_THREADS": str(threads)} | dict(os.environ)
-    environment.pop("LSQFRONT_TOKEN", None)
+    for secret in TOKEN_VARIABLES:
+        environment.pop(secret, None)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         for end in (ours, theirs):
@@ -69,6 +71,10 @@ class ProcessPool:
         self.slots = workers
         self._threads, self._limits, self._warm_up_seconds = threads, limits, warm_up_seconds
         self._seats: list[Seat] = []  # The first is the express one.
+
+    @property
+    def has_worker(self) -> bool:
+        return any(seat.filled for seat in self._seats[1:])
 
     async def start(self, resized: Callable[[int], None]) -> None:
         # Small problems load no kernels.

@@ -12,106 +12,141 @@ import structlog
 
 from lsqfront.errors import ProblemError
 from lsqfront.v1 import service_pb2 as pb
-from lsqfront.wire.chunks import is_chunk
+from lsqfront.wire.chunks import is_chunk, parse_known_chunk
 from lsqfront_server.service import metrics
 from lsqfront_server.service.errors import CallError
 from lsqfront_server.service.jobs import FINAL, Frame, Job, Kind, WorkerLostError
 from lsqfront_server.service.order import Order
-from lsqfront_server.service.outbox import Outbox
 from lsqfront_server.service.seat import Worker
+from lsqfront_server.service.survey import Survey
 
 ATTEMPTS = 3
 """How many workers in a row may die on one solution."""
-STALL_SECONDS = 0.5
 EVALUATION_SECONDS = 3600.0
 """The longest that a worker waits for a client's function."""
+_EVALUATION_PARTS = 16
 
 log = structlog.get_logger()
+
+
+class Attempt:
+    """One stay of a job on a worker."""
+
+    def __init__(self, run: Run, worker: Worker, express: bool) -> None:
+        self.run, self.worker, self.express = run, worker, express
+        self.began = self.last_solved = time.monotonic()
+        self.first_solved = math.inf
+        self.asked = math.inf
+        """Since when the first question after a point has been open."""
+        self.stopping: Kind | None = None
+        """PAUSE or CANCEL, once the worker has been told."""
+        self.woken = asyncio.Event()
+        self._pending: list[asyncio.Task[None] | asyncio.TimerHandle] = []
+
+    def pause(self) -> None:
+        """Ends the attempt after the point in hand, whether or not the client is reading."""
+        if self.stopping is None:
+            self._tell(Kind.PAUSE)
+
+    def interrupt(self, patience: float) -> None:
+        """Ends it now. A worker that has not stopped after so many seconds is killed."""
+        if self.stopping is not Kind.CANCEL:
+            self._tell(Kind.CANCEL)
+            self._pending.append(
+                asyncio.get_running_loop().call_later(patience, self.worker.link.close)
+            )
+
+    def close(self) -> None:
+        self.stopping = Kind.CANCEL
+        for pending in self._pending:
+            pending.cancel()
+
+    def _tell(self, kind: Kind) -> None:
+        async def tell() -> None:
+            await self.worker.send(Frame(kind))
+            self.run.order.outbox.lift_bound(self.run)
+
+        self.stopping = kind
+        self._pending.append(asyncio.create_task(tell()))
+        self.woken.set()
 
 
 class Run:
     """What outlasts the attempts at one job. A share's answer goes to `kept`, not the client."""
 
-    def __init__(
-        self, order: Order, job: Job, outbox: Outbox, kept: list[Frame] | None = None
-    ) -> None:
-        self.order = order
-        self._job, self._outbox, self._kept = job, outbox, kept
+    def __init__(self, order: Order, job: Job, kept: list[Frame] | None = None) -> None:
+        self.order, self.lane = order, order.lane
+        self.attempt: Attempt | None = None
+        self.is_paused = False
+        """It has no worker, and wants none until its client catches up."""
+        self.lost = 0.0
+        """The most seconds of work that one preemption has cost it."""
+        self._job, self._outbox, self._kept = job, order.outbox, kept
         self._delivered: list[tuple[float, ...]] = []
         self._crashes = 0
-        self._worker: Worker | None = None
-        self._began = self._first_solved = self._asked = math.inf
-        self._pausing: asyncio.Task[None] | None = None
+        self._worked = 0.0
         self._answering: asyncio.Task[None] | None = None
-        self._woken = asyncio.Event()
 
-    def remainder(self) -> Job:
-        spent = max(time.monotonic() - self.order.began, 0.0)
-        return replace(self._job, delivered=tuple(self._delivered), spent=spent)
+    @property
+    def worked(self) -> float:
+        """The seconds for which it has held a worker."""
+        return self._worked + (time.monotonic() - self.attempt.began if self.attempt else 0.0)
 
-    async def relay(self, worker: Worker) -> Frame:
+    def remainder(self, max_seconds: float) -> Job:
+        return replace(
+            self._job,
+            small=self.lane.small,
+            delivered=tuple(self._delivered),
+            spent=max(time.monotonic() - self.order.began, 0.0),
+            seconds_left=max(max_seconds - self.worked, 1e-9),
+        )
+
+    async def relay(self, attempt: Attempt) -> Frame:
         """Passes on one attempt's frames, and returns its final one."""
-        self._worker, self._began, self._first_solved = worker, time.monotonic(), math.inf
-        self.order.began = min(self.order.began, self._began)
+        self.attempt, worker = attempt, attempt.worker
+        self.order.began = min(self.order.began, attempt.began)
         self._outbox.stage = "working"
         between_points = False
         chunks: list[Frame] = []
         try:
             while (frame := await worker.receive()).kind not in FINAL:
+                self.order.arrays.is_fetched = True
                 if frame.kind is Kind.SOLUTION:
-                    self._note_solution(frame)
+                    self._note_solution(frame, attempt)
                     between_points = True
-                if frame.kind is Kind.PROGRESS and not self.order.request.delivery.progress:
-                    continue
-                if frame.kind is Kind.CHUNK and self._job.part is not None:
+                if frame.kind is Kind.PROGRESS:
+                    self.order.report = frame.body
+                    if self.order.request.delivery.progress:
+                        await self._outbox.put(frame, writer=self)
+                elif frame.kind is Kind.CHUNK and self._job.part is not None:
                     chunks.append(frame)  # Ranges share the outbox, so each point goes in whole.
-                elif self._kept is None or frame.kind is Kind.PROGRESS:
+                elif self._kept is None:
                     await self._outbox.put(*chunks, frame, writer=self)
                     chunks.clear()
                 else:
                     self._kept.append(frame)
                 if frame.kind is Kind.QUESTION:
-                    if not between_points:
-                        await self._relay_answer()
-                    elif not await self._answered_before_pause():
+                    if not await self._answered_in_time(attempt, between_points):
                         return Frame(Kind.STOPPED)
                     between_points = False
         except WorkerLostError:
-            if self._job.method == "Sweep" or not between_points:
+            if between_points and self._job.method != "Sweep":
+                return Frame(Kind.DONE)
+            if attempt.stopping is not Kind.CANCEL:
                 raise
-            return Frame(Kind.DONE)
+            return Frame(Kind.STOPPED)
         finally:
-            self._worker = None
-            if self._pausing is not None:
-                self._pausing.cancel()
-                self._pausing = None
+            self._worked, self.attempt = self.worked, None
+            attempt.close()
         return frame
-
-    def should_yield(self, turn_seconds: float) -> bool:
-        """Whether the client has stalled, or the job has had its turn."""
-        now = time.monotonic()
-        if max(self._outbox.stalled_for(), now - self._asked) > STALL_SECONDS:
-            return True
-        # A resumed sweep repeats the work before its first point, so a turn must outweigh that.
-        turn_seconds = max(turn_seconds, self._first_solved - self._began)
-        return self.order.can_take_turns and now - self._first_solved > turn_seconds
-
-    def pause(self, worker: Worker) -> None:
-        """Ends the attempt after the point in hand, whether or not the client is reading."""
-
-        async def ask() -> None:
-            await worker.send(Frame(Kind.PAUSE))
-            self._outbox.lift_bound(self)
-
-        self._pausing = asyncio.create_task(ask())
-        self._woken.set()
 
     async def caught_up(self) -> None:
         """Returns when the client is ready for another attempt."""
-        self._outbox.stage = "queued"
+        self._outbox.stage, self.is_paused = "queued", True
         await self._outbox.restore_bound(self)
         if self._answering is not None:
             await self._answering
+        self.is_paused = False
 
     def close(self) -> None:
         if self._answering is not None:
@@ -120,31 +155,34 @@ class Run:
     def note_crash(self) -> None:
         metrics.RETRIES.inc()
         self._crashes += 1
-        log.warning("worker died during a job", method=self._job.method, attempt=self._crashes)
+        log.warning("worker died during a job", job=self._job.id, attempt=self._crashes)
         if self._crashes >= ATTEMPTS:
             raise CallError(
                 grpc.StatusCode.INTERNAL,
-                f"The job's worker died {ATTEMPTS} times. If it ran out of memory, lower the "
-                "server's --memory-mb so that the planner picks a leaner method.",
+                f"The job's worker died {ATTEMPTS} times. If the machine ran out of memory, lower "
+                "the server's --memory-mb or --workers.",
             )
 
-    def _note_solution(self, frame: Frame) -> None:
+    def _note_solution(self, frame: Frame, attempt: Attempt) -> None:
         metrics.SOLUTIONS.inc()
         self._crashes = 0
-        self._first_solved = min(self._first_solved, time.monotonic())
+        attempt.last_solved = time.monotonic()
+        attempt.first_solved = min(attempt.first_solved, attempt.last_solved)
         if self._job.method == "Sweep":
-            solution = pb.SweepResponse.FromString(frame.body).solution
-            self._delivered.append(self.order.point(solution))
+            point = self.order.point(pb.SweepResponse.FromString(frame.body).solution)
+            self._delivered.append(point)
+            self.order.delivered.append(point)
 
-    async def _answered_before_pause(self) -> bool:
+    async def _answered_in_time(self, attempt: Attempt, between_points: bool) -> bool:
         """A client that is busy with the last point of a sweep answers no question meanwhile."""
         self._answering = answering = asyncio.create_task(self._relay_answer())
-        answering.add_done_callback(lambda _: self._woken.set())
-        self._asked = time.monotonic()
-        while not answering.done() and self._pausing is None:
-            self._woken.clear()
-            await self._woken.wait()
-        self._asked = math.inf
+        answering.add_done_callback(lambda _: attempt.woken.set())
+        attempt.asked = time.monotonic() if between_points else math.inf
+        stops = (Kind.CANCEL, Kind.PAUSE) if between_points else (Kind.CANCEL,)
+        while not answering.done() and attempt.stopping not in stops:
+            attempt.woken.clear()
+            await attempt.woken.wait()
+        attempt.asked = math.inf
         if answering.done():
             answering.result()
         return answering.done()
@@ -155,10 +193,18 @@ class Run:
         try:
             async with asyncio.timeout(EVALUATION_SECONDS):
                 async for reply in self.order.replies:
-                    if self._worker is not None:
-                        await self._worker.send(Frame(Kind.REPLY, reply))
+                    _require_known(reply)
+                    if self.attempt is not None:
+                        await self.attempt.worker.send(Frame(Kind.REPLY, reply))
                     if not is_chunk(reply):
                         return
         except TimeoutError:
             raise ProblemError(f"An evaluation took over {EVALUATION_SECONDS:.0f} s.") from None
         raise ProblemError("The client closed its stream without answering an Evaluate.")
+
+
+def _require_known(reply: bytes) -> None:
+    if is_chunk(reply):
+        parse_known_chunk(reply, "ExchangeRequest")
+    else:
+        Survey(_EVALUATION_PARTS).visit(pb.ExchangeRequest.FromString(reply))

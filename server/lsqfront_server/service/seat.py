@@ -47,7 +47,7 @@ class Worker:
     def __init__(self, link: Line) -> None:
         self.link = link
         self.problems: LRUCache[str, bool] = LRUCache(PROBLEMS_KEPT)
-        self._arrays: Mapping[str, Array] = {}
+        self._arrays: Mapping[str, Array] | None = None
         self._running = False
 
     def begin(self, job: Job, arrays: Mapping[str, Array], threads: int) -> None:
@@ -60,20 +60,21 @@ class Worker:
 
     async def receive(self) -> Frame:
         while (frame := await self.link.receive()).kind is Kind.FETCH:
-            if (array := self._arrays.get(frame.body.decode())) is not None:
+            if self._arrays is not None:
+                array = self._arrays[frame.body.decode()]
                 self.link.send(Kind.ARRAY, raw_bytes(array))
                 metrics.FETCHED_BYTES.inc(array.nbytes)
         self._running = frame.kind not in FINAL
         return frame
 
     async def send(self, frame: Frame) -> None:
-        """Passes on a REPLY or a PAUSE."""
+        """Passes on a REPLY, a PAUSE or a CANCEL."""
         self.link.send(frame.kind, frame.body)
         await self.link.drain()
 
     async def end(self) -> None:
         """Leaves the worker idle or dead."""
-        self._arrays = {}
+        self._arrays = None
         if not self._running:
             return
         self.link.send(Kind.CANCEL)

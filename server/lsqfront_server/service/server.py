@@ -13,14 +13,13 @@ from contextlib import suppress
 from typing import Any
 
 import grpc
-import prometheus_client
 import structlog
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from lsqfront.launch import READY
-from lsqfront.remote.endpoint import SERVICE, is_loopback
-from lsqfront_server.service.access import Gate
+from lsqfront.remote.endpoint import PING_OPTIONS, SERVICE, is_loopback
+from lsqfront_server.service.access import Access, Gate
 from lsqfront_server.service.calls import SolverService
 from lsqfront_server.service.dispatch import Dispatcher
 from lsqfront_server.service.errors import StartError
@@ -28,6 +27,7 @@ from lsqfront_server.service.executor import Executor
 from lsqfront_server.service.jobs import WorkerLostError
 from lsqfront_server.service.limits import MAX_MESSAGE_BYTES
 from lsqfront_server.service.pool import ProcessPool
+from lsqfront_server.service.probes import Probes
 from lsqfront_server.service.settings import Settings
 from lsqfront_server.service.turns import Turns
 from lsqfront_server.service.uploads import Uploads
@@ -37,45 +37,54 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.keepalive_permit_without_calls", 1),
-    # The server's own pings find a client whose machine has gone silent.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 30_000),
-    ("grpc.http2.max_pings_without_data", 0),
+    *PING_OPTIONS,
 ]
 
 log = structlog.get_logger()
 
 
-async def serve(settings: Settings) -> None:
-    executor = _executor(settings)
-    server = grpc.aio.server(options=_OPTIONS)
-    checks = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME], server)
-    address = _bind(server, settings)
+async def serve(settings: Settings, access: Access) -> None:
+    executor, gate = _executor(settings), Gate(access)
     asked, hurried = _stop_requests(settings)
+    _reload_on_hangup(settings, gate)
+    has_started = False
+
+    def obstacle() -> str:
+        if asked.is_set() or not has_started:
+            return "stopping" if asked.is_set() else "starting"
+        return "" if executor.has_worker else "no worker"
+
+    server, probes = grpc.aio.server(options=_OPTIONS), Probes(obstacle)
+    health_pb2_grpc.add_HealthServicer_to_server(probes.service, server)
+    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME], server)
+    address = _bind(server, settings, gate)
+    if settings.metrics:
+        probes.serve_http(settings.metrics)
+    following = asyncio.create_task(probes.follow())
     try:
         turns = Turns(executor.slots, settings.queue)
         await _unless(asked, executor.start(turns.resize))
         if asked.is_set():
             return
-        dispatcher = Dispatcher(executor, turns)
+        dispatcher = Dispatcher(executor, turns, settings.max_job_seconds)
         uploads = Uploads(settings.max_upload_mb << 20, settings.upload_cache_mb << 20)
-        service = SolverService(dispatcher, uploads, Gate(settings.tokens), settings.limits)
+        service = SolverService(dispatcher, uploads, gate, settings.limits)
         server.add_generic_rpc_handlers([service.handler()])
-        await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         await server.start()
+        has_started = True
+        await probes.update()
         gc.freeze()  # Collections need not walk the imported modules while calls wait.
         print(f"{READY}{address}", flush=True)
         await asked.wait()
         log.info("draining", seconds=settings.drain)
-        await checks.enter_graceful_shutdown()
+        await probes.update()
         await _unless(hurried, server.stop(settings.drain))
     except WorkerLostError:
         raise StartError("A worker could not start; its messages are above.") from None
     finally:
         await server.stop(0)
         await executor.close()
+        following.cancel()
 
 
 def _executor(settings: Settings) -> Executor:
@@ -88,26 +97,32 @@ def _executor(settings: Settings) -> Executor:
     return Cluster(settings.scheduler, settings.workers, settings.limits, settings.warm_up)
 
 
-def _bind(server: grpc.aio.Server, settings: Settings) -> str:
-    credentials = settings.credentials()
+def _bind(server: grpc.aio.Server, settings: Settings, gate: Gate) -> str:
     try:
-        if credentials is None:
+        if gate.certificates is None:
             port = server.add_insecure_port(settings.listen)
         else:
+            credentials = grpc.dynamic_ssl_server_credentials(
+                gate.certificates, lambda: gate.certificates, settings.tls_client_ca is not None
+            )
             port = server.add_secure_port(settings.listen, credentials)
     except RuntimeError:
-        causes = "the port is free" + (" and the TLS files are a PEM pair" if credentials else "")
-        raise StartError(f"Cannot listen on {settings.listen}; check that {causes}.") from None
-    if credentials is None and not is_loopback(settings.listen):
+        raise StartError(f"Cannot listen on {settings.listen}; check that it is free.") from None
+    if gate.certificates is None and not is_loopback(settings.listen):
         log.warning("traffic is not encrypted; see --tls-cert")
-    if settings.metrics:
-        host, _, number = settings.metrics.rpartition(":")
-        try:
-            endpoint, _ = prometheus_client.start_http_server(int(number), host.strip("[]"))
-        except OSError as error:
-            raise StartError(f"Cannot serve metrics on {settings.metrics}: {error}.") from None
-        log.info("metrics ready", address=f"{host}:{endpoint.server_port}")
     return f"{settings.listen.rpartition(':')[0]}:{port}"
+
+
+def _reload_on_hangup(settings: Settings, gate: Gate) -> None:
+    def reload() -> None:
+        try:
+            names = gate.update(Access.read(settings))
+        except ValueError as error:
+            log.error("access not reloaded; the former settings hold", reason=str(error))
+        else:
+            log.info("access reloaded", tokens=names)
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
 
 
 def _stop_requests(settings: Settings) -> tuple[asyncio.Event, asyncio.Event]:

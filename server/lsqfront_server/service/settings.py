@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-import grpc
-
-from lsqfront.remote.endpoint import checked_token, is_loopback
 from lsqfront_server.service.limits import Limits
 
 
@@ -21,13 +18,15 @@ class Settings:
     threads: int
     queue: int
     max_unknowns: int
+    max_job_seconds: float
     max_upload_mb: int
     upload_cache_mb: int
     memory_mb: int
     cache_mb: int
     warm_up: float
     drain: float
-    tokens: tuple[str, ...] = field(repr=False)
+    token_file: Path | None
+    operator_token_file: Path | None
     allow_anonymous: bool
     tls_cert: Path | None
     tls_key: Path | None
@@ -36,27 +35,15 @@ class Settings:
     stop_with_stdin: bool
 
     def __post_init__(self) -> None:
-        for address in filter(None, (self.listen, self.metrics)):
+        for address in (self.listen, *filter(None, [self.metrics])):
             host, _, port = address.rpartition(":")
             if not host or not port.isdecimal() or int(port) > 65535:
                 raise ValueError(f"{address!r} is not HOST:PORT, such as 127.0.0.1:50051.")
-            if not (is_loopback(address) or self.tokens or self.allow_anonymous):
-                raise ValueError(
-                    f"Other machines can reach {address}. Set LSQFRONT_TOKEN or --token-file, "
-                    "or pass --allow-anonymous to let anybody in."
-                )
-        for token in self.tokens:
-            checked_token(token)
+        if not self.max_job_seconds > 0:
+            raise ValueError("--max-job-seconds must be a positive number.")
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
             raise ValueError("TLS needs both --tls-cert and --tls-key.")
 
     @property
     def limits(self) -> Limits:
         return Limits(self.max_unknowns, self.memory_mb << 20, self.cache_mb << 20)
-
-    def credentials(self) -> grpc.ServerCredentials | None:
-        if self.tls_cert is None or self.tls_key is None:
-            return None
-        clients = self.tls_client_ca.read_bytes() if self.tls_client_ca else None
-        pair = self.tls_key.read_bytes(), self.tls_cert.read_bytes()
-        return grpc.ssl_server_credentials([pair], clients, require_client_auth=bool(clients))

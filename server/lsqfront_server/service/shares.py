@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import math
 from dataclasses import replace
-from typing import Any
 
 from lsqfront.nonlinear import merge_starts
 from lsqfront.v1 import service_pb2 as pb
@@ -21,20 +19,10 @@ LEAST_RANGE = 16
 
 def of_sweep(order: Order, slots: int) -> list[Job]:
     """A job for each range of a linear sweep's given weights."""
-    axes = order.request.axes
-    if order.job.small or not all(axis.HasField("weights") for axis in axes):
-        return [order.job]
-    points = math.prod(_entries(axis.weights, order) for axis in axes)
-    count = min(slots, points // LEAST_RANGE)
+    count = 1 if order.job.small else min(slots, (order.points or 0) // LEAST_RANGE)
     if count < 2:
         return [order.job]
     return [replace(order.job, part=(index, count)) for index in range(count)]
-
-
-def _entries(array: Any, order: Order) -> int:
-    """Judged without decoding, as doubles. Any count gives ranges that cover the sweep."""
-    upload = order.arrays.get(array.handle)
-    return len(array.values) or (len(array.data) if upload is None else upload.nbytes) // 8
 
 
 def of_multistart(order: Order, slots: int) -> list[Job]:
@@ -59,7 +47,9 @@ def merged(order: Order, answers: list[list[Frame]]) -> list[Frame]:
                 assembler.add(response.chunk)
             else:
                 solutions.append(decode(response.solution, loader(assembler.take())))
-    best = merge_starts(solutions, decode(order.request.nonlinear_problem, loader(order.arrays)))
+    best = merge_starts(
+        solutions, decode(order.request.nonlinear_problem, order.arrays.__getitem__)
+    )
     response, parcel = pb.SolveResponse(), Parcel()
     Encoder(parcel, not order.request.delivery.raw_bytes).write(response.solution, best)
     chunks = [Frame(Kind.CHUNK, chunk) for chunk in serialized_chunks(parcel.arrays)]

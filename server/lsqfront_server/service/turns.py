@@ -1,12 +1,15 @@
 """A bounded, fair queue for workers.
 
-Tokens take turns, and within a token so do connections. One express slot takes only small
-jobs, so they never wait behind large ones.
+A free slot goes to the token that holds fewest. Among equals, tokens take turns, and within a
+token so do connections. One express slot takes only small jobs, so they never wait behind large
+ones. Taking a slot back is the business of `supervisor`.
 """
 
 from __future__ import annotations
 
 import asyncio
+import math
+import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -17,6 +20,15 @@ from lsqfront_server.service.errors import busy
 
 RETRY_SECONDS = {True: 0.05, False: 0.25}
 """The hint for a small and for a large job that finds the queue full."""
+EXPRESS_SECONDS = 0.05
+"""A job that takes longer is not small."""
+OVERRUN_PENALTY = 100
+"""A token that delays others on the express slot is barred from it for this multiple of its
+overrun, so that overruns fill at most a hundredth of the time."""
+PENALTY_FORGIVEN_SECONDS = 20.0
+"""Lets pass the overruns of a job that only had to load a module."""
+LINGER_SECONDS = 1.0
+"""A token is still active this long after a job, since a program sends one after another."""
 
 
 class Lane(NamedTuple):
@@ -27,29 +39,44 @@ class Lane(NamedTuple):
     small: bool
 
 
+class Waiter(NamedTuple):
+    lane: Lane
+    since: float
+    lost: float
+    """The most seconds of work that this job has lost to a preemption."""
+    granted: asyncio.Future[bool]
+
+
 class Turns:
     """`length` bounds the waiting jobs of each token, small and large ones apart."""
 
     def __init__(self, slots: int, length: int) -> None:
         self._slots, self._length = slots, length
-        self._free = {False: slots, True: 1}  # By whether the slot is the express one.
+        self._held: Counter[str] = Counter()
+        self._is_express_held = False
         self._calls: Counter[tuple[str, bool]] = Counter()
-        self._waiting: dict[str, dict[Lane, deque[asyncio.Future[bool]]]] = {}
-        self._counts: Counter[bool] = Counter()
-        metrics.JOBS_WAITING.set_function(self._counts.total)
-        metrics.JOBS_RUNNING.set_function(lambda: self._slots + 1 - sum(self._free.values()))
+        self._waiting: dict[str, dict[Lane, deque[Waiter]]] = {}
+        self._count = 0
+        self._barred_until: dict[str, float] = {}
+        self._capped: dict[str, tuple[int, float]] = {}
+        # By kind of slot: when a token that is neither barred nor capped last left one.
+        self._last_left = {True: -math.inf, False: -math.inf}
+        metrics.JOBS_WAITING.set_function(lambda: self._count)
+        metrics.JOBS_RUNNING.set_function(
+            lambda: sum([*self._held.values(), self._is_express_held])
+        )
 
     @property
     def idle(self) -> int:
         """Free slots, without the express one."""
-        return max(self._free[False], 0)
+        return max(self._slots - self._held.total(), 0)
+
+    def held(self, tenant: str) -> int:
+        return self._held[tenant]
 
     def resize(self, slots: int) -> None:
-        """Slots that are taken away while in use leave a debt, which releases pay off first."""
-        added, self._slots = slots - self._slots, slots
-        self._free[False] += min(added, 0)
-        for _ in range(added):
-            self._release(False)
+        self._slots = slots
+        self.grant()
 
     @contextmanager
     def admitted(self, lane: Lane) -> Iterator[None]:
@@ -64,53 +91,114 @@ class Turns:
             self._calls[key] -= 1
 
     @asynccontextmanager
-    async def turn(self, lane: Lane) -> AsyncIterator[bool]:
+    async def turn(self, lane: Lane, lost: float = 0.0) -> AsyncIterator[bool]:
         """Holds a slot, and says whether it is the express one."""
-        express = lane.small and self._free[True] > 0
-        if self._free[express] > 0:
-            self._free[express] -= 1
-        else:
-            express = await self._wait(lane)
+        express = await self._wait(lane, lost)
         try:
             yield express
         finally:
-            self._release(express)
+            self._release(lane.tenant, express)
 
     def wanted(self, express: bool) -> bool:
         """Whether a waiting job has no hope but a slot of this kind."""
-        return self._counts[express] > 0
+        return any(self._lanes(tenant, express, only=True) for tenant in self._waiting)
 
-    async def _wait(self, lane: Lane) -> bool:
-        granted: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(lane.tenant, {}).setdefault(lane, deque()).append(granted)
-        self._counts[lane.small] += 1
+    def claims(self) -> dict[str, list[Waiter]]:
+        """For each token, the oldest of its jobs that need an ordinary slot and may have one."""
+        claims = {}
+        for tenant, queues in self._waiting.items():
+            waiters = [w for lane in self._lanes(tenant, False, only=True) for w in queues[lane]]
+            if waiters:
+                claims[tenant] = sorted(waiters, key=lambda waiter: waiter.since)[: self._slots]
+        return claims
+
+    def cap(self, tenant: str, slots: int, seconds: float) -> None:
+        """Keeps a preempted token from taking more, between two jobs of the one that needed it."""
+        self._capped[tenant] = slots, time.monotonic() + seconds
+        self._last_left[False] = time.monotonic()
+
+    def charge_express(self, tenant: str, seconds: float) -> None:
+        """Notes the time of a job on the express slot, as it ends."""
+        overrun = seconds - EXPRESS_SECONDS
+        if overrun > 0 and any(self._lanes(t, True) for t in self._waiting if t != tenant):
+            forgiven = time.monotonic() - PENALTY_FORGIVEN_SECONDS
+            since = max(self._barred_until.get(tenant, forgiven), forgiven)
+            self._barred_until[tenant] = since + OVERRUN_PENALTY * overrun
+
+    def grant(self) -> None:
+        """Gives out the free slots. Call it as time passes too, since bars and caps expire."""
+        while self._count and not self._is_express_held and self._grant_one(express=True):
+            pass
+        while self._count and self.idle and self._grant_one(express=False):
+            pass
+
+    async def _wait(self, lane: Lane, lost: float) -> bool:
+        waiter = Waiter(lane, time.monotonic(), lost, asyncio.get_running_loop().create_future())
+        self._waiting.setdefault(lane.tenant, {}).setdefault(lane, deque()).append(waiter)
+        self._count += 1
+        self.grant()
         try:
-            return await asyncio.shield(granted)
+            return await asyncio.shield(waiter.granted)
         except asyncio.CancelledError:
-            if granted.done():
-                self._release(granted.result())
+            if waiter.granted.done():
+                self._release(lane.tenant, waiter.granted.result())
             else:
-                self._leave(lane, granted)
+                self._leave(waiter)
             raise
 
-    def _release(self, express: bool) -> None:
-        lanes = (lane for tenant in self._waiting.values() for lane in tenant)
-        lane = next((lane for lane in lanes if lane.small or not express), None)
-        if lane is None or self._free[express] < 0:
-            self._free[express] += 1
-            return
+    def _grant_one(self, express: bool) -> bool:
+        tenants = (
+            list(self._waiting) if express else sorted(self._waiting, key=self._held.__getitem__)
+        )
+        lane = next((lane for tenant in tenants for lane in self._lanes(tenant, express)), None)
+        if lane is None:
+            return False
         # Dicts keep their order, so this sends the token and the lane to the back.
-        tenant = self._waiting[lane.tenant] = self._waiting.pop(lane.tenant)
-        tenant[lane] = tenant.pop(lane)
-        granted = tenant[lane][0]
-        self._leave(lane, granted)
-        granted.set_result(express)
+        queues = self._waiting[lane.tenant] = self._waiting.pop(lane.tenant)
+        queues[lane] = queues.pop(lane)
+        waiter = queues[lane][0]
+        self._leave(waiter)
+        if express:
+            self._is_express_held = True
+        else:
+            self._held[lane.tenant] += 1
+        waiter.granted.set_result(express)
+        return True
 
-    def _leave(self, lane: Lane, granted: asyncio.Future[bool]) -> None:
-        self._counts[lane.small] -= 1
-        tenant = self._waiting[lane.tenant]
-        tenant[lane].remove(granted)
-        if not tenant[lane]:
-            del tenant[lane]
-        if not tenant:
+    def _lanes(self, tenant: str, express: bool, only: bool = False) -> list[Lane]:
+        """The token's lanes that may have this kind of slot now; `only` that kind, if asked."""
+        if self._is_kept_from(tenant, express):
+            return []
+        lanes = self._waiting[tenant]
+        if express or (only and not self._is_kept_from(tenant, express=True)):
+            return [lane for lane in lanes if lane.small == express]
+        return list(lanes)
+
+    def _is_kept_from(self, tenant: str, express: bool) -> bool:
+        is_in_use = time.monotonic() < self._last_left[express] + LINGER_SECONDS
+        return is_in_use and self._is_limited(tenant, express)
+
+    def _is_limited(self, tenant: str, express: bool) -> bool:
+        if express:
+            return time.monotonic() < self._barred_until.get(tenant, -math.inf)
+        slots, until = self._capped.get(tenant, (0, -math.inf))
+        return time.monotonic() < until and self._held[tenant] >= slots
+
+    def _release(self, tenant: str, express: bool) -> None:
+        if not self._is_limited(tenant, express):
+            self._last_left[express] = time.monotonic()
+        if express:
+            self._is_express_held = False
+        else:
+            self._held[tenant] -= 1
+        self.grant()
+
+    def _leave(self, waiter: Waiter) -> None:
+        self._count -= 1
+        lane = waiter.lane
+        queues = self._waiting[lane.tenant]
+        queues[lane].remove(waiter)
+        if not queues[lane]:
+            del queues[lane]
+        if not queues:
             del self._waiting[lane.tenant]

@@ -51,6 +51,10 @@ class Cluster:
         self._threads: dict[str, int] = {}
         self._following: asyncio.Task[None] | None = None
 
+    @property
+    def has_worker(self) -> bool:
+        return any(seat.filled for seat in self._seats.values())
+
     async def start(self, resized: Callable[[int], None]) -> None:
         try:
             await self._roll_call()

@@ -1,0 +1,127 @@
+"""Takes workers back from jobs: for time, for fairness, and from readers that have stalled.
+
+A job that loses its worker queues again for what is left. A sweep loses at most the point in
+hand. Any other job starts over, so it is stopped only for another token's share.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+
+import structlog
+
+from lsqfront_server.service import metrics
+from lsqfront_server.service.jobs import Kind
+from lsqfront_server.service.relay import Attempt
+from lsqfront_server.service.seat import CANCEL_SECONDS
+from lsqfront_server.service.turns import EXPRESS_SECONDS, Turns, Waiter
+
+STALL_SECONDS = 0.5
+TURN_SECONDS = 10.0
+"""How long a job keeps a worker that is wanted, where its token holds no more than its share."""
+GRACE_SECONDS = 1.0
+"""How long a token waits for its share, in case a job that is in the way ends by itself."""
+TURN_GROWTH = 4
+"""A job that has lost work gets a turn this many times as long, so that every job ends."""
+UNWANTED_EXPRESS_SECONDS = 0.5
+"""A job leaves the express worker after this long even if no other is waiting for it."""
+EXPRESS_PATIENCE_SECONDS = 1.0
+"""About what a new express worker takes to start, so killing it sooner gains nothing."""
+OVERTIME_SECONDS, OVERTIME_SHARE = 2.0, 0.01
+"""Past its time limit a job has this long to hand in its best x, before it is stopped."""
+
+log = structlog.get_logger()
+
+
+class Supervisor:
+    def __init__(self, turns: Turns, max_seconds: float) -> None:
+        self._turns = turns
+        self.last_second = max_seconds * (1 + OVERTIME_SHARE) + OVERTIME_SECONDS
+        """Of a job's time on workers."""
+
+    def look(self, attempts: Collection[Attempt]) -> None:
+        self._turns.grant()
+        now, is_wanted = time.monotonic(), self._turns.wanted(express=False)
+        for attempt in attempts:
+            if attempt.run.worked > self.last_second:
+                attempt.interrupt(CANCEL_SECONDS)
+            elif attempt.express:
+                self._keep_express_quick(attempt, attempts, now)
+            elif is_wanted and _has_had_turn(attempt, now):
+                attempt.pause()
+        if is_wanted:
+            self._restore_shares([attempt for attempt in attempts if not attempt.express], now)
+
+    def _keep_express_quick(
+        self, attempt: Attempt, others: Collection[Attempt], now: float
+    ) -> None:
+        run, age = attempt.run, now - attempt.began
+        if age < EXPRESS_SECONDS or attempt.stopping:
+            return
+        # A client's function may be what sent this job, and holds its worker until this one ends.
+        functions = [
+            a for a in others if a.run.order.replies and a.run.lane.tenant == run.lane.tenant
+        ]
+        has_no_other_worker = functions and not self._turns.idle
+        if self._turns.wanted(express=True) or (
+            age > UNWANTED_EXPRESS_SECONDS and not has_no_other_worker
+        ):
+            run.lane = run.lane._replace(small=False)
+            log.info("job is not small", job=run.order.job.id)
+            attempt.interrupt(max(EXPRESS_PATIENCE_SECONDS + EXPRESS_SECONDS - age, CANCEL_SECONDS))
+
+    def _restore_shares(self, attempts: list[Attempt], now: float) -> None:
+        """Max-min fairness: the token with fewest workers takes from the one with most."""
+        held: dict[str, list[Attempt]] = {}
+        for attempt in sorted(attempts, key=lambda a: (a.stopping is Kind.CANCEL, a.began)):
+            held.setdefault(attempt.run.lane.tenant, []).append(attempt)
+        claims = self._turns.claims()
+        owned = {tenant: self._turns.held(tenant) for tenant in claims}
+        while claims := {tenant: waiters for tenant, waiters in claims.items() if waiters}:
+            poorest = min(claims, key=lambda tenant: (owned[tenant], claims[tenant][0].since))
+            waiter, richest = claims[poorest].pop(0), max(held.values(), key=len, default=[])
+            if len(richest) >= owned[poorest] + 2:
+                self._displace(richest.pop(), waiter, len(richest), TURN_SECONDS, now)
+            elif not owned[poorest] and (overdue := _overdue(held, waiter, now)):
+                held[overdue.run.lane.tenant].clear()
+                self._displace(overdue, waiter, 0, now - overdue.last_solved, now)
+            else:
+                claims[poorest].clear()
+            owned[poorest] += 1
+
+    def _displace(
+        self, attempt: Attempt, waiter: Waiter, kept: int, seconds: float, now: float
+    ) -> None:
+        """The attempt's token keeps so many workers, and gets no more for so many seconds."""
+        run = attempt.run
+        if run.order.can_take_turns:
+            attempt.pause()
+        if now - waiter.since > GRACE_SECONDS and attempt.stopping is not Kind.CANCEL:
+            run.lost = max(run.lost, now - attempt.last_solved)
+            self._turns.cap(run.lane.tenant, kept, seconds)
+            metrics.PREEMPTIONS.inc()
+            log.info("job preempted", job=run.order.job.id, for_tenant=waiter.lane.tenant)
+            attempt.interrupt(CANCEL_SECONDS)
+
+
+def _has_had_turn(attempt: Attempt, now: float) -> bool:
+    """Whether the client has stalled, or a sweep has had its time."""
+    order = attempt.run.order
+    if max(order.outbox.stalled_for(), now - attempt.asked) > STALL_SECONDS:
+        return True
+    # A resumed sweep repeats the work before its first point, so a turn must outweigh that.
+    turn = max(TURN_SECONDS, attempt.first_solved - attempt.began)
+    return order.can_take_turns and now - attempt.first_solved > turn
+
+
+def _overdue(held: dict[str, list[Attempt]], waiter: Waiter, now: float) -> Attempt | None:
+    """With more tokens than workers, they take turns. The job with least to lose goes."""
+    overdue = []
+    for attempt in (attempt for attempts in held.values() for attempt in attempts):
+        turn = max(TURN_SECONDS, TURN_GROWTH * max(attempt.run.lost, waiter.lost))
+        if attempt.stopping is Kind.CANCEL:
+            return attempt
+        if now - max(attempt.last_solved, waiter.since) > turn:
+            overdue.append(attempt)
+    return max(overdue, key=lambda attempt: attempt.last_solved, default=None)

@@ -1,0 +1,45 @@
+"""The solutions that stand for what a job had no time or memory to find."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from lsqfront.nonlinear import FIT
+from lsqfront.requests import pending_points
+from lsqfront.v1 import service_pb2 as pb
+from lsqfront.v1.solution_pb2 import STATUS_LIMIT
+from lsqfront.wire import decode
+from lsqfront_server.service.jobs import Frame, Kind
+from lsqfront_server.service.order import Order
+
+
+def limit_frames(order: Order, message: str) -> Iterator[Frame]:
+    """One with the status LIMIT for each point that the client lacks."""
+    request = order.request
+    is_linear = request.HasField("problem")
+    weights = {} if is_linear else {FIT: 1.0}
+    for term in (request.problem if is_linear else request.nonlinear_problem).terms:
+        weights[term.name] = term.weight if term.HasField("weight") else 1.0
+    weights |= request.weights if order.job.method == "Solve" else request.fixed
+    for swept in _pending(order) if order.job.method == "Sweep" and order.points else [{}]:
+        response = pb.SolveResponse()
+        solution = response.solution
+        solution.status, solution.message = STATUS_LIMIT, message
+        solution.error, solution.method = math.inf, "none"
+        for name, weight in (weights | swept).items():
+            solution.weights.add(name=name, value=weight)
+            solution.costs.add(name=name, value=math.nan)
+        if len(swept) == 1:
+            (solution.exchange_rate,) = swept.values()
+        yield Frame(Kind.SOLUTION, response.SerializeToString())
+
+
+def _pending(order: Order) -> Iterator[dict[str, float]]:
+    request, load = order.request, order.arrays.__getitem__
+    axes = [decode(axis, load) for axis in request.axes]
+    delivered = list(order.delivered)
+    if request.HasField("delivered") and (given := decode(request.delivered, load)).ndim == 2:
+        delivered += map(tuple, given.tolist())
+    for point in pending_points(axes, delivered):
+        yield {axis.term: weight for axis, weight in zip(axes, point, strict=True)}
