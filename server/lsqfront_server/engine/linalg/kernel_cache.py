@@ -72,7 +72,7 @@ class _Facts:
             case set() | frozenset():
                 yield from sorted(map(repr, value))
             case types.BaseTuple():  # A named tuple's type does not say which field is where.
-                yield from self.of((getattr(value, "fields", ()), tuple(value)))
+                yield from self.of((getattr(value, "fields", ()), getattr(value, "types", ())))
             case types.ExternalFunction():
                 yield f"{value.symbol} {value.sig}"
             case types.Type():

@@ -44,6 +44,7 @@ def _serve(tasks: SimpleQueue[Task]) -> None:
 def _run(future: Future[None], work: Callable[[], None]) -> None:
     if future.set_running_or_notify_cancel():
         try:
-            future.set_result(work())
+            work()
+            future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
