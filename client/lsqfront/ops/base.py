@@ -14,6 +14,10 @@ from lsqfront.arrays import Array, Sparse, as_finite, as_real, as_sparse, assign
 from lsqfront.errors import ProblemError
 from lsqfront.ops.probing import Probed, probed
 
+MAX_REPEATS = 32
+"""A composition whose parts recur more often than this, on average, is replaced by its matrix."""
+MAX_CONDENSED_ENTRIES, MAX_UNFOLDED = 2e7, 100_000
+
 
 class Operator(ABC):
     """A linear map, held as a description so that the planner can see its structure.
@@ -53,17 +57,17 @@ class Operator(ABC):
 
     @property
     def is_complex(self) -> bool:
-        return any(part.is_complex for part in self.parts)
+        return False
 
     @property
     def is_complex_linear(self) -> bool:
         """False if it is linear over the reals only, as a conjugate is."""
-        return all([part.is_complex_linear for part in self.parts])  # noqa: C419 - tests them all
+        return True
 
     @property
     def has_real_domain(self) -> bool:
         """Whether it is complex but takes only real x, as the transform of a real signal does."""
-        return any(part.has_real_domain for part in self.parts)
+        return False
 
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, Operator) or sp.issparse(other) or np.ndim(other) == 2:
@@ -85,8 +89,55 @@ class Operator(ABC):
         return Scaled(self, -1.0)
 
 
+class Composition(Operator):
+    """An operator made of `parts`. It remembers what it asks them, so nesting adds no time."""
+
+    @cached_property
+    def is_complex(self) -> bool:
+        return any(part.is_complex for part in self.parts)
+
+    @cached_property
+    def is_complex_linear(self) -> bool:
+        return all([part.is_complex_linear for part in self.parts])  # noqa: C419 - tests them all
+
+    @cached_property
+    def has_real_domain(self) -> bool:
+        return any(part.has_real_domain for part in self.parts)
+
+    @cached_property
+    def _unfolded(self) -> int:
+        """How many operators a product visits, and a request holds."""
+        return sum(1 + (p._unfolded if isinstance(p, Composition) else 0) for p in self.parts)
+
+    @cached_property
+    def _condensed(self) -> Matrix | None:
+        """Its matrix, where it reuses its parts so often that visiting them is out of proportion.
+
+        Each `op = op @ op` doubles the visits, but adds only one product of matrices.
+        """
+        seen: set[int] = set()
+        written, pending = 0, [self.parts]
+        while pending and MAX_REPEATS * written < self._unfolded:
+            parts = pending.pop()
+            written += len(parts)
+            pending += {id(p): p.parts for p in parts if id(p) not in seen}.values()
+            seen.update(map(id, parts))
+        if MAX_REPEATS * written >= self._unfolded:
+            return None
+        if self.entries <= MAX_CONDENSED_ENTRIES and self.is_complex_linear:
+            return Matrix(self.to_sparse())
+        if self._unfolded > MAX_UNFOLDED:
+            raise ProblemError(
+                f"The operator reuses its parts so that it stands for {self._unfolded} of them, "
+                "and its matrix is too large to form; describe it with fewer."
+            )
+        return None
+
+
 def as_operator(value: Any) -> Operator:
     """An operator from an operator, a matrix of any kind, or anything with `matvec`."""
+    if isinstance(value, Composition):
+        return value._condensed or value
     if isinstance(value, Operator):
         return value
     return External(value) if hasattr(value, "matvec") else Matrix(value)
@@ -187,7 +238,7 @@ class External(Operator):
 
 
 @dataclass(frozen=True, eq=False)
-class Scaled(Operator):
+class Scaled(Composition):
     """An operator times a real number: `2 * operator`."""
 
     operator: Operator
@@ -200,7 +251,7 @@ class Scaled(Operator):
         require_finite(factor, "The factor")
         assign(self, operator=as_operator(self.operator), factor=factor.item())
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         return self.operator.shape
 
@@ -208,7 +259,7 @@ class Scaled(Operator):
     def parts(self) -> tuple[Operator, ...]:
         return (self.operator,)
 
-    @property
+    @cached_property
     def entries(self) -> float:
         return self.operator.entries
 
@@ -223,7 +274,7 @@ class Scaled(Operator):
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Operator):
+class Product(Composition):
     """One operator after another: `left @ right`."""
 
     left: Operator
@@ -236,7 +287,7 @@ class Product(Operator):
                 f"Cannot multiply operators of shapes {self.left.shape} and {self.right.shape}."
             )
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         return self.left.shape[0], self.right.shape[1]
 
@@ -244,11 +295,11 @@ class Product(Operator):
     def parts(self) -> tuple[Operator, ...]:
         return self.left, self.right
 
-    @property
+    @cached_property
     def has_real_domain(self) -> bool:
         return (self.right if self.right.is_complex else self.left).has_real_domain
 
-    @property
+    @cached_property
     def entries(self) -> float:
         left, right = self.left.entries, self.right.entries
         product = left * right / max(self.right.shape[0], 1)
@@ -265,7 +316,7 @@ class Product(Operator):
 
 
 @dataclass(frozen=True, eq=False)
-class Stack(Operator):
+class Stack(Composition):
     """Operators with the same columns, one above the next."""
 
     operators: tuple[Operator, ...]
@@ -276,7 +327,7 @@ class Stack(Operator):
         if len(set(columns)) != 1:
             raise ProblemError(f"Stacked operators need the same columns; these have {columns}.")
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         return sum(part.shape[0] for part in self.operators), self.operators[0].shape[1]
 
@@ -284,7 +335,7 @@ class Stack(Operator):
     def parts(self) -> tuple[Operator, ...]:
         return self.operators
 
-    @property
+    @cached_property
     def entries(self) -> float:
         return sum(part.entries for part in self.operators)
 

@@ -94,7 +94,7 @@ class GridDifferences(Operator):
         """For each direction: the earlier cells, the later cells, and their view of `rows`."""
         steps = [tuple(step) for step in np.eye(len(self.grid), dtype=int).tolist()]
         if self.diagonals:
-            every = itertools.product((1, 0, -1), repeat=len(self.grid))
+            every = itertools.product(*((1, 0, -1) if side > 1 else (0,) for side in self.grid))
             steps += [s for s in every if s > (0,) * len(s) and sum(map(abs, s)) > 1]
         start = 0
         for step in steps:

@@ -57,8 +57,10 @@ class Rays(Operator):
 
     @cached_property
     def entries(self) -> float:
-        _, spans = _clipped(self.starts + 0.5, self.ends + 0.5, self.grid)
-        return float(np.abs(spans).sum() + len(spans))
+        starts, ends = self.starts + 0.5, self.ends + 0.5
+        _, spans = _clipped(starts, ends, self.grid)
+        is_between = _is_on_face(starts, ends) & (starts > 0) & (starts < self.grid)
+        return float(((np.abs(spans).sum(axis=1) + 1) * 2.0 ** is_between.sum(axis=1)).sum())
 
     def apply(self, x: Array) -> Array:
         return np.asarray(self._matrix @ x)
@@ -76,7 +78,7 @@ class Rays(Operator):
                 f"The rays cross {self.entries:.2g} cells in all, over the limit of "
                 f"{MOST_ENTRIES / 4:.2g}; use fewer rays or a coarser grid."
             )
-        starts, ends, owners, shares = _off_faces(self.starts + 0.5, self.ends + 0.5)
+        starts, ends, owners, shares = _off_faces(self.starts + 0.5, self.ends + 0.5, self.grid)
         origins, spans = _clipped(starts, ends, self.grid)
         room = int(np.ceil(np.abs(spans)).sum()) + len(spans) * (len(self.grid) + 1)
         lengths, cells = np.empty(room), np.empty(room, np.int32)
@@ -98,13 +100,22 @@ class Rays(Operator):
         return matrix
 
 
-def _off_faces(starts: Array, ends: Array) -> tuple[Array, Array, Array, Array]:
+def _is_on_face(starts: Array, ends: Array) -> Array:
+    return np.asarray((starts == ends) & (starts % 1 == 0))
+
+
+def _off_faces(
+    starts: Array, ends: Array, grid: tuple[int, ...]
+) -> tuple[Array, Array, Array, Array]:
     """Replaces each ray along a face by one on either side; gives each its row and its share."""
     owners, shares = np.arange(len(starts)), np.ones(len(starts))
-    for axis in range(starts.shape[1]):
-        on_face = (starts[:, axis] == ends[:, axis]) & (starts[:, axis] % 1 == 0)
-        copies = np.repeat(np.arange(len(starts)), 1 + on_face)
-        shift = on_face[copies] * np.where(np.diff(copies, prepend=-1), -0.5, 0.5)
+    for axis, size in enumerate(grid):
+        on_face = _is_on_face(starts[:, axis], ends[:, axis])
+        # Copies outside the grid add nothing, and would double with each axis.
+        before, after = on_face & (starts[:, axis] > 0), on_face & (starts[:, axis] < size)
+        copies = np.repeat(np.arange(len(starts)), 1 + (before & after))
+        is_first = np.diff(copies, prepend=-1) > 0
+        shift = on_face[copies] * np.where(is_first & before[copies], -0.5, 0.5)
         starts, ends, owners = starts[copies], ends[copies], owners[copies]
         shares = (shares / (1 + on_face))[copies]
         starts[:, axis] += shift

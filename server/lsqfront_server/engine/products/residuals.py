@@ -26,6 +26,7 @@ from lsqfront_server.engine.model import Part
 
 MAX_ENTRIES = 2e7
 """An operator that would need more stored than this keeps the rounding of its own product."""
+ENTRIES_AT_ONCE = 1 << 18
 FFT_BITS = 21
 """Whole numbers this long convolve by Fourier transforms with an error far below one half."""
 
@@ -54,10 +55,8 @@ def _image(operator: Operator, x: Pair) -> Pair:
             return _image(operator.left, _image(operator.right, x))
         case Stack():
             return Pair.joined(*(_image(part, x) for part in operator.operators))
-        case Channels(count=count):
-            each = [_image(operator.operator, x[channel::count]) for channel in range(count)]
-            highs, lows = [p.high for p in each], [p.low for p in each]
-            return Pair(np.column_stack(highs).ravel(), np.column_stack(lows).ravel())
+        case Channels():
+            return _channels(operator, x)
         case Differences():
             return _differences(operator, x)
         case GridDifferences():
@@ -68,6 +67,21 @@ def _image(operator: Operator, x: Pair) -> Pair:
     if isinstance(operator, Rays) or operator.entries <= MAX_ENTRIES:
         return product(operator.to_sparse(), x)
     return Pair(*two_sum(operator.apply(x.high), operator.apply(x.low)))
+
+
+def _channels(operator: Channels, x: Pair) -> Pair:
+    count, matrix = operator.count, operator.shared_matrix
+    width = 1 if matrix is None else ENTRIES_AT_ONCE // (matrix.nnz + sum(matrix.shape)) + 1
+    columns, images = Pair(x.high.reshape(-1, count), x.low.reshape(-1, count)), []
+    for first in range(0, count, width):
+        run = columns[:, first : first + width]
+        taken, flat = run.high.shape[1], Pair(run.high.ravel(), run.low.ravel())
+        if matrix is None:
+            found = _image(operator.operator, flat)
+        else:
+            found = product(Channels(Matrix(matrix), taken).to_sparse(), flat)
+        images.append((found.high.reshape(-1, taken), found.low.reshape(-1, taken)))
+    return Pair(*(np.hstack(parts).ravel() for parts in zip(*images, strict=True)))
 
 
 def _differences(operator: Differences, x: Pair) -> Pair:
