@@ -181,5 +181,5 @@ def _owned(array: Array) -> Array:
     collected. An array that is given a state, as in unpickling, lets go of its base.
     """
     if array.base is not None:
-        array.__setstate__((1, array.shape, array.dtype, np.False_, array.tobytes()))
+        array.__setstate__(array.__reduce__()[2])  # type: ignore[arg-type]
     return array
