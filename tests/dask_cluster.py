@@ -3,20 +3,13 @@
 import json
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 
 import psutil
 
+from tests.servers import until
+
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return value
 
 
 class DaskCluster(ExitStack):

@@ -7,12 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+from click.testing import CliRunner
 
 import lsqfront as lf
 from lsqfront.launch import server_process
+from lsqfront_server.service.command import main
 from lsqfront_server.service.turns import Lane, Turns
 from stress.metrics import Metrics
-from tests.dask_cluster import DaskCluster, until
+from tests.dask_cluster import DaskCluster
+from tests.servers import fetch, until
 from tests.test_service_calls import shrinkage
 from tests.test_service_faults import LARGE, WEIGHTS, B, assert_each_point_once, worker_held
 from tests.test_service_limits import assert_no_time_is_regained
@@ -173,10 +176,14 @@ def test_the_server_finds_a_restarted_scheduler_and_its_workers(cluster, client)
     for worker in cluster.workers:
         worker.kill()
     cluster.workers.clear()
+    until(lambda: fetch(cluster.metrics.address, "/readyz") == (503, "no worker"))
+    assert fetch(cluster.metrics.address, "/healthz")[0] == 200
+    assert CliRunner().invoke(main, ["--check", "--listen", cluster.front]).exit_code == 1
     assert client.solve(shrinkage([2.0, 4.0])).x == pytest.approx([1, 2])
     cluster.start_scheduler(port=cluster.address.rpartition(":")[2])
     cluster.add_worker()
     np.testing.assert_allclose(client.solve(LARGE).x, B / 2)
+    until(lambda: fetch(cluster.metrics.address, "/readyz")[0] == 200)
 
 
 def test_a_killed_server_leaves_no_solver_on_the_cluster(cluster):

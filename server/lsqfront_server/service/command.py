@@ -74,13 +74,17 @@ def main(check: bool, log_level: str, **flags: Any) -> None:
         access = Access.read(settings)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    reuse_freed_memory()
-    sys.setswitchinterval(0.0005)  # A small call waits out this interval often if a thread is busy.
+    _tune_process()
     try:
         with json_log(log_level):
             uvloop.run(serve(settings, access))
     except StartError as error:
         raise click.ClickException(str(error)) from None
+
+
+def _tune_process() -> None:
+    reuse_freed_memory()
+    sys.setswitchinterval(0.0005)  # A small call waits out this interval often if a thread is busy.
 
 
 def _check_health(listen: str, certificate: Path | None) -> None:

@@ -13,7 +13,7 @@ import structlog
 
 from lsqfront_server.service import metrics
 from lsqfront_server.service.jobs import Kind
-from lsqfront_server.service.relay import Attempt
+from lsqfront_server.service.relay import Attempt, Run
 from lsqfront_server.service.seat import CANCEL_SECONDS
 from lsqfront_server.service.turns import EXPRESS_SECONDS, Turns, Waiter
 
@@ -48,8 +48,11 @@ class Supervisor:
                 attempt.interrupt(CANCEL_SECONDS)
             elif attempt.express:
                 self._keep_express_quick(attempt, attempts, now)
-            elif is_wanted and _has_had_turn(attempt, now):
-                attempt.pause()
+            else:
+                if now - attempt.began > UNWANTED_EXPRESS_SECONDS:
+                    _mark_large(attempt.run)
+                if is_wanted and _has_had_turn(attempt, now):
+                    attempt.pause()
         if is_wanted:
             self._restore_shares([attempt for attempt in attempts if not attempt.express], now)
 
@@ -67,8 +70,7 @@ class Supervisor:
         if self._turns.wanted(express=True) or (
             age > UNWANTED_EXPRESS_SECONDS and not has_no_other_worker
         ):
-            run.lane = run.lane._replace(small=False)
-            log.info("job is not small", job=run.order.job.id)
+            _mark_large(run)
             attempt.interrupt(max(EXPRESS_PATIENCE_SECONDS + EXPRESS_SECONDS - age, CANCEL_SECONDS))
 
     def _restore_shares(self, attempts: list[Attempt], now: float) -> None:
@@ -103,6 +105,12 @@ class Supervisor:
             metrics.PREEMPTIONS.inc()
             log.info("job preempted", job=run.order.job.id, for_tenant=waiter.lane.tenant)
             attempt.interrupt(CANCEL_SECONDS)
+
+
+def _mark_large(run: Run) -> None:
+    if run.lane.small:
+        run.lane = run.lane._replace(small=False)
+        log.info("job is not small", job=run.order.job.id)
 
 
 def _has_had_turn(attempt: Attempt, now: float) -> bool:

@@ -59,8 +59,8 @@ class Turns:
         self._count = 0
         self._barred_until: dict[str, float] = {}
         self._capped: dict[str, tuple[int, float]] = {}
-        # By kind of slot: when a token that is neither barred nor capped last left one.
-        self._last_left = {True: -math.inf, False: -math.inf}
+        # By kind of slot: when a token that is neither barred nor capped last needed one.
+        self._last_needed = {True: -math.inf, False: -math.inf}
         metrics.JOBS_WAITING.set_function(lambda: self._count)
         metrics.JOBS_RUNNING.set_function(
             lambda: sum([*self._held.values(), self._is_express_held])
@@ -115,7 +115,7 @@ class Turns:
     def cap(self, tenant: str, slots: int, seconds: float) -> None:
         """Keeps a preempted token from taking more, between two jobs of the one that needed it."""
         self._capped[tenant] = slots, time.monotonic() + seconds
-        self._last_left[False] = time.monotonic()
+        self._last_needed[False] = time.monotonic()
 
     def charge_express(self, tenant: str, seconds: float) -> None:
         """Notes the time of a job on the express slot, as it ends."""
@@ -124,6 +124,7 @@ class Turns:
             forgiven = time.monotonic() - PENALTY_FORGIVEN_SECONDS
             since = max(self._barred_until.get(tenant, forgiven), forgiven)
             self._barred_until[tenant] = since + OVERRUN_PENALTY * overrun
+            self._last_needed[True] = time.monotonic()
 
     def grant(self) -> None:
         """Gives out the free slots. Call it as time passes too, since bars and caps expire."""
@@ -175,7 +176,7 @@ class Turns:
         return list(lanes)
 
     def _is_kept_from(self, tenant: str, express: bool) -> bool:
-        is_in_use = time.monotonic() < self._last_left[express] + LINGER_SECONDS
+        is_in_use = time.monotonic() < self._last_needed[express] + LINGER_SECONDS
         return is_in_use and self._is_limited(tenant, express)
 
     def _is_limited(self, tenant: str, express: bool) -> bool:
@@ -186,7 +187,7 @@ class Turns:
 
     def _release(self, tenant: str, express: bool) -> None:
         if not self._is_limited(tenant, express):
-            self._last_left[express] = time.monotonic()
+            self._last_needed[express] = time.monotonic()
         if express:
             self._is_express_held = False
         else:
