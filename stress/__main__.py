@@ -1,4 +1,4 @@
-"""`python -m stress load|faults|fuzz`. The exit status is 1 if anything went wrong."""
+"""`python -m stress load|faults|fuzz|memory`. The exit status is 1 if anything went wrong."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ PARSERS = ("decoder", "formula")
 
 @click.group(context_settings={"show_default": True})
 def main() -> None:
-    """Load, fault and fuzz tests. Each runs on this machine and stops by itself."""
+    """Load, fault, fuzz and memory tests. Each runs on this machine and stops by itself."""
 
 
 @main.command()
@@ -49,6 +49,18 @@ def fuzz(parsers: tuple[str, ...], each: int, seed: int) -> None:
     targets: dict[str, fuzz.Target] = {"decoder": Requests(), "formula": Formulas()}
     runs = [fuzz.run(name, targets[name], each, seed) for name in parsers or PARSERS]
     _finish([finding for findings in runs for finding in findings])
+
+
+@main.command()
+@click.argument("problems", nargs=-1)
+@click.option("--follow", is_flag=True, help="Repeat each refused job at its estimate.")
+def memory(problems: tuple[str, ...], follow: bool) -> None:
+    """A worker's peak under --memory-mb 300, for these kinds of problem, by default all."""
+    from stress import memory
+
+    if unknown := set(problems) - memory.KINDS:
+        raise click.UsageError(f"Unknown {sorted(unknown)}; the kinds are {sorted(memory.KINDS)}.")
+    _finish(memory.run(problems or memory.KINDS, follow))
 
 
 def _finish(failures: list[str]) -> None:

@@ -13,6 +13,7 @@ from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.linalg.vectors import Vectors
+from lsqfront_server.engine.memory import shared_bytes
 from lsqfront_server.engine.method import Method
 from lsqfront_server.engine.model import Model, Targets, dot, norm
 from lsqfront_server.engine.products.terms import products_of
@@ -28,7 +29,9 @@ class Basis:
     def __init__(self, model: Model, targets: Targets) -> None:
         self._model = model
         self._targets = targets
-        capacity = min(MAX_VECTORS, model.size, model.memory_bytes // (32 * model.size))
+        capacity = min(
+            MAX_VECTORS, model.size, shared_bytes(model.memory_bytes) // (32 * model.size)
+        )
         self._vectors = Vectors(model.size, capacity)
         self._origin: Array | None = None
         self._terms: dict[int, _ProjectedTerm] = {}

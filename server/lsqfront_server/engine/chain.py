@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -12,10 +12,12 @@ import numpy as np
 
 from lsqfront.errors import ProblemError
 from lsqfront_server.engine import planner
+from lsqfront_server.engine.memory import TooLarge, current_room
 from lsqfront_server.engine.method import Answer, Goal, Method, Postponed, System, Unsuited
 from lsqfront_server.engine.model import Model, Targets, dot
 from lsqfront_server.engine.monitor import LimitReached, current, limit_message
 from lsqfront_server.engine.weights import Weights
+from lsqfront_server.shortage import NoRoomError
 
 
 class Chain:
@@ -24,7 +26,7 @@ class Chain:
     def __init__(self, model: Model) -> None:
         self.model = model
         self._plans: dict[tuple[bool, str | None], list[str]] = {}
-        self._methods: dict[str, Method | str] = {}
+        self._methods: dict[str, Method | Unsuited] = {}
         self._latest: dict[Method, tuple[Weights, System | str]] = {}
         self._used: set[Method] = set()
 
@@ -116,23 +118,23 @@ class Chain:
         for planned in self._plans[many, forced]:
             current().check()
             method = self._prepared(planned)
-            if forced and isinstance(method, str):
-                raise ProblemError(f"Method {forced!r} cannot solve this problem: {method}")
-            quicker = () if forced or isinstance(method, str) else method.quicker(many)
+            if forced and isinstance(method, Unsuited):
+                kind = NoRoomError if isinstance(method, TooLarge) else ProblemError
+                raise kind(f"Method {forced!r} cannot solve this problem: {method}")
+            quicker = () if forced or isinstance(method, Unsuited) else method.quicker(many)
             for name in (*quicker, planned):
                 if name not in seen and isinstance(method := self._prepared(name), Method):
                     seen.add(name)
                     yield name, method
 
-    def _prepared(self, name: str) -> Method | str:
+    def _prepared(self, name: str) -> Method | Unsuited:
         """The method, or its reason for declining."""
         if name not in self._methods:
             try:
-                self._methods[name] = planner.build(name, self.model)
+                with _answering_for_memory(name, is_limit=False):
+                    self._methods[name] = planner.build(name, self.model)
             except Unsuited as refusal:
-                self._methods[name] = str(refusal)
-            except MemoryError as shortage:  # It may pass, so it is not remembered.
-                return str(shortage)
+                self._methods[name] = type(refusal)(str(refusal))  # Without its frames.
         return self._methods[name]
 
     def _systems(self) -> set[System]:
@@ -145,7 +147,8 @@ class Chain:
         again = []
         for name, method in self.methods(many, forced):
             is_swayed = method.remembers and method in self._used
-            outcome = self._outcome(name, partial(self._attempt, method, weights, targets, goal))
+            attempt = partial(self._attempt, method, weights, targets, goal)
+            outcome = self._outcome(name, weights, attempt)
             is_spent = isinstance(outcome, Answer) and outcome.out_of_iterations
             if isinstance(outcome, Postponed) or (is_swayed and not is_spent):
                 again.append(name)
@@ -157,16 +160,19 @@ class Chain:
 
         for name in again:
             current().announce(name)
-            yield name, self._outcome(name, partial(afresh, name))
+            yield name, self._outcome(name, weights, partial(afresh, name))
 
-    def _outcome(self, name: str, attempt: Callable[[], Answer]) -> Answer | Exception:
+    def _outcome(
+        self, name: str, weights: Weights, attempt: Callable[[], Answer]
+    ) -> Answer | Exception:
         monitor, is_whole = current(), False
         before = monitor.iterations
         try:
-            answer = attempt()
+            with _answering_for_memory(name, weights.is_limit):
+                answer = attempt()
             is_whole = not monitor.limit
-        except (Unsuited, MemoryError) as refusal:
-            is_whole = isinstance(refusal, Unsuited)
+        except Unsuited as refusal:
+            is_whole = True
             return refusal.with_traceback(None)  # Its frames may hold a factor.
         except LimitReached:
             answer = Answer(None, math.inf)
@@ -192,3 +198,16 @@ class Chain:
 
     def _attempt(self, method: Method, weights: Weights, targets: Targets, goal: Goal) -> Answer:
         return self.system(method, weights).solve(targets, goal)
+
+
+@contextmanager
+def _answering_for_memory(name: str, is_limit: bool) -> Iterator[None]:
+    """Names the innermost method that runs out, and leaves it out when the engine starts again."""
+    room = current_room()
+    if (name, is_limit) in room.exhausted:
+        raise TooLarge("it ran out of memory")
+    try:
+        yield
+    except MemoryError:
+        room.culprit = room.culprit or (name, is_limit)
+        raise

@@ -49,7 +49,7 @@ class Columns:
                     system = self._chain.system(method, weights)
                     with np.errstate(all="ignore"):
                         answer = self._refined(system.solve_columns, weights.values, goal)
-                except (Unsuited, MemoryError):
+                except Unsuited:
                     continue
                 answer.method, answer.rank = name, system.rank
                 return answer

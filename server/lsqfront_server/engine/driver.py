@@ -7,6 +7,7 @@ from dataclasses import replace
 from lsqfront_server.engine.anchors import REACH, Anchor
 from lsqfront_server.engine.basis import Basis
 from lsqfront_server.engine.chain import Chain
+from lsqfront_server.engine.memory import shared_bytes
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System
 from lsqfront_server.engine.model import Model, Targets
 from lsqfront_server.engine.weights import Weights
@@ -96,7 +97,9 @@ class Driver(Chain):
         def held() -> int:
             return sum(anchor.system.nbytes for anchor in self._anchors)
 
-        while len(self._anchors) >= MAX_ANCHORS or held() > self.model.memory_bytes // 3:
+        while (
+            len(self._anchors) >= MAX_ANCHORS or held() > shared_bytes(self.model.memory_bytes) // 3
+        ):
             self._anchors.pop(0)
 
 

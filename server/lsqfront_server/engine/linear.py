@@ -7,26 +7,29 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront.errors import ProblemError
 from lsqfront.problem import Block, Problem
 from lsqfront.requests import Options
 from lsqfront.solution import Solution, Status
 from lsqfront_server.engine.lowering import Lowered
+from lsqfront_server.engine.memory import data_rows
 from lsqfront_server.engine.method import Answer, Goal, Sharing
 from lsqfront_server.engine.sides import RightHandSides
 from lsqfront_server.engine.weights import Weights
+from lsqfront_server.shortage import NoRoomError
 
 ROWS_NAMED = 10
 
 
 class LinearSession:
     def __init__(self, problem: Problem, memory_bytes: int) -> None:
-        rows = sum(term.A.shape[0] for term in problem.terms.values())
+        rows = data_rows(problem)
         needed = 16 * (problem.size + rows) * (problem.columns or 1)
         if needed > memory_bytes:
-            raise ProblemError(
-                f"The vectors of {problem.size} unknowns and {rows} rows alone need "
-                f"{needed / 1e9:.3g} GB; one job may use {memory_bytes / 1e9:.3g} GB."
+            raise NoRoomError(
+                f"The vectors of {problem.size} unknowns and {rows} data alone need "
+                f"{needed / 2**20:.0f} MiB.",
+                needed,
+                vectors=needed,
             )
         self.problem = problem
         self.lowered = Lowered(problem, memory_bytes)

@@ -15,6 +15,7 @@ from lsqfront.problem import Problem
 from lsqfront.requests import AnyProblem, Options
 from lsqfront.solution import Progress, Solution, Status
 from lsqfront_server.engine.linear import LinearSession
+from lsqfront_server.engine.memory import Room
 from lsqfront_server.engine.monitor import Monitor, Throttled, limit_message
 
 if TYPE_CHECKING:
@@ -24,18 +25,18 @@ if TYPE_CHECKING:
 class Session:
     """Threads that share a problem take turns, a point at a time."""
 
-    def __init__(self, problem: AnyProblem, memory_bytes: int) -> None:
-        self.problem = problem
+    def __init__(self, problem: AnyProblem, room: Room) -> None:
+        self.problem, self.room = problem, room
         self.lock = threading.RLock()
         self.longest_solve = 0.0
         """The seconds of the slowest that succeeded, whose work later ones may find cached."""
         self.solver: LinearSession | NonlinearSession
         if isinstance(problem, Problem):
-            self.solver = LinearSession(problem, memory_bytes)
+            self.solver = LinearSession(problem, room.limit)
         else:
             from lsqfront_server.engine.nonlinear import session
 
-            self.solver = session.NonlinearSession(problem, memory_bytes)
+            self.solver = session.NonlinearSession(problem, room.limit)
 
 
 @dataclass
@@ -105,17 +106,8 @@ class Job:
 
     def unsolved(self, point: Collection[float]) -> Solution:
         """Stands for a point that `time_limit` left no time to begin."""
-        given, names = self.named(point), self.session.problem.default_weights
-        return Solution(
-            x=None,
-            status=Status.LIMIT,
-            weights={name: given[name] for name in names},
-            costs=dict.fromkeys(names, math.nan),
-            error=math.inf,
-            method="none",
-            message="time_limit ran out before this point was begun.",
-            exchange_rate=given[self.swept[0]] if len(self.swept) == 1 else None,
-        )
+        message = "time_limit ran out before this point was begun."
+        return unsolved(self.session.problem, self.named(point), self.swept, message)
 
     def _neighbour(self, point: Collection[float]) -> Array | None:
         """The nonlinear minimum found at the nearest weights."""
@@ -128,6 +120,23 @@ class Job:
             self._minima[_logs(point)] = solution.x.copy()
             if len(self._minima) > 32:
                 del self._minima[next(iter(self._minima))]
+
+
+def unsolved(
+    problem: AnyProblem, weights: Mapping[str, float], swept: tuple[str, ...], message: str
+) -> Solution:
+    """Stands for a point that a limit left without any x."""
+    names = problem.default_weights
+    return Solution(
+        x=None,
+        status=Status.LIMIT,
+        weights={name: weights[name] for name in names},
+        costs=dict.fromkeys(names, math.nan),
+        error=math.inf,
+        method="none",
+        message=message,
+        exchange_rate=weights[swept[0]] if len(swept) == 1 else None,
+    )
 
 
 def _logs(point: Collection[float]) -> tuple[float, ...]:

@@ -19,6 +19,7 @@ from lsqfront.errors import ProblemError
 from lsqfront_server.engine.direct.householder import LeastNorm
 from lsqfront_server.engine.direct.rounds import Rounds
 from lsqfront_server.engine.direct.rows import Rows
+from lsqfront_server.engine.memory import current_room
 from lsqfront_server.engine.method import Goal, Unsuited
 from lsqfront_server.engine.methods.cholesky import Cholesky
 from lsqfront_server.engine.methods.dense import Dense
@@ -27,6 +28,7 @@ from lsqfront_server.engine.methods.qr import SparseQR
 from lsqfront_server.engine.model import Model
 from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.weights import Weights
+from lsqfront_server.shortage import NoRoomError
 
 DENSE_UP_TO = 1000
 MAX_ENTRIES = 2e9
@@ -125,6 +127,8 @@ def _rounds(model: Model, weights: Weights) -> Rounds:
             return build()
         except Unsuited as refusal:
             reason = str(refusal)
+    if current_room().is_short:
+        raise NoRoomError(f"The statistics cannot be computed: {reason}.")
     raise ProblemError(f"The statistics cannot be computed: {reason}. Add a small ridge term.")
 
 
@@ -136,8 +140,8 @@ def _null_space(rounds: Rounds) -> Array:
     random = np.random.default_rng(0).standard_normal
     width = 4 if rounds.rank is None else nullity + 4
     while basis.shape[1] < nullity:
-        if 40 * model.size * (basis.shape[1] + width) > model.memory_bytes:
-            raise ProblemError("A basis of the null space would not fit in memory.")
+        if (needed := 40 * model.size * (basis.shape[1] + width)) > model.memory_bytes:
+            raise NoRoomError("A basis of the null space would not fit.", needed)
         if isinstance(last.solver, LeastNorm):
             return last.solver.null_space()
         block = _each(partial(rounds.project, goal=_GOAL), random((width, model.size)))

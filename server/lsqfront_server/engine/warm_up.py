@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Iterator
 
@@ -12,6 +13,7 @@ from lsqfront import models, ops
 from lsqfront.arrays import Array
 from lsqfront.problem import Problem, Term
 from lsqfront.requests import Axis, Options, Request, SolveRequest, SweepRequest
+from lsqfront_server.engine.engine import Engine
 from lsqfront_server.engine.nonlinear import warm_up as nonlinear
 
 
@@ -33,6 +35,12 @@ def samples() -> Iterator[Request]:
     yield from nonlinear.samples()
     for thickness in (1, 2, 4, 8, 12):
         yield _sweep(_gappy(thickness, 230))
+
+
+def solve_sample(request: Request) -> None:
+    for _ in Engine().run(request):
+        pass
+    gc.collect()  # Sessions hold cycles.
 
 
 def _plain_matrices() -> Iterator[Request]:

@@ -10,6 +10,7 @@ from lsqfront.errors import ProblemError
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.ops import Operator
 from lsqfront.problem import Equality, Problem, Term
+from lsqfront_server.shortage import BYTES_PER_ROW, NoRoomError
 
 MAX_MESSAGE_BYTES = 8 << 20
 MAX_RESPONSE_BYTES = 64 << 20
@@ -19,7 +20,7 @@ MAX_NESTING = 32
 MAX_PARTS = 50_000
 """Messages within one request: a term with a sparse matrix has about eight."""
 JOB_MEMORY_SHARE = 0.7
-"""Of the memory that a worker has; the rest is for its caches and libraries."""
+"""Of the memory that a worker has; the rest is for its libraries and the front end."""
 ROWS_PER_UNKNOWN = 16
 VECTORS_PER_SOLVE = 3
 """No method holds fewer vectors of the size of x."""
@@ -31,7 +32,7 @@ class Limits:
 
     unknowns: int
     memory_bytes: int
-    """For one job."""
+    """For one worker: its job, and whatever it keeps of earlier ones."""
     cache_bytes: int
     """For the factors and bases that one worker keeps."""
 
@@ -54,11 +55,9 @@ class Limits:
                 raise ProblemError("The right-hand side needs an entry for each row, not a scalar.")
         elif isinstance(part, Problem | NonlinearProblem):
             self.require_unknowns(math.prod(part.x_shape))
-            self._require_memory(math.prod(part.x_shape) * VECTORS_PER_SOLVE)
+            self._require_memory(math.prod(part.x_shape), VECTORS_PER_SOLVE)
 
-    def _require_memory(self, numbers: int) -> None:
-        if 8 * numbers > self.memory_bytes:
-            raise ProblemError(
-                f"The problem needs at least {8 * numbers >> 20} MiB; this server's limit for "
-                f"one job is {self.memory_bytes >> 20} MiB (--memory-mb)."
-            )
+    def _require_memory(self, size: int, vectors: int = 1) -> None:
+        if 8 * vectors * size > self.memory_bytes:
+            message = f"Its vectors alone need {8 * vectors * size >> 20} MiB."
+            raise NoRoomError(message, BYTES_PER_ROW * size)

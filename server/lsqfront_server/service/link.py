@@ -35,6 +35,7 @@ class Link:
         self._sender = ThreadPoolExecutor(1)
         self._sending: Future[None] | None = None
         self._held: deque[Frame] = deque()
+        self._spare = np.empty(1 << 16, np.uint8)
 
     def send(self, frames: Sequence[Outgoing]) -> None:
         """Sends in order. It may return early, but blocks while an earlier batch is unsent."""
@@ -62,6 +63,10 @@ class Link:
         kind, body = self._read()
         return Frame(kind, body.tobytes())
 
+    def stays_idle(self, seconds: float) -> bool:
+        """Waits so long for a frame, and says whether none came."""
+        return not self._poll.poll(1000 * seconds)
+
     def fetch(self, handle: str) -> Array:
         """The bytes of one of the job's uploads."""
         self.send([(Kind.FETCH, [handle.encode()])])
@@ -83,11 +88,16 @@ class Link:
         return Job(request=self._read()[1].data, **fields), threads
 
     def _read(self) -> tuple[Kind, Array]:
-        kind, length = HEADER.unpack(self._read_exactly(HEADER.size).data)
-        return Kind(kind), self._read_exactly(length)
+        kind, length = HEADER.unpack(self._fill(self._spare[: HEADER.size]).data)
+        try:
+            body = np.empty(length, np.uint8)
+        except MemoryError:
+            for start in range(0, length, len(self._spare)):  # Or the next frame would be lost.
+                self._fill(self._spare[: length - start])
+            raise
+        return Kind(kind), self._fill(body)
 
-    def _read_exactly(self, length: int) -> Array:
-        body = np.empty(length, np.uint8)
+    def _fill(self, body: Array) -> Array:
         left = body.data
         while left:
             if not (count := self._socket.recv_into(left, 0, socket.MSG_WAITALL)):

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import time
 import traceback
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 from cachetools import LRUCache
@@ -31,12 +33,17 @@ from lsqfront.wire.chunks import (
 )
 from lsqfront.wire.schema import MESSAGES, Evaluate
 from lsqfront_server.engine import Engine
+from lsqfront_server.engine.memory import lacked_bytes, usual_bytes
 from lsqfront_server.service.jobs import OUT_OF_TIME, PROBLEMS_KEPT, Frame, Job, Kind, with_id
 from lsqfront_server.service.limits import Limits
 from lsqfront_server.service.link import Cancelled, Link, Outgoing
+from lsqfront_server.service.memory import Ceiling
+from lsqfront_server.shortage import NoRoomError, shortage_message
 
 REPORT_SECONDS = 0.25
 """How often the front end hears of a job whose client wants no reports."""
+
+Result = TypeVar("Result")
 
 _EVENTS = {Kind.SOLUTION: "solution", Kind.PROGRESS: "progress", Kind.QUESTION: "evaluate"}
 
@@ -44,37 +51,68 @@ _EVENTS = {Kind.SOLUTION: "solution", Kind.PROGRESS: "progress", Kind.QUESTION: 
 class Runner:
     """Runs one job at a time. It keeps recent problems, as the engine knows them by identity."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.engine = Engine(memory_bytes=limits.memory_bytes, cache_bytes=limits.cache_bytes)
-        self._limits = limits
+    setting = "--memory-mb"
+
+    def __init__(self, limits: Limits, ceiling: Ceiling) -> None:
+        self.engine = Engine(limits.memory_bytes, limits.cache_bytes, host=self)
+        self._limits, self._ceiling = limits, ceiling
         self._problems: LRUCache[str, tuple[AnyProblem, int]]
         self._problems = LRUCache(max(limits.cache_bytes // 2, 1), lambda entry: entry[1])
 
     def run(self, job: Job, link: Link) -> None:
         """Sends the job's frames, ending with a final one whatever happens."""
         try:
-            last = self._solve(job, link)
+            with self._ceiling.enforced():
+                last = self._solve(job, link)
         except Cancelled:
             last = [(Kind.STOPPED, [])]
+        except MemoryError as shortage:
+            last = self._out_of_memory(lacked_bytes(shortage, self._limits.memory_bytes))
         except ProblemError as error:
-            last = [(Kind.REFUSED, [str(error).encode(errors="replace")])]
+            last = self._refusal(error)
         except Exception:
             last = [(Kind.FAILED, [traceback.format_exc().encode(errors="replace")])]
         link.send(last)
+
+    def make_room(self) -> bool:
+        self.engine.clear()
+        self._problems.clear()
+        return self._ceiling.make_room()
+
+    def _refusal(self, error: ProblemError) -> list[Outgoing]:
+        cause: BaseException | None = error
+        while isinstance(cause, ProblemError):  # Each part that encloses it adds its name.
+            if isinstance(cause, NoRoomError):
+                return self._out_of_memory(cause.needed, str(error))
+            cause = cause.__context__
+        return [(Kind.REFUSED, [str(error).encode(errors="replace")])]
+
+    def _out_of_memory(self, needed: float, detail: str = "") -> list[Outgoing]:
+        text = shortage_message(needed, self._limits.memory_bytes, self.setting, detail)
+        return [(Kind.LIMIT, [text.encode()])]
+
+    def _with_room(self, work: Callable[[], Result]) -> Result:
+        """Work that may be done twice, the second time without the caches."""
+        with suppress(MemoryError):
+            return work()
+        self.make_room()
+        return work()
 
     def _solve(self, job: Job, link: Link) -> list[Outgoing]:
         """Returns the last frames, so that a single answer and its end go in one write."""
         message = MESSAGES[f"{job.method}Request"].FromString(job.request)
         is_capped = _cap_time_limit(message.options, job)
         client = _Client(link, message.delivery, self._limits, job.small)
-        request = _share(self._decoded(job, message, client), job)
+        request = _share(self._with_room(lambda: self._decoded(job, message, client)), job)
+        self._ceiling.expect(0 if job.small else usual_bytes(request.problem))
         with closing(self.engine.run(request, client.report, job.spent)) as found:
             solutions = (_explained(solution, job, is_capped) for solution in found)
             if not isinstance(request, SweepRequest):
                 (solution,) = solutions
-                return [*client.frames(Kind.SOLUTION, solution), (Kind.DONE, [])]
+                frames = self._with_room(partial(client.frames, Kind.SOLUTION, solution))
+                return [*frames, (Kind.DONE, [])]
             for solution in solutions:
-                client.send(Kind.SOLUTION, solution)
+                link.send(self._with_room(partial(client.frames, Kind.SOLUTION, solution)))
                 if client.wants_pause():
                     return [(Kind.STOPPED, [])]
         return [(Kind.DONE, [])]
@@ -141,7 +179,8 @@ class _Client:
         def admit(size: int) -> None:
             nonlocal room
             if (room := room - max(size, 1024)) < 0:
-                raise ProblemError("The evaluation is larger than the memory for one job.")
+                needed = 4 * (self._limits.memory_bytes - room)
+                raise NoRoomError("The function's values alone are larger.", needed)
 
         assembler = Assembler(admit)
         while True:
@@ -211,6 +250,8 @@ def _explained(solution: Solution, job: Job, is_capped: bool) -> Solution:
     """Names the server's setting, where that and not the request's option stopped the solve."""
     if solution.status is Status.LIMIT and is_capped and "time_limit" in solution.message:
         return replace(solution, message=with_id(OUT_OF_TIME, job.id))
+    if solution.status is Status.LIMIT and Runner.setting in solution.message:
+        return replace(solution, message=with_id(solution.message, job.id))
     return solution
 
 

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import fcntl
 import gc
 import json
 import os
 import signal
 import socket
 import sys
-import threading
+import time
 from contextlib import suppress
 
 from threadpoolctl import ThreadpoolController
 
 from lsqfront_server import engine
+from lsqfront_server.service import preloading
 from lsqfront_server.service.jobs import Kind
 from lsqfront_server.service.limits import Limits
 from lsqfront_server.service.link import Link
-from lsqfront_server.service.process import die_with_parent, reuse_freed_memory
+from lsqfront_server.service.memory import Ceiling
+from lsqfront_server.service.process import die_with_parent, exit_abruptly, reuse_freed_memory
 from lsqfront_server.service.runner import Runner
+
+IDLE_SECONDS = 1.0
+"""How long a worker must have had no job before it goes on loading kernels."""
 
 
 def main(descriptor: int, limits: dict[str, int], warm_up: bool, wait: float) -> None:
@@ -28,37 +32,33 @@ def main(descriptor: int, limits: dict[str, int], warm_up: bool, wait: float) ->
     reuse_freed_memory()
     # A supervisor may signal the whole group; the server drains, then stops its workers itself.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    link, runner = Link(socket.socket(fileno=descriptor)), Runner(Limits(**limits))
-    description = engine.describe()
-    if warm_up:
-        # A replacement, which does not wait, lets the job that is queued for it go first.
-        warming = threading.Timer(0.0 if wait else 1.0, _warm_up, [runner.engine])
-        warming.daemon = True
-        warming.start()
-        warming.join(wait)
-    libraries, modules, threads = ThreadpoolController(), len(sys.modules), 0
+    allowed, description = Limits(**limits), engine.describe()
+    exit_abruptly()
+    ceiling = Ceiling(allowed.memory_bytes)
+    link, runner = Link(socket.socket(fileno=descriptor)), Runner(allowed, ceiling)
     gc.freeze()  # Collections need not walk the imported modules.
+    loading = preloading.steps(ceiling) if warm_up else iter(())
+    deadline, pause = time.monotonic() + wait, 0.0 if warm_up else None
+    while pause is not None and time.monotonic() + pause < deadline:
+        time.sleep(pause)
+        pause = next(loading, None)
+    libraries, modules, threads = ThreadpoolController(), len(sys.modules), 0
+    gc.freeze()
     with suppress(ConnectionError):
         link.send([(Kind.READY, [description.encode()])])
         while True:
+            if pause is not None:
+                pause = IDLE_SECONDS
+            while pause is not None and link.stays_idle(pause):
+                pause = next(loading, None)
             job, share = link.next_job()
             if modules != len(sys.modules):  # An import may have brought another BLAS.
                 libraries, modules, threads = ThreadpoolController(), len(sys.modules), 0
             if threads != share:
-                libraries.limit(limits=(threads := share))
+                with ceiling.lifted():  # It may start threads.
+                    libraries.limit(limits=(threads := share))
             runner.run(job, link)
     os._exit(0)
-
-
-def _warm_up(solver: engine.Engine) -> None:
-    """The first worker of an install compiles what is missing; the others then load its work."""
-    with open(engine.__file__) as install:
-        try:
-            fcntl.flock(install, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            with suppress(OSError):  # A file system may have no locks.
-                fcntl.flock(install, fcntl.LOCK_SH)
-        solver.warm_up()
 
 
 if __name__ == "__main__":

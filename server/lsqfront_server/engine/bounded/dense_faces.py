@@ -10,6 +10,7 @@ from scipy.linalg import lapack, solve_triangular
 from lsqfront.arrays import Array
 from lsqfront_server.engine.bounded.box import Round
 from lsqfront_server.engine.iterative import budget
+from lsqfront_server.engine.memory import fits
 from lsqfront_server.engine.model import Model
 from lsqfront_server.engine.monitor import current
 
@@ -23,7 +24,7 @@ def fits_dense(model: Model, max_order: int) -> bool:
     order = min(sum(part.rows for part in parts), model.size)
     needed = 32 * model.size * (order + sum(part.rows for part in model.constraints))
     are_at_hand = all(part.is_dense or part.operator.entries <= MAX_ENTRIES for part in parts)
-    return order <= max_order and needed <= model.memory_bytes and are_at_hand
+    return order <= max_order and are_at_hand and fits(needed, model.memory_bytes)
 
 
 class DenseFaces:

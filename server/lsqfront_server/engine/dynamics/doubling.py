@@ -17,7 +17,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.dynamics.pieces import Pieces, Trace, block_of, pairs_of, runs
 from lsqfront_server.engine.dynamics.precision import Wide, coarse, definite_inverse, solve, wide
 from lsqfront_server.engine.dynamics.structure import Structure
-from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.model import EPS, norm
 
 MAX_GROWTH = 16.0
@@ -45,8 +45,11 @@ class Doubling(Pieces):
         self._layout = layout = structure.layout
         n, m = layout.states, layout.inputs
         squares = 2 * len(layout.widths) + len(structure.running) + 8
-        if 64.0 * (n + m) ** 2 * squares * layout.steps.bit_length() > structure.model.memory_bytes:
-            raise Unsuited("the levels would not fit in memory")
+        require_fit(
+            64.0 * (n + m) ** 2 * squares * layout.steps.bit_length(),
+            structure.model.memory_bytes,
+            "the levels",
+        )
         costs = {"state": np.zeros((n, n), Wide), "input": np.zeros((m, m), Wide)}
         for cost in structure.running:
             costs[cost.source] += weights[cost.term] * (wide(cost.C).T @ cost.C)
@@ -130,8 +133,7 @@ class Doubling(Pieces):
         descending = np.arange(top, -1, -1)
         counts = gaps[:, None] >> descending
         counts[:, 1:] &= 1
-        if counts.sum() * 200.0 * n * (n + 2) > memory_bytes:
-            raise Unsuited("the pieces would not fit in memory")
+        require_fit(counts.sum() * 200.0 * n * (n + 2), memory_bytes, "the pieces")
         self._piece_levels = np.repeat(np.tile(descending, len(gaps)), counts.ravel())
         self._members = [np.flatnonzero(self._piece_levels == j) for j in range(top + 1)]
         self.times = np.append(0, np.cumsum(1 << self._piece_levels))

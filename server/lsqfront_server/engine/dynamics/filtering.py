@@ -17,6 +17,7 @@ from lsqfront_server.engine.dynamics.filter_kernels import Factor, TimedRows, Un
 from lsqfront_server.engine.dynamics.precision import definite_inverse
 from lsqfront_server.engine.dynamics.structure import Running, Structure
 from lsqfront_server.engine.linalg.extended_kernels import frozen
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Goal, Unsuited
 from lsqfront_server.engine.model import EPS, Targets
 
@@ -54,8 +55,11 @@ def by_filter(
     steps, n, m = layout.steps, layout.states, layout.inputs
     running = [cost for cost in structure.running if weights[cost.term]]
     height = sum(cost.C.shape[-2] for cost in running)
-    if 8.0 * steps * (n * n + 3 * m * m + (n + 12) * height + 12 * n) > model.memory_bytes:
-        raise Unsuited("the filter would not fit in memory")
+    require_fit(
+        8.0 * steps * (n * n + 3 * m * m + (n + 12) * height + 12 * n),
+        model.memory_bytes,
+        "the filter",
+    )
     used = np.flatnonzero(slack < math.inf)
     rows, values = structure.rows, structure.values(targets)
     loose = {"state": [_Loose(rows.times[used], used, rows.C, slack[used], values[used])]}

@@ -11,6 +11,7 @@ from lsqfront.ops.dynamics import apply_each
 from lsqfront_server.engine.dynamics.pieces import Pieces, pairs_of, runs
 from lsqfront_server.engine.dynamics.precision import Wide, coarse, wide
 from lsqfront_server.engine.dynamics.structure import Rows
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Unsuited
 
 DITHER = 0.6**0.5
@@ -31,8 +32,7 @@ class KnotSystem:
         crowds = np.bincount(knots, minlength=count)
         self._reach = reach = int(max(2 * n - 1, n + crowds.max()))
         self.size = 2 * n * count + len(rows)
-        if 8 * self.size * (3 * reach + 20) > memory_bytes:
-            raise Unsuited("its banded factor would not fit in memory")
+        require_fit(8 * self.size * (3 * reach + 20), memory_bytes, "its banded factor")
 
         # In the band each knot has its costate, its rows' multipliers, and then its state.
         first_state = 2 * n * np.arange(count) + n + np.cumsum(crowds)

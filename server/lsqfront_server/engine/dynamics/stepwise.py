@@ -9,7 +9,7 @@ from lsqfront.ops.dynamics import apply_each
 from lsqfront_server.engine.dynamics.pieces import Pieces, Trace, block_of
 from lsqfront_server.engine.dynamics.precision import Wide, coarse, definite_inverse, wide
 from lsqfront_server.engine.dynamics.structure import Structure
-from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.model import EPS, Targets, norm
 
 
@@ -19,8 +19,11 @@ class Stepwise(Pieces):
     def __init__(self, structure: Structure, weights: Array, targets: Targets) -> None:
         self._layout = layout = structure.layout
         steps, n, m = layout.steps, layout.states, layout.inputs
-        if 8.0 * steps * (12 * n * n + 4 * m * m + 40 * n) > structure.model.memory_bytes:
-            raise Unsuited("the pieces would not fit in memory")
+        require_fit(
+            8.0 * steps * (12 * n * n + 4 * m * m + 40 * n),
+            structure.model.memory_bytes,
+            "the pieces",
+        )
         self._A, self._B = structure.dynamics.A, structure.dynamics.B
         self._drift = structure.side(targets, structure.dynamics_part).reshape(steps, n)
         self._structure, self._targets = structure, targets

@@ -12,6 +12,7 @@ from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.factoring import library_factors, suitesparse
 from lsqfront_server.engine.factoring.pattern import Elimination, Factor, Pattern
 from lsqfront_server.engine.iterative import budget
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.monitor import current
 
@@ -66,8 +67,7 @@ class Analysis:
 
     def require_fit(self, memory_bytes: float) -> None:
         """Raises `Unsuited` if a factor would not fit."""
-        if self.nbytes > memory_bytes:
-            raise Unsuited(f"its factor would take {self.nbytes / 1e9:.1f} GB")
+        require_fit(self.nbytes, memory_bytes, "its factor")
 
     def factor(self, matrix: Sparse) -> Factor:
         """Factors a matrix within the analysed pattern, or raises `NotDefinite`."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from lsqfront.ops import Convolution, Matrix, Rays
-from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.model import Model, Part
 from lsqfront_server.engine.weights import Weights
 
@@ -64,8 +64,7 @@ def traced_bytes(model: Model) -> int:
 def require_room(model: Model) -> None:
     vectors = 20 * model.size + 4 * sum(part.rows for part in model.parts)
     needed = traced_bytes(model) + 8 * vectors
-    if needed > model.memory_bytes:
-        raise Unsuited(f"it needs {needed / 1e9:.1f} GB, over {model.memory_bytes / 1e9:.1f} GB")
+    require_fit(needed, model.memory_bytes, "its vectors and rays")
 
 
 def iteration_seconds(model: Model) -> float:

@@ -7,6 +7,7 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.factoring.cholesky import factorize
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
 
@@ -74,8 +75,11 @@ class FeasibleSet:
         return np.asarray(self._matrix.T @ self._factor.solve(rows))
 
     def _factorize(self, model: Model) -> None:
-        if 40 * sum(part.operator.entries for part in self._parts) > model.memory_bytes:
-            raise Unsuited("it needs the entries of the constraints, which would not fit")
+        require_fit(
+            40 * sum(part.operator.entries for part in self._parts),
+            model.memory_bytes,
+            "the entries of the constraints",
+        )
         matrix = sp.vstack([part.matrix for part in self._parts], format="csr")
         peaks = abs(matrix).max(axis=1).toarray().ravel()
         peaks[peaks == 0] = 1
@@ -83,8 +87,9 @@ class FeasibleSet:
         self._scales = 1 / (peaks * lengths)
         self._matrix = sp.diags_array(self._scales) @ matrix
         pairs = float((np.bincount(matrix.indices).astype(float) ** 2).sum())
-        if 40 * min(pairs, self.rows**2) > model.memory_bytes:
-            raise Unsuited("the product CCᵀ of its constraints would not fit")
+        require_fit(
+            40 * min(pairs, self.rows**2), model.memory_bytes, "the product CCᵀ of its constraints"
+        )
         gram = self._matrix @ self._matrix.T + SHIFT * sp.eye_array(self.rows)
         self._factor = factorize(gram.tocsr(), memory_bytes=model.memory_bytes)
         noise = np.random.default_rng(2).standard_normal(self.rows)

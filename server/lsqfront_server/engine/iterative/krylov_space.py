@@ -13,6 +13,7 @@ from scipy.linalg import solve_banded
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.iterative.cg import Map
+from lsqfront_server.engine.memory import with_row
 from lsqfront_server.engine.model import EPS, dot, norm
 from lsqfront_server.engine.monitor import current
 
@@ -28,7 +29,7 @@ class KrylovSpace:
 
     def __init__(self, b: Array, capacity: int) -> None:
         self.length = norm(b)
-        self._vectors = np.zeros((capacity + 1, b.size))  # Unwritten rows take no memory.
+        self._vectors = with_row(np.zeros((0, b.size)), 0, capacity + 1)
         self._sums = np.zeros((capacity // GROUP + 1, b.size))
         self._signs = np.random.default_rng(0).choice([-1.0, 1.0], capacity)
         self._vectors[0] = b / (self.length or 1.0)
@@ -73,6 +74,7 @@ class KrylovSpace:
         return combination(coefficients, vectors, np.zeros(0), vectors[:0].astype(np.float32))
 
     def _append(self, product: Map) -> None:
+        self._vectors = with_row(self._vectors, self.steps + 1, self.capacity + 1)
         k, latest = self.steps, self._vectors[self.steps]
         fresh = product(latest)
         size = norm(fresh)

@@ -17,6 +17,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.iterative.cg import Map, probe_smallest
 from lsqfront_server.engine.iterative.krylov_space import KrylovSpace
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Targets, dot, norm
 from lsqfront_server.engine.monitor import LimitReached, current
@@ -183,6 +184,8 @@ class KrylovSpaces(Shifts):
             if residual <= max(allowed(norm(y), energy), EPS * space.length) or current().limit:
                 return space.combined(y)
             if steps == self._capacity:
+                what = f"{steps} iterations are too few, and more"
+                require_fit(32 * self._size * self._max_steps, self._memory_bytes, what)
                 raise Unsuited(f"{steps} iterations are too few")
             if steps == space.capacity:
                 return space.combined(y)

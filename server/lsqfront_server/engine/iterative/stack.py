@@ -18,6 +18,7 @@ import scipy.sparse as sp
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.iterative.null_probes import NULL, row_lengths
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Answer, Goal, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
 from lsqfront_server.engine.monitor import current
@@ -29,8 +30,9 @@ def require_stackable(model: Model) -> None:
     is_wide = sum(part.rows for part in model.parts) < model.size
     if model.constraints and not (is_wide or _is_projection(model)):
         raise Unsuited("it takes constraints only beside diagonal terms, or few rows")
-    if 32 * sum(part.operator.entries for part in model.parts) > model.memory_bytes:
-        raise Unsuited("the matrices are too large to store")
+    require_fit(
+        32 * sum(part.operator.entries for part in model.parts), model.memory_bytes, "the matrices"
+    )
 
 
 def worthwhile_steps(model: Model, size: int) -> int:

@@ -19,6 +19,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.ops import Identity
 from lsqfront.ops.differences import Differences
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, dot, norm
 from lsqfront_server.engine.products.terms import error_within
@@ -66,8 +67,7 @@ class Banded(Method):
         self.rough = others[0]
         if model.terms[self.rough].row_weights is not None or operator.shape[0] == 0:
             raise Unsuited("it needs differences with equal row weights")
-        if 8 * model.size * (4 * operator.order + 12) > model.memory_bytes:
-            raise Unsuited("the bands do not fit in memory")
+        require_fit(8 * model.size * (4 * operator.order + 12), model.memory_bytes, "the bands")
         self.differences, self.order = operator, operator.order
         self.takes_columns = model.size <= SHORT
         self.band = (0,) * self.order

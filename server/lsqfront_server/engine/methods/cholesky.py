@@ -23,6 +23,7 @@ from lsqfront_server.engine.factoring.border import Border, fills_in, grounded, 
 from lsqfront_server.engine.factoring.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.factoring.pattern import grows_as_a_solid
 from lsqfront_server.engine.iterative import budget
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Method, Sharing, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, dot, norm
 from lsqfront_server.engine.monitor import current
@@ -49,16 +50,20 @@ class Cholesky(Method):
             raise Unsuited("there are fewer rows than unknowns; use 'qr'")
         if pins.columns.size == size:
             raise Unsuited("every unknown is fixed; use 'kkt'")
-        if 24 * sum(term.operator.entries for term in model.terms) > model.memory_bytes:
-            raise Unsuited("the matrices are too large to store")
+        require_fit(
+            24 * sum(term.operator.entries for term in model.terms),
+            model.memory_bytes,
+            "the matrices",
+        )
         current().require_time(budget.gram_seconds(model.terms))
         lengths = [_row_lengths(term) for term in model.terms]
         every = np.concatenate(lengths)
         limit = long_row_length(every, size)
         self._long = [np.flatnonzero(length >= limit) for length in lengths]
         short = every[every < limit].astype(float)
-        if 20 * min(short @ short, float(size) ** 2) > model.memory_bytes:
-            raise Unsuited("the normal equations would not fit in memory")
+        require_fit(
+            20 * min(short @ short, float(size) ** 2), model.memory_bytes, "the normal equations"
+        )
         if fills_in(short, size) and not any(term.is_dense for term in model.terms):
             raise Unsuited("the normal equations would fill in; use 'kkt'")
         pairs = list(zip(model.terms, self._long, strict=True))

@@ -20,6 +20,7 @@ from lsqfront.arrays import Array
 from lsqfront.ops import Convolution, GridDifferences, Identity
 from lsqfront.ops.convolution import fft_workers
 from lsqfront_server.engine.grids.cosine import TRANSFORM_ERROR, Filtered, Spectrum
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import Model, Part, Targets, norm
 from lsqfront_server.engine.weights import Weights
@@ -52,8 +53,7 @@ class CosineTransform(Method):
         grids = {term.operator.grid for term in model.terms if isinstance(term.operator, gridded)}
         if model.constraints or len(grids) != 1:
             raise Unsuited("it needs terms on one grid, and no constraints")
-        if 8 * model.size * (2 * len(model.terms) + 2) > model.memory_bytes:
-            raise Unsuited("the spectra would not fit in memory")
+        require_fit(8 * model.size * (2 * len(model.terms) + 2), model.memory_bytes, "the spectra")
         self.grid = grids.pop()
         self.spectra = list(map(Spectrum, model.terms))
         self.row_weights = np.array([spectrum.row_weight for spectrum in self.spectra])

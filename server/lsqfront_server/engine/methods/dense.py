@@ -26,6 +26,7 @@ from lsqfront_server.engine.direct.rows import Rows, Tier
 from lsqfront_server.engine.direct.saddle import has_redundant_rows, leaves_x_free
 from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.linalg.extended import product
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Method, Unsuited
 from lsqfront_server.engine.model import EPS, Model
 from lsqfront_server.engine.monitor import current
@@ -54,8 +55,9 @@ class Dense(Method):
         if not np.isfinite(stored) or entries - stored > MAX_ZEROS:
             raise Unsuited(f"{rows} × {model.size} is too large to hold dense")
         allowed = MAX_WORK * (10 if model.is_mostly_dense else 1)
-        if entries * min(rows, model.size) > allowed or 32 * entries > model.memory_bytes:
+        if entries * min(rows, model.size) > allowed:
             raise Unsuited(f"{rows} × {model.size} is too large for dense QR")
+        require_fit(32 * entries, model.memory_bytes, "dense QR")
 
     def at(self, weights: Weights) -> Attempts:
         rows = sum(part.rows for part in self.model.parts)

@@ -21,6 +21,7 @@ from lsqfront_server.engine.direct.rows import Rows, Tier
 from lsqfront_server.engine.direct.saddle import Saddle, has_redundant_rows, leaves_x_free
 from lsqfront_server.engine.direct.single_passes import SinglePasses
 from lsqfront_server.engine.iterative.feasible import FeasibleSet
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Answer, Method, Sharing, Unsuited
 from lsqfront_server.engine.model import Model
 from lsqfront_server.engine.weights import Weights
@@ -32,8 +33,11 @@ class KKT(Method):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.uses_qr = False
-        if 100 * sum(part.operator.entries for part in model.parts) > model.memory_bytes:
-            raise Unsuited("the matrices are too large to store")
+        require_fit(
+            100 * sum(part.operator.entries for part in model.parts),
+            model.memory_bytes,
+            "the matrices",
+        )
 
     def at(self, weights: Weights) -> Attempts:
         def product(x: Array) -> Array:

@@ -28,6 +28,7 @@ from lsqfront_server.engine.iterative.stack import (
     require_stackable,
     rounding_bound,
 )
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Method, System, Unsuited
 from lsqfront_server.engine.methods.cgls import Iterated, draft
 from lsqfront_server.engine.model import EPS, Model, norm
@@ -217,8 +218,9 @@ def _gram(stack: Stack) -> Array | Sparse:
     lengths = np.diff(tall.indptr).astype(float)
     if size > DENSE_UP_TO and lengths.max() ** 2 > 100 * tall.nnz:
         raise Unsuited("a long row would fill in the normal equations")
-    if 40 * min(lengths @ lengths, size**2) > stack.model.memory_bytes:
-        raise Unsuited("the normal equations would not fit in memory")
+    require_fit(
+        40 * min(lengths @ lengths, size**2), stack.model.memory_bytes, "the normal equations"
+    )
     current().require_time(budget.SPARSE_PRODUCT * lengths @ lengths)
     gram = tall.T.tocsr() @ tall
     return gram.toarray() if size <= DENSE_UP_TO else gram

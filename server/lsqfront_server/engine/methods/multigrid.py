@@ -28,6 +28,7 @@ from lsqfront_server.engine.grids.multigrid.field import (
 from lsqfront_server.engine.grids.multigrid.layout import GridLayout
 from lsqfront_server.engine.grids.multigrid.solver import Found, GridSolver, Solve
 from lsqfront_server.engine.iterative.cg import EigenvalueMemory, Outcome
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
 from lsqfront_server.engine.products.terms import error_within
@@ -248,6 +249,5 @@ def _find_differences(model: Model) -> tuple[int, GridDifferences]:
         raise Unsuited("the differences have row weights")
     if not 1 <= sum(side > 1 for side in term.operator.grid) <= 3:
         raise Unsuited("it needs a grid of one to three dimensions")
-    if BYTES_PER_CELL * model.size > model.memory_bytes:
-        raise Unsuited("its work arrays would not fit in memory")
+    require_fit(BYTES_PER_CELL * model.size, model.memory_bytes, "its work arrays")
     return others[0], term.operator

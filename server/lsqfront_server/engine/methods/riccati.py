@@ -26,6 +26,7 @@ from lsqfront_server.engine.dynamics.reach import Reach
 from lsqfront_server.engine.dynamics.refinement import refine
 from lsqfront_server.engine.dynamics.stepwise import Stepwise
 from lsqfront_server.engine.dynamics.structure import Structure
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import Model, Targets
 from lsqfront_server.engine.monitor import current
@@ -126,8 +127,8 @@ class Steering(System):
         return np.asarray(active)
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
-        if goal.needs_x and 8 * self._method.model.size > self._method.model.memory_bytes:
-            raise Unsuited("x would not fit in memory")
+        if goal.needs_x:
+            require_fit(8 * self._method.model.size, self._method.model.memory_bytes, "x")
         current().require_time(self._method.seconds(targets, goal.needs_x))
         # An unstable state may overflow, which the error estimate reports.
         with np.errstate(all="ignore"):

@@ -20,6 +20,7 @@ from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.iterative.shifts import Eigenvectors, KrylovSpaces, Shifts
 from lsqfront_server.engine.iterative.stack import worthwhile_steps
 from lsqfront_server.engine.linalg.extended import Pair, product
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Answer, Goal, Method, Sharing, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, dot, norm
 from lsqfront_server.engine.monitor import LimitReached, current
@@ -44,8 +45,7 @@ class Ridge(Method):
             )
         self.index = fits[0]
         self.fit = fit = model.terms[self.index]
-        if 32 * fit.operator.entries > model.memory_bytes:
-            raise Unsuited("the matrix is too large to store")
+        require_fit(32 * fit.operator.entries, model.memory_bytes, "the matrix")
         self.matrix, self.roots = fit.dense_or_csr(), np.sqrt(fit.weight_diagonal())
         self.is_wide = fit.rows < model.size
         if not fit.is_dense and min(fit.rows, model.size) > DENSE_UP_TO:

@@ -23,6 +23,7 @@ from lsqfront_server.engine.direct.null_basis import NullBasis
 from lsqfront_server.engine.direct.pencil import ProbedPencil, SharpPencil
 from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.iterative.flattened import Flattened, flat_directions
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.methods.dense import Dense
 from lsqfront_server.engine.model import Model, Part, Targets
@@ -40,13 +41,11 @@ class Spectral(Method):
         super().__init__(model)
         if model.blocks:
             raise Unsuited("it takes no blocks")
-        if model.size > MAX_UNKNOWNS or 96 * model.size**2 > model.memory_bytes:
+        if model.size > MAX_UNKNOWNS:
             raise Unsuited("it needs dense matrices of every pair of unknowns")
-        if (
-            model.constraints
-            and 32.0 * model.size * sum(t.rows for t in model.terms) > model.memory_bytes
-        ):
-            raise Unsuited("its terms would not fit as dense matrices")
+        rows = sum(term.rows for term in model.terms) if model.constraints else 0
+        needed = 32 * model.size * max(3 * model.size, rows)
+        require_fit(needed, model.memory_bytes, "its dense matrices")
         self._basis = NullBasis(model) if model.constraints else None
         self._terms: _TwoTerms | None = None
 

@@ -16,6 +16,7 @@ from scipy.linalg import lapack
 from lsqfront.arrays import Array
 from lsqfront.ops.lags import Lags
 from lsqfront_server.engine.iterative import budget
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
 from lsqfront_server.engine.monitor import current
@@ -34,8 +35,7 @@ class Toeplitz(Method):
         lags = [term.operator for term in model.terms if isinstance(term.operator, Lags)]
         if model.constraints or sum(operator.entries for operator in lags) < LEAST_ENTRIES:
             raise Unsuited("it needs the lags of a long series, and no constraints")
-        if self.nbytes > model.memory_bytes:
-            raise Unsuited("the normal equations do not fit in memory")
+        require_fit(self.nbytes, model.memory_bytes, "the normal equations")
         self._pulls: WeakKeyDictionary[Targets, Array] = WeakKeyDictionary()
 
     def at(self, weights: Weights) -> System:

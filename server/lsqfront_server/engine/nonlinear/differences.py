@@ -17,6 +17,7 @@ from lsqfront.errors import ProblemError
 from lsqfront_server.engine.model import norm
 from lsqfront_server.engine.nonlinear.residual import Calls, Matrix
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, column_norms
+from lsqfront_server.shortage import NoRoomError
 
 _BATCH_ENTRIES = 1 << 22
 _NO_SLOPE = 0.5
@@ -40,10 +41,11 @@ class JacobianLayout:
         return entries.T
 
     def check(self, rows: int, memory_bytes: int) -> None:
-        if 48 * rows * (self.groups.max() + 1.0) > memory_bytes:
-            raise ProblemError(
+        if (needed := 48 * rows * (self.groups.max() + 1.0)) > memory_bytes:
+            raise NoRoomError(
                 f"Differences for {rows:,} residuals and {self.groups.size:,} unknowns would not "
-                "fit in memory. Give a jacobian or a sparser sparsity, or use a formula."
+                "fit in memory. Give a jacobian or a sparser sparsity, or use a formula.",
+                needed,
             )
 
 

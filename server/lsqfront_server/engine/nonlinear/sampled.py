@@ -16,6 +16,7 @@ from lsqfront.errors import ProblemError
 from lsqfront_server.engine.model import norm
 from lsqfront_server.engine.nonlinear.residual import Calls, Matrix
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain
+from lsqfront_server.shortage import NoRoomError
 
 MAX_UNKNOWNS = 2000
 _FIRST_RADIUS = 0.1
@@ -43,8 +44,8 @@ class Sampled(Calls):
     def values(self, x: Array) -> Array:
         if not self.rows:
             first = super().values(x)
-            if 24 * first.size * len(self._cloud) > self._memory_bytes:
-                raise ProblemError("The samples of this many residuals would not fit in memory.")
+            if (needed := 24 * first.size * len(self._cloud)) > self._memory_bytes:
+                raise NoRoomError("The samples of this many residuals would not fit.", needed)
             while np.isfinite(first).all() and self._radius > _LAST_RADIUS:
                 if math.isfinite(self._fit(x, self._radius)[2]):
                     break

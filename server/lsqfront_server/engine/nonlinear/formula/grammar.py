@@ -23,6 +23,7 @@ from lsqfront.ops import Operator
 from lsqfront_server.engine.nonlinear.formula import shaping
 from lsqfront_server.engine.nonlinear.formula.functions import ALIASES, FUNCTIONS, TESTS
 from lsqfront_server.engine.nonlinear.formula.tape import Node, Tape, numbered
+from lsqfront_server.shortage import NoRoomError
 
 MAX_LENGTH = 20_000
 MAX_DEPTH = 100
@@ -60,6 +61,8 @@ def read(problem: NonlinearProblem, tape: Tape) -> Node:
     for statement in _parse(problem.residual).body:
         try:
             blocks += reader.statement(statement)
+        except NoRoomError:
+            raise
         except (ValueError, IndexError, TypeError, OverflowError) as error:
             # NumPy's own complaints about an index, axis or shape are clear enough to pass on.
             raise ProblemError(f"Line {statement.lineno} of the formula: {error}") from None

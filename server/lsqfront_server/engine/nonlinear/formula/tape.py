@@ -13,11 +13,14 @@ import numpy as np
 from lsqfront.arrays import Array, Sparse
 from lsqfront.errors import ProblemError
 from lsqfront_server.engine.nonlinear.formula.functions import Function, Kernel
+from lsqfront_server.shortage import NoRoomError
 
 Shape = tuple[int, ...]
 MAX_OPERATIONS = 200_000
-BYTES_PER_ENTRY = 32
-"""A value at two points, and room for index arrays."""
+BYTES_PER_ENTRY = 16
+"""A value at two points."""
+STILL_TO_COME = 4
+"""A whole fit, with its derivatives and steps, takes about this many times the tape so far."""
 
 
 @dataclass(eq=False, slots=True)
@@ -49,14 +52,18 @@ class Tape:
         self.nodes = [self.x]
         self.steps: list[tuple[Kernel, int, tuple[int, ...]]] = []
         self._known: dict[Any, Node] = {}
-        self._entries_left = memory_bytes // BYTES_PER_ENTRY
+        self._memory_bytes, self._charged = memory_bytes, 0
 
     def charge(self, entries: int) -> None:
-        self._entries_left -= entries
-        if self._entries_left < 0 or len(self.nodes) > MAX_OPERATIONS:
-            raise ProblemError(
+        if len(self.nodes) > MAX_OPERATIONS:
+            raise ProblemError(f"The formula has more than {MAX_OPERATIONS:,} operations.")
+        self._charged += BYTES_PER_ENTRY * entries
+        if self._charged > self._memory_bytes:
+            raise NoRoomError(
                 f"The formula outgrows the memory limit at an array of {entries:,} entries; "
-                "check that the shapes broadcast as intended."
+                "check that the shapes broadcast as intended.",
+                STILL_TO_COME * self._charged,
+                vectors=8 * entries,
             )
 
     def constant(self, value: Any) -> Node:

@@ -9,7 +9,7 @@ import numpy as np
 from lsqfront import ops
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.factoring.pattern import has_same_pattern
-from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.model import Model, Part
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.general import GeneralSteps
@@ -44,8 +44,7 @@ class Grams:
         size = jacobian.shape[1]
         if jacobian.size >= _DENSE_SHARE * math.prod(jacobian.shape):
             constraint_rows = 0 if constraints is None else constraints.shape[0]
-            if 32 * size * (size + constraint_rows) > self.memory_bytes:
-                raise Unsuited("its dense factor would not fit in memory")
+            require_fit(32 * size * (size + constraint_rows), self.memory_bytes, "its dense factor")
             return DenseGram(constraints)
         known = self._known
         if not (known and known[1] is constraints and has_same_pattern(known[0], jacobian)):

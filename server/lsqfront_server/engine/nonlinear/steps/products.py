@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.factoring.cholesky import Analysis
 from lsqfront_server.engine.linalg.threads import kernel
+from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import norm
 from lsqfront_server.engine.nonlinear.steps.linearised import column_norms
@@ -26,8 +27,9 @@ class SparseGram:
         self, jacobian: Sparse, columns: Columns, memory_bytes: int, constraints: Sparse = None
     ) -> None:
         size = jacobian.shape[1]
-        if 48 * int(np.diff(jacobian.indptr).max()) ** 2 > memory_bytes:
-            raise Unsuited("a dense row would fill its factor")
+        require_fit(
+            48 * int(np.diff(jacobian.indptr).max()) ** 2, memory_bytes, "the factor of a dense row"
+        )
         marks = np.ones(jacobian.nnz, bool)
         marked = sp.csr_array((marks, jacobian.indices, jacobian.indptr), shape=jacobian.shape)
         # The conversion from CSC sorts the indices in linear time.

@@ -1,0 +1,151 @@
+"""Holds a worker to its memory: beyond it an allocation fails, and Python raises `MemoryError`.
+
+Linux's RLIMIT_DATA counts all private writable memory, touched or not, so it bounds the resident
+part. The limit is set above what the libraries hold. They do not survive a failed allocation, so
+it is lifted while one is imported, loads a kernel or starts a thread, and what they take is added.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import mmap
+import os
+import resource
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lsqfront_server.engine import libraries
+from lsqfront_server.service import process
+
+SLACK_BYTES = 8 << 20
+"""For what libraries take as they run, such as plans of transforms."""
+EXACT_FROM = 256 << 10
+"""Near the limit, arrays of this size get their own mappings, so freeing them leaves no holes."""
+
+
+class Ceiling:
+    """One for the process. It does nothing except on Linux."""
+
+    def __init__(self, memory_bytes: int) -> None:
+        self._memory_bytes = memory_bytes
+        self._lock = threading.RLock()
+        self._lifts = self._before_lift = self._inherited = 0
+        self._is_enforced = self._is_exact = False
+        self._given = resource.getrlimit(resource.RLIMIT_DATA)
+        self._statm = os.open("/proc/self/statm", os.O_RDONLY) if sys.platform == "linux" else None
+        self._preparations: dict[str, Callable[[], None]] = {
+            "scipy.fft": libraries.start_fft_threads,
+            "numba": lambda: libraries.watch_compiler(self._lift, self._lower),
+        }
+        process.share_one_heap()
+        libraries.reserve_blas_buffers()
+        self._prepare_libraries()
+        self._libraries = self._live_bytes()
+        self._watch_imports_and_threads()
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        """For one job."""
+        self._inherited = self._data_bytes() - self._libraries
+        self._enforce(True)
+        try:
+            yield
+        finally:
+            self._enforce(False)
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """What is allocated in here and kept belongs to the libraries."""
+        self._lift()
+        try:
+            yield
+        finally:
+            self._lower()
+
+    def expect(self, job_bytes: int) -> None:
+        """Reusing freed memory is quicker, but a job near the limit cannot spare the holes."""
+        if (is_exact := job_bytes > self._memory_bytes // 2) == self._is_exact:
+            return
+        self._is_exact = is_exact
+        if is_exact:
+            process.reuse_freed_memory(EXACT_FROM)
+            process.return_freed_memory()
+        else:
+            process.reuse_freed_memory()
+
+    def make_room(self) -> bool:
+        """Hands freed memory back. Says whether the job so far had less room than it now will."""
+        was_hampered = not self._is_exact or self._inherited > self._memory_bytes // 32
+        gc.collect()
+        self.expect(self._memory_bytes)
+        process.return_freed_memory()
+        return was_hampered
+
+    def _enforce(self, is_enforced: bool) -> None:
+        with self._lock:
+            self._is_enforced = is_enforced
+            self._set_limit()
+
+    def _lift(self) -> None:
+        with self._lock:
+            self._lifts += 1
+            if self._lifts == 1:
+                self._set_limit()
+                self._before_lift = self._live_bytes()
+
+    def _lower(self) -> None:
+        with self._lock:
+            self._lifts -= 1
+            if not self._lifts:
+                # A collection in the meantime may have freed some of the job's memory.
+                self._libraries += max(self._live_bytes() - self._before_lift, 0)
+                self._set_limit()
+
+    def _set_limit(self) -> None:
+        soft, hard = self._given
+        if self._is_enforced and not self._lifts:
+            own = min(self._libraries + SLACK_BYTES + self._memory_bytes, sys.maxsize)
+            soft = own if soft == resource.RLIM_INFINITY else min(own, soft)
+        if self._statm is not None:
+            resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+    def _data_bytes(self) -> int:
+        if self._statm is None:
+            return 0
+        return int(os.pread(self._statm, 200, 0).split()[5]) * mmap.PAGESIZE
+
+    def _live_bytes(self) -> int:
+        return self._data_bytes() - process.free_heap_bytes()
+
+    def _prepare_libraries(self) -> None:
+        for name in self._preparations.keys() & sys.modules.keys():
+            self._preparations.pop(name)()
+
+    def _watch_imports_and_threads(self) -> None:
+        """Python has no hook for the end of either, so the functions themselves are wrapped."""
+        machinery: Any = importlib._bootstrap
+        load, start = machinery._find_and_load, threading.Thread.start
+        importing = threading.local()
+
+        def lifted_load(name: str, *rest: Any) -> Any:
+            if name in sys.modules or getattr(importing, "is_open", False):
+                return load(name, *rest)
+            with self.lifted():
+                importing.is_open = True
+                try:
+                    module = load(name, *rest)
+                    self._prepare_libraries()
+                    return module
+                finally:
+                    importing.is_open = False
+
+        def lifted_start(thread: threading.Thread) -> None:
+            with self.lifted():
+                start(thread)
+
+        machinery._find_and_load = lifted_load
+        threading.Thread.start = lifted_start  # type: ignore[method-assign, assignment]

@@ -1,0 +1,95 @@
+"""Measures a worker's peak under `--memory-mb`, for jobs that fit and jobs that cannot.
+
+One worker takes every job in turn, so what it keeps of earlier ones counts too.
+"""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+import lsqfront as lf
+from lsqfront.launch import server_process
+from lsqfront.requests import AnyProblem
+from stress.memory_cases import CASES
+
+KINDS = {name.split(",")[0] for name in CASES}
+MEMORY_MB = 300
+LATER_LIBRARIES_MB = 40
+"""Beyond those of a warm worker: rarer kernels, and the buffers of BLAS once they are written."""
+
+
+class Workers:
+    """The processes of a server with one worker, and the one for small jobs."""
+
+    def __init__(self, pid: int) -> None:
+        self._pids = [child.pid for child in psutil.Process(pid).children()]
+        self.idle_mb = {pid: _status_mb(pid, "VmRSS") for pid in self._pids}
+
+    def take_peak_mb(self) -> float:
+        """The highest since the last call, less the idle size. It raises if a worker has died."""
+        peak = max(_status_mb(pid, "VmHWM") - idle for pid, idle in self.idle_mb.items())
+        for pid in self._pids:
+            Path(f"/proc/{pid}/clear_refs").write_text("5")
+        return peak
+
+
+@contextmanager
+def limited_server(memory_mb: int, warm_up: int = 600) -> Iterator[tuple[lf.Solver, Workers]]:
+    flags = "--workers", "1", "--memory-mb", str(memory_mb), "--warm-up", str(warm_up)
+    with server_process(*flags) as (address, server), lf.connect(address) as solver:
+        yield solver, Workers(server.pid)
+
+
+def outcome(solver: lf.Solver, problem: AnyProblem, tol: float = 1e-6) -> lf.Solution:
+    try:
+        return solver.solve(problem, tol=tol)
+    except lf.SolveError as failure:
+        return failure.solution
+
+
+def needed_mb(solution: lf.Solution) -> int:
+    """The estimate in a `LIMIT` that names the setting; 0 for any other outcome."""
+    found = re.search(r"(\d+) MiB.*--memory-mb", solution.message)
+    return int(found[1]) if found and solution.status is lf.Status.LIMIT else 0
+
+
+def run(names: Collection[str], follow: bool) -> list[str]:
+    failures = []
+    with limited_server(MEMORY_MB) as (solver, workers):
+        print(f"An idle worker holds {max(workers.idle_mb.values()):.0f} MiB.")
+        print("| Problem | Size | Status | Peak, MiB | Seconds | Estimate, MiB |")
+        print("|---|--:|---|--:|--:|---|")
+        for name in (name for name in CASES if name.split(",")[0] in names):
+            case = CASES[name]
+            for size, should_fit in zip(case.sizes, (True, False), strict=True):
+                problem, began = case.build(size), time.monotonic()
+                solution = outcome(solver, problem, case.tol)
+                seconds, peak = time.monotonic() - began, workers.take_peak_mb()
+                needed = needed_mb(solution)
+                estimate = str(needed or "")
+                if needed and follow:
+                    estimate += _at_estimate(needed, problem, case.tol)
+                cells = name, f"{size:,}", solution.status.name, f"{peak:.0f}", f"{seconds:.1f}"
+                print("|", " | ".join([*cells, estimate]), "|", flush=True)
+                if peak > MEMORY_MB + LATER_LIBRARIES_MB:
+                    failures.append(f"{name} at {size:,} took {peak:.0f} MiB.")
+                if not (solution.status.ok if should_fit else needed > MEMORY_MB):
+                    failures.append(f"{name} at {size:,}: {solution.status} {solution.message}")
+    return failures
+
+
+def _at_estimate(memory_mb: int, problem: AnyProblem, tol: float) -> str:
+    with limited_server(memory_mb) as (solver, workers):
+        status = outcome(solver, problem, tol).status
+        return f": {status.name} in {workers.take_peak_mb():.0f}"
+
+
+def _status_mb(pid: int, field: str) -> float:
+    (kibibytes,) = re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kibibytes) / 1024
