@@ -23,6 +23,8 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.target: int | None = target
         self.address = f"{LOOPBACK}:{self.server_address[1]}"
         self.connections = 0
+        self.is_mute = False
+        """Passes nothing on, as if the network had failed."""
         self.bytes = {"up": 0, "down": 0}
         self._trap: tuple[Direction, int, Callable[[], None]] | None = None
         self._ends: set[socket.socket] = set()
@@ -62,7 +64,8 @@ class Proxy(socketserver.ThreadingTCPServer):
                 if trap and trap[0] == direction and self.bytes[direction] >= trap[1]:
                     self._trap = None
                     trap[2]()
-                sink.sendall(data)
+                if not self.is_mute:
+                    sink.sendall(data)
         except OSError:
             pass  # One end has gone, and the other follows.
         finally:
