@@ -2,11 +2,9 @@
 
 from lsqfront_server.engine.engine import Engine
 from lsqfront_server.engine.factoring import suitesparse
-from lsqfront_server.engine.linalg import forking
+from lsqfront_server.engine.linalg import forking  # noqa: F401 - it registers its hooks
 
 __all__ = ["Engine", "describe"]
-
-forking.at_fork(before=forking.dismiss_openmp_threads)
 
 
 def describe() -> str:

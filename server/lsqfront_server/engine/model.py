@@ -12,6 +12,7 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront.ops import Lags, Matrix, Operator, Scaled
+from lsqfront_server.engine.linalg import background
 
 EPS = float(np.finfo(np.float64).eps)
 
@@ -92,7 +93,7 @@ class Part:
         weighted = self.matrix
         if self.row_weights is not None:
             weighted = sp.diags_array(self.row_weights.astype(float)) @ weighted
-        return self.matrix.T.tocsr() @ weighted
+        return background.matmul(self.matrix.T.tocsr(), weighted)
 
     def dense_gram(self) -> Array:
         """AᵀWA as a dense array, which the caller must not change."""
@@ -105,7 +106,7 @@ class Part:
         matrix = self.dense()
         if self.row_weights is not None:
             matrix = np.sqrt(self.row_weights, dtype=float)[:, None] * matrix
-        return np.asarray(matrix.T @ matrix)
+        return np.asarray(background.matmul(matrix.T, matrix))
 
     def weight_diagonal(self) -> Array:
         """W as a new array of floats, which are ones where there are no row weights."""

@@ -18,12 +18,15 @@ from lsqfront_server.engine.direct.saddle import Saddle, leaves_x_free
 from lsqfront_server.engine.factoring import cholesky
 from lsqfront_server.engine.factoring.border import Border, fills_in, long_row_length
 from lsqfront_server.engine.factoring.library_factors import lu
+from lsqfront_server.engine.factoring.suitesparse_calls import qr_triangle
 from lsqfront_server.engine.iterative.null_probes import counted_nulls
 from lsqfront_server.engine.method import Unsuited
 
 MAX_LU_FLOPS = 4e10
 """Of a symmetric factor of the same matrix; pivoting multiplies that many times."""
 MAX_QR_FLOPS = 1e12
+QR_SLOWDOWN = 20
+"""Beside a Cholesky factor of the same pattern, at worst."""
 THIN = 400
 """Up to this many flops a column a factor is nearly banded, and pivoting costs little."""
 
@@ -170,11 +173,10 @@ class Factors:
         if light < 1e-6 and not least_norm:
             yield partial(Eliminated, self, 1e9 * light, 2.0**-46, self._cholesky)
         if use_qr and analysis.flops < MAX_QR_FLOPS and 6 * analysis.nbytes < self.memory_bytes:
-            yield partial(
-                Eliminated, self, 1e22 * light if least_norm else 1e10, 1e-24, _orthogonal
-            )
+            orthogonal = partial(_orthogonal, QR_SLOWDOWN * analysis.seconds)
+            yield partial(Eliminated, self, 1e22 * light if least_norm else 1e10, 1e-24, orthogonal)
             if light < 1e-6 and not least_norm:
-                yield partial(Eliminated, self, 1e18 * light, 1e-26, _orthogonal)
+                yield partial(Eliminated, self, 1e18 * light, 1e-26, orthogonal)
         if not is_thin:
             yield from self._pivoted_candidates(analysis, cautious)
 
@@ -218,17 +220,12 @@ class Factors:
         return factor.solve, factor.nbytes
 
 
-def _orthogonal(weighted: Sparse, added: Array) -> tuple[Solve, int]:
+def _orthogonal(seconds: float, weighted: Sparse, added: Array) -> tuple[Solve, int]:
     """Solves with RᵀR from SuiteSparseQR, which unlike a Cholesky factor errs only as A does."""
-    from sksparse import spqr
-
     stacked = sp.vstack([weighted, sp.diags_array(added**0.5)], format="csc")
-    try:
-        triangle, order = spqr.spqr(stacked, mode="r", order="amd", tol=0.0)
-    except spqr.SPQRError as error:
-        raise Unsuited(f"its QR factorisation failed: {error}") from None
+    triangle, order = qr_triangle(stacked, seconds)
     # The LU factor of a triangular matrix is that matrix, with SuperLU's quick solves.
-    upper = lu(triangle[: added.size].tocsc(), 0.0, permc_spec="NATURAL", relax=1, panel_size=1)
+    upper = lu(triangle, 0.0, permc_spec="NATURAL", relax=1, panel_size=1)
 
     def solve(rhs: Array) -> Array:
         x = np.empty(rhs.shape)

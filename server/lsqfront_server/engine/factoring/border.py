@@ -7,11 +7,11 @@ from contextlib import suppress
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import lapack
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.factoring.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.factoring.pattern import Factor
+from lsqfront_server.engine.linalg import lapack
 
 _LOOSE = 1e-4
 

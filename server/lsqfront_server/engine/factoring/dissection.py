@@ -9,6 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.factoring.suitesparse_calls import ORDERING_SECONDS
+from lsqfront_server.engine.linalg import background
 from lsqfront_server.engine.linalg.threads import kernel
 
 _LEAF = 16
@@ -16,8 +18,12 @@ _SEARCHES = 3
 """Each starts from the last node of the one before."""
 
 
-@kernel
 def dissection_order(indptr: Array, indices: Array) -> Array:
+    return np.asarray(background.call(ORDERING_SECONDS * indices.size, _order, indptr, indices))
+
+
+@kernel
+def _order(indptr: Array, indices: Array) -> Array:
     size = indptr.size - 1
     order, queue = np.arange(size), np.empty(size, np.int64)
     depth = np.zeros(size, np.int64)  # Negative for the nodes that a search may still enter.

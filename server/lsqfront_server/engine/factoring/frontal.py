@@ -19,12 +19,15 @@ from threadpoolctl import ThreadpoolController
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.factoring import fill, frontal_kernels
 from lsqfront_server.engine.factoring.pattern import by_unknown
+from lsqfront_server.engine.iterative import budget
+from lsqfront_server.engine.linalg import background
+from lsqfront_server.engine.linalg.forking import held_over_forks
 from lsqfront_server.engine.linalg.threads import THREADS, over_ranges
 
 SHARES = min(THREADS, 8)
 _BLOCK_FROM, _BLOCK_WIDTH = 8, 32
 _blas = ThreadpoolController()
-_blas_turn = threading.Lock()
+_blas_turn = held_over_forks(threading.Lock())
 
 
 class Layout(NamedTuple):
@@ -52,8 +55,9 @@ class Tree:
         self.pattern = pattern.indptr.astype(np.int64), pattern.indices.astype(np.uint32)
         self.order = order.astype(np.uint32)
         graph = *self.pattern, self.order, _inverse(self.order)
-        self.parent = fill.elimination_tree(*graph)
-        self.counts = fill.column_counts(*graph, self.parent)
+        seconds = budget.ANALYSIS * pattern.nnz
+        self.parent = background.call(seconds, fill.elimination_tree, *graph)
+        self.counts = background.call(seconds, fill.column_counts, *graph, self.parent)
 
     def factor(self, values: Array) -> FrontalFactor | None:
         return self._fronts.factor(values)
@@ -68,6 +72,10 @@ class Fronts:
 
     def __init__(self, tree: Tree) -> None:
         self._pattern = tree.pattern
+        counts = tree.counts.astype(float)
+        self._seconds = float(
+            np.sum(counts * (budget.DENSE_PRODUCT * counts + budget.FACTOR_ENTRY))
+        )
         size = tree.order.size
         head_of = fill.supernode_heads(tree.parent, tree.counts)
         is_head = np.append(head_of == np.arange(size), True)
@@ -111,12 +119,20 @@ class Fronts:
         """The factor of these values on the pattern; None unless they are positive definite."""
         panels, updates = np.empty(self.layout.panel_starts[-1]), np.empty(self._update_room + 1)
         matrix = *self._pattern, np.require(values, requirements=["C", "W"])
+        is_wanted = np.ones(1, bool)
+        data = matrix, self.layout, panels, updates, is_wanted
 
-        data = matrix, self.layout, panels, updates
-        with _serial_blas():
-            is_definite = all(over_ranges(frontal_kernels.factor, self.edges, *data))
-        is_definite = is_definite and frontal_kernels.factor(*self.trunk, *data)
-        return FrontalFactor(self, panels) if is_definite else None
+        def eliminate() -> bool:
+            with _serial_blas():
+                is_definite = all(over_ranges(frontal_kernels.factor, self.edges, *data))
+            return is_definite and frontal_kernels.factor(*self.trunk, *data)
+
+        try:
+            return (
+                FrontalFactor(self, panels) if background.call(self._seconds, eliminate) else None
+            )
+        finally:
+            is_wanted[0] = False
 
 
 class FrontalFactor:

@@ -91,8 +91,12 @@ def factor(
     layout: Any,
     panels: Array,
     updates: Array,
+    is_wanted: Array,
 ) -> bool:
-    """Factors these supernodes, whose children are done. False if a pivot is not positive."""
+    """Factors these supernodes, whose children are done. False if a pivot is not positive.
+
+    It also gives up once another thread has cleared the flag in `is_wanted`.
+    """
     indptr, indices, values = matrix
     rows, row_starts, columns = layout.rows, layout.row_starts, layout.column_starts
     order, place, children = layout.order, layout.place, layout.children
@@ -100,6 +104,8 @@ def factor(
     mapped = np.empty(order.size, np.uint32)
     sizes = np.empty(4, np.int32)
     for node in range(first, stop):
+        if not is_wanted[0]:
+            return False
         start, width = columns[node], columns[node + 1] - columns[node]
         below = row_starts[node + 1] - row_starts[node]
         height = width + below

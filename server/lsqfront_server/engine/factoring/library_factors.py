@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,14 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import SuperLU, spilu
 
 from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.factoring import suitesparse_calls
 from lsqfront_server.engine.factoring.pattern import Factor, by_unknown, with_values
+from lsqfront_server.engine.linalg import background
 from lsqfront_server.engine.method import Unsuited
 
 _SYMMETRIC: dict[str, Any] = {"diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
+_LU_SECONDS = 1e-5
+"""For each entry of a small matrix that fills in badly."""
 
 
 class ByCholmod:
@@ -85,17 +91,48 @@ def lu(matrix: Sparse, diag_pivot_thresh: float = 1.0, **settings: Any) -> Super
     `splu` carries on past a zero pivot, and may then corrupt the heap. `spilu` fails cleanly.
     """
     try:
-        return spilu(
+        return _spilu(
             matrix, 0.0, drop_rule="basic", diag_pivot_thresh=diag_pivot_thresh, **settings
         )
     except (RuntimeError, MemoryError) as error:
         raise Unsuited(f"its LU factorisation failed: {error}") from None
 
 
-def amd_order(structure: Sparse) -> Array:
-    from sksparse.amd import amd
+def _spilu(matrix: Sparse, *arguments: Any, **settings: Any) -> Any:
+    if not background.is_needed(_LU_SECONDS * matrix.nnz):
+        return spilu(matrix, *arguments, **settings)
+    held: list[SuperLU] = []
+    released: SimpleQueue[None] = SimpleQueue()
 
-    return np.asarray(amd(_filled(structure, 1.0)))
+    def factor() -> _LentLU:
+        held.append(spilu(matrix, *arguments, **settings))
+        lent = _LentLU(held)
+        weakref.finalize(lent, released.put, None).atexit = False
+        return lent
+
+    def free() -> None:
+        if held:
+            released.get()
+            held.clear()
+
+    return background.hand_over(factor, free)
+
+
+class _LentLU:
+    """Stands for a factor that another thread holds: only the one that made it can free it."""
+
+    def __init__(self, held: list[SuperLU]) -> None:
+        self._held = held
+
+    def solve(self, *arguments: Any) -> Array:
+        return np.asarray(self._held[0].solve(*arguments))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._held[0], name)
+
+
+def amd_order(structure: Sparse) -> Array:
+    return suitesparse_calls.amd_order(_filled(structure, 1.0))
 
 
 def superlu_order(structure: Sparse) -> Array:
@@ -109,7 +146,7 @@ def superlu_order(structure: Sparse) -> Array:
         structure = structure[short][:, short]
     # SciPy offers this ordering only as part of a factor, so make an empty one.
     dominant = _filled(structure, 1e-12) + sp.eye_array(short.size, format="csc")
-    empty = spilu(
+    empty = _spilu(
         dominant, 1.0, 1.0, permc_spec="MMD_AT_PLUS_A", panel_size=1, relax=1, **_SYMMETRIC
     )
     return np.concatenate([short[np.argsort(empty.perm_c)], np.flatnonzero(is_long)])

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
 
-from lsqfront_server.engine.linalg.forking import at_fork
+from lsqfront_server.engine.linalg.forking import in_child
 
 Task = tuple[Future[None], Callable[[], None]]
 
@@ -18,7 +18,7 @@ class Pool:
 
     def __init__(self) -> None:
         self._empty()
-        at_fork(after_in_child=self._empty)
+        in_child(self._empty)
 
     def offer(self, work: Callable[[], None], count: int) -> list[Future[None]]:
         """Has up to `count` threads run `work`, as they come free."""

@@ -14,7 +14,7 @@ import numpy as np
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
-from lsqfront_server.engine.linalg.forking import at_fork
+from lsqfront_server.engine.linalg.forking import held_over_forks
 from lsqfront_server.engine.linalg.kernel_cache import cached
 from lsqfront_server.engine.linalg.pool import Pool
 
@@ -43,12 +43,7 @@ class _FirstCompilation(event.Listener):
 
 event.register("numba:compile", _FirstCompilation())
 
-# A child that was forked while another thread compiled could never compile.
-at_fork(
-    before=global_compiler_lock.acquire,
-    after_in_parent=global_compiler_lock.release,
-    after_in_child=global_compiler_lock.release,
-)
+held_over_forks(global_compiler_lock)
 
 
 def _compiler(fastmath: Any) -> Callable[[Callable[..., Any]], Any]:

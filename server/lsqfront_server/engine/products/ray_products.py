@@ -10,6 +10,7 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array
 from lsqfront.ops.rays import Rays
+from lsqfront_server.engine.linalg import background
 from lsqfront_server.engine.model import EPS, norm
 from lsqfront_server.engine.products import product_kernels
 from lsqfront_server.engine.products.sparse_products import accumulate, equal_shares
@@ -24,6 +25,8 @@ LONGEST = 4
 """The copies are traced on a square, which would dwarf a strip of a higher aspect ratio."""
 TILE = 8
 """Cells are visited by tiles, so that the turned copies also read whole cache lines."""
+TURNING_SECONDS = 5e-8
+"""To move one entry from its row to its column."""
 
 
 class SymmetricRays:
@@ -37,7 +40,10 @@ class SymmetricRays:
         self._size, self._lanes = grid[0] * grid[1], 8 * distinct.shape[0]
         places = np.indices(distinct.grid).reshape(2, -1)
         by_tile = np.lexsort(places[::-1] // TILE)
-        matrix = sp.csc_array(distinct.to_sparse())[:, by_tile]
+        traced = distinct.to_sparse()
+        matrix = background.call(
+            TURNING_SECONDS * traced.nnz, lambda: sp.csc_array(traced)[:, by_tile]
+        )
         crossed = np.flatnonzero(np.diff(matrix.indptr))
         self._pointers = np.append(matrix.indptr[crossed], matrix.nnz).astype(np.uint32)
         self._entries = matrix.indices.astype(np.uint32), matrix.data
