@@ -72,7 +72,7 @@ def test_factors_refuse_what_they_cannot_do(factors):
         analysis.factor(G - 0.5 * sp.eye_array(G.shape[0]))
     with pytest.raises(ValueError, match="outside the analysed pattern"):
         analysis.factor(G @ G)
-    with pytest.raises(Unsuited, match="GB"):
+    with pytest.raises(Unsuited, match="MiB"):
         analysis.require_fit(1000)
 
 

@@ -125,11 +125,18 @@ def test_a_long_sum_is_not_deep(local):
         pytest.param("(" * 5000 + "a" + ")" * 5000, "too deeply", id="brackets"),
         pytest.param("-" * 9000 + "a", "too deeply", id="signs"),
         pytest.param("sin(" * 150 + "a" + ")" * 150, "too deeply", id="calls"),
-        ("a * many[:, None] * many", "memory limit"),
-        ("M[many[:, None], many]", "memory limit"),
     ],
 )
 def test_bad_formulas_are_refused_with_the_cause(solver, text, cause):
-    data = DATA | {"column": np.ones((4, 1)), "many": np.zeros(200_000)}
+    data = DATA | {"column": np.ones((4, 1))}
     with pytest.raises(lf.ProblemError, match=cause):
         solver.solve(lf.NonlinearProblem(text, START, data=data))
+
+
+@pytest.mark.parametrize("text", ["a * many[:, None] * many", "M[many[:, None], many]"])
+def test_a_broadcast_beyond_the_memory_is_named_before_it_is_made(local, remote, text):
+    problem = lf.NonlinearProblem(text, START, data=DATA | {"many": np.zeros(2_000_000)})
+    with pytest.raises(lf.ProblemError, match=r"shapes broadcast.*machine's memory"):
+        local.solve(problem)
+    with pytest.raises(lf.SolveError, match=r"LIMIT.*--memory-mb.*shapes broadcast"):
+        remote.solve(problem)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,24 @@ MOST_BUFFERS = 48
 
 class NotCompiled(BaseException):
     """A kernel is not in the cache on disk. No fallback in the engine catches this."""
+
+
+class BlasThreads:
+    """Finding the libraries takes milliseconds, so it is done only when there may be new ones."""
+
+    def __init__(self) -> None:
+        self._libraries, self._modules = ThreadpoolController(), len(sys.modules)
+        self._count = 0
+
+    def limit(self, count: int, starting: Callable[[], AbstractContextManager[None]]) -> None:
+        """`starting` surrounds the call that may start threads."""
+        if self._modules != len(sys.modules):  # An import may have brought another BLAS.
+            self._libraries, self._modules = ThreadpoolController(), len(sys.modules)
+            self._count = 0
+        if self._count != count:
+            with starting():
+                self._libraries.limit(limits=count)
+            self._count = count
 
 
 def reserve_blas_buffers() -> None:
@@ -40,30 +59,26 @@ def watch_compiler(on_start: Callable[[], None], on_end: Callable[[], None]) -> 
     """Calls these around each loading or compiling of a kernel."""
     from numba.core import event
 
-    event.register("numba:compiler_lock", _listener(on_start, on_end))
+    event.register("numba:compiler_lock", _listener(lambda _: on_start(), on_end))
 
 
-@contextmanager
-def loading_only() -> Iterator[None]:
+def loading_only() -> AbstractContextManager[Any]:
     """Raises `NotCompiled` where one of our kernels would have to be compiled."""
     from numba.core import event
 
-    def refuse(dispatcher: Any) -> None:
-        if dispatcher.__module__.startswith("lsqfront"):
+    def refuse(started: Any) -> None:
+        if started.data["dispatcher"].__module__.startswith("lsqfront"):
             raise NotCompiled
 
-    listener = _listener(lambda: None, lambda: None)
-    listener.on_start = lambda started: refuse(started.data["dispatcher"])
-    with event.install_listener("numba:compile", listener):
-        yield
+    return event.install_listener("numba:compile", _listener(refuse, lambda: None))
 
 
-def _listener(start: Callable[[], None], end: Callable[[], None]) -> Any:
+def _listener(start: Callable[[Any], None], end: Callable[[], None]) -> Any:
     from numba.core import event
 
     class Listener(event.Listener):
         def on_start(self, event: Any) -> None:
-            start()
+            start(event)
 
         def on_end(self, event: Any) -> None:
             end()

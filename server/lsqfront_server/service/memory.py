@@ -23,6 +23,8 @@ from lsqfront_server.service import process
 
 SLACK_BYTES = 8 << 20
 """For what libraries take as they run, such as plans of transforms."""
+NEGLIGIBLE = 32
+"""What is this many times smaller than the limit is not what fills it."""
 EXACT_FROM = 256 << 10
 """Near the limit, arrays of this size get their own mappings, so freeing them leaves no holes."""
 
@@ -41,6 +43,7 @@ class Ceiling:
             "scipy.fft": libraries.start_fft_threads,
             "numba": lambda: libraries.watch_compiler(self._lift, self._lower),
         }
+        self._blas = libraries.BlasThreads()
         process.share_one_heap()
         libraries.reserve_blas_buffers()
         self._prepare_libraries()
@@ -48,14 +51,24 @@ class Ceiling:
         self._watch_imports_and_threads()
 
     @contextmanager
-    def enforced(self) -> Iterator[None]:
-        """For one job."""
+    def enforced(self, threads: int) -> Iterator[None]:
+        """For one job, with so many threads of BLAS."""
+        self._blas.limit(threads, self.lifted)
         self._inherited = self._data_bytes() - self._libraries
         self._enforce(True)
         try:
             yield
         finally:
             self._enforce(False)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Within a job, for a small allocation of its own that must not fail."""
+        self._enforce(False)
+        try:
+            yield
+        finally:
+            self._enforce(True)
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
@@ -66,8 +79,13 @@ class Ceiling:
         finally:
             self._lower()
 
-    def expect(self, job_bytes: int) -> None:
-        """Reusing freed memory is quicker, but a job near the limit cannot spare the holes."""
+    def expect(self, job_bytes: int, is_retry: bool) -> None:
+        """Reusing freed memory is quicker, but a job near the limit cannot spare the holes.
+
+        OpenBLAS exits if it cannot allocate a table for its threads, so a retry does without them.
+        """
+        if is_retry and job_bytes > self._memory_bytes // NEGLIGIBLE:
+            self._blas.limit(1, self.lifted)
         if (is_exact := job_bytes > self._memory_bytes // 2) == self._is_exact:
             return
         self._is_exact = is_exact
@@ -79,9 +97,9 @@ class Ceiling:
 
     def make_room(self) -> bool:
         """Hands freed memory back. Says whether the job so far had less room than it now will."""
-        was_hampered = not self._is_exact or self._inherited > self._memory_bytes // 32
+        was_hampered = not self._is_exact or self._inherited > self._memory_bytes // NEGLIGIBLE
         gc.collect()
-        self.expect(self._memory_bytes)
+        self.expect(self._memory_bytes, is_retry=True)
         process.return_freed_memory()
         return was_hampered
 

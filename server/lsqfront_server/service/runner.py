@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import time
 import traceback
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -59,10 +60,10 @@ class Runner:
         self._problems: LRUCache[str, tuple[AnyProblem, int]]
         self._problems = LRUCache(max(limits.cache_bytes // 2, 1), lambda entry: entry[1])
 
-    def run(self, job: Job, link: Link) -> None:
+    def run(self, job: Job, link: Link, threads: int) -> None:
         """Sends the job's frames, ending with a final one whatever happens."""
         try:
-            with self._ceiling.enforced():
+            with self._ceiling.enforced(threads):
                 last = self._solve(job, link)
         except Cancelled:
             last = [(Kind.STOPPED, [])]
@@ -102,9 +103,9 @@ class Runner:
         """Returns the last frames, so that a single answer and its end go in one write."""
         message = MESSAGES[f"{job.method}Request"].FromString(job.request)
         is_capped = _cap_time_limit(message.options, job)
-        client = _Client(link, message.delivery, self._limits, job.small)
+        client = _Client(link, message.delivery, self._limits, self._ceiling, job.small)
         request = _share(self._with_room(lambda: self._decoded(job, message, client)), job)
-        self._ceiling.expect(0 if job.small else usual_bytes(request.problem))
+        self._ceiling.expect(usual_bytes(request.problem), is_retry=job.spent > 0)
         with closing(self.engine.run(request, client.report, job.spent)) as found:
             solutions = (_explained(solution, job, is_capped) for solution in found)
             if not isinstance(request, SweepRequest):
@@ -142,8 +143,10 @@ class Runner:
 class _Client:
     """The client, as one job sees it."""
 
-    def __init__(self, link: Link, delivery: Any, limits: Limits, is_small: bool) -> None:
-        self.link = link
+    def __init__(
+        self, link: Link, delivery: Any, limits: Limits, ceiling: Ceiling, is_small: bool
+    ) -> None:
+        self.link, self._ceiling = link, ceiling
         self._report_due = time.monotonic() + REPORT_SECONDS * is_small
         self._delivery, self._limits = delivery, limits
         self._pause = False
@@ -182,18 +185,28 @@ class _Client:
                 needed = 4 * (self._limits.memory_bytes - room)
                 raise NoRoomError("The function's values alone are larger.", needed)
 
-        assembler = Assembler(admit)
+        assembler, replies = Assembler(admit), self._replies()
+        try:
+            for body in replies:
+                if is_chunk(body):
+                    assembler.add(parse_chunk(body))
+            reply = pb.ExchangeRequest.FromString(body)
+            return decode(reply.evaluation, loader(assembler.take()))
+        except DecodeError:
+            raise ProblemError("The answer to an Evaluate is no ExchangeRequest.") from None
+        except (MemoryError, NoRoomError):
+            deque(replies, maxlen=0)  # Or the rest would pass for the answer to the next question.
+            raise
+
+    def _replies(self) -> Iterator[bytes]:
+        """The chunks of one answer, and then its message."""
         while True:
-            frame = self._listen(wait=True)
-            if frame is None or frame.kind is not Kind.REPLY:
-                continue
-            try:
+            with self._ceiling.suspended():  # A frame is small, and must not be lost.
+                frame = self._listen(wait=True)
+            if frame is not None and frame.kind is Kind.REPLY:
+                yield frame.body
                 if not is_chunk(frame.body):
-                    reply = pb.ExchangeRequest.FromString(frame.body)
-                    return decode(reply.evaluation, loader(assembler.take()))
-                assembler.add(parse_chunk(frame.body))
-            except DecodeError:
-                raise ProblemError("The answer to an Evaluate is no ExchangeRequest.") from None
+                    return
 
     def _listen(self, wait: bool) -> Frame | None:
         frame = self.link.receive(wait)

@@ -11,8 +11,6 @@ import sys
 import time
 from contextlib import suppress
 
-from threadpoolctl import ThreadpoolController
-
 from lsqfront_server import engine
 from lsqfront_server.service import preloading
 from lsqfront_server.service.jobs import Kind
@@ -42,7 +40,6 @@ def main(descriptor: int, limits: dict[str, int], warm_up: bool, wait: float) ->
     while pause is not None and time.monotonic() + pause < deadline:
         time.sleep(pause)
         pause = next(loading, None)
-    libraries, modules, threads = ThreadpoolController(), len(sys.modules), 0
     gc.freeze()
     with suppress(ConnectionError):
         link.send([(Kind.READY, [description.encode()])])
@@ -51,13 +48,8 @@ def main(descriptor: int, limits: dict[str, int], warm_up: bool, wait: float) ->
                 pause = IDLE_SECONDS
             while pause is not None and link.stays_idle(pause):
                 pause = next(loading, None)
-            job, share = link.next_job()
-            if modules != len(sys.modules):  # An import may have brought another BLAS.
-                libraries, modules, threads = ThreadpoolController(), len(sys.modules), 0
-            if threads != share:
-                with ceiling.lifted():  # It may start threads.
-                    libraries.limit(limits=(threads := share))
-            runner.run(job, link)
+            job, threads = link.next_job()
+            runner.run(job, link, threads)
     os._exit(0)
 
 
