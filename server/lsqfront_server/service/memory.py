@@ -2,7 +2,7 @@
 
 Linux's RLIMIT_DATA counts all private writable memory, touched or not, so it bounds the resident
 part. The limit is set above what the libraries hold. They do not survive a failed allocation, so
-it is lifted while one is imported, loads a kernel or starts a thread, and what they take is added.
+it is lifted while one is imported or loads a kernel, and what they take is added, as are stacks.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from lsqfront_server.service import process
 
 SLACK_BYTES = 8 << 20
 """For what libraries take as they run, such as plans of transforms."""
+STACK_BYTES = 8 << 20
 NEGLIGIBLE = 32
 """What is this many times smaller than the limit is not what fills it."""
 EXACT_FROM = 256 << 10
@@ -35,7 +36,7 @@ class Ceiling:
     def __init__(self, memory_bytes: int) -> None:
         self._memory_bytes = memory_bytes
         self._lock = threading.RLock()
-        self._lifts = self._before_lift = self._inherited = 0
+        self._lifts = self._stacks = self._before_lift = self._inherited = 0
         self._is_enforced = self._is_exact = False
         self._given = resource.getrlimit(resource.RLIMIT_DATA)
         self._statm = os.open("/proc/self/statm", os.O_RDONLY) if sys.platform == "linux" else None
@@ -43,8 +44,10 @@ class Ceiling:
             "scipy.fft": libraries.start_fft_threads,
             "numba": lambda: libraries.watch_compiler(self._lift, self._lower),
         }
+        self._plugs: list[process.Reservation] = []
         self._blas = libraries.BlasThreads()
         process.share_one_heap()
+        threading.stack_size(STACK_BYTES)
         libraries.reserve_blas_buffers()
         self._prepare_libraries()
         self._libraries = self._live_bytes()
@@ -54,7 +57,7 @@ class Ceiling:
     def enforced(self, threads: int) -> Iterator[None]:
         """For one job, with so many threads of BLAS."""
         self._blas.limit(threads, self.lifted)
-        self._inherited = self._data_bytes() - self._libraries
+        self._inherited = self._data_bytes() - self._excused_bytes()
         self._enforce(True)
         try:
             yield
@@ -63,12 +66,13 @@ class Ceiling:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """Within a job, for a small allocation of its own that must not fail."""
+        """For a small allocation of the job's own that must not fail."""
+        was_enforced = self._is_enforced
         self._enforce(False)
         try:
             yield
         finally:
-            self._enforce(True)
+            self._enforce(was_enforced)
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
@@ -91,7 +95,7 @@ class Ceiling:
         self._is_exact = is_exact
         if is_exact:
             process.reuse_freed_memory(EXACT_FROM)
-            process.return_freed_memory()
+            self._plug_holes()
         else:
             process.reuse_freed_memory()
 
@@ -100,8 +104,30 @@ class Ceiling:
         was_hampered = not self._is_exact or self._inherited > self._memory_bytes // NEGLIGIBLE
         gc.collect()
         self.expect(self._memory_bytes, is_retry=True)
-        process.return_freed_memory()
+        self._plug_holes()
         return was_hampered
+
+    def _plug_holes(self) -> None:
+        """Holes in the heap count against the limit, though a large array cannot use them.
+
+        So their pages are handed back, and they are reserved and excused.
+        """
+        with self.suspended():
+            while self._plugs:
+                self._plugs.pop().release()
+            process.return_freed_memory()
+            size = process.free_heap_bytes()
+            while size >= EXACT_FROM:
+                before, plug = self._data_bytes(), process.Reservation(size)
+                if plug.is_held and self._data_bytes() == before:
+                    self._plugs.append(plug)
+                else:
+                    plug.release()
+                    size //= 2
+            process.return_freed_memory()
+
+    def _excused_bytes(self) -> int:
+        return self._libraries + sum(plug.size for plug in self._plugs)
 
     def _enforce(self, is_enforced: bool) -> None:
         with self._lock:
@@ -126,7 +152,7 @@ class Ceiling:
     def _set_limit(self) -> None:
         soft, hard = self._given
         if self._is_enforced and not self._lifts:
-            own = min(self._libraries + SLACK_BYTES + self._memory_bytes, sys.maxsize)
+            own = min(self._excused_bytes() + SLACK_BYTES + self._memory_bytes, sys.maxsize)
             soft = own if soft == resource.RLIM_INFINITY else min(own, soft)
         if self._statm is not None:
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
@@ -144,7 +170,7 @@ class Ceiling:
             self._preparations.pop(name)()
 
     def _watch_imports_and_threads(self) -> None:
-        """Python has no hook for the end of either, so the functions themselves are wrapped."""
+        """Python has no hook around either, so the functions themselves are wrapped."""
         machinery: Any = importlib._bootstrap
         load, start = machinery._find_and_load, threading.Thread.start
         importing = threading.local()
@@ -161,9 +187,14 @@ class Ceiling:
                 finally:
                     importing.is_open = False
 
-        def lifted_start(thread: threading.Thread) -> None:
-            with self.lifted():
-                start(thread)
+        def start_with_stack(thread: threading.Thread) -> None:
+            # Measuring would also catch what the thread goes on to allocate for the job.
+            with self._lock:
+                if threading.active_count() > self._stacks:
+                    self._stacks += 1
+                    self._libraries += 0 if self._lifts else STACK_BYTES  # A lift counts it.
+                    self._set_limit()
+            start(thread)
 
         machinery._find_and_load = lifted_load
-        threading.Thread.start = lifted_start  # type: ignore[method-assign, assignment]
+        threading.Thread.start = start_with_stack  # type: ignore[method-assign, assignment]

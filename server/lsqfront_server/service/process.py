@@ -39,6 +39,20 @@ def return_freed_memory() -> None:
         _GLIBC.malloc_trim(0)
 
 
+class Reservation:
+    """Memory from `malloc` that is never written. `is_held` is false if there was none."""
+
+    def __init__(self, size: int) -> None:
+        assert _GLIBC is not None
+        _GLIBC.malloc.restype = ctypes.c_void_p
+        self.size, self._address = size, ctypes.c_void_p(_GLIBC.malloc(ctypes.c_size_t(size)))
+        self.is_held = bool(self._address)
+
+    def release(self) -> None:
+        assert _GLIBC is not None
+        _GLIBC.free(self._address)
+
+
 def share_one_heap() -> None:
     """A thread's own heap would keep its address space, which no other thread can use."""
     if _GLIBC:

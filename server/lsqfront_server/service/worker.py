@@ -30,6 +30,8 @@ def main(descriptor: int, limits: dict[str, int], warm_up: bool, wait: float) ->
     reuse_freed_memory()
     # A supervisor may signal the whole group; the server drains, then stops its workers itself.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # With no handler to serve, the engine keeps long calls on this thread.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     allowed, description = Limits(**limits), engine.describe()
     exit_abruptly()
     ceiling = Ceiling(allowed.memory_bytes)
