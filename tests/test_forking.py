@@ -11,7 +11,7 @@ import scipy.sparse as sp
 
 import lsqfront as lf
 from lsqfront import ops
-from lsqfront_server.engine.factoring import frontal
+from lsqfront_server.engine.factoring import frontal, library_factors
 from lsqfront_server.engine.linalg import pool, threads
 from tests import method_cases
 
@@ -93,3 +93,9 @@ def test_a_child_finds_no_lock_taken_by_another_thread(lock):
     threading.Thread(target=hold).start()
     is_taken.wait()
     assert in_child(lambda: hold(0))
+
+
+def test_a_child_solves_with_a_factor_that_a_background_thread_holds():
+    matrix = sp.diags_array([1.0, 4.0, 2.0], offsets=[-1, 0, 1], shape=(50, 50), format="csc")
+    factor = library_factors.lu(matrix)
+    np.testing.assert_allclose(in_child(lambda: factor.solve(matrix @ np.ones(50))), 1)

@@ -24,6 +24,7 @@ from lsqfront_server.engine.method import Unsuited
 
 MAX_LU_FLOPS = 4e10
 """Of a symmetric factor of the same matrix; pivoting multiplies that many times."""
+PIVOTING_SLOWDOWN = 100
 MAX_QR_FLOPS = 1e12
 QR_SLOWDOWN = 20
 """Beside a Cholesky factor of the same pattern, at worst."""
@@ -75,9 +76,14 @@ class Eliminated(Regularised):
 
 
 class Augmented(Regularised):
-    """Factors [[−unit / W, A], [Aᵀ, (E + shift) / unit]]; `unit` steers the choice of pivots."""
+    """Factors [[−unit / W, A], [Aᵀ, (E + shift) / unit]]; `unit` steers the choice of pivots.
 
-    def __init__(self, owner: Factors, unit: float, cap: float, shift: float, pivot: bool) -> None:
+    With `lu_flops`, a bound on the work, the factor is a pivoted LU; otherwise it is symmetric.
+    """
+
+    def __init__(
+        self, owner: Factors, unit: float, cap: float, shift: float, lu_flops: float | None = None
+    ) -> None:
         self.cap, self._unit = cap, unit
         self.bears_null_space = shift > 1e-15 * unit
         self.bears_dependence = cap < 1e20 * unit
@@ -88,12 +94,13 @@ class Augmented(Regularised):
         diagonal = np.concatenate([-unit / np.minimum(saddle.all_weights, cap), curvature / unit])
         matrix = owner.off_diagonal() + sp.diags_array(diagonal)
         self._demotion = np.ones(diagonal.size)
-        if pivot:
+        if lu_flops is not None:
             # A long row that became a pivot early would fill in all the rest.
             lengths = np.diff(matrix.indptr)
             self._demotion[lengths >= long_row_length(lengths, diagonal.size)] = 2.0**-30
             # Relaxed supernodes would make each solve with a thin factor three times slower.
-            factor = lu((sp.diags_array(self._demotion) @ matrix).tocsc(), panel_size=4, relax=1)
+            demoted = (sp.diags_array(self._demotion) @ matrix).tocsc()
+            factor = lu(demoted, flops=lu_flops, panel_size=4, relax=1)
             self._solve, self.nbytes = factor.solve, 14 * factor.nnz
         else:
             symmetric = cholesky.factorize(matrix, True, owner.memory_bytes)
@@ -159,7 +166,7 @@ class Factors:
         light, analysis = self.light, self._analysis
         least_norm = self.saddle.curvature is not None
         if analysis is None:
-            yield partial(Augmented, self, 1.0, 1e10, 1e-11, pivot=False)
+            yield partial(Augmented, self, 1.0, 1e10, 1e-11)
             analysis = cholesky.Analysis(self.off_diagonal(), quasi_definite=True)
             yield from self._pivoted_candidates(analysis, cautious)
             return
@@ -185,7 +192,7 @@ class Factors:
     ) -> Iterator[Callable[[], Regularised]]:
         if cost.flops > MAX_LU_FLOPS or 100 * cost.entries > self.memory_bytes:
             return
-        pivoted = partial(Augmented, self, pivot=True)
+        pivoted = partial(Augmented, self, lu_flops=PIVOTING_SLOWDOWN * cost.flops)
         light, balanced = self.light, self.light**0.5
         if not cautious:
             yield partial(pivoted, balanced, 1e30 * balanced, 1e-40 * balanced)
@@ -225,7 +232,7 @@ def _orthogonal(seconds: float, weighted: Sparse, added: Array) -> tuple[Solve, 
     stacked = sp.vstack([weighted, sp.diags_array(added**0.5)], format="csc")
     triangle, order = qr_triangle(stacked, seconds)
     # The LU factor of a triangular matrix is that matrix, with SuperLU's quick solves.
-    upper = lu(triangle, 0.0, permc_spec="NATURAL", relax=1, panel_size=1)
+    upper = lu(triangle, 0.0, flops=0, permc_spec="NATURAL", relax=1, panel_size=1)
 
     def solve(rhs: Array) -> Array:
         x = np.empty(rhs.shape)

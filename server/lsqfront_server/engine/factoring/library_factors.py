@@ -19,8 +19,8 @@ from lsqfront_server.engine.linalg import background
 from lsqfront_server.engine.method import Unsuited
 
 _SYMMETRIC: dict[str, Any] = {"diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
-_LU_SECONDS = 1e-5
-"""For each entry of a small matrix that fills in badly."""
+_ENTRY_SECONDS, _FLOP_SECONDS = 5e-7, 1e-9
+"""SuperLU's time, at worst, for each entry of a matrix and for each flop of a symmetric factor."""
 
 
 class ByCholmod:
@@ -77,7 +77,8 @@ class BySuperLU:
         if self._order is not None:
             matrix, ordering = matrix[self._order][:, self._order], "NATURAL"
         try:
-            factor = lu(matrix, permc_spec=ordering, **_SYMMETRIC)
+            flops = float(np.square(self.counts, dtype=float).sum())
+            factor = lu(matrix, flops=flops, permc_spec=ordering, **_SYMMETRIC)
         except Unsuited:
             return None
         if not self._quasi_definite and not (factor.U.diagonal() > 0).all():
@@ -85,21 +86,24 @@ class BySuperLU:
         return _SuperLUFactor(factor, scale, self._order, self.bytes_per_entry // 2 * factor.nnz)
 
 
-def lu(matrix: Sparse, diag_pivot_thresh: float = 1.0, **settings: Any) -> SuperLU:
+def lu(
+    matrix: Sparse, diag_pivot_thresh: float = 1.0, flops: float = np.inf, **settings: Any
+) -> SuperLU:
     """The LU factor of a CSC matrix, as an incomplete factor that drops nothing.
 
     `splu` carries on past a zero pivot, and may then corrupt the heap. `spilu` fails cleanly.
+    `flops` is a rough bound on the work, which says whether Ctrl-C could be held up.
     """
     try:
         return _spilu(
-            matrix, 0.0, drop_rule="basic", diag_pivot_thresh=diag_pivot_thresh, **settings
+            flops, matrix, 0.0, drop_rule="basic", diag_pivot_thresh=diag_pivot_thresh, **settings
         )
     except (RuntimeError, MemoryError) as error:
         raise Unsuited(f"its LU factorisation failed: {error}") from None
 
 
-def _spilu(matrix: Sparse, *arguments: Any, **settings: Any) -> Any:
-    if not background.is_needed(_LU_SECONDS * matrix.nnz):
+def _spilu(flops: float, matrix: Sparse, *arguments: Any, **settings: Any) -> Any:
+    if not background.is_needed(_ENTRY_SECONDS * matrix.nnz + _FLOP_SECONDS * flops):
         return spilu(matrix, *arguments, **settings)
     held: list[SuperLU] = []
     released: SimpleQueue[None] = SimpleQueue()
@@ -147,7 +151,7 @@ def superlu_order(structure: Sparse) -> Array:
     # SciPy offers this ordering only as part of a factor, so make an empty one.
     dominant = _filled(structure, 1e-12) + sp.eye_array(short.size, format="csc")
     empty = _spilu(
-        dominant, 1.0, 1.0, permc_spec="MMD_AT_PLUS_A", panel_size=1, relax=1, **_SYMMETRIC
+        0, dominant, 1.0, 1.0, permc_spec="MMD_AT_PLUS_A", panel_size=1, relax=1, **_SYMMETRIC
     )
     return np.concatenate([short[np.argsort(empty.perm_c)], np.flatnonzero(is_long)])
 

@@ -21,7 +21,8 @@ import numpy as np
 
 from lsqfront_server.engine.linalg.forking import unfinished
 
-LONG_SECONDS = 0.25
+LONG_SECONDS = 0.75
+"""A shorter call is not worth a move to another core and its cold caches."""
 PRODUCT_SECONDS = 4e-11
 """For one multiplication in BLAS."""
 POLL_SECONDS = 0.1
@@ -85,6 +86,7 @@ def _run(task: list[Any], afterwards: Callable[[], None]) -> None:
     unfinished.discard(future)
     del future, work
     afterwards()
+    del _state  # A traceback may keep this frame, and no other thread may free the record.
 
 
 @atexit.register
