@@ -10,6 +10,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -20,6 +21,7 @@ from stress.memory_cases import CASES
 
 KINDS = {name.split(",")[0] for name in CASES}
 MEMORY_MB = 300
+FOLLOW_SECONDS = 30
 LATER_LIBRARIES_MB = 40
 """Beyond those of a warm worker: rarer kernels, and the buffers of BLAS once they are written."""
 
@@ -46,9 +48,9 @@ def limited_server(memory_mb: int, warm_up: int = 600) -> Iterator[tuple[lf.Solv
         yield solver, Workers(server.pid)
 
 
-def outcome(solver: lf.Solver, problem: AnyProblem, tol: float = 1e-6) -> lf.Solution:
+def outcome(solver: lf.Solver, problem: AnyProblem, **options: Any) -> lf.Solution:
     try:
-        return solver.solve(problem, tol=tol)
+        return solver.solve(problem, None, **({"tol": 1e-6} | options))
     except lf.SolveError as failure:
         return failure.solution
 
@@ -69,7 +71,7 @@ def run(names: Collection[str], follow: bool) -> list[str]:
             case = CASES[name]
             for size, should_fit in zip(case.sizes, (True, False), strict=True):
                 problem, began = case.build(size), time.monotonic()
-                solution = outcome(solver, problem, case.tol)
+                solution = outcome(solver, problem, tol=case.tol)
                 seconds, peak = time.monotonic() - began, workers.take_peak_mb()
                 needed = needed_mb(solution)
                 estimate = str(needed or "")
@@ -86,8 +88,9 @@ def run(names: Collection[str], follow: bool) -> list[str]:
 
 def _at_estimate(memory_mb: int, problem: AnyProblem, tol: float) -> str:
     with limited_server(memory_mb) as (solver, workers):
-        status = outcome(solver, problem, tol).status
-        return f": {status.name} in {workers.take_peak_mb():.0f}"
+        solution = outcome(solver, problem, tol=tol, time_limit=FOLLOW_SECONDS)
+        status = "out of time" if "time_limit" in solution.message else solution.status.name
+        return f": {status} in {workers.take_peak_mb():.0f}"
 
 
 def _status_mb(pid: int, field: str) -> float:

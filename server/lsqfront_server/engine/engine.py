@@ -24,7 +24,7 @@ from lsqfront.requests import (
 from lsqfront.solution import Progress, Solution, Status
 from lsqfront_server import machine
 from lsqfront_server.engine.linear import LinearSession
-from lsqfront_server.engine.memory import Room, lacked_bytes, usual_bytes
+from lsqfront_server.engine.memory import Room, as_memory_error, lacked_bytes, usual_bytes
 from lsqfront_server.engine.monitor import TIME, Monitor
 from lsqfront_server.engine.ordering import visiting_order
 from lsqfront_server.engine.session import Job, Session, unsolved
@@ -189,7 +189,7 @@ def _is_failure(solution: Solution, options: Options) -> bool:
 def _within(room: Room, solutions: Iterator[Solution]) -> Iterator[Solution]:
     """The caller's own code, between the points, runs outside the room."""
     while True:
-        with room.entered():
+        with room.entered(), as_memory_error():
             solution = next(solutions, None)
         if solution is None:
             return

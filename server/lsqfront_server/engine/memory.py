@@ -95,6 +95,18 @@ def with_row(rows: Array, index: int, capacity: int) -> Array:
     return longer
 
 
+@contextmanager
+def as_memory_error() -> Iterator[None]:
+    """SuiteSparse has exceptions of its own for a failed allocation, and SuperLU has only words."""
+    try:
+        yield
+    except Exception as error:
+        is_superlu = isinstance(error, RuntimeError) and "malloc fail" in str(error).lower()
+        if is_superlu or type(error).__name__.endswith(("OutOfMemoryError", "AMDMemoryError")):
+            raise MemoryError from None
+        raise
+
+
 def lacked_bytes(shortage: MemoryError, limit: int) -> int:
     """A guess at what would do. The array that could not be made is seldom the last of its size."""
     shape, dtype = getattr(shortage, "shape", (0,)), getattr(shortage, "dtype", "u1")

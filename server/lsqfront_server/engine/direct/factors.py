@@ -20,6 +20,7 @@ from lsqfront_server.engine.factoring.border import Border, fills_in, long_row_l
 from lsqfront_server.engine.factoring.library_factors import lu
 from lsqfront_server.engine.factoring.suitesparse_calls import qr_triangle
 from lsqfront_server.engine.iterative.null_probes import counted_nulls
+from lsqfront_server.engine.memory import fits
 from lsqfront_server.engine.method import Unsuited
 
 MAX_LU_FLOPS = 4e10
@@ -153,7 +154,7 @@ class Factors:
         lengths = np.diff(self.short.indptr).astype(float)
         products = min(lengths @ lengths, float(size) ** 2)
         self._analysis = None
-        if not fills_in(lengths, size) and 40 * products < memory_bytes:
+        if not fills_in(lengths, size) and fits(40 * products, memory_bytes):
             pattern = self.short.astype(bool)
             self._analysis = cholesky.Analysis(pattern.T.tocsr() @ pattern)
 
@@ -179,7 +180,11 @@ class Factors:
         yield partial(Eliminated, self, cap, 2.0**-44, self._cholesky)
         if light < 1e-6 and not least_norm:
             yield partial(Eliminated, self, 1e9 * light, 2.0**-46, self._cholesky)
-        if use_qr and analysis.flops < MAX_QR_FLOPS and 6 * analysis.nbytes < self.memory_bytes:
+        if (
+            use_qr
+            and analysis.flops < MAX_QR_FLOPS
+            and fits(6 * analysis.nbytes, self.memory_bytes)
+        ):
             orthogonal = partial(_orthogonal, QR_SLOWDOWN * analysis.seconds)
             yield partial(Eliminated, self, 1e22 * light if least_norm else 1e10, 1e-24, orthogonal)
             if light < 1e-6 and not least_norm:
@@ -190,7 +195,7 @@ class Factors:
     def _pivoted_candidates(
         self, cost: cholesky.Analysis, cautious: bool
     ) -> Iterator[Callable[[], Regularised]]:
-        if cost.flops > MAX_LU_FLOPS or 100 * cost.entries > self.memory_bytes:
+        if cost.flops > MAX_LU_FLOPS or not fits(100 * cost.entries, self.memory_bytes):
             return
         pivoted = partial(Augmented, self, lu_flops=PIVOTING_SLOWDOWN * cost.flops)
         light, balanced = self.light, self.light**0.5

@@ -16,6 +16,7 @@ from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.factoring import suitesparse_calls
 from lsqfront_server.engine.factoring.pattern import Factor, by_unknown, with_values
 from lsqfront_server.engine.linalg import background
+from lsqfront_server.engine.memory import as_memory_error
 from lsqfront_server.engine.method import Unsuited
 
 _SYMMETRIC: dict[str, Any] = {"diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
@@ -32,9 +33,10 @@ class ByCholmod:
         self._structure, self._quasi_definite = structure, quasi_definite
         mode = "simplicial" if quasi_definite else "auto"
         try:
-            self._symbolic = cholmod.CholeskyFactor(
-                _filled(structure, 1.0), supernodal_mode=mode, order="amd"
-            )
+            with as_memory_error():
+                self._symbolic = cholmod.CholeskyFactor(
+                    _filled(structure, 1.0), supernodal_mode=mode, order="amd"
+                )
         except cholmod.CholmodError:
             raise Unsuited("its factor would be too large") from None
         self.counts = _owned(self._symbolic.colcount)
@@ -49,7 +51,8 @@ class ByCholmod:
         # Refactoring a used factor is many times slower than starting from the analysis.
         factor = self._symbolic.copy()
         try:
-            factor.factorize(matrix, ldl=self._quasi_definite)
+            with as_memory_error():
+                factor.factorize(matrix, ldl=self._quasi_definite)
         except cholmod.CholmodError:
             return None
         return _CholmodFactor(
@@ -98,7 +101,7 @@ def lu(
         return _spilu(
             flops, matrix, 0.0, drop_rule="basic", diag_pivot_thresh=diag_pivot_thresh, **settings
         )
-    except (RuntimeError, MemoryError) as error:
+    except RuntimeError as error:
         raise Unsuited(f"its LU factorisation failed: {error}") from None
 
 

@@ -15,6 +15,7 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.linalg import background
+from lsqfront_server.engine.memory import as_memory_error
 from lsqfront_server.engine.method import Unsuited
 
 ORDERING_SECONDS = 3e-7
@@ -57,7 +58,8 @@ def qr_triangle(matrix: Sparse, seconds: float) -> tuple[Sparse, Array]:
     if library := _direct(spqr, "SuiteSparseQR_C", seconds):
         return background.hand_over(lambda: _triangle(library, matrix))
     try:
-        triangle, order = spqr.spqr(matrix, mode="r", order="amd", tol=0.0)
+        with as_memory_error():
+            triangle, order = spqr.spqr(matrix, mode="r", order="amd", tol=0.0)
     except spqr.SPQRError as error:
         raise Unsuited(f"its QR factorisation failed: {error}") from None
     return triangle[: matrix.shape[1]].tocsc(), order

@@ -6,6 +6,7 @@ Unlike Numba's own parallel loops, these threads never spin, and two solves may 
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,12 +15,12 @@ import numpy as np
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
+from lsqfront_server import machine
 from lsqfront_server.engine.linalg.forking import held_over_forks
 from lsqfront_server.engine.linalg.kernel_cache import cached
 from lsqfront_server.engine.linalg.pool import Pool
 
-THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
-"""The cores that this process may use, or the environment's NUMBA_NUM_THREADS."""
+THREADS = int(os.environ.get("NUMBA_NUM_THREADS") or machine.cores())
 
 _POOL = Pool()
 

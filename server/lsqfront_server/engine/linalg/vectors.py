@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.memory import with_row
 from lsqfront_server.engine.model import norm
 
 KERNELS_FROM = 100_000
@@ -81,7 +82,5 @@ class _Shelf:
         return self._rows[: len(self.places)]
 
     def spare(self) -> Array:
-        if not len(self._rows):
-            # Rows that are never written take no memory.
-            self._rows = np.empty((self._capacity, self._rows.shape[1]), self._rows.dtype)
+        self._rows = with_row(self._rows, len(self.places), self._capacity)
         return np.asarray(self._rows[len(self.places)])
