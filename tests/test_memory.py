@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import lsqfront as lf
+from lsqfront.launch import running_server
 from lsqfront.requests import Options, SolveRequest
 from lsqfront_server.engine import Engine
-from stress.memory import LATER_LIBRARIES_MB, limited_server, needed_mb, outcome
+from stress.memory import LATER_LIBRARIES_MB, Workers, limited_server, needed_mb, outcome
 from stress.memory_cases import CASES
+from tests.dask_cluster import DaskCluster
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 
@@ -98,3 +100,15 @@ def test_a_local_refusal_is_repeated_and_its_estimate_suffices(method):
     assert first.status is second.status is lf.Status.LIMIT
     needed = int(re.search(r"(\d+) MiB.*2 MiB \(memory_bytes\)", second.message)[1])
     assert lf.local(memory_bytes=needed << 20).solve(problem).status.ok
+
+
+def test_the_limit_holds_on_a_dask_worker(tmp_path):
+    pytest.importorskip("distributed")
+    with DaskCluster(tmp_path) as cluster:
+        cluster.start_scheduler()
+        cluster.add_worker()
+        flags = "--scheduler", cluster.address, "--memory-mb", str(MEMORY_MB), "--warm-up", "600"
+        with running_server(*flags) as address, lf.connect(address) as solver:
+            hosted = Workers(cluster.workers[0].pid)
+            assert needed_mb(outcome(solver, CASES["denoise, bounded"].build(700))) > MEMORY_MB
+            assert hosted.take_peak_mb() <= MEMORY_MB + LATER_LIBRARIES_MB

@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 MAX_OPERATIONS = 200_000
 BYTES_PER_ENTRY = 16
 """A value at two points."""
-STILL_TO_COME = 4
+STILL_TO_COME = 2
 """A whole fit, with its derivatives and steps, takes about this many times the tape so far."""
 
 
