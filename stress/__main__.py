@@ -1,4 +1,4 @@
-"""`python -m stress load|faults|fuzz|memory`. The exit status is 1 if anything went wrong."""
+"""`python -m stress load|sharing|faults|fuzz|memory`. The exit status is 1 if anything went wrong."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ PARSERS = ("decoder", "formula")
 
 @click.group(context_settings={"show_default": True})
 def main() -> None:
-    """Load, fault, fuzz and memory tests. Each runs on this machine and stops by itself."""
+    """Tests under stress. Each runs on this machine and stops by itself."""
 
 
 @main.command()
@@ -23,6 +23,16 @@ def load(clients: int, seconds: float, workers: int, pause: float) -> None:
     from stress import load
 
     _finish(load.run(clients, seconds, workers, pause))
+
+
+@main.command()
+@click.option("--seconds", type=click.FloatRange(1, 3600), default=120)
+@click.option("--workers", type=click.IntRange(1, 64), default=2)
+def sharing(seconds: float, workers: int) -> None:
+    """One token sends endless, huge and abandoned jobs, while another does ordinary work."""
+    from stress import sharing
+
+    _finish(sharing.run(seconds, workers))
 
 
 @main.command()

@@ -99,3 +99,21 @@ def test_a_child_solves_with_a_factor_that_a_background_thread_holds():
     matrix = sp.diags_array([1.0, 4.0, 2.0], offsets=[-1, 0, 1], shape=(50, 50), format="csc")
     factor = library_factors.lu(matrix)
     np.testing.assert_allclose(in_child(lambda: factor.solve(matrix @ np.ones(50))), 1)
+
+
+def test_a_child_solves_the_problem_that_another_thread_had_in_hand(local):
+    case, is_busy, may_go_on = method_cases.ITERATIVE["cg"], threading.Event(), threading.Event()
+
+    def pause(_):
+        is_busy.set()
+        may_go_on.wait()
+
+    case.run(local, {"p0": 1.0})
+    busy = threading.Thread(target=lambda: case.run(local, progress=pause))
+    busy.start()
+    is_busy.wait()
+    try:
+        assert in_child(lambda: case.run(local).status.ok)
+    finally:
+        may_go_on.set()
+        busy.join()

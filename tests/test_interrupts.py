@@ -15,6 +15,7 @@ import scipy.sparse as sp
 
 from lsqfront import ops
 from lsqfront_server.engine.factoring import (
+    cholesky,
     frontal,
     library_factors,
     suitesparse,
@@ -23,6 +24,7 @@ from lsqfront_server.engine.factoring import (
 from lsqfront_server.engine.factoring.pattern import Pattern
 from lsqfront_server.engine.factoring.simplicial import Simplicial
 from lsqfront_server.engine.linalg import background, forking, lapack
+from tests import method_cases
 from tests.direct.common import assert_close
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX signals")
@@ -185,3 +187,25 @@ def test_a_process_exits_cleanly_in_mid_call(call):
     command = [sys.executable, "-W", "ignore", "-c", ENDLESS.format(call)]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (ended.returncode, ended.stdout, ended.stderr) == (7, "interrupted\n", "")
+
+
+def test_an_interrupted_problem_is_prepared_afresh(local):
+    case = method_cases.ITERATIVE["cg"]
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    case.run(local, {"p0": 1.0})
+    with pytest.raises(KeyboardInterrupt):
+        case.run(local, progress=interrupt)
+    assert not local._engine._cache
+    assert method_cases.true_error(case.run(local), method_cases.expected(case)) < 1e-7
+
+
+@needs_suitesparse
+@pytest.mark.parametrize("quasi_definite", [False, True])
+def test_cholmod_is_given_no_long_factor(monkeypatch, quasi_definite):
+    monkeypatch.setattr(cholesky, "_CHOLMOD_SECONDS", 0)
+    monkeypatch.setattr(library_factors.ByCholmod, "factor", None)
+    matrix, ones = mesh(9, 9), np.ones(81)
+    assert_close(cholesky.factorize(matrix, quasi_definite).solve(matrix @ ones), ones)

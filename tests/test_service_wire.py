@@ -16,6 +16,7 @@ from scipy.sparse.linalg import aslinearoperator
 
 import lsqfront as lf
 from lsqfront import ops, wire
+from lsqfront.ops.base import Composition
 from lsqfront.requests import Axis, ChooseRequest, SolveRequest, SweepRequest
 from lsqfront.v1 import array_pb2, problem_pb2, service_pb2
 from lsqfront.wire import chunks, schema
@@ -116,7 +117,8 @@ def test_every_field_and_operator_has_a_place_in_the_contract():
         fields = {field.name for field in dataclasses.fields(kind)}
         client_only = {"jacobian"} if kind is lf.NonlinearProblem else set()
         assert {slot.attribute for slot in schema.slots(name)} == fields - client_only, name
-    built_in = {kind for kind in ops.Operator.__subclasses__() if "lsqfront." in kind.__module__}
+    kinds = {*ops.Operator.__subclasses__(), *Composition.__subclasses__()} - {Composition}
+    built_in = {kind for kind in kinds if "lsqfront." in kind.__module__}
     (operator,) = schema.slots("Operator")
     assert {schema.CLASSES[f.kind] for f in operator.fields.values()} == built_in - {ops.External}
 

@@ -31,6 +31,11 @@ def test_clients_at_once_get_right_answers():
         assert re.search(rf"{kind} +[1-9]\d* +0 ", printed)
 
 
+def test_a_modest_token_gets_right_answers_beside_a_greedy_one():
+    printed = stress("sharing", "--seconds", "4")
+    assert re.search(r"[1-9]\d* small solves.*\n[1-9]\d* sweeps", printed)
+
+
 def test_no_fault_loses_repeats_or_spoils_a_point():
     printed = stress("faults", "--each", "2")
     for kind in ("kill", "restart", "cut", "cancel", "evict"):

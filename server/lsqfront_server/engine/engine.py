@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -64,7 +65,7 @@ class Engine:
         default_cache = min(2 << 30, self._memory_bytes // 2)
         self._cache_bytes = default_cache if cache_bytes is None else cache_bytes
         self._cache: dict[AnyProblem, tuple[Session, int]] = {}
-        self._lock = threading.Lock()
+        self._lock, self._process = threading.Lock(), os.getpid()
 
     def run(
         self,
@@ -78,6 +79,7 @@ class Engine:
         problem, for the points that are left, in a way that needs less.
         """
         began, report = time.monotonic() - spent, progress or (lambda _: None)
+        self._settle_after_fork()
         with self._lock:
             session = self._cache.get(request.problem, (None, 0))[0]
             if session is None and request.problem.size >= TRIMS_CACHE_FROM:
@@ -102,6 +104,11 @@ class Engine:
                 if self._host is None and refusal.vectors > _machine_bytes():
                     raise ProblemError(f"{refusal} That is beyond this machine's memory.") from None
                 room, detail = replace(room, wanted=refusal.needed or room.wanted), str(refusal)
+            except KeyboardInterrupt:
+                session = None  # It may have been stopped between any two statements.
+                with self._lock:
+                    self._cache.pop(request.problem, None)
+                raise
             except MemoryError as shortage:
                 room, has_run_out = replace(room, lacked=lacked_bytes(shortage, room.limit)), True
                 has_shared, session = bool(session and session.longest_solve), None
@@ -127,6 +134,7 @@ class Engine:
         yield from _unsolved(request, self._shortage(request, room, detail))
 
     def clear(self) -> None:
+        self._settle_after_fork()
         with self._lock:
             self._cache.clear()
 
@@ -136,6 +144,16 @@ class Engine:
 
         for request in samples():
             solve_sample(request)
+
+    def _settle_after_fork(self) -> None:
+        """Forgets the problems that the parent's other threads had in hand."""
+        if self._process != os.getpid():
+            self._lock, self._process = threading.Lock(), os.getpid()
+            for problem, (session, _) in list(self._cache.items()):
+                if session.lock.acquire(blocking=False):
+                    session.lock.release()
+                else:
+                    del self._cache[problem]
 
     def _free_caches(self) -> bool:
         """Says whether that left more room than the job has had."""

@@ -12,13 +12,13 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import scipy.linalg
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront_server.engine.direct.householder import LeastNorm
 from lsqfront_server.engine.direct.rounds import Rounds
 from lsqfront_server.engine.direct.rows import Rows
+from lsqfront_server.engine.linalg import lapack
 from lsqfront_server.engine.memory import current_room
 from lsqfront_server.engine.method import Goal, Unsuited
 from lsqfront_server.engine.methods.cholesky import Cholesky
@@ -147,7 +147,7 @@ def _null_space(rounds: Rounds) -> Array:
         block = _each(partial(rounds.project, goal=_GOAL), random((width, model.size)))
         for _ in range(2):
             block -= basis @ (basis.T @ block)
-        directions, lengths, _ = scipy.linalg.svd(block, full_matrices=False)
+        directions, lengths, _ = lapack.by_numpy(np.linalg.svd, block, full_matrices=False)
         found = directions[:, lengths > 1e-5]
         basis = np.hstack([basis, found])
         if found.shape[1] < width:

@@ -13,7 +13,7 @@ import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from lsqfront.remote.endpoint import DEFAULT_ADDRESS, Endpoint
-from lsqfront_server.service import machine
+from lsqfront_server import machine
 from lsqfront_server.service.access import Access
 from lsqfront_server.service.errors import StartError
 from lsqfront_server.service.limits import JOB_MEMORY_SHARE
@@ -23,6 +23,8 @@ from lsqfront_server.service.server import serve
 from lsqfront_server.service.settings import Settings
 
 _CORES, _MEMORY_MB = machine.cores(), machine.memory_bytes() >> 20
+_DEFAULT_WORKERS = min(_CORES, 8, max(round(_MEMORY_MB / 4096), 2))
+"""Each gets a fixed part of the memory, which must be enough for a large problem."""
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _COUNT, _SIZE, _SECONDS = click.IntRange(1), click.IntRange(0), click.FloatRange(0, 86400)
 _ANY_HOST = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
@@ -40,14 +42,16 @@ def _flag(name: str, kind: Any, default: Any, text: str) -> Callable[[Any], Any]
 @click.command("serve")
 @_flag("listen", str, DEFAULT_ADDRESS, "HOST:PORT. Port 0 takes a free one.")
 @_flag("scheduler", str, None, "Run jobs on the workers of this Dask scheduler.")
-@_flag("workers", _COUNT, None, "Processes (default: cores, up to 8), or Dask workers to await.")
+@_flag(
+    "workers", _COUNT, None, "Processes (default: by cores and memory), or Dask workers to await."
+)
 @_flag("threads", _COUNT, _CORES, "BLAS threads, shared among the jobs that are running.")
 @_flag("queue", _SIZE, 256, "Jobs that may wait, for each token.")
 @_flag("max-unknowns", _COUNT, 200_000_000, "The most unknowns in one problem.")
 @_flag("max-job-seconds", float, 86400.0, "The longest that one job may hold a worker.")
 @_flag("max-upload-mb", _COUNT, _MEMORY_MB // 4, "The most MiB of uploads held at once.")
 @_flag("upload-cache-mb", _SIZE, 512, "MiB of uploads kept for later requests.")
-@_flag("memory-mb", _COUNT, None, "MiB for one job. Default: 70% of memory over the workers.")
+@_flag("memory-mb", _COUNT, None, "MiB for one worker. Default: 70% of memory over the workers.")
 @_flag("cache-mb", _SIZE, 1024, "MiB of factors and bases that each worker keeps.")
 @_flag("warm-up", _SECONDS, 8.0, "The most seconds to wait for kernels; 0 loads them on use.")
 @_flag("drain", _SECONDS, 30.0, "Seconds for which calls may go on after SIGTERM.")
@@ -66,7 +70,7 @@ def main(check: bool, log_level: str, **flags: Any) -> None:
     if check:
         _check_health(flags["listen"], flags["tls_cert"])
         return
-    flags["workers"] = flags["workers"] or (1 if flags["scheduler"] else min(_CORES, 8))
+    flags["workers"] = flags["workers"] or (1 if flags["scheduler"] else _DEFAULT_WORKERS)
     sharing = 1 if flags["scheduler"] else flags["workers"]
     flags["memory_mb"] = flags["memory_mb"] or int(JOB_MEMORY_SHARE * _MEMORY_MB / sharing)
     try:

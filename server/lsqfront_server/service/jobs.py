@@ -76,6 +76,8 @@ class Job:
     """A range of a sweep's sorted points: which one, and of how many."""
     spent: float = 0.0
     """The seconds since the request first had a worker, which count against its `time_limit`."""
+    has_crashed: bool = False
+    """A worker has died on it."""
     seconds_left: float = math.inf
     """Of the server's own limit on the time of a job."""
 

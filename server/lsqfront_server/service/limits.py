@@ -35,6 +35,8 @@ class Limits:
     """For one worker: its job, and whatever it keeps of earlier ones."""
     cache_bytes: int
     """For the factors and bases that one worker keeps."""
+    memory_setting: str = "--memory-mb"
+    """Where `memory_bytes` comes from."""
 
     def require_unknowns(self, count: int) -> None:
         if count > self.unknowns:

@@ -83,7 +83,7 @@ class Run:
         """The most seconds of work that one preemption has cost it."""
         self._job, self._outbox, self._kept = job, order.outbox, kept
         self._delivered: list[tuple[float, ...]] = []
-        self._crashes = 0
+        self._crashes, self._has_crashed = 0, False
         self._worked = 0.0
         self._answering: asyncio.Task[None] | None = None
 
@@ -98,6 +98,7 @@ class Run:
             small=self.lane.small,
             delivered=tuple(self._delivered),
             spent=max(time.monotonic() - self.order.began, 0.0),
+            has_crashed=self._has_crashed,
             seconds_left=max(max_seconds - self.worked, 1e-9),
         )
 
@@ -154,7 +155,7 @@ class Run:
 
     def note_crash(self) -> None:
         metrics.RETRIES.inc()
-        self._crashes += 1
+        self._crashes, self._has_crashed = self._crashes + 1, True
         log.warning("worker died during a job", job=self._job.id, attempt=self._crashes)
         if self._crashes >= ATTEMPTS:
             raise CallError(

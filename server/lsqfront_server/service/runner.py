@@ -52,9 +52,8 @@ _EVENTS = {Kind.SOLUTION: "solution", Kind.PROGRESS: "progress", Kind.QUESTION: 
 class Runner:
     """Runs one job at a time. It keeps recent problems, as the engine knows them by identity."""
 
-    setting = "--memory-mb"
-
     def __init__(self, limits: Limits, ceiling: Ceiling) -> None:
+        self.setting = limits.memory_setting
         self.engine = Engine(limits.memory_bytes, limits.cache_bytes, host=self)
         self._limits, self._ceiling = limits, ceiling
         self._problems: LRUCache[str, tuple[AnyProblem, int]]
@@ -105,9 +104,9 @@ class Runner:
         is_capped = _cap_time_limit(message.options, job)
         client = _Client(link, message.delivery, self._limits, self._ceiling, job.small)
         request = _share(self._with_room(lambda: self._decoded(job, message, client)), job)
-        self._ceiling.expect(usual_bytes(request.problem), is_retry=job.spent > 0)
+        self._ceiling.expect(usual_bytes(request.problem), is_retry=job.has_crashed)
         with closing(self.engine.run(request, client.report, job.spent)) as found:
-            solutions = (_explained(solution, job, is_capped) for solution in found)
+            solutions = (_explained(solution, job, is_capped, self.setting) for solution in found)
             if not isinstance(request, SweepRequest):
                 (solution,) = solutions
                 frames = self._with_room(partial(client.frames, Kind.SOLUTION, solution))
@@ -259,11 +258,11 @@ def _cap_time_limit(options: Any, job: Job) -> bool:
     return is_capped
 
 
-def _explained(solution: Solution, job: Job, is_capped: bool) -> Solution:
+def _explained(solution: Solution, job: Job, is_capped: bool, memory_setting: str) -> Solution:
     """Names the server's setting, where that and not the request's option stopped the solve."""
     if solution.status is Status.LIMIT and is_capped and "time_limit" in solution.message:
         return replace(solution, message=with_id(OUT_OF_TIME, job.id))
-    if solution.status is Status.LIMIT and Runner.setting in solution.message:
+    if solution.status is Status.LIMIT and memory_setting in solution.message:
         return replace(solution, message=with_id(solution.message, job.id))
     return solution
 

@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from typing import Any
 
 from lsqfront_server import engine
 from lsqfront_server.service import preloading
@@ -24,12 +25,15 @@ IDLE_SECONDS = 1.0
 """How long a worker must have had no job before it goes on loading kernels."""
 
 
-def main(descriptor: int, limits: dict[str, int], warm_up: bool, wait: float) -> None:
+def main(descriptor: int, limits: dict[str, Any], warm_up: bool, wait: float) -> None:
     """`wait` is the most seconds for which the warm-up may delay the first job."""
     die_with_parent()
     reuse_freed_memory()
-    # A supervisor may signal the whole group; the server drains, then stops its workers itself.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # A supervisor may signal the whole group; the server sees to its workers itself.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    # With no handler to wait for, the engine makes its long calls on this thread.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     # With no handler to serve, the engine keeps long calls on this thread.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     allowed, description = Limits(**limits), engine.describe()

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy.linalg import lapack, solve_triangular
+from scipy.linalg import solve_triangular
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.bounded.box import Round
 from lsqfront_server.engine.iterative import budget
+from lsqfront_server.engine.linalg import background, lapack
 from lsqfront_server.engine.memory import fits
 from lsqfront_server.engine.model import Model
 from lsqfront_server.engine.monitor import current
@@ -95,7 +96,7 @@ class DenseFaces:
             x[free] = aim[free]
             return x, aim
         if self._gram is None:
-            block = (columns := self._columns[free]) @ columns.T
+            block = background.matmul(columns := self._columns[free], columns.T)
         else:
             block = self._gram.take(free, axis=0).take(free, axis=1)
         x[free] = _shifted_solve(block, diagonal[free], self._pull(x)[free])

@@ -7,11 +7,11 @@ parts add up exactly, and what remains is too small for its rounding to matter m
 from __future__ import annotations
 
 import numpy as np
-from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Identity
 from lsqfront_server.engine.direct.rounds import is_polished
+from lsqfront_server.engine.linalg import background, lapack
 from lsqfront_server.engine.linalg.extended import Pair
 from lsqfront_server.engine.method import Answer, Goal, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
@@ -75,7 +75,7 @@ class _Term:
         if self._matrix is None:
             total.flat[:: len(total) + 1] += self.weight
             return
-        gram = self._matrix.T @ self._matrix
+        gram = background.matmul(self._matrix.T, self._matrix)
         self._lengths = _power_above(np.sqrt(gram.diagonal()) + 1e-100)
         self._leading = _leading(self._matrix, self._lengths)
         self._rest = self._matrix - self._leading

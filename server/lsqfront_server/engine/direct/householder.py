@@ -7,9 +7,9 @@ weights are (Cox and Higham, 1998). So a constraint is just a very heavy row.
 from __future__ import annotations
 
 import numpy as np
-from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg import lapack
 from lsqfront_server.engine.method import Unsuited
 
 _HEAVY = 2.0**200

@@ -6,11 +6,11 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import scipy.linalg
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
 from lsqfront_server.engine.iterative.null_probes import row_lengths
+from lsqfront_server.engine.linalg import background, lapack
 from lsqfront_server.engine.method import Answer, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm
 
@@ -28,13 +28,16 @@ class NullBasis:
         lengths = row_lengths(rows)
         if not ((lengths > 1e-100) & (lengths < 1e100)).all():
             raise Unsuited("a constraint is zero, or its squares leave the range of float64")
-        basis, triangle = scipy.linalg.qr(rows.T / lengths)
+        basis, triangle = lapack.by_numpy(np.linalg.qr, rows.T / lengths, "complete")
         self._across, self._along = basis[:, :count], basis[:, count:]
-        self._condition = float(np.linalg.cond(triangle[:count]))
+        self._condition = float(lapack.by_numpy(np.linalg.cond, triangle[:count]))
         if not self._condition < MAX_CONDITION:
             raise Unsuited("the constraints are dependent or nearly so")
         self._inverse = np.linalg.inv(triangle[:count]) / lengths[:, None]
-        terms = [replace(t, operator=Matrix(t.dense_or_csr() @ self._along)) for t in model.terms]
+        terms = [
+            replace(t, operator=Matrix(background.matmul(t.dense_or_csr(), self._along)))
+            for t in model.terms
+        ]
         self.reduced = Model(model.size - count, tuple(terms), memory_bytes=model.memory_bytes)
         squares = [t.weight_diagonal() @ row_lengths(t.dense_or_csr()) ** 2 for t in model.terms]
         self._sizes = np.sqrt(squares)

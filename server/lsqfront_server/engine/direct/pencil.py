@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-import scipy.linalg
-from scipy.linalg import blas, lapack
 
 from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.linalg import lapack
+from lsqfront_server.engine.linalg.background import matmul
 from lsqfront_server.engine.model import EPS
 
 WEAK = 1e-3
@@ -37,7 +37,7 @@ class Pencil:
             others = (1 - values) / balance
             # That difference cancels exactly where a large weight needs the digits.
             weak = self.vectors[:, values > 1 - WEAK]
-            others[values > 1 - WEAK] = np.einsum("ij,ij->j", weak, second @ weak)
+            others[values > 1 - WEAK] = np.einsum("ij,ij->j", weak, matmul(second, weak))
             self.values = np.maximum([values, others], 0)
 
     def spectrum(self, first_weight: float, second_weight: float) -> Array:
@@ -84,9 +84,12 @@ class SharpPencil(Pencil):
         self.vectors = rough.vectors.copy()
         for matrix, values in zip(matrices, rough.values, strict=True):
             if (weak := values < WEAK * values.max()).any():
-                triangle = np.linalg.qr(matrix @ self.vectors[:, weak], mode="r")
-                self.vectors[:, weak] = self.vectors[:, weak] @ np.linalg.svd(triangle)[2].T
-        grams = [image.T @ image for image in (matrix @ self.vectors for matrix in matrices)]
+                triangle = lapack.by_numpy(
+                    np.linalg.qr, matmul(matrix, self.vectors[:, weak]), mode="r"
+                )
+                turn = lapack.by_numpy(np.linalg.svd, triangle)[2].T
+                self.vectors[:, weak] = matmul(self.vectors[:, weak], turn)
+        grams = [matmul(image.T, image) for image in (matmul(m, self.vectors) for m in matrices)]
         self.values = np.array([gram.diagonal() for gram in grams])
         self._squares = [(gram - np.diag(gram.diagonal())) ** 2 for gram in grams]
 
@@ -102,7 +105,7 @@ def _is_positive_diagonal(matrix: Array) -> bool:
 
 def _against_diagonal(matrix: Array, diagonal: Array) -> tuple[Array, Array]:
     scale = diagonal[:, None] ** -0.5
-    values, vectors = scipy.linalg.eigh(_scaled(matrix, scale), driver="evd", overwrite_a=True)
+    values, vectors = lapack.eigh(_scaled(matrix, scale), overwrite_a=True)
     vectors *= scale
     return vectors, np.maximum(values, 0)
 
@@ -119,9 +122,9 @@ def _against_definite(matrix: Array, total: Array) -> tuple[Array, Array]:
     kept, lower = pivots[:rank] - 1, np.asfortranarray(factor[:rank, :rank])
     chosen = _scaled(matrix[kept].take(kept, axis=1), scale[kept])
     reduced, _ = lapack.dsygst(chosen, lower, lower=True, overwrite_a=True)
-    values, rotation = scipy.linalg.eigh(reduced, driver="evd", overwrite_a=True)
+    values, rotation = lapack.eigh(reduced, overwrite_a=True)
     vectors = np.zeros((size, rank))
-    vectors[kept] = blas.dtrsm(1.0, lower, rotation, lower=True, trans_a=True, overwrite_b=True)
+    vectors[kept] = lapack.back_substituted(lower, rotation)
     vectors *= scale
     return vectors, values
 

@@ -26,12 +26,8 @@ _DISSECTED_FROM = 10_000
 """Flops for each entry of the matrix from which a second ordering is worth trying."""
 _NARROW = 16
 """An envelope of this width is as quick as a reordered factor."""
-
-
-def __getattr__(name: str) -> str:
-    if name == "BACKEND":
-        return "CHOLMOD" if suitesparse.is_usable() else "SuperLU"
-    raise AttributeError(name)
+_CHOLMOD_ENTRIES, _CHOLMOD_SECONDS = 5e6, 1.5
+"""CHOLMOD holds the GIL, and so holds up Ctrl-C. Beyond these our own factors are as quick."""
 
 
 class NotDefinite(Unsuited):
@@ -60,10 +56,8 @@ class Analysis:
         self.entries = int(self._elimination.counts.sum())
         self.flops = _flops(self._elimination.counts)
         self.nbytes = self._elimination.bytes_per_entry * self.entries
-        # Without supernodes, a factor goes at the speed of sparse products.
-        rate = budget.SPARSE_PRODUCT / 4 if quasi_definite else budget.DENSE_PRODUCT
         is_counted = structure.shape[0] > _COUNTED_FROM or suitesparse.is_usable()
-        self.seconds = is_counted * (rate * self.flops + budget.FACTOR_ENTRY * self.entries)
+        self.seconds = is_counted * _seconds(self._elimination.counts, quasi_definite)
 
     def require_fit(self, memory_bytes: float) -> None:
         """Raises `Unsuited` if a factor would not fit."""
@@ -102,10 +96,13 @@ def _narrow_envelope(structure: Sparse) -> Elimination | None:
 
 def _reordered(structure: Sparse, is_compiled: bool, quasi_definite: bool) -> Elimination:
     if not is_compiled and suitesparse.is_usable():
-        return library_factors.ByCholmod(structure, quasi_definite)
-    if not is_compiled and structure.shape[0] <= _COUNTED_FROM:
+        if structure.nnz <= _CHOLMOD_ENTRIES:
+            by_cholmod = library_factors.ByCholmod(structure, quasi_definite)
+            if _seconds(by_cholmod.counts, quasi_definite) <= _CHOLMOD_SECONDS:
+                return by_cholmod
+    elif not is_compiled and structure.shape[0] <= _COUNTED_FROM:
         return library_factors.BySuperLU(structure, quasi_definite)
-    from lsqfront_server.engine.factoring import dissection, frontal
+    from lsqfront_server.engine.factoring import dissection, frontal, simplicial
 
     tree = frontal.Tree(structure, minimum_degree_order(structure))
     if _flops(tree.counts) > max(_DISSECTED_FROM * structure.nnz, _SUPERLU_FLOPS):
@@ -113,7 +110,15 @@ def _reordered(structure: Sparse, is_compiled: bool, quasi_definite: bool) -> El
         tree = min(tree, dissected, key=lambda tree: _flops(tree.counts))
     if is_compiled or (_flops(tree.counts) > _SUPERLU_FLOPS and not quasi_definite):
         return tree
+    if quasi_definite and suitesparse.is_usable():
+        return simplicial.Simplicial(tree)
     return library_factors.BySuperLU(structure, quasi_definite, (tree.order, tree.counts))
+
+
+def _seconds(counts: Array, quasi_definite: bool) -> float:
+    # Without supernodes, a factor goes at the speed of sparse products.
+    rate = budget.SPARSE_PRODUCT / 4 if quasi_definite else budget.DENSE_PRODUCT
+    return rate * _flops(counts) + budget.FACTOR_ENTRY * int(counts.sum())
 
 
 def _flops(counts: Array) -> float:

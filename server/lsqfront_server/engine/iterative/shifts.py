@@ -9,14 +9,13 @@ from functools import cached_property, partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import scipy.linalg
-from scipy.linalg import lapack
 from scipy.sparse.linalg import LinearOperator, cg
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.iterative import budget
 from lsqfront_server.engine.iterative.cg import Map, probe_smallest
 from lsqfront_server.engine.iterative.krylov_space import KrylovSpace
+from lsqfront_server.engine.linalg import lapack
 from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Targets, dot, norm
@@ -100,7 +99,7 @@ class Eigenvectors(Shifts):
     @cached_property
     def _decomposition(self) -> tuple[Array, Array]:
         current().require_time(budget.eigenvector_seconds(len(self._gram)))
-        values, vectors = scipy.linalg.eigh(self._gram, driver="evd", check_finite=False)
+        values, vectors = lapack.eigh(self._gram, check_finite=False)
         return np.maximum(values, 0), vectors
 
 

@@ -14,7 +14,6 @@ from contextlib import suppress
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
@@ -29,6 +28,7 @@ from lsqfront_server.engine.iterative.stack import (
     rounding_bound,
     worthwhile_steps,
 )
+from lsqfront_server.engine.linalg import lapack
 from lsqfront_server.engine.method import Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, dot, norm
 from lsqfront_server.engine.monitor import current

@@ -23,6 +23,7 @@ from lsqfront_server.engine.factoring.border import Border, fills_in, grounded, 
 from lsqfront_server.engine.factoring.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.factoring.pattern import grows_as_a_solid
 from lsqfront_server.engine.iterative import budget
+from lsqfront_server.engine.linalg import lapack
 from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Method, Sharing, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, dot, norm
@@ -167,7 +168,7 @@ class Cholesky(Method):
             for weight, gram in zip(weights, self._grams, strict=True):
                 matrix += weight * gram
             try:
-                triangle = scipy.linalg.cho_factor(matrix.T, lower=True, overwrite_a=True)
+                triangle = lapack.cho_factor(np.asarray_chkfinite(matrix.T))
             except ValueError:
                 raise NotDefinite from None
             solve = partial(scipy.linalg.cho_solve, triangle, check_finite=False)

@@ -14,7 +14,6 @@ from contextlib import suppress
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import lapack
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.factoring.cholesky import Analysis, NotDefinite
@@ -28,6 +27,7 @@ from lsqfront_server.engine.iterative.stack import (
     require_stackable,
     rounding_bound,
 )
+from lsqfront_server.engine.linalg import background, lapack
 from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Method, System, Unsuited
 from lsqfront_server.engine.methods.cgls import Iterated, draft
@@ -214,7 +214,7 @@ def _gram(stack: Stack) -> Array | Sparse:
         for term in stack.model.terms:
             if term.is_dense and term.dense() is tall and term.row_weights is None:
                 return term.dense_gram().copy()  # Cholesky has usually formed it already.
-        return tall.T @ tall
+        return background.matmul(tall.T, tall)
     lengths = np.diff(tall.indptr).astype(float)
     if size > DENSE_UP_TO and lengths.max() ** 2 > 100 * tall.nnz:
         raise Unsuited("a long row would fill in the normal equations")

@@ -17,7 +17,7 @@ from lsqfront_server.engine.direct.householder import LeastNorm
 from lsqfront_server.engine.direct.rounds import Round, Rounds, saddle_for
 from lsqfront_server.engine.direct.rows import Rows
 from lsqfront_server.engine.direct.saddle import Saddle
-from lsqfront_server.engine.factoring import cholesky
+from lsqfront_server.engine.factoring import suitesparse
 from lsqfront_server.engine.linalg.extended import Pair
 from lsqfront_server.engine.method import Sharing, Unsuited
 from lsqfront_server.engine.methods.kkt import KKT, Planning
@@ -29,7 +29,7 @@ class SparseQR(KKT):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self.uses_qr = cholesky.BACKEND == "CHOLMOD"
+        self.uses_qr = suitesparse.is_usable()
 
     def shortcuts(self, planning: Planning) -> Iterator[Callable[[], Rounds]]:
         if planning.rows.matrix.shape[0] < self.model.size:

@@ -11,11 +11,11 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from scipy.linalg import lapack
 
 from lsqfront.arrays import Array
 from lsqfront.ops.lags import Lags
 from lsqfront_server.engine.iterative import budget
+from lsqfront_server.engine.linalg import lapack
 from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Answer, Goal, Method, System, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm

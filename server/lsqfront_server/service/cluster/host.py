@@ -10,6 +10,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import replace
 from types import MethodType
+from typing import Any
 
 from distributed import Worker
 from distributed.comm import Comm
@@ -32,12 +33,13 @@ def install(dask_worker: Worker) -> str:
 
 
 async def _host(
-    worker: Worker, comm: Comm, limits: dict[str, int], warm_up: bool, wait: float
+    worker: Worker, comm: Comm, limits: dict[str, Any], warm_up: bool, wait: float
 ) -> Status:
     allowed = Limits(**limits)
-    if memory := worker.memory_manager.memory_limit:
-        budget = min(allowed.memory_bytes, int(JOB_MEMORY_SHARE * memory))
-        allowed = replace(allowed, memory_bytes=budget)
+    budget = int(JOB_MEMORY_SHARE * (worker.memory_manager.memory_limit or 0))
+    if 0 < budget < allowed.memory_bytes:
+        setting = f"{JOB_MEMORY_SHARE:.0%} of the Dask worker's --memory-limit, below --memory-mb"
+        allowed = replace(allowed, memory_bytes=budget, memory_setting=setting)
     async with (
         Channel.over(comm) as front,
         worker_process(allowed, worker.state.nthreads, warm_up, wait) as process,

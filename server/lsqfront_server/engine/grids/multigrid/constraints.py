@@ -6,11 +6,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import cho_solve, lapack
+from scipy.linalg import cho_solve
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.grids.multigrid.field import Field, is_moderate
 from lsqfront_server.engine.grids.multigrid.layout import GridLayout
+from lsqfront_server.engine.linalg import lapack
 from lsqfront_server.engine.linalg.extended import two_product
 from lsqfront_server.engine.method import Unsuited
 from lsqfront_server.engine.model import EPS, Model, Targets, norm

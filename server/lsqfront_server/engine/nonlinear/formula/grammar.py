@@ -20,6 +20,7 @@ import numpy as np
 from lsqfront.errors import ProblemError
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.ops import Operator
+from lsqfront_server.engine.linalg import forking
 from lsqfront_server.engine.nonlinear.formula import shaping
 from lsqfront_server.engine.nonlinear.formula.functions import ALIASES, FUNCTIONS, TESTS
 from lsqfront_server.engine.nonlinear.formula.tape import Node, Tape, numbered
@@ -51,7 +52,8 @@ _SHAPING: dict[str, tuple[Callable[..., Node], int]] = {
 }
 """Each with its number of array arguments; 0 stands for one list of arrays."""
 _TOO_DEEP = f"The formula is nested too deeply (the limit is {MAX_DEPTH}); name its parts."
-_PARSING = threading.Lock()  # Before Python 3.13, `ast.parse` keeps its depth count per process.
+# Before Python 3.13, `ast.parse` keeps its depth count per process.
+_PARSING = forking.held_over_forks(threading.Lock())
 
 
 def read(problem: NonlinearProblem, tape: Tape) -> Node:

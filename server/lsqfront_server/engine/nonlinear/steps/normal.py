@@ -10,6 +10,7 @@ import scipy.linalg
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.factoring.cholesky import NotDefinite
+from lsqfront_server.engine.linalg import background, lapack
 from lsqfront_server.engine.model import norm
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.linearised import (
@@ -79,7 +80,7 @@ class DenseGram:
 
     def update(self, jacobian: Matrix) -> None:
         dense = as_dense(jacobian)
-        self._product = dense.T @ dense
+        self._product = background.matmul(dense.T, dense)
 
     def factor(self, shift: Array) -> Inverse:
         if self._constraints is None:
@@ -104,7 +105,7 @@ def dense_inverse(matrix: Array, shift: Array) -> Inverse:
     shifted = matrix.copy()
     shifted.flat[:: len(matrix) + 1] += shift
     try:
-        factor = scipy.linalg.cho_factor(shifted.T, True, overwrite_a=True, check_finite=False)
+        factor = lapack.cho_factor(shifted.T)
     except np.linalg.LinAlgError:
         raise NotDefinite from None
     return lambda rhs: np.asarray(scipy.linalg.cho_solve(factor, rhs, check_finite=False))

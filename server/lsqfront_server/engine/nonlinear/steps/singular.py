@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
-from scipy.linalg.lapack import dgesvd
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.linalg import background, lapack
 from lsqfront_server.engine.model import EPS
 from lsqfront_server.engine.nonlinear.steps.linearised import Linearised, as_dense, unit_rows
 
@@ -66,8 +66,9 @@ class SingularSteps(Linearised):
         jacobian = as_dense(point.jacobian)
         is_free = self.domain.constraints is None and (held is None or not held.any())
         if is_free and jacobian.size >= _GRAM_FROM:
-            squares, vectors = np.linalg.eigh(
-                jacobian.T @ jacobian / point.scale / point.scale[:, None]
+            squares, vectors = lapack.by_numpy(
+                np.linalg.eigh,
+                background.matmul(jacobian.T, jacobian) / point.scale / point.scale[:, None],
             )
             if squares[0] > _WELL_CONDITIONED * squares[-1] > 0:
                 return Spectrum(squares, point.gradient / point.scale @ vectors, vectors.T, None)
@@ -83,7 +84,7 @@ class SingularSteps(Linearised):
             basis = np.eye(held.size)[:, ~held]
         if scaled.size == 0:
             return Spectrum(np.zeros(0), np.zeros(0), np.zeros((0, point.x.size)), basis)
-        left, values, right, _ = dgesvd(scaled, full_matrices=False, overwrite_a=True)
+        left, values, right, _ = lapack.dgesvd(scaled, full_matrices=False, overwrite_a=True)
         slopes = values * (point.residuals @ left)
         cutoff = 8 * EPS * values[0]
         if not values[-1] > cutoff:
