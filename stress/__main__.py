@@ -1,4 +1,4 @@
-"""`python -m stress load|sharing|faults|fuzz|memory`. The exit status is 1 if anything went wrong."""
+"""`python -m stress COMMAND`. The exit status is 1 if anything went wrong."""
 
 from __future__ import annotations
 

@@ -51,7 +51,9 @@ async def worker_process(
             stdout=sys.stderr,
             pass_fds=[theirs.fileno()],
             env=environment,
-            start_new_session=True,  # Ctrl-C is for the server, which drains first.
+            # Ctrl-C is for the server, which drains first. A session of its own would also get
+            # Linux's scheduler to weigh each worker as much as the front end and its clients.
+            process_group=0,
         )
     try:
         yield link

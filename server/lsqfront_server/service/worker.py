@@ -32,8 +32,6 @@ def main(descriptor: int, limits: dict[str, Any], warm_up: bool, wait: float) ->
     # A supervisor may signal the whole group; the server sees to its workers itself.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    # With no handler to wait for, the engine makes its long calls on this thread.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     # With no handler to serve, the engine keeps long calls on this thread.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     allowed, description = Limits(**limits), engine.describe()
