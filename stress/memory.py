@@ -6,9 +6,10 @@ One worker takes every job in turn, so what it keeps of earlier ones counts too.
 from __future__ import annotations
 
 import re
+import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +31,41 @@ class Workers:
     """The processes of a server with one worker, and the one for small jobs."""
 
     def __init__(self, pid: int) -> None:
-        self._pids = [child.pid for child in psutil.Process(pid).children()]
-        self.idle_mb = {pid: _status_mb(pid, "VmRSS") for pid in self._pids}
+        self._server = psutil.Process(pid)
+        self.idle_mb = {
+            child.pid: _status_mb(child.pid, "VmRSS") for child in self._server.children()
+        }
+        self._peak_mb, self._lock = 0.0, threading.Lock()
+        self.replaced = 0
+        threading.Thread(target=self._watch, daemon=True).start()
 
     def take_peak_mb(self) -> float:
-        """The highest since the last call, less the idle size. It raises if a worker has died."""
-        peak = max(_status_mb(pid, "VmHWM") - idle for pid, idle in self.idle_mb.items())
-        for pid in self._pids:
-            Path(f"/proc/{pid}/clear_refs").write_text("5")
+        """The highest since the last call, less the idle size."""
+        with self._lock:
+            self._read_peaks()
+            peak, self._peak_mb = self._peak_mb, 0.0
+            for child in self._server.children():
+                with suppress(OSError):
+                    Path(f"/proc/{child.pid}/clear_refs").write_text("5")
         return peak
+
+    def _watch(self) -> None:
+        """A worker that is replaced after a job takes its record with it."""
+        with suppress(psutil.NoSuchProcess):
+            while True:
+                with self._lock:
+                    self._read_peaks()
+                time.sleep(0.005)
+
+    def _read_peaks(self) -> None:
+        warm = max(self.idle_mb.values())
+        for child in self._server.children():
+            if child.pid not in self.idle_mb:
+                self.idle_mb[child.pid] = warm
+                self.replaced += 1
+            with suppress(OSError, ValueError):
+                peak = _status_mb(child.pid, "VmHWM") - self.idle_mb[child.pid]
+                self._peak_mb = max(self._peak_mb, peak)
 
 
 @contextmanager
@@ -83,6 +110,7 @@ def run(names: Collection[str], follow: bool) -> list[str]:
                     failures.append(f"{name} at {size:,} took {peak:.0f} MiB.")
                 if not (solution.status.ok if should_fit else needed > MEMORY_MB):
                     failures.append(f"{name} at {size:,}: {solution.status} {solution.message}")
+        print(f"The worker was replaced {workers.replaced} times.")
     return failures
 
 

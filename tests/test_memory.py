@@ -2,13 +2,15 @@
 
 import re
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 
 import lsqfront as lf
 from lsqfront.launch import running_server
-from lsqfront.requests import Options, SolveRequest
+from lsqfront.requests import Axis, Options, SolveRequest, SweepRequest
 from lsqfront_server.engine import Engine
 from stress.memory import LATER_LIBRARIES_MB, Workers, limited_server, needed_mb, outcome
 from stress.memory_cases import CASES
@@ -112,3 +114,25 @@ def test_the_limit_holds_on_a_dask_worker(tmp_path):
             hosted = Workers(cluster.workers[0].pid)
             assert needed_mb(outcome(solver, CASES["denoise, bounded"].build(700))) > MEMORY_MB
             assert hosted.take_peak_mb() <= MEMORY_MB + LATER_LIBRARIES_MB
+
+
+def test_a_worker_keeps_its_room_after_allocations_fail_inside_kernels():
+    image = lf.models.restore_image(np.random.default_rng(0).random((1200, 1200)))
+    with limited_server(100, warm_up=0) as (solver, _):
+        assert outcome(solver, image).status.ok
+        for side in range(366, 384):
+            edges = lf.ops.GridDifferences((side, side)).to_sparse()
+            data = lf.Term(sp.eye_array(side**2), np.arange(side**2) % 7)
+            grid = lf.Problem({"fit": data, "smooth": lf.Term(edges)})
+            if not outcome(solver, grid, method="cholesky").status.ok:
+                assert outcome(solver, image).status.ok
+
+
+@pytest.mark.filterwarnings("ignore::lsqfront.errors.SweepWarning")
+def test_a_resumed_automatic_sweep_with_no_time_left_says_so(local):
+    problem = lf.models.smooth(np.sin(np.arange(50.0)))
+    first = SweepRequest(problem, (Axis("smooth"),), options=lf.Options(time_limit=1e-9))
+    sent = [[point.exchange_rate] for point in local.run(first)]
+    *_, last = local.run(replace(first, delivered=sent))
+    assert last.status is lf.Status.LIMIT
+    assert [last.exchange_rate] not in sent

@@ -131,7 +131,7 @@ def test_the_server_s_time_limit_ends_a_job_even_if_its_worker_is_deaf(tmp_path)
             with pytest.raises(lf.SolveError, match=r"LIMIT.*--max-job-seconds") as stop:
                 server.first.solve(CYCLE, **ENDLESS, **options)
             assert stop.value.solution.x.item() in (0, 1)
-            assert server.logged(event="job ended", job=job_id(stop.value))
+            assert server.logged(event="job reached a limit", job=job_id(stop.value))
         with pytest.raises(lf.SolveError, match="raise time_limit"):
             server.first.solve(CYCLE, **ENDLESS, time_limit=0.1)
         sweep = server.first.sweep(LARGE, "size", WEIGHTS, fixed={"fit": 2})

@@ -38,6 +38,7 @@ CASES = {
     "no list of mounts": ("0::/a/b\n", "", v2("a"), LIMITED),
     "v1 parent": (IN_V1, V1.format("/"), v1("slurm") | v1("slurm/job", -1, 2**63 - 4096), LIMITED),
     "v1 container": (IN_V1, V1.format("/slurm/job"), v1("."), LIMITED),
+    "escaped": ("0::/a\\x2db\n", V2.replace(" / ", " /a\\134x2db "), v2("."), LIMITED),
     "v1 other group": (IN_V1, V1.format("/"), v1("other"), FREE),
     "no groups": ("", "", {}, FREE),
 }

@@ -47,6 +47,19 @@ def test_with_more_tokens_than_workers_they_take_turns(tmp_path):
         until(lambda: server.running("token-1"))
 
 
+def test_a_nonlinear_sweep_takes_turns_too(tmp_path):
+    problem = lf.NonlinearProblem(
+        "exp(x) - 2", {"x": np.zeros(2000)}, terms={"size": lf.Term(lf.ops.Identity(2000))}
+    )
+    with SharedServer(tmp_path, "--workers", 1) as server:
+        sweep = server.first.sweep(problem, "size", np.arange(1.0, 100_000), solutions=False)
+        reading = Background(list, sweep)
+        until(lambda: server.running("token-1"))
+        np.testing.assert_allclose(server.second.solve(LARGE).x, B / 2)
+        assert reading.is_alive()
+        sweep.cancel()
+
+
 def test_a_formula_with_many_unknowns_is_not_small(server):
     problem = lf.NonlinearProblem("x**3 - 2*x + 2", {"x": np.zeros(100_000)})
     with worker_held(server.first), worker_held(server.first):
@@ -136,6 +149,37 @@ def test_a_waiting_job_keeps_its_uploads_up_to_its_token_s_share():
             with pytest.raises(CallError, match="--max-upload-mb"):
                 await upload(store, "a", 24)
             assert len(modest) == 1
+
+    asyncio.run(scenario())
+
+
+def test_an_upload_displaces_an_abandoned_job_before_the_rest_of_its_own_problem():
+    async def scenario():
+        store = Uploads(32 * MEGABYTE, 32 * MEGABYTE)
+        stored = await upload(store, "b", 5)
+        with store.using("a", [await upload(store, "a", 24)]) as abandoned:
+            abandoned.is_fetched = True
+            assert store.missing("b", [stored, await upload(store, "b", 6)]) == []
+
+    asyncio.run(scenario())
+
+
+def test_a_problem_past_the_limit_is_refused_though_half_of_it_is_stored(server):
+    gains, target = np.random.default_rng(1).uniform(1, 2, (2, 20 * MEGABYTE // 8))
+    server.first.solve(lf.Problem({"fit": lf.Term(lf.ops.Identity(gains.size), gains)}))
+    with pytest.raises(lf.ProblemError, match="--max-upload-mb"):
+        server.first.solve(lf.Problem({"fit": lf.Term(lf.ops.Diagonal(gains), target)}))
+
+
+def test_a_capped_token_is_kept_only_from_the_last_free_slot():
+    async def scenario():
+        turns, lane = Turns(slots=2, length=10), Lane("a", "", small=False)
+        turns.cap("a", 0, 100)
+        async with asyncio.timeout(0.5), turns.turn(lane):
+            second = asyncio.create_task(turns.turn(lane).__aenter__())
+            await asyncio.sleep(0)
+            assert turns.held("a") == 1
+            second.cancel()
 
     asyncio.run(scenario())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -49,8 +50,12 @@ def _mounts(root: Path, controller: str | None) -> list[tuple[str, str]]:
         place, _, source = (part.split() for part in line.partition(" - "))
         is_v1 = source[0] == "cgroup" and controller in source[-1].split(",")
         if is_v1 or (source[0] == "cgroup2" and controller is None):
-            mounts.append((place[3], place[4]))
+            mounts.append((_unescaped(place[3]), _unescaped(place[4])))
     return mounts or [("/", f"/sys/fs/cgroup/{controller or ''}")]
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path)
 
 
 def _words(group: Path, *names: str) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import signal
 import sys
 import warnings
 from typing import Any
@@ -49,6 +50,8 @@ class _Remarks(logging.Handler):
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def serve(arguments: tuple[str, ...]) -> None:
     """Run the gRPC server."""
+    if hasattr(signal, "SIGHUP"):  # Until the server can reload, it must not die of one.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     in_process.serve(arguments)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront_server.engine.chain import Chain
 from lsqfront_server.engine.estimates import Estimator
+from lsqfront_server.engine.linalg import background
 from lsqfront_server.engine.method import Answer, Goal, Unsuited
 from lsqfront_server.engine.model import EPS, Part
 from lsqfront_server.engine.monitor import current
@@ -99,7 +100,7 @@ class _Term:
     def pull(self) -> Array:
         """AᵀWB."""
         assert self.sides is not None
-        return np.asarray(self._matrix.T @ self._weighed(self.sides))
+        return np.asarray(background.matmul(self._matrix.T, self._weighed(self.sides)))
 
     @cached_property
     def is_blank(self) -> Array:

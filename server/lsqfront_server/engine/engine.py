@@ -246,11 +246,16 @@ def _unsolved(request: Request, message: str) -> Iterator[Solution]:
     points = [[1.0]]
     if isinstance(request, SweepRequest) and request.count is not None:
         points = request.pending_points().tolist()
-    elif isinstance(request, SweepRequest) and (sent := request.delivered_points()):
-        points = [[min((w for (w,) in sent if w), default=1.0) / 10]]
+    elif isinstance(request, SweepRequest):
+        points = [[_unsent_weight(request)]]
     for point in points:
         weights = {**request.fixed, **dict(zip(swept, point, strict=True))}
         yield unsolved(request.problem, weights, swept, message)
+
+
+def _unsent_weight(request: SweepRequest) -> float:
+    """Stands for the rest of a sweep whose weights the solver picks."""
+    return min((w / 10 for (w,) in request.delivered_points() if 0 < w < math.inf), default=1.0)
 
 
 def _sweep(job: Job, request: SweepRequest) -> Iterator[Solution]:
@@ -261,6 +266,8 @@ def _sweep(job: Job, request: SweepRequest) -> Iterator[Solution]:
         for point in automatic_points(job, request.solutions):
             if (point.exchange_rate,) not in delivered:
                 yield point
+            elif not point.status.ok and job.monitor().is_out_of_time:
+                yield job.unsolved([_unsent_weight(request)])  # Or it would pass for complete.
         return
     points = request.pending_points()
     if job.linear is None:

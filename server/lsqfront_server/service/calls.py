@@ -24,7 +24,7 @@ from lsqfront_server.service import metrics
 from lsqfront_server.service.access import Gate
 from lsqfront_server.service.caller import Caller
 from lsqfront_server.service.dispatch import Dispatcher
-from lsqfront_server.service.errors import CallError, code_of
+from lsqfront_server.service.errors import CallError, code_of, refuse_early_end
 from lsqfront_server.service.jobs import with_id
 from lsqfront_server.service.limits import MAX_PARTS, MAX_RESPONSE_BYTES, Limits
 from lsqfront_server.service.order import SMALL_PARTS, Order
@@ -107,7 +107,7 @@ class SolverService:
         first = require_known(pb.ExchangeRequest.FromString(await anext(replies, b"")))
         kind = first.WhichOneof("content")
         if kind not in ("solve", "sweep", "choose"):
-            raise ProblemError("An exchange begins with a solve, a sweep or a choose.")
+            await refuse_early_end("An exchange begins with a solve, a sweep or a choose.")
         request = getattr(first, kind)
         await self._serve(type(request), request.SerializeToString(), caller, None, replies)
 

@@ -50,8 +50,8 @@ class Dispatcher:
         try:
             await self._complete_all(record)
         except LimitError as limit:
-            log.warning("job reached a limit", job=order.job.id, reason=str(limit))
-            for frame in limit_frames(order, with_id(str(limit), order.job.id)):
+            order.limit = with_id(str(limit), order.job.id)
+            for frame in limit_frames(order, order.limit):
                 await order.outbox.put(frame)
                 await asyncio.sleep(0)  # There may be thousands, and other calls are waiting.
 
@@ -60,6 +60,8 @@ class Dispatcher:
         jobs = self._jobs(order)
         is_multistart = len(jobs) > 1 and order.job.method == "Solve"
         answers: list[list[Frame]] = [[] for _ in jobs]
+        # Its uploads may be gone by the time that the shares are merged.
+        outline = await asyncio.to_thread(shares.outline, order) if is_multistart else None
         for job, kept in zip(jobs, answers, strict=True):
             record.runs.append(Run(order, job, kept if is_multistart else None))
         if len(jobs) == 1:
@@ -71,8 +73,8 @@ class Dispatcher:
                     group.create_task(self._complete(run))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        if is_multistart:
-            await order.outbox.put(*await asyncio.to_thread(shares.merged, order, answers))
+        if outline is not None:
+            await order.outbox.put(*await asyncio.to_thread(shares.merged, order, outline, answers))
 
     def _jobs(self, order: Order) -> list[Job]:
         if order.can_take_turns and self._executor.splits_sweeps:
@@ -95,7 +97,7 @@ class Dispatcher:
                 await run.caught_up()
 
     async def _attempt(self, run: Run) -> Frame:
-        async with self._turns.turn(run.lane, run.lost) as express:
+        async with self._turns.turn(run.lane, run.lost, run.rests_until) as express:
             job = run.remainder(self._max_seconds)
             try:
                 async with self._executor.run(job, run.order.arrays, express) as worker:

@@ -1,5 +1,8 @@
 """Failures that a client hears as a gRPC status. Bad input is a `ProblemError`."""
 
+import asyncio
+from typing import NoReturn
+
 import grpc
 from google.protobuf.message import DecodeError
 
@@ -24,6 +27,12 @@ def busy(message: str, seconds: float) -> CallError:
 def missing_array(handle: str) -> CallError:
     message = f"The array {handle[:64]!r} is not here; upload it and call again."
     return CallError(grpc.StatusCode.NOT_FOUND, message)
+
+
+async def refuse_early_end(message: str) -> NoReturn:
+    """A stream also ends when its client leaves, and gRPC then cancels the call a little later."""
+    await asyncio.sleep(0.2)
+    raise ProblemError(message)
 
 
 def code_of(error: BaseException) -> grpc.StatusCode:

@@ -43,6 +43,7 @@ class Kind(enum.IntEnum):
     REQUEST = enum.auto()
     FETCH = enum.auto()
     ARRAY = enum.auto()
+    RETIRE = enum.auto()
 
 
 FINAL = frozenset({Kind.DONE, Kind.STOPPED, Kind.LIMIT, Kind.REFUSED, Kind.FAILED})

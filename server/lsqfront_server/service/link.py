@@ -42,9 +42,7 @@ class Link:
         buffers: list[bytes | memoryview] = []
         for kind, pieces in frames:
             buffers += [HEADER.pack(kind, sum(map(len, pieces))), *pieces]
-        if self._sending is not None:
-            self._sending.result()
-            self._sending = None
+        self.flush()
         if frames[-1][0] is not Kind.SOLUTION or len(frames) == 1:
             self._write(buffers)
             return
@@ -53,6 +51,11 @@ class Link:
         started = threading.Event()
         self._sending = self._sender.submit(self._write, buffers, started)
         started.wait()
+
+    def flush(self) -> None:
+        if self._sending is not None:
+            self._sending.result()
+            self._sending = None
 
     def receive(self, wait: bool) -> Frame | None:
         """The next REPLY, PAUSE or CANCEL; None if there is none and `wait` is false."""

@@ -107,6 +107,15 @@ class Ceiling:
         self._plug_holes()
         return was_hampered
 
+    def is_worn(self, held_bytes: int) -> bool:
+        """Whether only a new process would give jobs their room. Ask with nothing else held.
+
+        A kernel that raises never frees its arguments, and a heap with many holes stays so.
+        """
+        leaked = self._live_bytes() - self._excused_bytes() - held_bytes
+        holes = sum(plug.size for plug in self._plugs)
+        return leaked > max(self._memory_bytes // 8, SLACK_BYTES) or holes > self._memory_bytes
+
     def _plug_holes(self) -> None:
         """Holes in the heap count against the limit, though a large array cannot use them.
 

@@ -43,6 +43,8 @@ class Order:
     """When any part of it first had a worker, on the clock of `time.monotonic`."""
     delivered: list[tuple[float, ...]] = field(default_factory=list)
     """The swept weights of each point of a sweep that has reached the outbox."""
+    limit: str = ""
+    """The message of a limit of the server's that it has reached."""
     report: bytes = b""
     """The latest response that holds a Progress."""
 
@@ -87,6 +89,10 @@ class Order:
     def can_take_turns(self) -> bool:
         """A nonlinear sweep starts each point from the last, so a pause may change its path."""
         return self.job.method == "Sweep" and self.request.HasField("problem")
+
+    def was_stopped_by_server(self, solution: Any) -> bool:
+        """Only a Solution message that tells of the server's own limits names the job."""
+        return self.job.id in solution.message
 
     def point(self, solution: Any) -> tuple[float, ...]:
         """The swept weights of a Solution message."""

@@ -85,7 +85,8 @@ class ProcessPool:
             self._seats.append(Seat(start, seconds))
         for seat in self._seats:
             await seat.ready()
-        log.info("workers ready", workers=self.slots, engine=self._seats[0].description)
+        if self.slots:
+            log.info("workers ready", workers=self.slots, engine=self._seats[0].description)
 
     def run(
         self, job: Job, arrays: Mapping[str, Array], express: bool

@@ -81,6 +81,8 @@ class Record:
             self.error = task.exception() or self.error
         self.order.outbox.close()
         code = code_of(self.error) if self.error else self._left_with or grpc.StatusCode.OK
+        if self.order.limit:
+            log.warning("job reached a limit", job=self.order.job.id, reason=self.order.limit)
         ended = {"job": self.order.job.id, "code": code.name, "worked": round(self._worked, 6)}
         # The answer goes out first.
         asyncio.get_running_loop().call_later(0, lambda: log.info("job ended", **ended))

@@ -14,7 +14,7 @@ from lsqfront.errors import ProblemError
 from lsqfront.v1 import service_pb2 as pb
 from lsqfront.wire.chunks import is_chunk, parse_known_chunk
 from lsqfront_server.service import metrics
-from lsqfront_server.service.errors import CallError
+from lsqfront_server.service.errors import CallError, refuse_early_end
 from lsqfront_server.service.jobs import FINAL, Frame, Job, Kind, WorkerLostError
 from lsqfront_server.service.order import Order
 from lsqfront_server.service.seat import Worker
@@ -81,6 +81,8 @@ class Run:
         """It has no worker, and wants none until its client catches up."""
         self.lost = 0.0
         """The most seconds of work that one preemption has cost it."""
+        self.rests_until = 0.0
+        """After its turn, it leaves the last worker to others for as long as it has had it."""
         self._job, self._outbox, self._kept = job, order.outbox, kept
         self._delivered: list[tuple[float, ...]] = []
         self._crashes, self._has_crashed = 0, False
@@ -169,8 +171,11 @@ class Run:
         self._crashes = 0
         attempt.last_solved = time.monotonic()
         attempt.first_solved = min(attempt.first_solved, attempt.last_solved)
+        solution = pb.SweepResponse.FromString(frame.body).solution
+        if self.order.was_stopped_by_server(solution):
+            self.order.limit = solution.message
         if self._job.method == "Sweep":
-            point = self.order.point(pb.SweepResponse.FromString(frame.body).solution)
+            point = self.order.point(solution)
             self._delivered.append(point)
             self.order.delivered.append(point)
 
@@ -201,7 +206,7 @@ class Run:
                         return
         except TimeoutError:
             raise ProblemError(f"An evaluation took over {EVALUATION_SECONDS:.0f} s.") from None
-        raise ProblemError("The client closed its stream without answering an Evaluate.")
+        await refuse_early_end("The client closed its stream without answering an Evaluate.")
 
 
 def _require_known(reply: bytes) -> None:

@@ -56,6 +56,7 @@ class Runner:
         self.setting = limits.memory_setting
         self.engine = Engine(limits.memory_bytes, limits.cache_bytes, host=self)
         self._limits, self._ceiling = limits, ceiling
+        self._was_short = False
         self._problems: LRUCache[str, tuple[AnyProblem, int]]
         self._problems = LRUCache(max(limits.cache_bytes // 2, 1), lambda entry: entry[1])
 
@@ -72,9 +73,18 @@ class Runner:
             last = self._refusal(error)
         except Exception:
             last = [(Kind.FAILED, [traceback.format_exc().encode(errors="replace")])]
+        if self._was_short:
+            while len(last) > 1:  # The answer is let go first, or it would count as a leak.
+                link.send([last.pop(0)])
+            link.flush()
+            self.make_room()
+            self._was_short = False
+            if self._ceiling.is_worn(len(job.request)):
+                last.insert(0, (Kind.RETIRE, []))
         link.send(last)
 
     def make_room(self) -> bool:
+        self._was_short = True
         self.engine.clear()
         self._problems.clear()
         return self._ceiling.make_room()

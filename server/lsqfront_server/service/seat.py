@@ -49,6 +49,8 @@ class Worker:
         self.problems: LRUCache[str, bool] = LRUCache(PROBLEMS_KEPT)
         self._arrays: Mapping[str, Array] | None = None
         self._running = False
+        self._is_retiring = False
+        """It has asked to be replaced after this job."""
 
     def begin(self, job: Job, arrays: Mapping[str, Array], threads: int) -> None:
         self._arrays, self._running = arrays, True
@@ -59,12 +61,16 @@ class Worker:
         self.link.send(Kind.REQUEST, job.request)
 
     async def receive(self) -> Frame:
-        while (frame := await self.link.receive()).kind is Kind.FETCH:
-            if self._arrays is not None:
+        while (frame := await self.link.receive()).kind in (Kind.FETCH, Kind.RETIRE):
+            if frame.kind is Kind.RETIRE:
+                self._is_retiring = True
+            elif self._arrays is not None:
                 array = self._arrays[frame.body.decode()]
                 self.link.send(Kind.ARRAY, raw_bytes(array))
                 metrics.FETCHED_BYTES.inc(array.nbytes)
         self._running = frame.kind not in FINAL
+        if self._is_retiring and not self._running:
+            self.link.close()
         return frame
 
     async def send(self, frame: Frame) -> None:

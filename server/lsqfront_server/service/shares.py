@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from lsqfront.nonlinear import merge_starts
+from lsqfront.nonlinear import NonlinearProblem, merge_starts
+from lsqfront.solution import Status
 from lsqfront.v1 import service_pb2 as pb
-from lsqfront.wire import Encoder, decode
+from lsqfront.wire import Decoder, Encoder, decode
 from lsqfront.wire.chunks import Assembler, Parcel, loader, serialized_chunks
 from lsqfront_server.service.jobs import Frame, Job, Kind
 from lsqfront_server.service.order import Order
@@ -36,7 +37,16 @@ def of_multistart(order: Order, slots: int) -> list[Job]:
     return [replace(order.job, starts=(a, b - a)) for a, b in itertools.pairwise(edges)]
 
 
-def merged(order: Order, answers: list[list[Frame]]) -> list[Frame]:
+def outline(order: Order) -> NonlinearProblem:
+    """A multistart's problem without its data, which is all that `merged` needs of it."""
+    decoder = Decoder(order.arrays.__getitem__)
+    problem: NonlinearProblem = decoder.read(
+        order.request.nonlinear_problem, data={}, terms={}, constraints={}
+    )
+    return problem
+
+
+def merged(order: Order, problem: NonlinearProblem, answers: list[list[Frame]]) -> list[Frame]:
     """The frames of one solution, from the frames of each share's."""
     solutions = []
     for frames in answers:
@@ -47,9 +57,9 @@ def merged(order: Order, answers: list[list[Frame]]) -> list[Frame]:
                 assembler.add(response.chunk)
             else:
                 solutions.append(decode(response.solution, loader(assembler.take())))
-    best = merge_starts(
-        solutions, decode(order.request.nonlinear_problem, order.arrays.__getitem__)
-    )
+    best = merge_starts(solutions, problem)
+    if order.limit:  # The search is unfinished, whichever share was stopped.
+        best = replace(best, status=Status.LIMIT, message=order.limit)
     response, parcel = pb.SolveResponse(), Parcel()
     Encoder(parcel, not order.request.delivery.raw_bytes).write(response.solution, best)
     chunks = [Frame(Kind.CHUNK, chunk) for chunk in serialized_chunks(parcel.arrays)]

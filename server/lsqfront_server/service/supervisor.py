@@ -42,7 +42,7 @@ class Supervisor:
 
     def look(self, attempts: Collection[Attempt]) -> None:
         self._turns.grant()
-        now, is_wanted = time.monotonic(), self._turns.wanted(express=False)
+        now, is_wanted = time.monotonic(), bool(self._turns.wanting(express=False))
         for attempt in attempts:
             if attempt.run.worked > self.last_second:
                 attempt.interrupt(CANCEL_SECONDS)
@@ -62,14 +62,15 @@ class Supervisor:
         run, age = attempt.run, now - attempt.began
         if age < EXPRESS_SECONDS or attempt.stopping:
             return
-        # A client's function may be what sent this job, and holds its worker until this one ends.
-        functions = [
-            a for a in others if a.run.order.replies and a.run.lane.tenant == run.lane.tenant
-        ]
-        has_no_other_worker = functions and not self._turns.idle
-        if self._turns.wanted(express=True) or (
-            age > UNWANTED_EXPRESS_SECONDS and not has_no_other_worker
-        ):
+        tenant, waiting = run.lane.tenant, self._turns.wanting(express=True)
+        if age < UNWANTED_EXPRESS_SECONDS:
+            # Its own token would gain little, if this job then waited behind a long one.
+            must_leave = bool(waiting if self._turns.idle else waiting - {tenant})
+        else:
+            # A client's function may have sent this job, and holds its worker until this one ends.
+            may_be_nested = any(a.run.order.replies and a.run.lane.tenant == tenant for a in others)
+            must_leave = bool(waiting or self._turns.idle or not may_be_nested)
+        if must_leave:
             _mark_large(run)
             attempt.interrupt(max(EXPRESS_PATIENCE_SECONDS + EXPRESS_SECONDS - age, CANCEL_SECONDS))
 
@@ -84,24 +85,26 @@ class Supervisor:
             poorest = min(claims, key=lambda tenant: (owned[tenant], claims[tenant][0].since))
             waiter, richest = claims[poorest].pop(0), max(held.values(), key=len, default=[])
             if len(richest) >= owned[poorest] + 2:
-                self._displace(richest.pop(), waiter, len(richest), TURN_SECONDS, now)
+                self._displace(richest.pop(), waiter, len(richest), now)
             elif not owned[poorest] and (overdue := _overdue(held, waiter, now)):
                 held[overdue.run.lane.tenant].clear()
-                self._displace(overdue, waiter, 0, now - overdue.last_solved, now)
+                self._displace(overdue, waiter, 0, now)
             else:
                 claims[poorest].clear()
             owned[poorest] += 1
 
-    def _displace(
-        self, attempt: Attempt, waiter: Waiter, kept: int, seconds: float, now: float
-    ) -> None:
-        """The attempt's token keeps so many workers, and gets no more for so many seconds."""
+    def _displace(self, attempt: Attempt, waiter: Waiter, kept: int, now: float) -> None:
+        """The attempt's token keeps so many workers."""
         run = attempt.run
         if run.order.can_take_turns:
             attempt.pause()
         if now - waiter.since > GRACE_SECONDS and attempt.stopping is not Kind.CANCEL:
             run.lost = max(run.lost, now - attempt.last_solved)
-            self._turns.cap(run.lane.tenant, kept, seconds)
+            self._turns.cap(run.lane.tenant, kept, TURN_SECONDS)
+            if not kept:
+                run.rests_until = 2 * now - _turn_began(attempt)
+                # A lane of its own, or its connection's other jobs would wait behind it.
+                run.lane = run.lane._replace(connection=run.order.job.id)
             metrics.PREEMPTIONS.inc()
             log.info("job preempted", job=run.order.job.id, for_tenant=waiter.lane.tenant)
             attempt.interrupt(CANCEL_SECONDS)
@@ -123,6 +126,11 @@ def _has_had_turn(attempt: Attempt, now: float) -> bool:
     return order.can_take_turns and now - attempt.first_solved > turn
 
 
+def _turn_began(attempt: Attempt) -> float:
+    """A linear sweep is paused between points, so only a long point is interrupted."""
+    return attempt.last_solved if attempt.run.order.can_take_turns else attempt.began
+
+
 def _overdue(held: dict[str, list[Attempt]], waiter: Waiter, now: float) -> Attempt | None:
     """With more tokens than workers, they take turns. The job with least to lose goes."""
     overdue = []
@@ -130,6 +138,6 @@ def _overdue(held: dict[str, list[Attempt]], waiter: Waiter, now: float) -> Atte
         turn = max(TURN_SECONDS, TURN_GROWTH * max(attempt.run.lost, waiter.lost))
         if attempt.stopping is Kind.CANCEL:
             return attempt
-        if now - max(attempt.last_solved, waiter.since) > turn:
+        if now - max(_turn_began(attempt), waiter.since) > turn:
             overdue.append(attempt)
     return max(overdue, key=lambda attempt: attempt.last_solved, default=None)

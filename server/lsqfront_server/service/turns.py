@@ -44,6 +44,7 @@ class Waiter(NamedTuple):
     since: float
     lost: float
     """The most seconds of work that this job has lost to a preemption."""
+    rests_until: float
     granted: asyncio.Future[bool]
 
 
@@ -91,17 +92,20 @@ class Turns:
             self._calls[key] -= 1
 
     @asynccontextmanager
-    async def turn(self, lane: Lane, lost: float = 0.0) -> AsyncIterator[bool]:
+    async def turn(
+        self, lane: Lane, lost: float = 0.0, rests_until: float = 0.0
+    ) -> AsyncIterator[bool]:
         """Holds a slot, and says whether it is the express one."""
-        express = await self._wait(lane, lost)
+        granted = asyncio.get_running_loop().create_future()
+        express = await self._wait(Waiter(lane, time.monotonic(), lost, rests_until, granted))
         try:
             yield express
         finally:
             self._release(lane.tenant, express)
 
-    def wanted(self, express: bool) -> bool:
-        """Whether a waiting job has no hope but a slot of this kind."""
-        return any(self._lanes(tenant, express, only=True) for tenant in self._waiting)
+    def wanting(self, express: bool) -> set[str]:
+        """The tokens with a waiting job that has no hope but a slot of this kind."""
+        return {tenant for tenant in self._waiting if self._lanes(tenant, express, only=True)}
 
     def claims(self) -> dict[str, list[Waiter]]:
         """For each token, the oldest of its jobs that need an ordinary slot and may have one."""
@@ -113,14 +117,14 @@ class Turns:
         return claims
 
     def cap(self, tenant: str, slots: int, seconds: float) -> None:
-        """Keeps a preempted token from taking more, between two jobs of the one that needed it."""
+        """Keeps a preempted token from the last free slot, which another needs for its next job."""
         self._capped[tenant] = slots, time.monotonic() + seconds
         self._last_needed[False] = time.monotonic()
 
     def charge_express(self, tenant: str, seconds: float) -> None:
         """Notes the time of a job on the express slot, as it ends."""
         overrun = seconds - EXPRESS_SECONDS
-        if overrun > 0 and any(self._lanes(t, True) for t in self._waiting if t != tenant):
+        if overrun > 0 and self.wanting(express=True) - {tenant}:
             forgiven = time.monotonic() - PENALTY_FORGIVEN_SECONDS
             since = max(self._barred_until.get(tenant, forgiven), forgiven)
             self._barred_until[tenant] = since + OVERRUN_PENALTY * overrun
@@ -133,8 +137,8 @@ class Turns:
         while self._count and self.idle and self._grant_one(express=False):
             pass
 
-    async def _wait(self, lane: Lane, lost: float) -> bool:
-        waiter = Waiter(lane, time.monotonic(), lost, asyncio.get_running_loop().create_future())
+    async def _wait(self, waiter: Waiter) -> bool:
+        lane = waiter.lane
         self._waiting.setdefault(lane.tenant, {}).setdefault(lane, deque()).append(waiter)
         self._count += 1
         self.grant()
@@ -170,14 +174,21 @@ class Turns:
         """The token's lanes that may have this kind of slot now; `only` that kind, if asked."""
         if self._is_kept_from(tenant, express):
             return []
-        lanes = self._waiting[tenant]
+        queues = self._waiting[tenant]
         if express or (only and not self._is_kept_from(tenant, express=True)):
-            return [lane for lane in lanes if lane.small == express]
-        return list(lanes)
+            lanes = [lane for lane in queues if lane.small == express]
+        else:
+            lanes = list(queues)
+        if not express and self._is_in_demand(express):
+            return [lane for lane in lanes if queues[lane][0].rests_until < time.monotonic()]
+        return lanes
 
     def _is_kept_from(self, tenant: str, express: bool) -> bool:
-        is_in_use = time.monotonic() < self._last_needed[express] + LINGER_SECONDS
-        return is_in_use and self._is_limited(tenant, express)
+        return self._is_limited(tenant, express) and self._is_in_demand(express)
+
+    def _is_in_demand(self, express: bool) -> bool:
+        is_scarce = express or self.idle <= 1
+        return is_scarce and time.monotonic() < self._last_needed[express] + LINGER_SECONDS
 
     def _is_limited(self, tenant: str, express: bool) -> bool:
         if express:

@@ -22,7 +22,7 @@ from lsqfront.arrays import Array, frozen
 from lsqfront.errors import ProblemError
 from lsqfront.wire.chunks import Assembler, ChunkView
 from lsqfront_server.service import metrics
-from lsqfront_server.service.errors import CallError, busy, missing_array
+from lsqfront_server.service.errors import CallError, busy, missing_array, refuse_early_end
 
 FRESH_SECONDS = 10.0
 """For this long after its last use an array may overfill the cache: its request is on the way."""
@@ -65,6 +65,7 @@ class _Reservation:
     tenant: str
     timer: asyncio.Timeout
     nbytes: int = 0
+    wanted: int = 0
     is_revoked: bool = False
 
 
@@ -106,6 +107,9 @@ class Uploads:
         try:
             async with room.timer:
                 await self._assemble(room, chunks)
+        except CallError:
+            self._release_awaited(room)
+            raise
         except TimeoutError:
             if not room.is_revoked:
                 raise CallError(grpc.StatusCode.UNAVAILABLE, "The upload stalled.") from None
@@ -127,8 +131,9 @@ class Uploads:
                     f"The upload has at least {total >> 20} MiB; this server's limit is "
                     f"{self._max_bytes >> 20} MiB (--max-upload-mb)."
                 )
-            self._make_room(tenant, size + _OVERHEAD_BYTES)
-            room.nbytes = size + _OVERHEAD_BYTES
+            room.wanted = size + _OVERHEAD_BYTES
+            self._make_room(tenant, room.wanted)
+            room.nbytes = room.wanted
             self._bytes += room.nbytes
 
         assembler, digest = Assembler(admit), hashlib.sha256()
@@ -151,7 +156,18 @@ class Uploads:
                     room.nbytes, digest = 0, hashlib.sha256()
                     held.enter_context(self.using(tenant, [handle], is_awaited=True))
         if assembler.midway:
-            raise ProblemError("The upload ended in the middle of an array.")
+            await refuse_early_end("The upload ended in the middle of an array.")
+
+    def _release_awaited(self, refused: _Reservation) -> None:
+        """Half a problem must not keep others out. If the whole cannot fit, that half goes, so
+        that the client sends all of it at once and hears of the limit."""
+        entries = self._entries.values()
+        own = [e for e in entries if e.tenant == refused.tenant and e.is_awaited and not e.leases]
+        cannot_fit = refused.wanted + sum(entry.nbytes for entry in own) > self._max_bytes
+        for entry in own:
+            entry.is_awaited = False
+            if cannot_fit:
+                self._evict(entry)
 
     def _touch(self, tenant: str, handle: str, is_awaited: bool) -> bool:
         if entry := self._entries.get((tenant, handle)):
@@ -184,7 +200,7 @@ class Uploads:
         needed: list[_Entry | _Reservation] = []
         fetched = []
         for entry in self._entries.values():
-            is_awaited = entry.is_awaited and entry.used > stale and entry.tenant != tenant
+            is_awaited = entry.is_awaited and entry.used > stale
             if is_awaited or not all(lease.is_fetched for lease in entry.leases.values()):
                 needed.append(entry)
             elif entry.leases:

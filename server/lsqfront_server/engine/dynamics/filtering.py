@@ -16,6 +16,8 @@ from lsqfront_server.engine.dynamics import filter_kernels as kernels
 from lsqfront_server.engine.dynamics.filter_kernels import Factor, TimedRows, Unknowns
 from lsqfront_server.engine.dynamics.precision import definite_inverse
 from lsqfront_server.engine.dynamics.structure import Running, Structure
+from lsqfront_server.engine.iterative import budget
+from lsqfront_server.engine.linalg import background
 from lsqfront_server.engine.linalg.extended_kernels import frozen
 from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Goal, Unsuited
@@ -74,7 +76,8 @@ def by_filter(
     A, B = (frozen(matrices) for matrices in (structure.dynamics.A, structure.dynamics.B))
     A, B, compliance = (frozen(M.reshape(-1, *M.shape[-2:])) for M in (A, B, compliance))
     factor = Factor(np.empty((steps + 1, n, n)), np.empty((len(order), n)), np.empty(len(order)))
-    if not kernels.factorize(A, B, compliance, on_states, factor):
+    seconds = 4 * budget.SPARSE_PRODUCT * steps * (n + m) * n**2
+    if not background.call(seconds, kernels.factorize, A, B, compliance, on_states, factor):
         raise Unsuited("the filter loses too many digits")
 
     shapes: tuple[tuple[int, ...], ...] = (steps + 1, n), (steps, m), (steps + 1, n), order.shape

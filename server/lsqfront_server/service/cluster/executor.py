@@ -65,6 +65,8 @@ class Cluster:
         log.info("waiting for Dask workers", workers=self._awaited)
         while sum(seat.filled for seat in self._seats.values()) < self._awaited:
             await asyncio.sleep(_LOOK_SECONDS)
+        engines = [seat.description for seat in self._seats.values() if seat.filled]
+        log.info("workers ready", workers=len(engines), engine="; ".join(sorted(set(engines))))
 
     @asynccontextmanager
     async def run(
