@@ -19,7 +19,7 @@ from lsqfront.requests import Axis, ChooseRequest, SolveRequest, SweepRequest
 from lsqfront.wire import Decoder, Encoder
 from lsqfront.wire.schema import MESSAGES
 from lsqfront_server.service.limits import Limits
-from lsqfront_server.service.survey import Survey
+from lsqfront_server.service.survey import Survey, points, unknowns
 from stress.fuzz import JOB_BYTES
 
 LIMITS = Limits(unknowns=200_000_000, memory_bytes=JOB_BYTES, cache_bytes=0)
@@ -112,8 +112,11 @@ class Requests:
             message = MESSAGES[given[0]].FromString(given[1])
         except DecodeError:
             return False
-        Survey.of(message, LIMITS)
-        Decoder(lambda _: bytes(32), lambda _: _FUNCTION, LIMITS.inspect).read(message)
+        stored = dict.fromkeys(Survey.of(message, LIMITS).handles, np.zeros(32, np.uint8))
+        told = unknowns(message, stored), points(message, stored)
+        request = Decoder(stored.__getitem__, lambda _: _FUNCTION, LIMITS.inspect).read(message)
+        if told != (found := (request.problem.size, getattr(request, "count", 1))):
+            raise AssertionError(f"The front end sized it as {told}, not {found}.")
         return True
 
     def _change(self, part: Any, field: Any, random: Random) -> None:

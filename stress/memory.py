@@ -22,7 +22,7 @@ from stress.memory_cases import CASES
 
 KINDS = {name.split(",")[0] for name in CASES}
 MEMORY_MB = 300
-FOLLOW_SECONDS = 30
+FOLLOW_SECONDS, LOADING_SECONDS = 30, 8
 LATER_LIBRARIES_MB = 40
 """Beyond those of a warm worker: rarer kernels, and the buffers of BLAS once they are written."""
 
@@ -36,7 +36,7 @@ class Workers:
             child.pid: _status_mb(child.pid, "VmRSS") for child in self._server.children()
         }
         self._peak_mb, self._lock = 0.0, threading.Lock()
-        self.replaced = 0
+        self.replaced = self._awaited = 0
         threading.Thread(target=self._watch, daemon=True).start()
 
     def take_peak_mb(self) -> float:
@@ -48,6 +48,13 @@ class Workers:
                 with suppress(OSError):
                     Path(f"/proc/{child.pid}/clear_refs").write_text("5")
         return peak
+
+    def await_replacement(self) -> None:
+        """Lets a new worker load its kernels, so that its peaks compare with the others."""
+        time.sleep(0.1)
+        if self.replaced > self._awaited:
+            self._awaited = self.replaced
+            time.sleep(LOADING_SECONDS)
 
     def _watch(self) -> None:
         """A worker that is replaced after a job takes its record with it."""
@@ -100,6 +107,7 @@ def run(names: Collection[str], follow: bool) -> list[str]:
                 problem, began = case.build(size), time.monotonic()
                 solution = outcome(solver, problem, tol=case.tol)
                 seconds, peak = time.monotonic() - began, workers.take_peak_mb()
+                workers.await_replacement()
                 needed = needed_mb(solution)
                 estimate = str(needed or "")
                 if needed and follow:
