@@ -120,7 +120,7 @@ class Conversation:
 
     def call_options(self) -> dict[str, Any]:
         left = None if self._deadline is None else self._deadline - time.monotonic()
-        return {"timeout": left, "metadata": self._session.endpoint.metadata}
+        return self._session.endpoint.call_options | {"timeout": left}
 
     def opening(self) -> bytes:
         """The request, less any points that have come already and the time that they took."""

@@ -36,7 +36,10 @@ class Probes:
             statuses = health_pb2.HealthCheckResponse
             for name in (health.OVERALL_HEALTH, SERVICE):
                 await self.service.set(name, statuses.NOT_SERVING if reason else statuses.SERVING)
-            log.info("not ready", reason=reason) if reason else log.info("ready")
+            if reason:
+                log.info("not ready", reason=reason)
+            else:
+                log.info("ready")
 
     async def follow(self) -> None:
         while True:

@@ -128,10 +128,10 @@ class Registry:
         ]
 
     def cancel(self, job_id: str, caller: Caller) -> None:
-        if (record := self._records.get(job_id)) not in self.visible(caller):
+        record = next((r for r in self.visible(caller) if r.order.job.id == job_id), None)
+        if record is None:
             message = f"This token has no running or waiting job {job_id[:64]!r}."
             raise CallError(grpc.StatusCode.NOT_FOUND, message)
-        assert record is not None
         log.info("job cancelled", job=job_id, by=caller.tenant)
         by = "its own token" if caller.tenant == record.order.lane.tenant else "an operator"
         record.abort(CallError(grpc.StatusCode.ABORTED, f"The job was cancelled by {by}."))

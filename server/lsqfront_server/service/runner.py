@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 from cachetools import LRUCache
-from google.protobuf.message import DecodeError
 
 from lsqfront.arrays import Array, frozen
 from lsqfront.callback import Callback
@@ -201,8 +200,6 @@ class _Client:
                     assembler.add(parse_chunk(body))
             reply = pb.ExchangeRequest.FromString(body)
             return decode(reply.evaluation, loader(assembler.take()))
-        except DecodeError:
-            raise ProblemError("The answer to an Evaluate is no ExchangeRequest.") from None
         except (MemoryError, NoRoomError):
             deque(replies, maxlen=0)  # Or the rest would pass for the answer to the next question.
             raise

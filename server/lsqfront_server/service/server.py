@@ -50,8 +50,10 @@ async def serve(settings: Settings, access: Access) -> None:
     has_started = False
 
     def obstacle() -> str:
-        if asked.is_set() or not has_started:
-            return "stopping" if asked.is_set() else "starting"
+        if asked.is_set():
+            return "stopping"
+        if not has_started:
+            return "starting"
         return "" if executor.has_worker else "no worker"
 
     server, probes = grpc.aio.server(options=_OPTIONS), Probes(obstacle)

@@ -85,11 +85,10 @@ def unknowns(request: Any, arrays: Mapping[str, Array]) -> int:
         problem = request.nonlinear_problem
         starts = [entry.value for entry in problem.start.values] or [problem.start_array]
         return sum(entry_count(start, arrays) for start in starts)
-    problem = request.problem
-    operators = [term.a for term in problem.terms[:1]] + [
-        rows.c for rows in problem.constraints[:1]
-    ]
-    return _columns(operators[0], arrays) if operators else 0
+    terms, constraints = request.problem.terms, request.problem.constraints
+    if terms:
+        return _columns(terms[0].a, arrays)
+    return _columns(constraints[0].c, arrays) if constraints else 0
 
 
 def points(request: Any, arrays: Mapping[str, Array]) -> int | None:

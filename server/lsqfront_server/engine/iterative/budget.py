@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from lsqfront.ops import Convolution, Matrix, Rays
+from lsqfront_server.engine.linalg.background import PRODUCT_SECONDS
 from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.model import Model, Part
 from lsqfront_server.engine.weights import Weights
@@ -22,7 +23,7 @@ SHORTEST_TRIAL = 30
 """Iterations, which are enough for a probe where the preconditioner suits."""
 STORED_ENTRY, UNKNOWN, ITERATION = 7e-10, 4e-8, 2e-4
 """The seconds that each adds to one iteration."""
-DENSE_PRODUCT, SPARSE_PRODUCT, ANALYSIS = 4e-11, 2e-9, 8e-8
+DENSE_PRODUCT, SPARSE_PRODUCT, ANALYSIS = PRODUCT_SECONDS, 2e-9, 8e-8
 """The seconds for a multiplication in BLAS, for one in forming AᵀA, and for an entry of that."""
 FACTOR_ENTRY, FORMED_ENTRY, AGGREGATED_ENTRY = 1e-8, 2e-8, 1.5e-7
 """The seconds for an entry of a sparse factor, an operator's matrix, and a multigrid level."""
