@@ -67,13 +67,14 @@ def test_an_absent_server_is_named(run):
         assert address in run(f"solve A.csv b.csv --server {address}", code=1).stderr
 
 
-def test_the_manual_s_commands_run(tmp_path):
-    manual = (ROOT / "docs" / "command-line.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("page", ["tables", "fitting", "matrix-files", "image-files"])
+def test_the_manual_s_commands_run(tmp_path, page):
+    manual = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", manual, re.DOTALL):
         command = ["bash", "-ec"] if language == "sh" else [sys.executable, "-c"]
         subprocess.run([*command, block], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True)
-    assert (tmp_path / "mended.png").exists()
+    assert all((tmp_path / name).exists() for name in re.findall(r" -o (\S+)", manual))
 
 
 def test_the_container_s_health_check_follows_its_server(server_address):

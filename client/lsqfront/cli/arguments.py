@@ -15,6 +15,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.files import matrices
+from lsqfront.files.gaps import Missing
 from lsqfront.files.reading import suffix
 from lsqfront.files.rows import TableFormat
 from lsqfront.output import require_writable
@@ -179,6 +180,14 @@ def _separator(text: str) -> str:
     return character
 
 
+missing_option = click.option(
+    "--missing",
+    multiple=True,
+    callback=lambda ctx, param, marks: Missing(marks),
+    metavar="CODE",
+    help="The mark for a gap, such as -999, or none. Repeatable.",
+)
+
 table_options = bundle(
     "form",
     TableFormat,
@@ -193,6 +202,7 @@ table_options = bundle(
             help="Tables: the line that names the columns; 0 for none.",
         ),
         click.option("--encoding", default="utf-8-sig", help="Tables: if it is not UTF-8."),
+        missing_option,
     ],
 )
 

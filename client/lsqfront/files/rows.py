@@ -5,12 +5,13 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lsqfront.errors import ProblemError
 from lsqfront.files.cells import is_number
+from lsqfront.files.gaps import Missing
 
 SAMPLE_ROWS = 200
 SAMPLE_CHARACTERS = 2000
@@ -30,6 +31,7 @@ class TableFormat:
     header_line: int | None = None
     """The line that names the columns, counted from 1; 0 if there is none."""
     sheet: str | None = None
+    missing: Missing = field(default_factory=Missing)
 
 
 class Row(NamedTuple):
