@@ -11,9 +11,10 @@ import numpy as np
 import scipy.sparse as sp
 
 import lsqfront as lf
-from lsqfront.cli.arguments import PICTURES, Output, Source, SourceType, bundle, table_options
+from lsqfront.cli.arguments import PICTURES, Output, bundle, table_options
 from lsqfront.cli.job import Job, Outcome
 from lsqfront.cli.job_options import job_options
+from lsqfront.cli.sources import Source, SourceType
 from lsqfront.files import matrices
 from lsqfront.files.rows import TableFormat
 
