@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import click
 import numpy as np
-import scipy.sparse as sp
 
 import lsqfront as lf
 from lsqfront.cli.arguments import PICTURES, Output, bundle, table_options
 from lsqfront.cli.job import Job, Outcome
 from lsqfront.cli.job_options import job_options
-from lsqfront.cli.sources import Source, SourceType
+from lsqfront.cli.sources import Reader, Source, SourceType, vector
 from lsqfront.files import matrices
 from lsqfront.files.rows import TableFormat
 
@@ -33,22 +31,23 @@ class Matrices:
 
     def problem(self, form: TableFormat, with_size: bool) -> lf.Problem:
         if self.target is None and not self.matrix.is_archive:
-            raise click.UsageError("Name the TARGET too; only .mat and .npz files hold both.")
-        fit = _system(self.matrix, self.target or Source(self.matrix.path, "b"), "Ab", form)
+            raise click.UsageError("Name the TARGET too; this kind of file holds one array.")
+        reader = Reader(form)
+        fit = reader.system(self.matrix, self.target or Source(self.matrix.path), "Ab")
         terms = {"fit": lf.Term(*fit)}
         for name, matrix, target in self.terms:
             if name in terms or (name == "size" and self.ridge is not None):
                 raise click.UsageError(f"There is already a term named {name!r}.")
-            terms[name] = lf.Term(*_system(matrix, target, "Ab", form))
+            terms[name] = lf.Term(*reader.system(matrix, target, "Ab"))
         if with_size or self.ridge is not None:
             size = lf.Term(lf.ops.Identity(fit[0].shape[1]), weight=self.ridge or 0.0)
             terms.setdefault("size", size)
         constraints = {
-            f"constraint {number}": lf.Equality(*_system(matrix, target, "Cd", form))
+            f"constraint {number}": lf.Equality(*reader.system(matrix, target, "Cd"))
             for number, (matrix, target) in enumerate(self.constraints, start=1)
         }
-        lower = None if self.lower is None else _vector(self.lower.read("lower", form))
-        upper = None if self.upper is None else _vector(self.upper.read("upper", form))
+        lower = None if self.lower is None else vector(reader.read(self.lower, "lower"))
+        upper = None if self.upper is None else vector(reader.read(self.upper, "upper"))
         return lf.Problem(terms, constraints, (lower, upper))
 
     def run(self, job: Job, form: TableFormat, over: str | None, sweep: bool) -> Outcome:
@@ -103,8 +102,9 @@ def solve(
 ) -> None:
     """Minimise |Ax - b|^2 for matrices in files.
 
-    MATRIX and TARGET are Matrix Market, .npy, .npz, .mat, CSV, TSV or xlsx files. FILE:NAME picks
-    an array from an archive, and FILE:NAME,NAME picks a table's columns.
+    MATRIX and TARGET are Matrix Market, Harwell-Boeing, NumPy, MATLAB or HDF5 files, or tables.
+    FILE:NAME picks an array, as in data.mat:train.A or data.h5:train/A, and FILE:NAME,NAME picks a
+    table's columns. A file that holds A and b needs no TARGET.
 
     \b
       lsqfront solve A.mtx b.mtx -o x.csv
@@ -144,20 +144,3 @@ def _deliver(outcome: Outcome, job: Job, output: Path | None) -> None:
     if output:
         matrices.write_array(output, np.asarray(outcome.answer().x))
     job.finish(outcome, {} if output or outcome.solution is None else {"x": outcome.solution.x})
-
-
-def _system(matrix: Source, target: Source, usual: str, form: TableFormat) -> tuple[Any, Any]:
-    """A matrix and its right-hand side. `usual` holds their usual names in an archive."""
-    left, right = matrix.read(usual[0], form), target.read(usual[1], form)
-    if np.ndim(left) != 2:
-        raise lf.ProblemError(
-            f"{matrix.path or matrix.number} is not a matrix: its shape is {np.shape(left)}."
-        )
-    # MATLAB files store a vector as a row as often as a column.
-    is_vector = left.shape[0] > 1 or np.shape(right) == (1, 1)
-    return left, _vector(right) if is_vector else right
-
-
-def _vector(values: Any) -> Any:
-    array = values.toarray() if sp.issparse(values) else np.asarray(values)
-    return array.ravel() if array.ndim == 2 and 1 in array.shape else array

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
+import scipy.sparse as sp
 
 from lsqfront.cli.arguments import Input
-from lsqfront.files import matrices
-from lsqfront.files.reading import suffix
+from lsqfront.errors import ProblemError
+from lsqfront.files import archives, matrices
+from lsqfront.files.reading import reading
 from lsqfront.files.rows import TableFormat
 
 
@@ -24,14 +27,59 @@ class Source:
     part: str | None = None
     number: float = 0.0
 
-    def read(self, usual: str, form: TableFormat) -> Any:
-        if self.path is None:
-            return self.number
-        return matrices.read_array(self.path, self.part, usual, form)
-
     @property
     def is_archive(self) -> bool:
-        return self.path is not None and suffix(self.path) in matrices.ARCHIVES
+        return self.path is not None and archives.is_archive(self.path)
+
+
+class Reader:
+    """Reads the arrays of one command, and keeps those of each archive to one struct or group."""
+
+    def __init__(self, form: TableFormat | None = None) -> None:
+        self._form = form
+        self._archives: dict[Path, archives.Archive] = {}
+        self._first_names: dict[Path, str] = {}
+
+    def read(self, source: Source, usual: str) -> Any:
+        return self._read(source, usual, {})
+
+    def system(self, matrix: Source, target: Source, usual: str) -> tuple[Any, Any]:
+        """A matrix and its right-hand side. `usual` holds their usual names in an archive."""
+        names: dict[Path, str] = {}
+        left, right = self._read(matrix, usual[0], names), self._read(target, usual[1], names)
+        if np.ndim(left) != 2:
+            raise ProblemError(
+                f"{matrix.path or matrix.number} is not a matrix: its shape is {np.shape(left)}."
+            )
+        # MATLAB files store a vector as a row as often as a column.
+        is_vector = left.shape[0] > 1 or np.shape(right) == (1, 1)
+        return left, vector(right) if is_vector else right
+
+    def _read(self, source: Source, usual: str, names: dict[Path, str]) -> Any:
+        """`names` passes a matrix's file and full name on to its right-hand side."""
+        if source.path is None:
+            return source.number
+        if not source.is_archive:
+            return matrices.read_array(source.path, source.part, usual, self._form)
+        file = source.path.resolve()
+        with reading(source.path):
+            if file not in self._archives:
+                self._archives[file] = archives.open_archive(source.path)
+            archive, matrix = self._archives[file], names.get(file)
+            name = archive.find(source.part, usual, matrix or self._first_names.get(file))
+            if name == matrix and source.part is None:
+                raise ProblemError(
+                    f"it has no array {usual!r} to go with {name!r}; name the TARGET."
+                )
+            names[file] = name
+            self._first_names.setdefault(file, name)
+            return archive.loaders[name]()
+
+
+def vector(values: Any) -> Any:
+    """A dense array, with a row or a column made flat."""
+    array = values.toarray() if sp.issparse(values) else np.asarray(values)
+    return array.ravel() if array.ndim == 2 and 1 in array.shape else array
 
 
 class SourceType(click.ParamType):

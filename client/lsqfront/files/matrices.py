@@ -1,25 +1,22 @@
-"""Matrices and vectors: Matrix Market, NumPy, MATLAB, and the columns of a table."""
+"""Matrices and vectors: Matrix Market, NumPy, archives, and the columns of a table."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
-from lsqfront.files import tables
+from lsqfront.files import archives, harwell_boeing, matrix_market, tables
 from lsqfront.files.reading import reading, suffix
 from lsqfront.files.rows import TableFormat
 from lsqfront.files.writing import TABLE_SUFFIXES, write_table
 from lsqfront.output import atomic_bytes
 
-ARCHIVES = (".npz", ".mat")
-READABLE = (".mtx", ".npy", *ARCHIVES, *tables.READABLE)
-WRITABLE = (".mtx", ".npy", *ARCHIVES, *TABLE_SUFFIXES)
+READABLE = (".mtx", ".npy", *archives.SUFFIXES, *tables.READABLE)
+WRITABLE = (".mtx", ".npy", ".npz", ".mat", ".h5", *TABLE_SUFFIXES)
 
 
 def read_array(
@@ -35,19 +32,18 @@ def read_array(
         table = tables.read_table(path, form)
         return table.matrix(table.numeric_columns() if part is None else table.picked(part))
     with reading(path):
-        if kind in ARCHIVES:
-            return _pick(
-                _numpy_arrays(path) if kind == ".npz" else _matlab_arrays(path), part, usual
-            )
+        if archives.is_archive(path):
+            archive = archives.open_archive(path)
+            return archive.loaders[archive.find(part, usual)]()
         if kind not in READABLE:
-            raise ProblemError(f"the name must end in one of {', '.join(READABLE)}.")
+            shown = [end for end in READABLE if end[1:] not in harwell_boeing.TYPES]
+            raise ProblemError(
+                f"the name must end in one of {', '.join(shown)}, or in a Harwell-Boeing type "
+                "such as .rua."
+            )
         if part is not None:
             raise ProblemError(f"it holds one array, so there is no {part!r} to pick.")
-        if kind == ".npy":
-            return np.load(path, allow_pickle=False)
-        from scipy.io import mmread
-
-        return mmread(path, spmatrix=False)
+        return np.load(path, allow_pickle=False) if kind == ".npy" else matrix_market.read(path)
 
 
 def write_array(path: Path, x: Array) -> None:
@@ -69,44 +65,10 @@ def write_array(path: Path, x: Array) -> None:
             np.savez(file, x=x)
         elif kind == ".mat":
             savemat(file, {"x": x}, oned_as="column")
+        elif kind == ".h5":
+            import h5py
+
+            with h5py.File(file, "w") as archive:
+                archive["x"] = x
         else:
             mmwrite(file, columns)
-
-
-def _numpy_arrays(path: Path) -> dict[str, Any]:
-    with np.load(path, allow_pickle=False) as archive:
-        if {"format", "shape", "data"} <= set(archive):
-            return {"A": sp.load_npz(path)}
-        return dict(archive)
-
-
-def _matlab_arrays(path: Path) -> dict[str, Any]:
-    """The numeric variables, and the numeric fields of structs such as SuiteSparse's Problem."""
-    from scipy.io import loadmat
-
-    try:
-        variables = loadmat(path, spmatrix=False)
-    except NotImplementedError:
-        raise ProblemError("MATLAB's v7.3 format is not read; save it with -v7.") from None
-    fields = {
-        field: value[field].item()
-        for value in variables.values()
-        if isinstance(value, np.ndarray) and value.dtype.names and value.size == 1
-        for field in value.dtype.names
-    }
-    return {
-        name: value
-        for name, value in (fields | variables).items()
-        if sp.issparse(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc")
-    }
-
-
-def _pick(arrays: Mapping[str, Any], part: str | None, usual: str) -> Any:
-    if (name := part or usual) in arrays:
-        return arrays[name]
-    if part is None and len(arrays) == 1:
-        return next(iter(arrays.values()))
-    raise ProblemError(
-        f"it has no array {name!r}, only {', '.join(map(repr, arrays)) or 'other things'}. "
-        "Pick one as FILE:NAME."
-    )
