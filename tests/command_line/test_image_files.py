@@ -56,8 +56,16 @@ def test_compressed_big_endian_planar_tiff(tmp_path):
 
 def test_a_stack_is_not_taken_for_colour(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", np.zeros((3, 8, 8), "u1"), photometric="minisblack")
-    with pytest.raises(ProblemError, match="stack"):
-        read_image(tmp_path / "a.tif")
+    picture = read_image(tmp_path / "a.tif")
+    assert (picture.axes, picture.pixels.shape) == ("ZYX", (3, 8, 8))
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 6), (4, 5, 2), (1, 5, 6)])
+def test_a_bare_stack_is_written_as_pages(tmp_path, shape):
+    stack = np.random.default_rng(0).random(shape, np.float32)
+    write_image(tmp_path / "a.tif", stack, Picture(stack))
+    with tifffile.TiffFile(tmp_path / "a.tif") as file:
+        np.testing.assert_array_equal([page.asarray() for page in file.pages], stack)
 
 
 def test_depth_is_never_lost_silently(tmp_path):

@@ -1,0 +1,109 @@
+"""Images and stacks of them: upright, at their own bit depth and with their calibration.
+
+The format modules import their libraries, so each is itself imported on first use.
+"""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.errors import ProblemError
+from lsqfront.files.images import netpbm
+from lsqfront.files.images.metadata import Metadata
+from lsqfront.files.images.picture import Picture, from_samples, picked, rounded, stretched
+from lsqfront.files.reading import reading, suffix
+from lsqfront.output import atomic_bytes
+
+__all__ = ["SUFFIXES", "Picture", "read_image", "require_storable", "unstorable", "write_image"]
+
+TIFF, JPEG = (".tif", ".tiff"), (".jpg", ".jpeg")
+SUFFIXES = (".png", *TIFF, *JPEG, ".npy")
+_TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+def read_image(path: Path, page: int | None = None, is_stack: bool = False) -> Picture:
+    """All pages, or the one that has this number, counting from 1.
+
+    `is_stack` says that a .npy of shape (a, b, 1 to 4) is no colour image.
+    """
+    with reading(path):
+        if suffix(path) == ".npy":
+            return _from_array(np.load(path, allow_pickle=False), page, is_stack)
+        with path.open("rb") as file:
+            magic = file.read(4)
+            content = magic if magic in _TIFF_MAGIC else magic + file.read()
+        if magic in _TIFF_MAGIC:
+            from lsqfront.files.images import tiff_pages
+
+            return tiff_pages.read(path, page)
+        if magic.startswith(netpbm.MAGIC):
+            return netpbm.read(content, page)
+        from lsqfront.files.images import photos
+
+        return photos.read(content, page)
+
+
+def unstorable(path: Path, like: Picture) -> str | None:
+    """What of the pixels the format of `path` cannot hold, if anything."""
+    if suffix(path) in (*TIFF, ".npy"):
+        return None
+    if like.stack_shape:
+        return f"a stack of shape {like.pixels.shape}"
+    if like.samples > 1 and not like.is_colour:
+        return f"{like.samples} bands"
+    depths = ("uint8",) if suffix(path) in JPEG else ("uint8", "uint16")
+    return None if like.pixels.dtype.name in depths else f"{like.pixels.dtype.name} pixels"
+
+
+def require_storable(path: Path, like: Picture) -> None:
+    if lost := unstorable(path, like):
+        raise ProblemError(f"{path} cannot hold {lost}; write .tif.")
+
+
+def write_image(path: Path, values: Array, like: Picture) -> None:
+    """Writes `values` with the pixel type, alpha and tags of `like`. A .npy is not rounded."""
+    require_storable(path, like)
+    with atomic_bytes(path) as file:
+        if suffix(path) == ".npy":
+            np.save(file, values)
+        elif suffix(path) in TIFF:
+            from lsqfront.files.images import tiff_writing
+
+            tiff_writing.write(file, rounded(values, like))
+        else:
+            from lsqfront.files.images import photos
+
+            write = photos.write_jpeg if suffix(path) in JPEG else photos.write_png
+            write(file, rounded(values, like))
+    if lost := _lost_calibrations(suffix(path), like.metadata):
+        warnings.warn(f"{path} cannot hold the {' or the '.join(lost)}; .tif can.", stacklevel=2)
+
+
+def _lost_calibrations(kind: str, metadata: Metadata) -> list[str]:
+    if kind in TIFF:
+        return []
+    lost = [*metadata.tiff_only, *([] if metadata.nodata is None else ["code for no data"])]
+    # A screen's resolution is only a default.
+    if metadata.dpi and {round(dpi) for dpi in metadata.dpi} - {72, 96} and kind not in JPEG:
+        from lsqfront.files.images.photos import png_holds_resolution
+
+        lost += [] if kind == ".png" and png_holds_resolution(metadata) else ["resolution"]
+    return lost
+
+
+def _from_array(array: Array, page: int | None, is_stack: bool) -> Picture:
+    has_samples = array.ndim == 4 or (array.ndim == 3 and array.shape[2] <= 4 and not is_stack)
+    if array.ndim not in (2, 3, 4) or not array.size or (has_samples and array.shape[-1] > 4):
+        raise ProblemError(f"shape {array.shape} is no grey or colour image, nor a stack of them.")
+    if array.dtype.kind not in "biufc":
+        raise ProblemError(f"it holds {array.dtype}, not numbers.")
+    samples = stretched(array, 1) if array.dtype == bool else array
+    samples = samples if has_samples else samples[..., None]
+    (index, *_) = picked(len(samples) if samples.ndim == 4 else 1, page)
+    if samples.ndim == 4 and page is not None:
+        samples = samples[index]
+    return from_samples(samples, "Z" * (samples.ndim - 3), Metadata())

@@ -1,0 +1,120 @@
+"""Reads the tags of a TIFF that still hold for its restored pixels."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tifffile
+from PIL import Image
+
+from lsqfront.errors import ProblemError
+from lsqfront.files.images import microscopy
+from lsqfront.files.images.metadata import MAP_TAGS, ORIENTATION, TEXT_TAGS, Metadata, from_exif
+
+XMP, PROFILE, GDAL_METADATA, GDAL_NODATA = 700, 34675, 42112, 42113
+_ASCII = 2
+_COPIED = {286, 287, 33723}
+"""The place on the page, and IPTC. Unknown tags may hold offsets, so of those only text is kept."""
+_ELECTRON_MICROSCOPES = {34118, 34680, 34682, 50431}
+_IMAGEJ = {50838, 50839}
+_STATISTICS = re.compile(rb'\s*<Item name="STATISTICS_.*?</Item>', re.DOTALL)
+
+
+def read(file: Any, page: Any, axes: str, shape: tuple[int, ...], is_whole: bool) -> Metadata:
+    """`is_whole` says that the stack is the one that the file describes."""
+    exif = Image.Exif()
+    file.filehandle.seek(0)
+    exif.bigtiff, exif.endian = file.is_bigtiff, file.byteorder
+    exif.load_from_fp(file.filehandle, page.offset)
+    metadata, codes = from_exif(exif), {tag.code for tag in page.tags}
+
+    copied = _COPIED | MAP_TAGS | _ELECTRON_MICROSCOPES
+    copied |= {tag.code for tag in page.tags if tag.dtype == _ASCII} - {
+        *TEXT_TAGS,
+        XMP,
+        GDAL_NODATA,
+    }
+    if is_whole and not is_recoded(page):
+        copied |= _IMAGEJ
+    if is_tied_to_storage(page):
+        copied.add(ORIENTATION)
+    # The copied tags keep their bytes, and so need their byte order.
+    options: dict[str, Any] = {"byteorder": file.byteorder}
+    if model(page) == "PALETTE" and not is_recoded(page):
+        options |= {"photometric": "palette", "colormap": page.colormap}
+    is_rgb = model(page) in ("RGB", "YCBCR", "PALETTE")
+    if page.planarconfig == 2 and not is_rgb:
+        options["planarconfig"] = "separate"
+    calibrations = {
+        "map coordinates": bool(codes & MAP_TAGS),
+        "GDAL metadata": GDAL_METADATA in codes,
+        "microscope's settings": bool(codes & _ELECTRON_MICROSCOPES),
+    }
+    metadata = replace(
+        metadata,
+        nodata=None if is_recoded(page) else nodata(page),
+        is_rgb=is_rgb,
+        profile=_content(page.tags[PROFILE]) if PROFILE in codes else None,
+        xmp=_content(page.tags[XMP]) if XMP in codes else None,
+        tiff_tags=tuple(_copy(page.tags[code]) for code in codes & copied),
+        tiff_options=options,
+        tiff_only=tuple(name for name, is_there in calibrations.items() if is_there),
+    )
+    sides = dict(zip(axes, shape, strict=True))
+    return microscopy.calibrated(metadata, file, sides, is_whole, is_recoded(page))
+
+
+def model(page: Any) -> str:
+    if 262 not in page.tags:  # tifffile would assume that 0 is white, which only faxes mean.
+        return (
+            "RGB"
+            if page.samplesperpixel > 2
+            else "MINISBLACK"
+            if page.dtype != bool
+            else "MINISWHITE"
+        )
+    return str(tifffile.PHOTOMETRIC(page.photometric).name)
+
+
+def nodata(page: Any) -> str | None:
+    if not (text := page.tags.valueof(GDAL_NODATA, "").strip().replace(",", ".")):
+        return None
+    try:
+        float(text)
+    except ValueError:
+        raise ProblemError(f"its GDAL_NODATA tag, {text!r}, is no number.") from None
+    return str(text)
+
+
+def is_recoded(page: Any) -> bool:
+    """Whether the pixels get other values than the stored ones, by a palette or as a negative."""
+    if model(page) == "PALETTE" and page.parent.is_imagej and page.colormap is not None:
+        # ImageJ shows measured intensities through a smooth table of false colours.
+        return bool(np.abs(np.diff(page.colormap.astype(int))).max() > 2**13)
+    return model(page) in ("PALETTE", "MINISWHITE")
+
+
+def holds_measurements(page: Any) -> bool:
+    """Whether the numbers are heights or counts, to which the bit depth gives no scale."""
+    is_calibrated = is_tied_to_storage(page) or nodata(page) is not None
+    return is_calibrated and model(page) == "MINISBLACK"
+
+
+def is_tied_to_storage(page: Any) -> bool:
+    """Map and stage coordinates count rows as they are stored, whatever the orientation tag."""
+    return bool(page.parent.is_ome) or any(code in page.tags for code in MAP_TAGS)
+
+
+def _copy(tag: Any) -> tuple[Any, ...]:
+    content = _content(tag)
+    if tag.code == GDAL_METADATA:
+        content = _STATISTICS.sub(b"", content)
+    return tag.code, tag.dtype, None if tag.dtype == _ASCII else tag.count, content, True
+
+
+def _content(tag: Any) -> bytes:
+    tag.parent.filehandle.seek(tag.valueoffset)
+    return bytes(tag.parent.filehandle.read(tag.valuebytecount))

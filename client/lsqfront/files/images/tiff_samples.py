@@ -1,0 +1,115 @@
+"""From the numbers that a TIFF stores to grey, RGB or bands, with any alpha last."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.errors import ProblemError
+from lsqfront.files.images import tiff_metadata
+from lsqfront.files.images.metadata import ORIENTATION
+from lsqfront.files.images.picture import as_type, stretched, upright
+
+PREMULTIPLIED = 1
+JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
+
+
+def read(pages: list[Any], masks: list[Any], series: Any) -> tuple[Array, bool]:
+    """(planes, height, width, samples), and whether the last sample is alpha."""
+    page, model = pages[0], tiff_metadata.model(pages[0])
+    if model not in ("MINISBLACK", "MINISWHITE", "RGB", "PALETTE", "YCBCR"):
+        name = "CMYK" if model == "SEPARATED" else model
+        raise ProblemError(f"its colour model is {name}; save it as grey or RGB.")
+    if any(page.extrasamples[:-1]):
+        raise ProblemError("it has further channels after its alpha; save it without them.")
+    # Some writers leave the alpha of RGBA undeclared.
+    is_rgba = model == "RGB" and page.samplesperpixel == 4 and not page.extrasamples
+    has_alpha = is_rgba or any(page.extrasamples)
+
+    samples = _stored(pages, series)
+    hidden = np.zeros(samples.shape[:-1], bool)
+    if tiff_metadata.is_recoded(page) and (code := tiff_metadata.nodata(page)) is not None:
+        hidden = samples[..., 0] == float(code)
+    for plane, mask in zip(hidden, masks, strict=False):
+        if mask is not None:
+            plane |= mask.asarray().reshape(plane.shape) == 0
+
+    if model == "PALETTE" and tiff_metadata.is_recoded(page):
+        samples = _looked_up(samples, pages)
+    else:
+        samples = _full_scale(samples, page)
+    colours = samples[..., : -1 if has_alpha else None]
+    if model == "MINISWHITE":
+        if samples.dtype.kind != "u":
+            raise ProblemError(f"0 is its white, but {samples.dtype} has no value for black.")
+        np.invert(colours, out=colours)
+    opaque = np.iinfo(samples.dtype).max if samples.dtype.kind in "iu" else 1
+    if PREMULTIPLIED in page.extrasamples:
+        alpha = samples[..., -1:] / opaque
+        colours[...] = as_type(colours / np.where(alpha > 0, alpha, 1), samples.dtype)
+    if hidden.any():
+        if not has_alpha:
+            samples, has_alpha = np.insert(samples, samples.shape[-1], opaque, axis=-1), True
+        samples[hidden, -1] = 0
+    return samples, has_alpha
+
+
+def _stored(pages: list[Any], series: Any) -> Array:
+    page = pages[0]
+    is_rgb_already = page.compression in JPEG_COMPRESSIONS and page.planarconfig == 1
+    if tiff_metadata.model(page) == "YCBCR" and not is_rgb_already:
+        return _from_ycbcr(pages)
+    if (code := tiff_metadata.nodata(page)) is not None:
+        # GDAL leaves out a tile that holds nothing else.
+        with suppress(OverflowError, ValueError), np.errstate(over="ignore"):
+            for each in pages if series is None else [series.keyframe]:
+                each.nodata = page.dtype.type(float(code))
+    stored = np.stack([each.asarray() for each in pages]) if series is None else series.asarray()
+    _, _, height, width, _ = page.shaped
+    planes = np.moveaxis(stored.reshape(-1, *page.shaped), 1, -1)
+    return planes.reshape(-1, height, width, page.samplesperpixel)
+
+
+def _from_ycbcr(pages: list[Any]) -> Array:
+    """libtiff knows the subsampling, the coefficients and the reference levels."""
+    import imagecodecs
+
+    page, handle = pages[0], pages[0].parent.filehandle
+    if page.bitspersample != 8 or page.samplesperpixel != 3:
+        raise ProblemError("YCbCr is read only as three samples of 8 bits; save it as RGB.")
+    handle.seek(0)
+    content = handle.read()
+    rgba = np.stack([imagecodecs.tiff_decode(content, index=p.index, asrgb=True) for p in pages])
+    # It also mirrors by the orientation, but never transposes. Mirroring again undoes that.
+    return upright(rgba[..., :3], (page.tags.valueof(ORIENTATION, 1) - 1) % 4 + 1)
+
+
+def _looked_up(indices: Array, pages: list[Any]) -> Array:
+    planes = []
+    for number, plane in enumerate(indices):
+        palette = pages[min(number, len(pages) - 1)].colormap
+        if palette is None:
+            raise ProblemError("its palette is missing.")
+        # Some writers put 8-bit colours where 16 bits belong.
+        colours = (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)
+        planes.append(np.dstack([colours.T[plane[..., 0].astype(int)], plane[..., 1:]]))
+    return np.stack(planes).astype(np.uint8)
+
+
+def _full_scale(samples: Array, page: Any) -> Array:
+    bits = page.bitspersample
+    # tifffile itself stretches samples of unequal widths, as in RGB565.
+    if samples.dtype.kind not in "bu" or not isinstance(bits, int) or bits == 8 * samples.itemsize:
+        return samples
+    if tiff_metadata.holds_measurements(page):
+        return samples.astype(np.uint8) if samples.dtype == bool else samples
+    samples = stretched(samples, white := 2**bits - 1)
+    if bits > 1:
+        full = np.iinfo(samples.dtype).max
+        name = page.parent.filename
+        warnings.warn(f"{name} has {bits} bits; its white, {white}, becomes {full}.", stacklevel=1)
+    return samples
