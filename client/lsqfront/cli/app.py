@@ -16,6 +16,7 @@ from lsqfront.cli.fit_command import fit
 from lsqfront.cli.hovercraft_command import hovercraft
 from lsqfront.cli.image_command import image
 from lsqfront.cli.matrix_commands import solve, sweep
+from lsqfront.cli.scan_command import scan
 from lsqfront.cli.server_commands import cancel, jobs
 from lsqfront.cli.smooth_command import smooth
 
@@ -57,7 +58,7 @@ def serve(arguments: tuple[str, ...]) -> None:
 
 @click.group(
     cls=Commands,
-    commands=[solve, sweep, image, hovercraft, smooth, fit, demo, serve, jobs, cancel],
+    commands=[solve, sweep, image, scan, hovercraft, smooth, fit, demo, serve, jobs, cancel],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="lsqfront")

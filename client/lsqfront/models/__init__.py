@@ -4,6 +4,7 @@ from lsqfront.models.beacons import beacons
 from lsqfront.models.dynamics import Target, block_bounds, hovercraft, trajectory
 from lsqfront.models.images import restore_image
 from lsqfront.models.signals import moving_average, moving_average_output, smooth
+from lsqfront.models.sinograms import rotation_axis
 from lsqfront.models.tomography import line_integrals, tomography
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "moving_average",
     "moving_average_output",
     "restore_image",
+    "rotation_axis",
     "smooth",
     "tomography",
     "trajectory",

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import scipy
 
-from lsqfront.arrays import Array, as_finite_real, as_real, as_shape
+from lsqfront.arrays import Array, as_real, as_shape
 from lsqfront.errors import ProblemError
+from lsqfront.models.sinograms import as_sinogram
 from lsqfront.ops.diagonal import Identity
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
@@ -24,12 +25,7 @@ def tomography(sinogram: Any, degrees: Any, shape: Any, center: float | None = N
     down). So `sinogram` is the transpose of what scikit-image's `radon` returns. NaN readings
     are gaps. The terms are those of `line_integrals`.
     """
-    readings, angles = as_real(sinogram, "The sinogram"), as_finite_real(degrees, "degrees")
-    if readings.ndim != 2 or readings.size == 0 or angles.shape != readings.shape[:1]:
-        raise ProblemError(
-            f"The sinogram has shape {readings.shape} and degrees has shape {angles.shape}; give "
-            "one row of readings for each angle (transpose a sinogram from scikit-image)."
-        )
+    readings, angles = as_sinogram(sinogram, degrees)
     grid = as_shape(shape if np.iterable(shape) else (shape, shape), "A size of the image")
     if len(grid) != 2:
         raise ProblemError(f"shape must be (rows, columns), not {grid}; see line_integrals.")

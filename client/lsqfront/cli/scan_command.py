@@ -1,0 +1,160 @@
+"""`lsqfront scan`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import click
+import numpy as np
+
+import lsqfront as lf
+from lsqfront.arrays import Array
+from lsqfront.cli.arguments import PICTURES, Output
+from lsqfront.cli.job import Job
+from lsqfront.cli.job_options import job_options
+from lsqfront.cli.scan_input import Scan, ScanInput, scan_options
+from lsqfront.files import images
+from lsqfront.files.reading import suffix
+from lsqfront.models import detector, sinograms
+
+MOST_PIXELS, MOST_CROSSINGS = 512, 4e7
+"""Across the grid, and views × pixels. Within these a slice takes seconds and under 1 GB."""
+MARGIN = 1.6
+"""How much wider than the view the grid is, to have room for a sample that sticks out."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    factor: int
+    center: float
+    """In binned detectors."""
+    size: int
+    grid: int
+    """The side of the image that is solved for, of which `size` is kept."""
+
+
+@click.command(context_settings={"default_map": {"tol": 1e-3}})
+@scan_options
+@click.option(
+    "-o",
+    "--output",
+    type=Output(*images.TIFF, ".npy", ".png"),
+    help="Write the slices: .tif or .npy, or one as .png to look at.",
+)
+@click.option(
+    "--center", type=float, metavar="COLUMN", help="The axis, from 0. By default it is found."
+)
+@click.option(
+    "--bin",
+    "factor",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Make a pixel N detectors wide. By default a large scan is binned to be quick.",
+)
+@click.option(
+    "--size",
+    type=click.IntRange(1, 1 << 14),
+    metavar="N",
+    help="Write N × N pixels around the axis. By default the whole view.",
+)
+@click.option("--nonnegative", is_flag=True, help="Keep every pixel at zero or above.")
+@click.option("--plot", type=Output(*PICTURES), help="Sweep, and draw the trade-off curve.")
+@job_options
+def scan(
+    given: ScanInput,
+    output: Path | None,
+    center: float | None,
+    factor: int | None,
+    size: int | None,
+    nonnegative: bool,
+    plot: Path | None,
+    job: Job,
+) -> None:
+    """Reconstruct slices of a parallel-beam scan.
+
+    SCAN is a sinogram of angles × detectors or a stack of projections, in .npy, TIFF or HDF5. A
+    Data Exchange file brings its own angles and its flat and dark fields. The trade-off term is
+    'smooth'; without --weight or --choose, its weight comes from the noise in the sinogram.
+
+    \b
+      lsqfront scan tooth.h5 -o tooth.png
+      lsqfront scan counts.tif --flat flat.tif --dark dark.tif --angles 0:360 -o slice.tif
+    """
+    data, job = given.read(), job.plotting(plot)
+    is_png = output is not None and suffix(output) == ".png"
+    if len(data.rows) > 1 and (is_png or job.sweeps):
+        raise click.UsageError("A sweep or a .png shows one slice; pick it with --slice.")
+    mean = data.mean_sinogram
+    axis = _found_axis(mean, data.degrees) if center is None else center
+    geometry = _geometry(mean, data.degrees, axis, factor, size)
+    facts = data.facts | {
+        "center": round(axis, 2),
+        "center_from": "the sinogram" if center is None else "--center",
+        "bin": geometry.factor,
+        "size": geometry.size,
+        "tol": job.tol,
+    }
+    if job.choose is None and not {None, "smooth"} & set(dict(job.weight)):
+        job = replace(job, weight=(*job.weight, (None, _weight(data, geometry))))
+        facts["weight_from"] = "the noise and detail in the sinogram"
+
+    slices, gaps = [], 0
+    first = geometry.grid // 2 - geometry.size // 2
+    kept = slice(first, first + geometry.size)
+    for sinogram in data.sinograms():
+        gaps += int(np.isnan(sinogram).sum())
+        values, degrees = detector.binned(sinogram, data.degrees, geometry.factor)
+        # So that x is the attenuation over one detector's width, whatever the binning.
+        values /= geometry.factor
+        problem = lf.models.tomography(values, degrees, geometry.grid, geometry.center)
+        outcome = job.run(replace(problem, bounds=(0, None)) if nonnegative else problem, "smooth")
+        slices.append(np.asarray(outcome.answer().x)[kept, kept])
+    if output:
+        _write(output, np.stack(slices) if len(slices) > 1 else slices[0], is_png)
+    job.finish(outcome, facts | {"missing_rays": gaps})
+
+
+def _found_axis(sinogram: Array, degrees: Array) -> float:
+    try:
+        return lf.models.rotation_axis(sinogram, degrees)
+    except lf.ProblemError as error:
+        raise lf.ProblemError(str(error).replace("the center", "--center")) from None
+
+
+def _geometry(
+    sinogram: Array, degrees: Array, axis: float, factor: int | None, size: int | None
+) -> Geometry:
+    width = sinogram.shape[1]
+    if not 0 <= axis <= width - 1:
+        raise click.UsageError(f"--center must be on the detector, from 0 to {width - 1}.")
+    if factor is not None and factor > width // 2:
+        raise click.UsageError(f"--bin {factor} leaves too few of the {width} detectors.")
+    is_in_view = sinograms.is_in_view(sinograms.filled(sinogram))
+    # A full turn about an axis near one end sees further than the detector is wide.
+    is_widened = not is_in_view and np.ptp(degrees) > 270
+    view = max(width, 2 * int(max(axis, width - 1 - axis))) if is_widened else width
+    room = view if is_in_view else MARGIN * view
+
+    def is_quick(n: int) -> bool:
+        views = detector.view_groups(degrees, width, n).max() + 1
+        return bool(room / n <= MOST_PIXELS and views * room * width / n**2 <= MOST_CROSSINGS)
+
+    n = factor or next(filter(is_quick, range(1, width // 2)), 1)
+    size = size or view // n
+    return Geometry(n, (axis - (n - 1) / 2) / n, size, max(size, math.floor(room / n)))
+
+
+def _weight(data: Scan, geometry: Geometry) -> float:
+    """One weight for all slices, so that they look alike."""
+    binned = (detector.binned(s, data.degrees, geometry.factor)[0] for s in data.sinograms())
+    return float(np.median([sinograms.smoothing_weight(sinograms.filled(s)) for s in binned]))
+
+
+def _write(path: Path, x: Array, is_png: bool) -> None:
+    if is_png:
+        white = np.quantile(x, 0.9995)
+        x = x.clip(0, white) * 65535 / white if white > 0 else 0 * x
+    like = images.Picture(x.astype(np.uint16 if is_png else np.float32), stack="Z" * (x.ndim - 2))
+    images.write_image(path, x, like)

@@ -1,0 +1,85 @@
+"""From a detector's readings to a sinogram that is fit to solve. Rows are angles; NaN is a gap."""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy
+
+from lsqfront.arrays import Array
+from lsqfront.models.sinograms import filled
+
+DEAD = 0.1
+"""A pixel with less than this share of its neighbours' response to the open beam is dead."""
+VIEWS_PER_PIXEL = 1.5
+"""About π/2 views of a half turn for each pixel across sample an image fully."""
+
+
+def attenuation(counts: Array, flat: Array, dark: Array) -> Array:
+    """Line integrals by the Beer-Lambert law, with gaps where no beam is measured."""
+    beam = np.broadcast_to(np.subtract(flat, dark, dtype=float), counts.shape[1:])
+    usual = scipy.ndimage.median_filter(np.nan_to_num(beam), 9, mode="mirror")
+    passed = np.subtract(counts, dark, dtype=float)
+    is_measured = (passed > 0) & (beam > np.maximum(DEAD * usual, 0))
+    return -np.log(np.divide(passed, beam, out=np.full(counts.shape, np.nan), where=is_measured))
+
+
+def without_faults(sinogram: Array) -> Array:
+    """With gaps for infinities, and for pixels that never change while those around them do."""
+    is_still = (sinogram == sinogram[0]).all(axis=0)
+    is_stuck = is_still & ~scipy.ndimage.median_filter(is_still, 9, mode="mirror")
+    # Exact data have a still margin of air, which may be narrow.
+    is_lit = sinogram.any(axis=0)
+    is_stuck &= (np.cumsum(is_lit) > 0) & (np.cumsum(is_lit[::-1])[::-1] > 0)
+    return np.where(is_stuck | np.isinf(sinogram), np.nan, sinogram)
+
+
+def looks_like_line_integrals(sinogram: Array) -> bool:
+    """Whether these cannot well be counts or transmissions, which are highest outside a sample."""
+    values = filled(sinogram)
+    profile = values.mean(axis=0)
+    peak, lit = profile.max(), profile[profile > 0.1 * profile.max()]
+    if not peak > 0 or (values == np.rint(values)).mean(where=values != 0) > 0.5:
+        return False
+    # Slits darken the ends of a row of counts too, so the rim is that of the part that is lit.
+    eighth = max(len(lit) // 8, 1)
+    rim = min(lit[:eighth].mean(), lit[-eighth:].mean())
+    is_dim_at_an_end = min(profile[0], profile[-1]) < 0.1 * peak
+    # No beam survives a line integral of 20, and no transmission reaches 1.5.
+    return bool(rim < 0.95 * np.median(lit) and (is_dim_at_an_end or 1.5 < peak < 20))
+
+
+def looks_transposed(sinogram: Array) -> bool:
+    """Every projection of a sample in view has the same sum. Whether the columns do instead."""
+    values = filled(sinogram)
+    rows, columns = (values.mean(axis=axis).std() for axis in (1, 0))
+    return bool(rows > 0.1 * abs(values.mean()) and rows > 5 * columns)
+
+
+def view_groups(degrees: Array, detectors: int, factor: int) -> Array:
+    """A label for each view, shared by neighbours that binned detectors cannot tell apart."""
+    steps = np.diff(np.unique(degrees))
+    step = np.median(steps) if steps.size else 180.0
+    merged = 180 / (VIEWS_PER_PIXEL * detectors / factor) // step
+    if merged < 2 or factor == 1:
+        return np.arange(len(degrees))
+    return np.unique(((degrees - degrees.min()) / step + 0.5) // merged, return_inverse=True)[1]
+
+
+def binned(sinogram: Array, degrees: Array, factor: int) -> tuple[Array, Array]:
+    """Means over `factor` detectors and over `view_groups`, and the angles of the new rows.
+
+    A mean is a gap unless most of its readings are known. Spare detectors at the end are dropped.
+    """
+    width = sinogram.shape[1] // factor
+    groups = view_groups(degrees, sinogram.shape[1], factor)
+    known, whole = np.isfinite(sinogram), np.zeros_like(sinogram)
+    is_seen = known.any(axis=1)
+    whole[is_seen] = filled(sinogram)
+    members = scipy.sparse.csr_array((is_seen * 1.0, (groups, np.arange(len(groups)))))
+    members = members[np.flatnonzero(members.sum(axis=1))]
+    mean = scipy.sparse.diags_array(1 / members.sum(axis=1)) @ members
+    values, shares = (
+        mean @ part[:, : width * factor].reshape(-1, width, factor).mean(axis=2)
+        for part in (whole, known)
+    )
+    return np.where(shares > 0.5, values, np.nan), mean @ degrees
