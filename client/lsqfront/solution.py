@@ -65,6 +65,7 @@ class Solution:
     """The rank of the stacked terms and constraints, where the method found it."""
     null_space: Array | None = None
     standard_errors: Array | None = None
+    """Infinite for an entry of x that the problem leaves undetermined."""
     covariance: Array | None = None
     minima: tuple[Minimum, ...] = ()
     iterations: int = 0

@@ -15,6 +15,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
+from lsqfront.ops import Matrix
 from lsqfront_server.engine.direct.householder import LeastNorm
 from lsqfront_server.engine.direct.rounds import Rounds
 from lsqfront_server.engine.direct.rows import Rows
@@ -25,7 +26,7 @@ from lsqfront_server.engine.methods.cholesky import Cholesky
 from lsqfront_server.engine.methods.dense import Dense
 from lsqfront_server.engine.methods.kkt import Planning
 from lsqfront_server.engine.methods.qr import SparseQR
-from lsqfront_server.engine.model import Model
+from lsqfront_server.engine.model import Model, Part
 from lsqfront_server.engine.monitor import current
 from lsqfront_server.engine.weights import Weights
 from lsqfront_server.shortage import NoRoomError
@@ -34,6 +35,12 @@ DENSE_UP_TO = 1000
 MAX_ENTRIES = 2e9
 """Unknowns × columns of the covariance. Each column costs a solve, so this is a few minutes."""
 _GOAL = Goal(1e-9)
+_ROUNDING = 1e-11
+"""The most by which columns that count as dependent may differ from that, with a margin."""
+_CLEAR_SHARE = 1e-3
+"""An unknown with this share in a null vector is undetermined at any condition number."""
+Inverse = Callable[[Array], Array]
+"""Multiplies columns by the covariance."""
 
 
 def null_space(model: Model, weights: Weights) -> Array:
@@ -43,14 +50,39 @@ def null_space(model: Model, weights: Weights) -> Array:
 
 def covariance(model: Model, weights: Weights, pairs: Array) -> Array:
     """The entries at these (row, column) pairs, for noise of unit variance in each weighted row."""
-    return _covariance(model, weights, pairs)[0]
+    _require_few(np.unique(pairs[:, 1]).size, model.size)
+    weights = replace(weights, vanishing=frozenset())
+    inverse = _regular_inverse(model, weights) or _pseudoinverse(model, weights)[0]
+    return _entries(inverse, model.size, pairs)
 
 
-def standard_errors(model: Model, weights: Weights, weighted_cost: float) -> Array:
-    """With the noise estimated from the cost; NaN where the fit leaves no residual to do that."""
-    variances, rank = _covariance(model, weights, np.tile(np.arange(model.size)[:, None], 2))
-    if rank is None:
-        rank = model.size - null_space(model, weights).shape[1]
+def variances(model: Model, weights: Weights) -> tuple[Array, int]:
+    """The covariance's diagonal, with inf for an unknown that the null space moves; and the rank.
+
+    The other entries are the same in any units, and only balanced ones show which those are.
+    """
+    _require_few(model.size, model.size)
+    weights, pairs = replace(weights, vanishing=frozenset()), np.c_[: model.size, : model.size]
+    if inverse := _regular_inverse(model, weights):
+        return _entries(inverse, model.size, pairs), model.size
+    model, units = _balanced(model, weights)
+    inverse, null = _pseudoinverse(model, weights)
+    shares, found = np.linalg.norm(null, axis=1), np.full(model.size, np.inf)
+    found[shares < _CLEAR_SHARE] = _entries(inverse, model.size, pairs[shares < _CLEAR_SHARE])
+    if null.size:
+        curvatures = sum(
+            weight * term.weight_diagonal() @ term.dense_or_csr() ** 2
+            for term, weight in zip(model.terms, weights.values, strict=True)
+            if weight < np.inf
+        )
+        # Rounding A changes an entry of a null vector by the root of its variance inflation factor.
+        with np.errstate(invalid="ignore"):
+            found[shares > _ROUNDING * np.sqrt(np.fmax(found * curvatures, 1))] = np.inf
+    return found * units * units, model.size - null.shape[1]
+
+
+def degrees_of_freedom(model: Model, weights: Weights, rank: int) -> int:
+    """The observed rows, less the rank that constraints and infinite weights leave free."""
     if model.constraints or np.inf in weights.values:
         held = Weights(tuple(float(value == np.inf) for value in weights.values))
         rounds = _rounds(model, held)
@@ -60,40 +92,42 @@ def standard_errors(model: Model, weights: Weights, weighted_cost: float) -> Arr
         for term, weight in zip(model.terms, weights.values, strict=True)
         if 0 < weight < np.inf
     )
-    noise = weighted_cost / (observed - rank) if observed > rank else np.nan
-    return np.asarray(np.sqrt(noise * np.maximum(variances, 0.0)))
+    return int(observed - rank)
 
 
-def _covariance(model: Model, weights: Weights, pairs: Array) -> tuple[Array, int | None]:
-    pairs = np.reshape(pairs, (-1, 2))
-    columns, places = np.unique(pairs[:, 1], return_inverse=True)
-    if float(columns.size) * model.size > MAX_ENTRIES:
+def _require_few(columns: int, size: int) -> None:
+    if float(columns) * size > MAX_ENTRIES:
         raise ProblemError(
-            f"{columns.size} columns of the covariance of {model.size} unknowns would take too "
+            f"{columns} columns of the covariance of {size} unknowns would take too "
             "long; ask for chosen entries with covariance=[(i, j), ...]."
         )
-    inverse, rank = _inverse(model, replace(weights, vanishing=frozenset()))
+
+
+def _entries(inverse: Inverse, size: int, pairs: Array) -> Array:
+    columns, places = np.unique(pairs[:, 1], return_inverse=True)
     entries = np.zeros(len(pairs))
-    width = int(np.clip(4e6 // model.size, 1, 256))
+    width = int(np.clip(4e6 // size, 1, 256))
     for start in range(0, columns.size, width):
         if start:
             current().check()
         chosen = columns[start : start + width]
-        units = np.zeros((model.size, chosen.size))
+        units = np.zeros((size, chosen.size))
         units[chosen, np.arange(chosen.size)] = 1.0
         here = (start <= places) & (places < start + width)
         entries[here] = inverse(units)[pairs[here, 0], places[here] - start]
-    return entries, rank
+    return entries
 
 
-def _inverse(model: Model, weights: Weights) -> tuple[Callable[[Array], Array], int | None]:
-    """What multiplies columns by the covariance, and the rank."""
-    if not any(0 < value < np.inf for value in weights.values):
-        return np.zeros_like, None
+def _regular_inverse(model: Model, weights: Weights) -> Inverse | None:
     with suppress(Unsuited):
         normal = Cholesky(model).at(weights)
         if normal.contraction < 1e-9 or model.size > 100:
-            return normal.inverse, model.size
+            return normal.inverse
+    return None
+
+
+def _pseudoinverse(model: Model, weights: Weights) -> tuple[Inverse, Array]:
+    """With the null space."""
     rounds = _rounds(model, weights)
     null = _null_space(rounds)
 
@@ -101,7 +135,20 @@ def _inverse(model: Model, weights: Weights) -> tuple[Callable[[Array], Array], 
         seen = columns - null @ (null.T @ columns)
         return _each(lambda column: np.asarray(rounds.respond(column, _GOAL).x), seen.T)
 
-    return inverse, model.size - null.shape[1]
+    return inverse if any(0 < value < np.inf for value in weights.values) else np.zeros_like, null
+
+
+def _balanced(model: Model, weights: Weights) -> tuple[Model, Array]:
+    """The model in the units in which its rank is decided, and those units: powers of two."""
+    if not all(part.operator.entries < np.inf for part in model.parts):
+        return model, np.ones(model.size)
+    units = np.ldexp(1.0, Rows(model, weights, model.is_mostly_dense).column_exponents)
+
+    def rescaled(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+        return tuple(replace(p, operator=Matrix(p.dense_or_csr() * units)) for p in parts)
+
+    terms, constraints = rescaled(model.terms), rescaled(model.constraints)
+    return replace(model, terms=terms, constraints=constraints), units
 
 
 def _each(solve: Callable[[Array], Array], vectors: Array) -> Array:

@@ -46,7 +46,14 @@ def _added(
             entries = entries + 1j * statistics.covariance(model, weights, below)
         solution = replace(solution, covariance=entries)
     if options.standard_errors:
-        at_unit_cost = statistics.standard_errors(model, weights, 1.0)
-        errors = lowered.restored(np.outer(at_unit_cost, np.sqrt(costs)))
-        solution = replace(solution, standard_errors=np.abs(errors).reshape(lowered.x_shape))
+        variances, rank = statistics.variances(model, weights)
+        spare = statistics.degrees_of_freedom(model, weights, rank)
+        is_free = np.isinf(variances)
+        roots = np.sqrt(
+            np.where(is_free, 0.0, variances.clip(0)) / (spare if spare > 0 else np.nan)
+        )
+        errors = np.abs(lowered.restored(np.outer(roots, np.sqrt(costs))))
+        errors[is_free.reshape(-1, lowered.width).any(axis=1)] = np.inf
+        errors = errors.reshape(lowered.x_shape)
+        solution = replace(solution, standard_errors=errors, rank=rank // lowered.width)
     return solution
