@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from lsqfront.arrays import Array, Sparse, as_real
+from lsqfront.arrays import Array, Sparse, as_numbers
 from lsqfront.errors import ProblemError
 from lsqfront.problem import Block
 
@@ -25,7 +25,7 @@ class Callback(ABC):
 
     @abstractmethod
     def residuals(self, points: Array) -> Array:
-        """A row of residuals for each row of `points`: float64, or float32 where they are."""
+        """A row of residuals, real or complex, for each row of `points`, in their own precision."""
 
     @abstractmethod
     def jacobian(self, x: Array) -> Array | Sparse:
@@ -66,10 +66,11 @@ class PythonCallback(Callback):
         assert self.derivative is not None
         matrix = self.derivative(self._argument(x), **self.data)
         if not sp.issparse(matrix):
-            return as_real(matrix, "The Jacobian")
-        if matrix.dtype.kind == "c" or matrix.ndim != 2:
-            raise ProblemError("The Jacobian must be a real matrix.")
-        result = sp.csr_array(matrix, dtype=np.float64, copy=True)
+            return as_numbers(matrix, "The Jacobian")
+        if matrix.ndim != 2:
+            raise ProblemError("The Jacobian must be a matrix.")
+        dtype = complex if matrix.dtype.kind == "c" else float
+        result = sp.csr_array(matrix, dtype=dtype, copy=True)
         result.sum_duplicates()
         return result
 
@@ -88,5 +89,5 @@ def _as_residuals(values: Any) -> Array:
         raise ProblemError("The residual function returned None; it must return an array.")
     if np.ma.isMaskedArray(values):
         values = values.compressed()
-    residuals = as_real(values, "The residual").ravel()
-    return residuals.astype(np.float32) if np.asarray(values).dtype == np.float32 else residuals
+    residuals, dtype = as_numbers(values, "The residual").ravel(), np.asarray(values).dtype
+    return residuals.astype(dtype) if dtype in (np.float32, np.complex64) else residuals

@@ -1,4 +1,4 @@
-"""The nonlinear model: minimise λ Σᵢ ρ(rᵢ(x)²) + Σₖ λₖ‖Aₖx − bₖ‖², with Cx = d and bounds."""
+"""The nonlinear model: minimise λ Σᵢ ρ(|rᵢ(x)|²) + Σₖ λₖ‖Aₖx − bₖ‖², with Cx = d and bounds."""
 
 from __future__ import annotations
 
@@ -11,7 +11,16 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from lsqfront.arrays import Array, Sparse, as_real, as_sparse, assign, frozen, require_finite
+from lsqfront.arrays import (
+    Array,
+    Sparse,
+    as_numbers,
+    as_real,
+    as_sparse,
+    assign,
+    frozen,
+    require_finite,
+)
 from lsqfront.callback import Callback, PythonCallback
 from lsqfront.errors import ProblemError
 from lsqfront.ops.base import Operator, as_operator
@@ -40,6 +49,7 @@ class NonlinearProblem:
     A formula names the entries of the dicts `start` and `data`. A callable is called as
     `residual(x, **data)`, where x has the form of `start`: an array, or a dict of them.
     Linear terms and constraints act on the flat x, which holds the parameters in order.
+    The parameters are real; the residuals and `data` may be complex.
     """
 
     residual: Any
@@ -231,7 +241,11 @@ def _checked_start(start: Any) -> Any:
 
 
 def _real_array(values: Any, what: str) -> Array:
-    array = as_real(values, what)
+    return _filled_array(as_real(values, what), what)
+
+
+def _filled_array(values: Any, what: str) -> Array:
+    array = as_numbers(values, what)
     if array.size == 0:
         raise ProblemError(f"{what} is empty.")
     require_finite(np.atleast_1d(array), what)
@@ -240,13 +254,10 @@ def _real_array(values: Any, what: str) -> Array:
 
 def _checked_data(value: Any, name: str) -> Array | Operator:
     if not (isinstance(value, Operator) or sp.issparse(value)):
-        array = _real_array(value, f"Data {name!r}")
+        array = _filled_array(value, f"Data {name!r}")
         return frozen(array != 0) if np.asarray(value).dtype == bool else array
     with naming(f"Data {name!r}"):
-        operator = as_operator(value)
-    if operator.is_complex:
-        raise ProblemError(f"Data {name!r} must be real, not complex.")
-    return operator
+        return as_operator(value)
 
 
 def _checked_sparsity(given: Any, size: int) -> Sparse:

@@ -234,7 +234,7 @@ def test_beacons_in_a_line_have_two_minima(local):
         ({"sparsity": np.ones((5, 3))}, {}, "5 rows for 40"),
         ({"residual": lambda p: None}, {}, "returned None"),
         ({"residual": lambda p: []}, {}, "empty"),
-        ({"residual": lambda p: p * 1j}, {}, "must be real"),
+        ({"residual": lambda p: np.emath.sqrt(p) + 3}, {}, "turns complex"),
         ({"residual": lambda p: p[: 2 + (p[0] == 1)]}, {}, "changes its length"),
         ({}, {"method": "cholesky"}, "Unknown method"),
         ({}, {"linearisation": "guess"}, "Unknown linearisation"),

@@ -18,6 +18,8 @@ DATA = {
     "keep": np.array([True, False, True, True]),
     "B": rng.standard_normal((5, 4)),
     "S": sp.random_array((6, 4), density=0.5, rng=rng, format="csr"),
+    "z": rng.standard_normal(8).view(complex),
+    "Z": sp.csr_array(rng.standard_normal((3, 8)).view(complex)),
 }
 NUMPY = vars(np) | {"norm": np.linalg.norm, "erf": special.erf, "erfc": special.erfc}
 
@@ -56,6 +58,19 @@ EXPRESSIONS = [
     "clip(v, 0.3, a + 0.3)",
     "floor(a) + v[0] * (v > a)",
     *map(call, [*FUNCTIONS, *ALIASES]),
+    "a + v / (1 + 1j * t * v * a) - z",
+    "(1j * t) ** a + (v * z) ** 1.5 + (a - 2) ** z",
+    "real(z * v) * imag(exp(z * a)) + imag(v) + real(v)",
+    "conj(z * v) * z * a + conj(v)",
+    "abs(z - v) + 1j * angle(z * a - v) + norm(z * v)",
+    "sum(exp(1j * M) * v[:, None], axis=1)[i] + B @ (z * v)",
+    "Z @ v + Z @ exp(1j * v)",
+    "where(t > 0.5, z * a, v) + sqrt(v - 1 + 0j)",
+    *(
+        f"{name}(z * v - a)"
+        for name, function in FUNCTIONS.items()
+        if len(function.partials) == 1 and not function.is_real
+    ),
 ]
 
 
@@ -110,7 +125,8 @@ def test_a_long_sum_is_not_deep(local):
         ("import os", "not allowed"),
         ("[a for a in t]", "not allowed"),
         ("a + 'text'", "str is not allowed"),
-        ("a + 2j", "complex is not allowed"),
+        ("a + 2j > 0", "need real numbers"),
+        ("v[1j]", "whole numbers"),
         ("a * 1" + "0" * 400, "too large"),
         ("t = a\nt", "already has a value"),
         ("v + i", r"Shapes \(4,\) and \(5,\) do not match"),

@@ -16,6 +16,7 @@ class Dtype(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DTYPE_INT64: _ClassVar[Dtype]
     DTYPE_BOOL: _ClassVar[Dtype]
     DTYPE_FLOAT32: _ClassVar[Dtype]
+    DTYPE_COMPLEX64: _ClassVar[Dtype]
 DTYPE_UNSPECIFIED: Dtype
 DTYPE_FLOAT64: Dtype
 DTYPE_COMPLEX128: Dtype
@@ -23,6 +24,7 @@ DTYPE_INT32: Dtype
 DTYPE_INT64: Dtype
 DTYPE_BOOL: Dtype
 DTYPE_FLOAT32: Dtype
+DTYPE_COMPLEX64: Dtype
 
 class Array(_message.Message):
     __slots__ = ("dtype", "shape", "values", "data", "handle", "scalar")

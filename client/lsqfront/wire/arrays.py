@@ -26,6 +26,7 @@ _DTYPES: dict[int, np.dtype[Any]] = {
     pb.DTYPE_INT64: np.dtype("<i8"),
     pb.DTYPE_BOOL: np.dtype(bool),
     pb.DTYPE_FLOAT32: np.dtype("<f4"),
+    pb.DTYPE_COMPLEX64: np.dtype("<c8"),
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _WIDEST = {"f": np.dtype("<f8"), "c": np.dtype("<c16"), "i": np.dtype("<i8"), "u": np.dtype("<i8")}
@@ -50,7 +51,7 @@ def write_array(message: Any, values: Any, store: Store | None, plain: bool) -> 
         message.handle = handle
     elif plain:
         flat = array.ravel()
-        numbers = flat.view(np.float64) if flat.dtype.kind == "c" else flat.astype(np.float64)
+        numbers = flat.view(flat.real.dtype).astype(np.float64)
         message.values.extend(numbers.tolist())
     else:
         message.data = array.tobytes()
@@ -130,7 +131,7 @@ def _from_bytes(stored: Array, dtype: np.dtype[Any]) -> Array:
 
 def _from_numbers(numbers: Array, dtype: np.dtype[Any]) -> Array:
     if dtype.kind == "c":
-        return _from_bytes(numbers, dtype)
+        return _from_bytes(numbers, _WIDEST["c"]).astype(dtype, copy=False)
     with np.errstate(invalid="ignore", over="ignore"):
         converted = numbers.astype(dtype)
     if dtype.kind != "f" and (converted != numbers).any():

@@ -247,12 +247,12 @@ class _Function(Callback):
         is_table = isinstance(values, np.ndarray) and values.ndim == 2
         if not jacobian and not (is_table and len(values) == len(points)):
             raise ProblemError(f"The residuals must be a dense array of {len(points)} rows.")
-        return _real(values)
+        return _inexact(values)
 
 
-def _real(values: Any) -> Any:
-    if values.dtype.kind != "f":
-        raise ProblemError(f"An evaluation must hold real numbers, not {values.dtype}.")
+def _inexact(values: Any) -> Any:
+    if values.dtype.kind not in "fc":
+        raise ProblemError(f"An evaluation must hold real or complex numbers, not {values.dtype}.")
     return values
 
 

@@ -96,6 +96,21 @@ def ranked_columns(matrix: Array) -> tuple[Array, Array]:
     return pivots, np.abs(packed.diagonal())
 
 
+def with_clear_rank(matrix: Array, noise: float) -> Array:
+    """Replaces each unit column within `noise` of the others by its exact combination of them."""
+    packed, _, pivots = pivoted_qr(_unit_columns(matrix))
+    rank = np.count_nonzero(np.abs(packed.diagonal()) > noise)
+    if rank in (0, matrix.shape[1]):
+        return matrix
+    inverse = lapack.dtrtri(np.triu(packed[:rank, :rank]))[0]
+    shares = inverse @ packed[:rank, rank:]
+    # What the noise alone could have put there would make that column's unknown undetermined.
+    shares[np.abs(shares) < np.minimum(noise * np.linalg.norm(inverse, axis=1), 1e-3)[:, None]] = 0
+    result, lengths = matrix.copy(), np.linalg.norm(matrix[:, pivots[rank:]], axis=0)
+    result[:, pivots[rank:]] = _unit_columns(matrix[:, pivots[:rank]]) @ shares * lengths
+    return result
+
+
 def independent_rows(matrix: Array, kept: int) -> Array:
     """As many independent rows as the matrix has columns, starting with its first `kept`."""
     rows, rank = matrix.shape

@@ -195,7 +195,9 @@ class Descent:
             end, values, cost = self._trial(model, step)
             is_finite = math.isfinite(cost)
             if not is_finite:
-                self.obstacle = diagnosis.bad_residual(values) + " just beyond this point."
+                self.obstacle = (
+                    diagnosis.bad_residual(values, self.objective) + " just beyond this point."
+                )
             agreement = (self.cost - cost) / step.gain if is_finite and step.gain > 0 else -math.inf
             if control.keeps(model, step, agreement):
                 if self._move(end, values, isinstance(control, TrustRegion)):
@@ -238,13 +240,13 @@ class Descent:
         """Goes to the point last evaluated, if everything is finite there."""
         cost = float(values @ values)
         if not math.isfinite(cost):
-            self.obstacle = diagnosis.bad_residual(values) + "."
+            self.obstacle = diagnosis.bad_residual(values, self.objective) + "."
             return False
         jacobian = self.objective.jacobian(x)
         norms = column_norms(jacobian)
         reach = norm(norms * x)
         if not math.isfinite(reach):
-            self.obstacle = diagnosis.bad_jacobian(jacobian, self.objective.problem) + "."
+            self.obstacle = diagnosis.bad_jacobian(jacobian, self.objective) + "."
             return False
         # A leap that all but silences a parameter tends to land on a plateau, with no way back.
         if is_wary and self.refusals < _MOST_REFUSALS and (norms < 1e-6 * self.norms).any():

@@ -11,6 +11,7 @@ import scipy.sparse as sp
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.nonlinear import NonlinearProblem
+from lsqfront_server.engine.nonlinear.objective import Objective
 from lsqfront_server.engine.nonlinear.residual import Matrix
 
 _MOST_NAMED = 5
@@ -21,22 +22,22 @@ class BadStartError(ProblemError):
         super().__init__(f"{obstacle[:-1]} at the start; every entry must be finite there.")
 
 
-def bad_residual(values: Array) -> str:
+def bad_residual(values: Array, objective: Objective) -> str:
     if np.isfinite(values).all():
         return "The residual overflows when squared"
     row = int(np.argmin(np.isfinite(values)))
-    return f"Entry {row} of the residual is {_kind(values[row])}"
+    return f"Entry {objective.entry(row)} of the residual is {_kind(values[row])}"
 
 
-def bad_jacobian(matrix: Matrix, problem: NonlinearProblem) -> str:
+def bad_jacobian(matrix: Matrix, objective: Objective) -> str:
     entries = sp.coo_array(matrix)
     if np.isfinite(entries.data).all():
         return "The Jacobian overflows when squared"
     place = int(np.argmin(np.isfinite(entries.data)))
     row, column = (int(index[place]) for index in entries.coords)
     return (
-        f"Entry ({row}, {column}) of the Jacobian, the derivative by "
-        f"{unknowns(problem, [column])}, is {_kind(entries.data[place])}"
+        f"Entry ({objective.entry(row)}, {column}) of the Jacobian, the derivative by "
+        f"{unknowns(objective.problem, [column])}, is {_kind(entries.data[place])}"
     )
 
 

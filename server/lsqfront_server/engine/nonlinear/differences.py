@@ -7,15 +7,15 @@ increment follows its own size, and is searched for where rounding or curvature 
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront.callback import Callback
 from lsqfront.errors import ProblemError
 from lsqfront_server.engine.model import norm
-from lsqfront_server.engine.nonlinear.residual import Calls, Matrix
+from lsqfront_server.engine.nonlinear.residual import Calls, Guarded, Matrix, split_rows
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, column_norms
 from lsqfront_server.shortage import NoRoomError
 
@@ -39,6 +39,10 @@ class JacobianLayout:
 
     def matrix(self, entries: Array) -> Matrix:
         return entries.T
+
+    def for_rows(self, rows: int, is_complex: bool) -> JacobianLayout:
+        """The layout for this many real rows."""
+        return self
 
     def check(self, rows: int, memory_bytes: int) -> None:
         if (needed := 48 * rows * (self.groups.max() + 1.0)) > memory_bytes:
@@ -67,17 +71,19 @@ class SparseLayout(JacobianLayout):
         pattern = self._pattern
         return sp.csr_array((entries, pattern.indices, pattern.indptr), shape=pattern.shape)
 
-    def check(self, rows: int, memory_bytes: int) -> None:
-        if rows != self._pattern.shape[0]:
-            raise ProblemError(
-                f"The sparsity has {self._pattern.shape[0]} rows for {rows} residuals."
-            )
-        super().check(rows, memory_bytes)
+    def for_rows(self, rows: int, is_complex: bool) -> JacobianLayout:
+        if (given := self._pattern.shape[0]) != (count := rows // (1 + is_complex)):
+            raise ProblemError(f"The sparsity has {given} rows for {count} residuals.")
+        return self._split if is_complex else self
+
+    @cached_property
+    def _split(self) -> SparseLayout:
+        return SparseLayout(split_rows(self._pattern))
 
 
 class Differenced(Calls):
     def __init__(
-        self, callback: Callback, layout: JacobianLayout, box: Domain, memory_bytes: int
+        self, callback: Guarded, layout: JacobianLayout, box: Domain, memory_bytes: int
     ) -> None:
         super().__init__(callback)
         self._layout, self._box, self._memory_bytes = layout, box, memory_bytes
@@ -90,6 +96,7 @@ class Differenced(Calls):
         is_first = not self.rows
         values = super().values(x)
         if is_first:
+            self._layout = self._layout.for_rows(values.size, self.callback.is_complex)
             self._layout.check(values.size, self._memory_bytes)
         return values
 

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront.nonlinear import NonlinearProblem
-from lsqfront_server.engine.nonlinear.residual import Matrix, Residual
+from lsqfront_server.engine.nonlinear.residual import Calls, Matrix
 from lsqfront_server.engine.planner import SMALL
 
 
@@ -20,7 +20,7 @@ class Objective:
     def __init__(
         self,
         problem: NonlinearProblem,
-        residual: Residual,
+        residual: Calls,
         fit_weight: float,
         linear: Sequence[tuple[Sparse, Array]],
     ) -> None:
@@ -36,10 +36,14 @@ class Objective:
     def fit_rows(self) -> int:
         return self._raw.size
 
+    def entry(self, row: int) -> int:
+        """Which of the user's residuals a row belongs to."""
+        return row // 2 if self.residual.callback.is_complex else row
+
     def values(self, x: Array, is_robust: bool = True) -> Array:
         self._raw = values = self.residual.values(x)
         if is_robust and self.problem.loss != "squared":
-            values = robust(values, self.problem)[0]
+            values = robust(self._unsplit(), self.problem)[0].view(float)
         if self.root_weight != 1:
             values = self.root_weight * values
         if self._matrix is not None:
@@ -50,7 +54,7 @@ class Objective:
         """At the point that `values` was last called with."""
         matrix = self.residual.jacobian(x, self._raw)
         if self.problem.loss != "squared":
-            matrix = scaled_rows(matrix, robust(self._raw, self.problem)[1])
+            matrix = _robust_jacobian(matrix, self._unsplit(), self.problem)
         if self.root_weight != 1:
             matrix = self.root_weight * matrix
         if self._matrix is not None:
@@ -59,6 +63,10 @@ class Objective:
             else:
                 matrix = sp.vstack([sp.csr_array(matrix), self._matrix], format="csr")
         return matrix if self.unit == 1 else self.unit * matrix
+
+    def _unsplit(self) -> Array:
+        is_complex = self.residual.callback.is_complex
+        return np.ascontiguousarray(self._raw).view(complex) if is_complex else self._raw
 
 
 def robust(values: Array, problem: NonlinearProblem) -> tuple[Array, Array]:
@@ -73,8 +81,24 @@ def robust(values: Array, problem: NonlinearProblem) -> tuple[Array, Array]:
         is_plain = sizes < 1e-9
         roots = np.sqrt(np.logaddexp(0, 2 * np.log(sizes)))
         slopes = 1 / ((sizes + 1 / sizes) * roots)
-    softened = np.where(is_plain, values, np.copysign(scale * roots, values))
+    softened = np.where(is_plain, values, scale * roots * np.sign(values))
     return softened, np.where(is_plain, 1.0, slopes)
+
+
+def _robust_jacobian(matrix: Matrix, values: Array, problem: NonlinearProblem) -> Matrix:
+    """A complex residual keeps its phase: along it the slope applies, and across it the ratio."""
+    softened, slopes = robust(values, problem)
+    if values.dtype.kind != "c":
+        return scaled_rows(matrix, slopes)
+    ratios = np.where(slopes == 1, 1.0, np.abs(softened) / np.abs(values))
+    phases, excess = np.sign(values).view(float), np.repeat(slopes - ratios, 2)
+    partners = np.arange(phases.size) ^ 1
+    own = scaled_rows(matrix, np.repeat(ratios, 2) + excess * phases**2)
+    other = scaled_rows(matrix[partners], excess * phases * phases[partners])
+    if isinstance(own, np.ndarray):
+        return own + other
+    own.data += other.data
+    return own
 
 
 def scaled_rows(matrix: Matrix, factors: Array) -> Matrix:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, TypeAlias
 
 import numpy as np
+import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront.callback import Callback
@@ -42,11 +43,16 @@ class Residual(ABC):
 
 
 class Guarded(Callback):
-    """Turns the errors of `math.exp` and its like into NaN, at points that are only probes."""
+    """Turns the errors of `math.exp` and its like into NaN, at points that are only probes.
+
+    A complex residual becomes two rows: its real part, and then its imaginary part.
+    """
 
     def __init__(self, callback: Callback) -> None:
         self._callback, self._rows = callback, 0
         self.is_probing = False
+        self.is_complex = False
+        """Known from the first evaluation on."""
 
     @property
     def has_jacobian(self) -> bool:
@@ -55,20 +61,51 @@ class Guarded(Callback):
     def residuals(self, points: Array) -> Array:
         table: Array = self._guarded(points, False, (len(points), self._rows))
         self._rows = table.shape[-1]
-        return table
+        return table.view(table.real.dtype) if self.is_complex else table
 
     def jacobian(self, x: Array) -> Matrix:
-        return self._guarded(x, True, (self._rows, x.size))
+        shape = self._rows, x.size
+        matrix = self._guarded(x, True, shape)
+        if matrix.ndim < 2 and 1 in shape and matrix.size == self._rows * x.size:
+            matrix = matrix.reshape(shape)
+        if matrix.shape != shape:
+            raise ProblemError(
+                f"The Jacobian has shape {matrix.shape}, not {shape}: it needs a row for each "
+                "residual and a column for each unknown."
+            )
+        return split_rows(matrix) if self.is_complex else matrix
 
     def _guarded(self, points: Array, jacobian: bool, shape: tuple[int, int]) -> Any:
         values = self._callback.evaluate(points, jacobian, self.is_probing)
-        return np.full(shape, np.nan) if self.is_probing and 0 in values.shape else values
+        self.is_complex |= not self._rows and values.dtype.kind == "c"
+        is_stray = values.dtype.kind == "c" and not self.is_complex
+        if self.is_probing and (is_stray or 0 in values.shape):
+            values = np.full(shape, np.nan)
+        elif is_stray:
+            what = "its Jacobian is complex" if jacobian else "turns complex elsewhere"
+            raise ProblemError(
+                f"The residual is real at the start, but {what}. Return a complex array at "
+                "every point, or set bounds that keep it real."
+            )
+        if self.is_complex and not jacobian:
+            return np.ascontiguousarray(values, np.result_type(values, np.complex64))
+        return values
+
+
+def split_rows(matrix: Matrix) -> Matrix:
+    """Each row's real part above its imaginary part, both with that row's pattern."""
+    if isinstance(matrix, np.ndarray):
+        return np.stack([matrix.real, matrix.imag], axis=1).reshape(-1, matrix.shape[1])
+    twice = matrix[np.arange(2 * matrix.shape[0]) // 2]
+    is_imaginary = np.repeat(np.arange(twice.shape[0]) % 2, np.diff(twice.indptr))
+    entries = np.where(is_imaginary, twice.data.imag, twice.data.real)
+    return sp.csr_array((entries, twice.indices, twice.indptr), shape=twice.shape)
 
 
 class Calls(Residual):
     """A callable with its own Jacobian."""
 
-    def __init__(self, callback: Callback) -> None:
+    def __init__(self, callback: Guarded) -> None:
         self.callback = callback
         self.rows = 0
 
@@ -89,12 +126,4 @@ class Calls(Residual):
         return np.asarray(self.at_each(x[None])[0])
 
     def jacobian(self, x: Array, values: Array) -> Matrix:
-        matrix, shape = self.callback.jacobian(x), (values.size, x.size)
-        if matrix.ndim < 2 and 1 in shape and matrix.size == values.size * x.size:
-            return matrix.reshape(shape)
-        if matrix.shape != shape:
-            raise ProblemError(
-                f"The Jacobian has shape {matrix.shape}, not {shape}: it needs a row for each "
-                "residual and a column for each unknown."
-            )
-        return matrix
+        return self.callback.jacobian(x)

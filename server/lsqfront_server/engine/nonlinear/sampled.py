@@ -11,10 +11,9 @@ import math
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront.callback import Callback
 from lsqfront.errors import ProblemError
 from lsqfront_server.engine.model import norm
-from lsqfront_server.engine.nonlinear.residual import Calls, Matrix
+from lsqfront_server.engine.nonlinear.residual import Calls, Guarded, Matrix
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain
 from lsqfront_server.shortage import NoRoomError
 
@@ -26,7 +25,7 @@ _SHRINK = 3.0
 
 class Sampled(Calls):
     def __init__(
-        self, callback: Callback, widths: Array, box: Domain, seed: int, memory_bytes: int
+        self, callback: Guarded, widths: Array, box: Domain, seed: int, memory_bytes: int
     ) -> None:
         super().__init__(callback)
         if widths.size > MAX_UNKNOWNS:

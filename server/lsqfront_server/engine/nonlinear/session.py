@@ -30,11 +30,12 @@ from lsqfront_server.engine.nonlinear.linear_parts import (
 )
 from lsqfront_server.engine.nonlinear.minimise import minimise
 from lsqfront_server.engine.nonlinear.objective import Objective, robust
-from lsqfront_server.engine.nonlinear.residual import Calls, Guarded, Residual
+from lsqfront_server.engine.nonlinear.residual import Calls, Guarded
 from lsqfront_server.engine.nonlinear.sampled import Sampled
 from lsqfront_server.engine.nonlinear.setting import Setting
 from lsqfront_server.engine.nonlinear.steps.choice import Grams
-from lsqfront_server.engine.nonlinear.steps.linearised import Domain
+from lsqfront_server.engine.nonlinear.steps.linearised import Domain, as_dense
+from lsqfront_server.engine.planner import SMALL
 from lsqfront_server.engine.weights import Weights
 
 METHODS = ("levenberg-marquardt", "gauss-newton")
@@ -138,7 +139,7 @@ class NonlinearSession:
             return self._with_statistics(solution, run, options)
         return solution
 
-    def _residual(self, callback: Callback, options: Options, box: Domain) -> Residual:
+    def _residual(self, callback: Guarded, options: Options, box: Domain) -> Calls:
         if options.linearisation == "sampled":
             low, high = self.problem.search_box()
             return Sampled(callback, (high - low) / 2, box, options.seed, self._memory_bytes)
@@ -162,10 +163,11 @@ class NonlinearSession:
         return np.random.default_rng([seed, number]).uniform(*self.problem.search_box())
 
     def _costs(self, x: Array) -> dict[str, float]:
-        values = np.asarray(self._callback.residuals(x[None])[0], float)
+        values = self._callback.residuals(x[None])[0]
+        values = values.astype(np.result_type(values, float))
         if self.problem.loss != "squared":
             values = robust(values, self.problem)[0]
-        costs = {FIT: float(values @ values)}
+        costs = {FIT: float(np.vdot(values, values).real)}
         for name, term in self.problem.terms.items():
             matrix, target = weighted_rows(term, 1.0)
             costs[name] = float(np.sum((matrix @ x - target) ** 2))
@@ -191,13 +193,28 @@ class NonlinearSession:
         from lsqfront_server.engine.uncertainty import with_statistics
 
         problem, feasible = self.problem, self._feasible_set(solution.weights)
-        run.objective.values(run.x)
-        terms = {FIT: Term(run.objective.jacobian(run.x) / run.objective.unit)}
+        terms = {FIT: _linearised(run)}
         is_constrained = problem.constraints or math.inf in map(solution.weights.get, problem.terms)
         constraints = {"constraints": Equality(feasible.rows[0])} if is_constrained else {}
         lowered = Lowered(Problem(terms, constraints, shape=problem.x_shape), self._memory_bytes)
         costs = np.array([solution.minima[0].cost])
         return with_statistics(solution, lowered, Weights((1.0,)), costs, options)
+
+
+def _linearised(run: Descent) -> Term:
+    """The Jacobian, with columns that are dependent to within its error made exactly so."""
+    objective = run.objective
+    values = objective.values(run.x)
+    matrix = objective.jacobian(run.x) / objective.unit
+    if objective.residual.callback.is_complex:  # A real residual among them counts once.
+        is_observed = (values != 0) | (abs(matrix).sum(axis=1) > 0)
+        is_observed[: objective.fit_rows : 2] = is_observed[objective.fit_rows :] = True
+        matrix = matrix[np.flatnonzero(is_observed)]
+    if run.x.size > SMALL or not run.stepper.can_decompose():
+        return Term(matrix)
+    from lsqfront_server.engine.direct.householder import with_clear_rank
+
+    return Term(with_clear_rank(as_dense(matrix), objective.residual.resolution))
 
 
 def _check(weights: Mapping[str, float], options: Options) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 import operator
 from typing import Any
@@ -55,7 +56,7 @@ class Formula(Callback):
         if key != x.tobytes():
             slots = self._evaluate(x)
         entries = _run(self._quick_steps, slots.copy())[self._entries]
-        if not math.isfinite(entries @ entries):
+        if not cmath.isfinite(entries @ entries):
             entries = _run(self._careful_steps, slots.copy())[self._entries]
         if self._is_full:
             return entries.reshape(self._shape)

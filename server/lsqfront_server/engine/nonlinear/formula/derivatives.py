@@ -10,7 +10,7 @@ from __future__ import annotations
 import heapq
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -113,6 +113,8 @@ class _Differentiator:
         parts = [self.known[argument] for argument in node.arguments]
         if node.positions is not None:
             return self.picked(parts[0], node.positions.ravel())
+        if node.part is not None:
+            return replace(parts[0], entries=self.tape.part(node.part, parts[0].entries))
         if node.matrix is not None:
             picked = self.picked(parts[0], node.matrix.indices)
             factors = self.tape.constant(np.repeat(node.matrix.data, np.diff(picked.starts)))
@@ -153,7 +155,9 @@ class _Differentiator:
         leaves = sorted(slopes, key=lambda leaf: np.asarray(leaf.positions).item(0))
         size, width = math.prod(shape), len(leaves)
 
-        def interleaved(*values: Any, dtype: type = float) -> Array:
+        kind = complex if any(slope.is_complex for slope in slopes.values()) else float
+
+        def interleaved(*values: Any, dtype: type = kind) -> Array:
             table: Array = np.empty((*shape, width), dtype)
             for place, value in enumerate(values):
                 table[..., place] = value
@@ -180,8 +184,13 @@ class _Differentiator:
         else:
             keys, targets = keys[is_new], np.empty_like(order)
             targets[order] = np.cumsum(is_new) - 1
-            entries = self.tape.record(lambda v: np.bincount(targets, v), keys.shape, entries)
+            entries = self.tape.record(lambda v: _sums(targets, v), keys.shape, entries)
         return Jacobian(np.searchsorted(keys, np.arange(rows + 1) * width), keys % width, entries)
+
+
+def _sums(targets: Array, values: Array) -> Array:
+    sums = np.bincount(targets, values.real)
+    return sums + 1j * np.bincount(targets, values.imag) if values.dtype.kind == "c" else sums
 
 
 def _spread(shape: Shape, onto: Shape) -> Array:

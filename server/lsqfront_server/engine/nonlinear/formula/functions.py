@@ -18,6 +18,8 @@ Partial: TypeAlias = float | str | tuple[Kernel, str]
 class Function(NamedTuple):
     kernel: Kernel
     partials: tuple[Partial, ...]
+    is_real: bool = False
+    """Whether it is defined for real arguments only."""
 
 
 def _of_argument(kernel: Kernel, slope: Kernel) -> Function:
@@ -33,7 +35,7 @@ def _as_number(test: Kernel) -> Kernel:
 
 
 def _test(test: Kernel) -> Function:
-    return Function(_as_number(test), (0.0, 0.0))
+    return Function(_as_number(test), (0.0, 0.0), is_real=True)
 
 
 def _share(part: Any, whole: Any) -> Any:
@@ -88,8 +90,8 @@ FUNCTIONS = {
     "sinh": _of_argument(np.sinh, np.cosh),
     "cosh": _of_argument(np.cosh, np.sinh),
     "tanh": _of_argument(np.tanh, lambda a: np.cosh(a) ** -2),
-    "arcsinh": _of_argument(np.arcsinh, lambda a: 1 / np.hypot(a, 1)),
-    "arccosh": _of_argument(np.arccosh, lambda a: 1 / np.sqrt((a - 1) * (a + 1))),
+    "arcsinh": _of_result(np.arcsinh, lambda y: 1 / np.cosh(y)),
+    "arccosh": _of_argument(np.arccosh, lambda a: 1 / (np.sqrt(a - 1) * np.sqrt(a + 1))),
     "arctanh": _of_argument(np.arctanh, lambda a: 1 / ((1 - a) * (1 + a))),
     "deg2rad": Function(np.deg2rad, (math.pi / 180,)),
     "rad2deg": Function(np.rad2deg, (180 / math.pi,)),
@@ -106,6 +108,10 @@ FUNCTIONS = {
     "where": Function(
         np.where, (0.0, (_as_number(lambda a: a != 0), "a"), (_as_number(np.logical_not), "a"))
     ),
+}
+_REAL = "mod floor_divide cbrt logaddexp arctan2 deg2rad rad2deg hypot abs sign floor ceil round"
+FUNCTIONS |= {
+    name: FUNCTIONS[name]._replace(is_real=True) for name in [*_REAL.split(), "maximum", "minimum"]
 }
 TESTS = {
     "Lt": _test(operator.lt),

@@ -43,6 +43,11 @@ _SHAPING: dict[str, tuple[Callable[..., Node], int]] = {
     "sum": (shaping.total, 1),
     "mean": (shaping.mean, 1),
     "norm": (shaping.norm, 1),
+    "abs": (shaping.absolute, 1),
+    "angle": (shaping.angle, 1),
+    "real": (shaping.taking(np.real), 1),
+    "imag": (shaping.taking(np.imag), 1),
+    "conj": (shaping.taking(np.conj), 1),
     "diff": (shaping.diff, 1),
     "reshape": (shaping.reshape, 1),
     "cross": (shaping.cross, 2),
@@ -112,7 +117,9 @@ class _Reader:
             if isinstance(value, Operator):
                 self.names[name] = value
             else:
-                self.names[name] = node = tape.constant(np.asarray(value, float))
+                self.names[name] = node = tape.constant(
+                    np.asarray(value, np.result_type(value, float))
+                )
                 node.is_mask = value.dtype == bool
 
     def statement(self, tree: ast.stmt) -> list[Node]:
@@ -161,6 +168,8 @@ class _Reader:
                 result = self.chain(tree)
             case ast.Constant(int() | float() as number):
                 result = self.tape.number(float(number))
+            case ast.Constant(complex() as imaginary):
+                result = self.tape.constant(np.complex128(imaginary))
             case ast.Call(ast.Name(name)):
                 result = self.call(ALIASES.get(name, name), tree)
             case ast.UnaryOp(ast.USub(), inner):
@@ -207,7 +216,7 @@ class _Reader:
                 f"Shapes {short} and {long} would pair every entry with every other. "
                 "Flatten the column, or write a[None, :] if that is meant."
             )
-        if kind is ast.Pow and not right.shape and right.value == 2:
+        if kind is ast.Pow and not right.shape and right.value == 2 and not right.is_complex:
             return self.tape.apply(FUNCTIONS["square"], left)
         if kind in _ARITHMETIC:
             return self.tape.apply(FUNCTIONS[_ARITHMETIC[kind]], left, right)
@@ -218,7 +227,7 @@ class _Reader:
         return result
 
     def call(self, name: str, tree: ast.Call) -> Node:
-        if name in FUNCTIONS:
+        if name in FUNCTIONS and name not in _SHAPING:
             count = len(FUNCTIONS[name].partials)
             if len(tree.args) != count or tree.keywords:
                 raise ProblemError(f"{name} takes {count} argument{'s' * (count > 1)}.")
@@ -263,7 +272,7 @@ class _Reader:
         node = self.array(tree)
         if node.value is None:
             raise ProblemError("An index, axis or shape cannot depend on the parameters.")
-        whole = np.asarray(node.value).astype(bool if node.is_mask else np.intp)
+        whole = np.real(np.asarray(node.value)).astype(bool if node.is_mask else np.intp)
         if (whole != node.value).any():
             raise ProblemError("An index, axis or shape must hold whole numbers.")
         return whole if whole.ndim else int(whole)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.ops import Operator
-from lsqfront_server.engine.nonlinear.formula.functions import FUNCTIONS, Function
+from lsqfront_server.engine.nonlinear.formula.functions import FUNCTIONS, Function, Kernel
 from lsqfront_server.engine.nonlinear.formula.tape import Node, Tape, numbered
 
 _ROOT_OF_SQUARES = Function(np.sqrt, ((lambda y: 0.5 / np.where(y == 0, np.inf, y), "y"),))
@@ -54,8 +54,23 @@ def mean(tape: Tape, source: Node, axis: Any = None, keepdims: Any = False) -> N
 
 
 def norm(tape: Tape, source: Node, axis: Any = None, keepdims: Any = False) -> Node:
-    squares = total(tape, tape.apply(FUNCTIONS["square"], source), axis, keepdims)
+    sizes = absolute(tape, source) if source.is_complex else source
+    squares = total(tape, tape.apply(FUNCTIONS["square"], sizes), axis, keepdims)
     return tape.apply(_ROOT_OF_SQUARES, squares)
+
+
+def taking(kernel: Kernel) -> Callable[[Tape, Node], Node]:
+    return lambda tape, source: tape.part(kernel, source)
+
+
+def absolute(tape: Tape, source: Node) -> Node:
+    if not source.is_complex:
+        return tape.apply(FUNCTIONS["abs"], source)
+    return tape.apply(FUNCTIONS["hypot"], tape.part(np.real, source), tape.part(np.imag, source))
+
+
+def angle(tape: Tape, source: Node) -> Node:
+    return tape.apply(FUNCTIONS["arctan2"], tape.part(np.imag, source), tape.part(np.real, source))
 
 
 def diff(tape: Tape, source: Node, *, axis: Any = -1) -> Node:

@@ -25,7 +25,7 @@ STILL_TO_COME = 2
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """An array on the tape. At most one of `function`, `positions` and `matrix` is set."""
+    """An array on the tape. At most one of `function`, `positions`, `matrix` and `part` is set."""
 
     slot: int
     shape: Shape
@@ -37,7 +37,10 @@ class Node:
     """The entries of the flat argument that this array picks."""
     matrix: Sparse = None
     """The linear map from the flat argument to this array."""
+    part: Kernel | None = None
+    """The real part, imaginary part or conjugate. x is real, so it commutes with derivatives."""
     is_mask: bool = False
+    is_complex: bool = False
 
     @property
     def size(self) -> int:
@@ -67,7 +70,10 @@ class Tape:
             )
 
     def constant(self, value: Any) -> Node:
-        node = Node(len(self.nodes), value.shape, value if value.shape else np.float64(value))
+        is_complex = value.dtype.kind == "c"
+        scalar = np.complex128 if is_complex else np.float64
+        node = Node(len(self.nodes), value.shape, value if value.shape else scalar(value))
+        node.is_complex = is_complex
         self.nodes.append(node)
         return node
 
@@ -78,13 +84,14 @@ class Tape:
 
     def record(self, kernel: Kernel, shape: Shape, *arguments: Node) -> Node:
         """The result of a kernel, worked out now if its arguments are constant."""
-        self.charge(math.prod(shape))
+        is_complex = any(argument.is_complex for argument in arguments)
+        self.charge(math.prod(shape) * (1 + is_complex))
         for argument in arguments:
             if argument.value is None:
                 break
         else:
             return self.constant(kernel(*[argument.value for argument in arguments]))
-        node = Node(len(self.nodes), shape, None, arguments)
+        node = Node(len(self.nodes), shape, None, arguments, is_complex=is_complex)
         self.nodes.append(node)
         self.steps.append((kernel, node.slot, tuple([argument.slot for argument in arguments])))
         return node
@@ -96,8 +103,19 @@ class Tape:
         return self._known[key]
 
     def apply(self, function: Function, *arguments: Node) -> Node:
+        if function.is_real and any(argument.is_complex for argument in arguments):
+            raise ProblemError(
+                "Comparing, rounding and the like need real numbers, not complex ones; "
+                "take real, imag or abs first."
+            )
         node = self.elementwise(function.kernel, *arguments)
         node.function = function
+        return node
+
+    def part(self, kernel: Kernel, source: Node) -> Node:
+        """`np.real`, `np.imag` or `np.conj` of the source."""
+        node = self.elementwise(kernel, source)
+        node.part, node.is_complex = kernel, source.is_complex and kernel is np.conj
         return node
 
     def select(self, source: Node, positions: Array) -> Node:
@@ -115,7 +133,7 @@ class Tape:
 
     def transform(self, matrix: Sparse, source: Node, shape: Shape) -> Node:
         node = self.record(lambda value: (matrix @ value.ravel()).reshape(shape), shape, source)
-        node.matrix = matrix
+        node.matrix, node.is_complex = matrix, source.is_complex or matrix.dtype.kind == "c"
         return node
 
     def join(self, parts: Sequence[Node]) -> Node:
