@@ -20,6 +20,7 @@ def restore_image(
     diagonals: bool = False,
     pixel_weights: Any = None,
     colour: bool | None = None,
+    spacing: Any = None,
 ) -> Problem:
     """The problem of restoring an image, whose x has the image's shape and units.
 
@@ -29,6 +30,7 @@ def restore_image(
     A pixel is unknown where `known` is false or the image is NaN or masked. `pixel_weights`
     multiply the squared misfits. With `colour` the last axis holds channels, which are not
     smoothed into each other; by default that is a 3-D array whose last axis is 3 or 4 long.
+    `spacing` is a pixel's size along each other axis, by which the differences are divided.
     """
     pixels = as_numbers(image, "The image")
     if colour is None:
@@ -44,7 +46,7 @@ def restore_image(
 
     size = math.prod(grid)
     fit: ops.Operator = ops.Identity(size) if psf is None else ops.Convolution(grid, psf)
-    smooth: ops.Operator = ops.GridDifferences(grid, diagonals)
+    smooth: ops.Operator = ops.GridDifferences(grid, diagonals, spacing)
     weights = weights.reshape(size, -1)
     target = pixels.reshape(size, -1) if colour else pixels.ravel()
     if not colour or (weights == weights[:, :1]).all():

@@ -82,12 +82,14 @@ class Stack(_message.Message):
     def __init__(self, operators: _Optional[_Iterable[_Union[Operator, _Mapping]]] = ...) -> None: ...
 
 class GridDifferences(_message.Message):
-    __slots__ = ("grid", "diagonals")
+    __slots__ = ("grid", "diagonals", "spacing")
     GRID_FIELD_NUMBER: _ClassVar[int]
     DIAGONALS_FIELD_NUMBER: _ClassVar[int]
+    SPACING_FIELD_NUMBER: _ClassVar[int]
     grid: _containers.RepeatedScalarFieldContainer[int]
     diagonals: bool
-    def __init__(self, grid: _Optional[_Iterable[int]] = ..., diagonals: bool = ...) -> None: ...
+    spacing: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, grid: _Optional[_Iterable[int]] = ..., diagonals: bool = ..., spacing: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Differences(_message.Message):
     __slots__ = ("size", "order", "positions")

@@ -25,16 +25,22 @@ BLOCK = 128
 class Denoiser:
     """Holds one b, transformed."""
 
-    def __init__(self, image: Array) -> None:
+    def __init__(self, image: Array, spacing: tuple[float, ...] | None) -> None:
         self._axis = _eliminated_axis(image.shape)
         turned = np.moveaxis(image, self._axis, 0)
         self._shape, self._others = turned.shape, tuple(range(1, image.ndim))
         waves = scipy.fft.dctn(turned, axes=self._others, norm="ortho", workers=THREADS)
         self._data = np.require(waves.reshape(len(turned), -1), requirements=["C", "W"])
-        self._bends = GridDifferences((1, *turned.shape[1:])).spectrum().ravel()
+        sizes = list(spacing or (1.0,) * image.ndim)
+        sizes.insert(0, sizes.pop(self._axis))
+        # The elimination takes its own axis to have links of 1.
+        self._link = sizes[0] ** -2
+        across = GridDifferences((1, *turned.shape[1:]), spacing=tuple(sizes))
+        self._bends = across.spectrum().ravel() / self._link
         self._data_norm = math.sqrt(np.einsum("ij,ij", self._data, self._data))
 
     def solve(self, fit_weight: float, size_weight: float) -> Filtered:
+        fit_weight, size_weight = fit_weight / self._link, size_weight / self._link
         length, count = self._data.shape
         waves = np.empty((length, count))
         edges = np.linspace(0, count, min(THREADS, -(-count // 16)) + 1).astype(int).tolist()
@@ -46,7 +52,8 @@ class Denoiser:
         slip = fit_weight / mass * (math.sqrt(residual) + 16 * EPS * self._data_norm)
         # Each cell adds a step to its neighbour, and the roundings carry about this far.
         carried = 16 + min(length, mass**-0.5)
-        return Filtered(waves, slip + EPS * carried * math.sqrt(size), fit, roughness, size)
+        slip += EPS * carried * math.sqrt(size)
+        return Filtered(waves, slip, fit, self._link * roughness, size)
 
     def cells(self, waves: Array) -> Array:
         """The flat x. It may overwrite the waves."""

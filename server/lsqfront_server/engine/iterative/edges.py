@@ -242,5 +242,5 @@ def _as_filters(operator: Operator, grid: tuple[int, ...]) -> list[Convolution]:
             kernel = np.zeros(np.abs(step) + 1)
             kernel[tuple(int(move > 0) for move in step)] = 1
             kernel[tuple(int(move < 0) for move in step)] = -1
-            filters.append(Convolution(grid, kernel, "nearest"))
+            filters.append(Convolution(grid, operator.gain(step) * kernel, "nearest"))
     return filters

@@ -87,7 +87,9 @@ class CosineTransform(Method):
         if isinstance(self.model.terms[fit].operator, Identity):
             if targets not in self._denoisers:
                 image = np.asarray(targets.terms[fit]).reshape(self.grid)
-                self._denoisers[targets] = denoising.Denoiser(image)
+                differences = self.model.terms[smooth].operator
+                assert isinstance(differences, GridDifferences)
+                self._denoisers[targets] = denoising.Denoiser(image, differences.spacing)
             return self._denoisers[targets].solve(fit_weight, size_weight), self._denoisers[
                 targets
             ].cells

@@ -45,7 +45,7 @@ class Multigrid(Method):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.smooth, differences = _find_differences(model)
-        self.layout = GridLayout(differences.grid, differences.diagonals)
+        self.layout = GridLayout(differences)
         self.constraints = GridConstraints(model, self.layout)
         self.sharing = Sharing.NONE if self.layout.is_thin else Sharing.STARTS
         self.solver = GridSolver(self.layout)
@@ -57,7 +57,7 @@ class Multigrid(Method):
 
     def gram_product(self, term: int, x: Array) -> Array:
         if term == self.smooth:
-            return self.layout.flatten(self.layout.bends(self.layout.spread(x)))
+            return self.layout.unit * self.layout.flatten(self.layout.bends(self.layout.spread(x)))
         part = self.model.terms[term]
         if isinstance(part.operator, Identity):
             return part.weigh(x)
@@ -118,7 +118,7 @@ class _GridSystem(System):
         for tier in tiers:
             field, weight = self._merged(tier, targets)
             if tier[method.smooth]:
-                scale = min(weight / float(tier[method.smooth]), 1e300)
+                scale = min(weight / float(tier[method.smooth]) / method.layout.unit, 1e300)
                 break
             if field is not None:
                 pins = (field if pins is None else overlaid(pins, field, 1.0)).support()
@@ -155,7 +155,9 @@ class _GridSystem(System):
         method = self._method
         slopes = targets.terms[method.smooth]
         source = None if slopes is None else method.model.terms[method.smooth].pull_back(slopes)
-        return method.layout.spread(source) if source is not None and source.any() else None
+        if source is None or not source.any():
+            return None
+        return method.layout.spread(source / method.layout.unit)
 
     def _found(self, solve: Solve, start: Array | None, tol: float) -> Found:
         method, weights = self._method, self._weights.values
@@ -194,7 +196,7 @@ class _GridSystem(System):
         """Also how far a unit change in x can move those of each constraint, and the costs."""
         method, constraints, weights = self._method, self._method.constraints, self._weights.array
         stiffness, weights[method.smooth] = weights[method.smooth], 0.0
-        sensitivities = stiffness * constraints.sensitivities(found.stiffness)
+        sensitivities = stiffness * method.layout.unit * constraints.sensitivities(found.stiffness)
         if (row_sum := constraints.only_row_sum) and np.isfinite(weights).all():
             # The differences' forces sum to zero, so one row bears all that the others pull.
             masses = sum(
@@ -209,7 +211,8 @@ class _GridSystem(System):
         pull, costs = method.model.descent(weights, targets, x)
         if (lacking := constraints.pin_rounding(targets)) is not None:
             pull -= sum(w * method.gram_product(k, lacking) for k, w in enumerate(weights) if w)
-        return constraints.multipliers(pull, stiffness * found.forces), sensitivities, costs
+        forces = stiffness * method.layout.unit * found.forces
+        return constraints.multipliers(pull, forces), sensitivities, costs
 
     def _costs(self, sums: Sums, field: Field, targets: Targets, x: Array) -> Array:
         """Takes what it can from the sums of the last residual."""
@@ -218,7 +221,7 @@ class _GridSystem(System):
         for index, (term, target) in enumerate(zip(method.model.terms, targets.terms, strict=True)):
             is_plain, is_identity = target is None, isinstance(term.operator, Identity)
             if index == method.smooth and is_plain:
-                costs[index] = sums.roughness
+                costs[index] = method.layout.unit * sums.roughness
             elif is_identity and is_plain and term.row_weights is None:
                 costs[index] = sums.size
             elif is_identity and method.field(index, targets) is field:

@@ -59,6 +59,8 @@ def _image(operator: Operator, x: Pair) -> Pair:
             return _channels(operator, x)
         case Differences():
             return _differences(operator, x)
+        case GridDifferences() if operator.spacing is not None:
+            return _image(replace(operator, spacing=None), x) * Pair.of(operator.row_gains())
         case GridDifferences():
             leading, rest, _ = _split(x, np.abs(x.high).max(), 51)
             return Pair(*two_sum(operator.apply(leading), operator.apply(rest)))

@@ -70,7 +70,9 @@ class Products:
         """About ‖√W Av‖ / ‖v‖ for a random v."""
         core, weights = self.core, self.part.row_weights
         rows, size = core.shape
-        if isinstance(core, Identity | GridDifferences):
+        if isinstance(core, GridDifferences) and core.spacing is not None:
+            length = math.sqrt(2) * norm(core.row_gains())
+        elif isinstance(core, Identity | GridDifferences):
             length = math.sqrt(core.entries)
         elif isinstance(core, Differences):
             stencils = core.stencils()[: 1 if core.positions is None else None]
@@ -96,7 +98,11 @@ class Products:
             total = np.zeros(x.size) if total is None else total
             return total, self._sparse_rows.add_gradient(total, weight, x, target)
         is_plain = target is None and row_weights is None and x.size >= CELLS_FROM
-        if isinstance(operator, GridDifferences) and is_plain and not operator.diagonals:
+        if (
+            isinstance(operator, GridDifferences)
+            and is_plain
+            and not (operator.diagonals or operator.spacing)
+        ):
             total = np.zeros(x.size) if total is None else total
             return total, _add_differences(operator.grid, total, weight, x)
         gradient, cost = self._by_blur_gram(x, target, is_rough) or self._by_misfit(x, target)

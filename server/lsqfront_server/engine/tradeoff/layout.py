@@ -22,6 +22,7 @@ class Layout:
     weights: Array
     """Of the data's rows, in which colour channels may alternate."""
     is_blurred: bool
+    spacing: tuple[float, ...] | None = None
 
 
 def layout_of(fit: Part, swept: Part) -> Layout | None:
@@ -35,7 +36,10 @@ def layout_of(fit: Part, swept: Part) -> Layout | None:
         weights = weights * (fit.curvature > 0)
     if isinstance(penalty, GridDifferences):
         grid = tuple(side for side in penalty.grid if side > 1)
-        return Layout(grid, 1, None, weights, is_blurred) if 0 < len(grid) <= MAX_AXES else None
+        sizes = zip(penalty.spacing or (), penalty.grid, strict=False)
+        spacing = tuple(size for size, side in sizes if side > 1) or None
+        layout = Layout(grid, 1, None, weights, is_blurred, spacing)
+        return layout if 0 < len(grid) <= MAX_AXES else None
     if isinstance(penalty, Differences):
         return Layout((penalty.size,), penalty.order, penalty.positions, weights, is_blurred)
     rows, size = swept.operator.shape

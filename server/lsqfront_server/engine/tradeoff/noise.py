@@ -78,6 +78,8 @@ def passed_power(layout: Layout, correlation: float) -> tuple[Array, Array]:
     bends = [4 * np.sin((edge[1:] + edge[:-1]) / 4) ** 2 for edge in edges]
     powers = [(1 - correlation**2) / ((1 - correlation) ** 2 + correlation * b) for b in bends]
     widths = reduce(np.multiply.outer, [np.diff(edge) / np.pi for edge in edges]).ravel()
+    if layout.spacing is not None:
+        bends = [bend / size**2 for bend, size in zip(bends, layout.spacing, strict=True)]
     stiffness = reduce(np.add.outer, bends).ravel() ** layout.order
     weights = np.geomspace(10 / stiffness.min(), 0.01 / stiffness.max(), 100)
     passed = widths / (1 + weights[:, None] * stiffness)

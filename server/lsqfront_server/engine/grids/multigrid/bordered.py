@@ -119,7 +119,7 @@ class Bordered:
         """
         cosine = np.abs(self._rows.sum(axis=1)).max() / math.sqrt(self._masses.size)
         side = max(self._layout.shape)
-        mass = 0.3 * float(cosine / side) ** 2
+        mass = 0.3 * float(cosine / side / max(self._layout.spacing)) ** 2
         if mass + self._masses.mean() < 1e-9 / side**2:
             raise Unsuited("neither the terms nor the constraints fix the mean of x")
         return mass

@@ -16,7 +16,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.grids.multigrid.band import Band
-from lsqfront_server.engine.grids.multigrid.layout import GridLayout
+from lsqfront_server.engine.grids.multigrid.layout import WEAK, GridLayout
 from lsqfront_server.engine.grids.multigrid.relaxation import Level, prepare, relax
 from lsqfront_server.engine.grids.multigrid.slabs import over_slabs
 
@@ -33,7 +33,7 @@ class Cycle:
         widths, stiffness = [np.ones(side) for side in layout.shape], layout.stiffness
         self._levels = [_level(widths, stiffness, dtype)]
         while len(self._levels) == 1 or not _is_coarsest([axis.size for axis in widths]):
-            widths = [np.add.reduceat(axis, np.arange(0, axis.size, 2)) for axis in widths]
+            widths = _coarser(widths, stiffness)
             self._levels.append(_level(widths, stiffness, dtype))
         self.finest, self._width = self._levels[0], layout.shape[2]
         sweeps = itertools.chain(SWEEPS, itertools.repeat(SWEEPS[-1]))
@@ -76,6 +76,16 @@ class Cycle:
             return step.astype(float).ravel()
 
         return apply
+
+
+def _coarser(widths: list[Array], stiffness: list[float]) -> list[Array]:
+    """Semicoarsening: weakly linked slabs or rows stay apart until the other axes catch up."""
+    links = [(w.size > 1) * s / w[0] ** 2 for w, s in zip(widths, stiffness, strict=True)]
+    merges = [link >= WEAK * max(links) for link in links[:2]] + [True]
+    return [
+        np.add.reduceat(axis, np.arange(0, axis.size, 2)) if merge else axis
+        for axis, merge in zip(widths, merges, strict=True)
+    ]
 
 
 def _visit(level: Level, coarse: Level, sweeps: int) -> tuple[Level, Level, int]:

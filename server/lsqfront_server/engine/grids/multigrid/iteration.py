@@ -80,7 +80,7 @@ class GridIteration(Iteration):
         return energy, step / size if 0 < size < math.inf else math.inf
 
     def turn(self, beta: float) -> float:
-        grid = self._z, self._shape[2], self._layout.diagonals, self._mass
+        grid = self._z, self._shape[2], self._layout.links, self._mass
         return sum(over_slabs(passes.turn, self._shape, *grid, beta, self._p, self._q))
 
     def advance(self, alpha: float) -> None:
@@ -96,7 +96,7 @@ class GridIteration(Iteration):
 
     def _measure(self) -> list[float]:
         field = self._field
-        given = self._x, self._layout.diagonals, self._source, field.target, field.weights
+        given = self._x, self._layout.links, self._source, field.target, field.weights
         factors = self._scale, 1 / self._unit
         sums = over_slabs(passes.measure, self._shape, *given, *factors, self._mass, self._r)
         return list(np.sum(sums, axis=0).tolist())

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront.ops import GridDifferences
 from lsqfront_server.engine.grids.multigrid import passes
 from lsqfront_server.engine.grids.multigrid.band import REACHES
 from lsqfront_server.engine.grids.multigrid.slabs import over_slabs
@@ -14,6 +16,8 @@ from lsqfront_server.engine.grids.multigrid.slabs import over_slabs
 SHORT_ROW = 200
 FEW_SLABS = 32
 """Too few to share among threads."""
+WEAK = 0.4
+"""Relaxation does not smooth along an axis whose links are less than this of the strongest."""
 
 
 class GridLayout:
@@ -22,7 +26,13 @@ class GridLayout:
     A thin grid has its longest axis first instead, which makes its matrix a narrow band.
     """
 
-    def __init__(self, grid: tuple[int, ...], diagonals: bool) -> None:
+    def __init__(self, differences: GridDifferences) -> None:
+        grid, diagonals = differences.grid, differences.diagonals
+        sizes = zip(differences.spacing or (1.0,) * len(grid), grid, strict=True)
+        spacing = np.array([size for size, side in sizes if side > 1])
+        self.unit = float(spacing.min()) ** -2
+        """The strongest link. The kernels' Laplacian is DᵀD divided by it."""
+        spacing /= spacing.min()
         self._given = [side for side in grid if side > 1]
         self._order = list(range(len(self._given)))
         longest = int(np.argmax(self._given))
@@ -35,6 +45,9 @@ class GridLayout:
             self._order.insert(0, self._order.pop(longest))
         elif self._given[-1] < min(SHORT_ROW, max(self._given) / 2):
             self._order.append(self._order.pop(longest))
+        if not self.is_thin and spacing[self._order[-1]] ** -2 < WEAK:
+            # The cycle always merges columns, so their links must be strong.
+            self._order.append(self._order.pop(int(spacing[self._order].argmin())))
         outer = [self._given[axis] for axis in self._order[:-1]]
         if outer and outer[0] < min(FEW_SLABS, outer[-1] / 2):
             self._order[:2] = self._order[1::-1]
@@ -42,12 +55,24 @@ class GridLayout:
         *outer, width = self.sides
         slabs, rows, *_ = *outer, 1, 1
         self.shape = slabs, rows, width
+        self.spacing = tuple(spacing[self._order].tolist())
+        *outer_sizes, last = self.spacing
+        whole = GridDifferences(self.shape, self.diagonals, (*(*outer_sizes, 1.0, 1.0)[:2], last))
+        self.links = np.zeros((2, 2, 2))
+        """The weight of a link, by whether it crosses slabs, rows and columns."""
+        for step in whole.steps():
+            self.links[tuple(map(abs, step))] = whole.gain(step) ** 2
 
     @property
     def stiffness(self) -> list[float]:
-        """How many links join two layers, per cell. The cycle has these for the diagonals."""
-        reach = [3 - 2 / side if self.diagonals else 1.0 for side in self.shape]
-        return [math.prod(reach) / own for own in reach]
+        """The links that join two layers, summed, per cell. The cycle has these for diagonals."""
+        counts = [np.array([1, 2 - 2 / side]) for side in self.shape]
+        return [
+            float(first @ self.links.take(1, axis) @ second)
+            for axis, (first, second) in zip(
+                (2, 1, 0), itertools.combinations(counts, 2), strict=True
+            )
+        ][::-1]
 
     def spread(self, flat: Array) -> Array:
         """Always read-only, since Numba would compile a kernel again for a writable array."""
@@ -63,5 +88,5 @@ class GridLayout:
         """Lx, flat, for an x that is in the kernels' order already."""
         out, cells = np.empty(self.shape), cells.reshape(self.shape)
         cells.flags.writeable = False
-        over_slabs(passes.laplacian, self.shape, cells, self.diagonals, out)
+        over_slabs(passes.laplacian, self.shape, cells, self.links, out)
         return out.ravel()

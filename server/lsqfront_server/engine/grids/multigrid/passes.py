@@ -12,11 +12,11 @@ PINNED = 1e6
 
 
 @kernel
-def laplacian(first: int, stop: int, x: Array, diagonals: bool, out: Array) -> None:
+def laplacian(first: int, stop: int, x: Array, links: Array, out: Array) -> None:
     row = np.empty(x.shape[2])
     for i in range(first, stop):
         for j in range(x.shape[1]):
-            _laplacian_row(x, i, j, diagonals, row)
+            _laplacian_row(x, i, j, links, row)
             for k in range(row.size):
                 out[i, j, k] = row[k]
 
@@ -26,7 +26,7 @@ def measure(
     first: int,
     stop: int,
     x: Array,
-    diagonals: bool,
+    links: Array,
     source: Array,
     target: Array,
     weights: Array,
@@ -45,7 +45,7 @@ def measure(
     balance = fit = roughness = size = squares = 0.0
     for i in range(first, stop):
         for j in range(x.shape[1]):
-            _laplacian_row(x, i, j, diagonals, bends)
+            _laplacian_row(x, i, j, links, bends)
             if source.size:
                 for k in range(bends.size):
                     bends[k] -= source[i, j, k]
@@ -74,7 +74,7 @@ def _scaled(value: float, level: float, factor: float) -> float:
 
 @kernel
 def turn(
-    first: int, stop: int, z: Array, width: int, diagonals: bool, mass: Array, beta: float,
+    first: int, stop: int, z: Array, width: int, links: Array, mass: Array, beta: float,
     p: Array, q: Array,
 ) -> float:  # fmt: skip
     """Sets p = z + beta p and q = Hz + beta q, which is Hp. Returns pᵀq."""
@@ -83,7 +83,7 @@ def turn(
     curvature = 0.0
     for i in range(first, stop):
         for j in range(z.shape[1]):
-            _laplacian_row(z, i, j, diagonals, bends)
+            _laplacian_row(z, i, j, links, bends)
             if beta == 0:
                 for k in range(width):
                     p[i, j, k] = z[i, j, k]
@@ -134,33 +134,38 @@ def _row_dot(a: Array, b: Array, i: int, j: int) -> float:
 
 
 @kernel
-def _laplacian_row(x: Array, i: int, j: int, diagonals: bool, out: Array) -> None:
+def _laplacian_row(x: Array, i: int, j: int, links: Array, out: Array) -> None:
     """One row of Lx, as a sum of differences, which stays accurate where x is nearly flat."""
     slabs, rows, width = x.shape[0], x.shape[1], out.size
     # At the border a cell stands in for its missing neighbour, which adds nothing.
     before, after = max(i - 1, 0), min(i + 1, slabs - 1)
     above, below = max(j - 1, 0), min(j + 1, rows - 1)
+    real = out.dtype.type
+    by_slab, by_row, by_column = real(links[1, 0, 0]), real(links[0, 1, 0]), real(links[0, 0, 1])
     for k in range(width - 2):
         here = x[i, j, k + 1]
         along = (here - x[i, j, k]) + (here - x[i, j, k + 2])
-        out[k + 1] = along + ((here - x[before, j, k + 1]) + (here - x[after, j, k + 1]))
+        across = (here - x[before, j, k + 1]) + (here - x[after, j, k + 1])
+        out[k + 1] = by_column * along + by_slab * across
     for end, inner in ((0, 1), (width - 1, width - 2)):
         here = x[i, j, end]
         across = (here - x[before, j, end]) + (here - x[after, j, end])
-        out[end] = (here - x[i, j, inner]) + across
+        out[end] = by_column * (here - x[i, j, inner]) + by_slab * across
     if rows > 1:
         for k in range(width):
-            out[k] += (x[i, j, k] - x[i, above, k]) + (x[i, j, k] - x[i, below, k])
-    if not diagonals:
+            out[k] += by_row * ((x[i, j, k] - x[i, above, k]) + (x[i, j, k] - x[i, below, k]))
+    if links[1, 0, 1] == 0:
         return
     for slab in range(before, after + 1):
         for row in range(above, below + 1):
             if slab == i and row == j:
                 continue
+            straight = real(links[abs(slab - i), abs(row - j), 0])
+            slanted = real(links[abs(slab - i), abs(row - j), 1])
             if slab != i and row != j:
                 for k in range(width):
-                    out[k] += x[i, j, k] - x[slab, row, k]
+                    out[k] += straight * (x[i, j, k] - x[slab, row, k])
             for k in range(width - 1):
-                out[k] += x[i, j, k] - x[slab, row, k + 1]
+                out[k] += slanted * (x[i, j, k] - x[slab, row, k + 1])
             for k in range(width - 1):
-                out[k + 1] += x[i, j, k + 1] - x[slab, row, k]
+                out[k + 1] += slanted * (x[i, j, k + 1] - x[slab, row, k])

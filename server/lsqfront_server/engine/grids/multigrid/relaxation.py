@@ -38,12 +38,14 @@ def prepare(first: int, stop: int, level: Level, coarse: Array) -> None:
     """
     mass, _, _, inverses, slabs, rows, columns = level
     one, tiny = mass.dtype.type(1), mass.dtype.type(1e-30)
-    coarse[first // 2 : (stop + 1) // 2] = 0
+    by_slab, by_row = _shifts(mass, coarse)
+    coarse[first >> by_slab : (stop + by_slab) >> by_slab] = 0
     for i in range(first, stop):
         for j in range(mass.shape[1]):
             area = slabs[0, i] * rows[0, j]
             across = rows[0, j] * (slabs[1, i] + slabs[2, i])
             across += slabs[0, i] * (rows[1, j] + rows[2, j])
+            merged = coarse[i >> by_slab, j >> by_row]
             for parity in range(2):
                 colour = (i + j + parity) & 1
                 for k in range(columns.shape[2]):
@@ -51,7 +53,7 @@ def prepare(first: int, stop: int, level: Level, coarse: Array) -> None:
                     along = columns[parity, 1, k] + columns[parity, 2, k]
                     links = across * columns[parity, 0, k] + area * along + tiny
                     inverses[i, j, colour, k] = one / (own + links)
-                    coarse[i // 2, j // 2, k] += own * ((links + links) / (own + links + links))
+                    merged[k] += own * ((links + links) / (own + links + links))
 
 
 @kernel
@@ -76,8 +78,9 @@ def relax(
     is_even = columns[0, 0, 0] == columns[1, 0, half - 1]
     usual = columns[0, 0, 0] if is_even else step.dtype.type(0), columns[0, 2, 0]
     energy = squares = 0.0
+    by_slab, by_row = _shifts(step, coarse)
     if not upward:
-        coarse[first // 2 : (stop + 1) // 2] = 0
+        coarse[first >> by_slab : (stop + by_slab) >> by_slab] = 0
     for lead in range(max(first - last, 0), stop + last):
         for stage in range(last + 1):
             i, colour = lead - stage, stage & 1
@@ -87,6 +90,7 @@ def relax(
             for j in range(height):
                 even, odd = (i + j) & 1, (i + j + 1) & 1
                 at = _neighbourhood(slabs, rows, size, colour, i, j)
+                ci, cj = i >> by_slab, j >> by_row
                 if stage == 0:
                     for k in range(half):
                         sources[even, ring, j, k] = residual[i, j, unsigned(2 * k)]
@@ -101,14 +105,14 @@ def relax(
                 else:
                     # Black has no residual left. After one sweep, red's is the pull alone.
                     for k in range(half):
-                        coarse[i // 2, j // 2, k] += _pull(values, columns, usual, at, k)
+                        coarse[ci, cj, k] += _pull(values, columns, usual, at, k)
                     if sweeps > 1:
                         for k in range(half):
                             held = values[RED, ring, j + 1, k + MARGIN] / inverses[i, j, RED, k]
-                            coarse[i // 2, j // 2, k] += sources[RED, ring, j, k] - held
+                            coarse[ci, cj, k] += sources[RED, ring, j, k] - held
                 if upward and stage == 2 * sweeps - 2:
                     for k in range(half):
-                        values[RED, ring, j + 1, k + MARGIN] += coarse[i // 2, j // 2, k]
+                        values[RED, ring, j + 1, k + MARGIN] += coarse[ci, cj, k]
                 if upward and stage == last:
                     for k in range(half):
                         pair = (
@@ -120,6 +124,12 @@ def relax(
                     energy += row_energy
                     squares += row_squares
     return energy, squares
+
+
+@kernel
+def _shifts(fine: Array, coarse: Array) -> tuple[int, int]:
+    """For slabs and for rows: 1 if the coarse level merges them in pairs, or else 0."""
+    return int(coarse.shape[0] < fine.shape[0]), int(coarse.shape[1] < fine.shape[1])
 
 
 @kernel

@@ -127,10 +127,12 @@ class _Half:
 
 def _links_of_a_layer(layout: GridLayout) -> Array:
     across = layout.sides[1:]
-    pairs = GridDifferences((2, *across), layout.diagonals).to_sparse().indices.reshape(-1, 2)
-    earlier, later = pairs[pairs[:, 0] < math.prod(across)].T
+    differences = GridDifferences((2, *across), layout.diagonals, layout.spacing)
+    pairs = differences.to_sparse().indices.reshape(-1, 2)
+    is_own = pairs[:, 0] < math.prod(across)
+    earlier, later = pairs[is_own].T
     links = np.zeros((math.prod(across), (later - earlier).max()))
-    links[earlier, later - earlier - 1] = 1
+    links[earlier, later - earlier - 1] = differences.row_gains()[is_own] ** 2
     return links
 
 
