@@ -2,89 +2,151 @@
 
 from __future__ import annotations
 
+import math
+import os
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
 
 import lsqfront as lf
-from lsqfront.arrays import Array
-from lsqfront.cli.arguments import PICTURES, Input, Output
-from lsqfront.cli.job import Job
+from lsqfront.cli import batch
+from lsqfront.cli.arguments import PICTURES, Input, Output, bundle, missing_option
+from lsqfront.cli.job import Job, Outcome
 from lsqfront.cli.job_options import job_options
-from lsqfront.files import images, matrices
+from lsqfront.cli.restoration import ImageOptions, Restoration
+from lsqfront.files import images
 from lsqfront.files.reading import suffix
 
 
+def _voxel_size(text: str) -> tuple[float, ...]:
+    try:
+        sizes = tuple(map(float, text.split(",")))
+    except ValueError:
+        sizes = ()
+    if len(sizes) not in (2, 3) or not all(0 < size < math.inf for size in sizes):
+        raise click.BadParameter("give Z,Y,X or Y,X, all above zero, such as 2,0.5,0.5.")
+    return sizes
+
+
+image_options = bundle(
+    "options",
+    ImageOptions,
+    [
+        click.option("--known", type=Input(), help="A mask that is white where pixels are known."),
+        click.option("--holes", type=Input(), help="A mask that is white where they are missing."),
+        missing_option,
+        click.option(
+            "--fill-transparent", is_flag=True, help="Show the filled, transparent pixels."
+        ),
+        click.option(
+            "--keep-gaps", is_flag=True, help="Write NaN and codes for gaps back unfilled."
+        ),
+        click.option("--psf", type=Input(), help="Undo this blur: a matrix, or a point's image."),
+        click.option("--diagonals", is_flag=True, help="Smooth between diagonal neighbours too."),
+        click.option("--frames", is_flag=True, help="Restore the pages of a stack apart."),
+        click.option(
+            "--volume", is_flag=True, help="Smooth across pages, whatever they are called."
+        ),
+        click.option(
+            "--voxel-size",
+            type=_voxel_size,
+            metavar="Z,Y,X",
+            help="A voxel's sides in any one unit, in place of the file's.",
+        ),
+        click.option(
+            "--page", type=click.IntRange(min=1), metavar="N", help="Read this page only."
+        ),
+    ],
+)
+
+
 @click.command()
-@click.argument("source", metavar="IMAGE", type=Input())
-@click.option("-o", "--output", type=Output(*images.SUFFIXES), help="Write the restored image.")
-@click.option("--known", type=Input(), help="A mask that is white where pixels are known.")
-@click.option("--holes", type=Input(), help="A mask that is white where pixels are missing.")
-@click.option("--fill-transparent", is_flag=True, help="Fill in the fully transparent pixels.")
-@click.option("--psf", type=Input(), help="Undo this blur: a matrix, or an image of a point.")
-@click.option("--diagonals", is_flag=True, help="Smooth between diagonal neighbours too.")
+@click.argument(
+    "sources",
+    metavar="IMAGE...",
+    nargs=-1,
+    required=True,
+    type=click.Path(exists=True, dir_okay=False, readable=False, path_type=Path),
+)
+@click.option("-o", "--output", metavar="PATH", help="The file to write, or a folder for several.")
+@click.option(
+    "--format",
+    "kind",
+    type=click.Choice([name[1:] for name in images.SUFFIXES], case_sensitive=False),
+    help="The format to write in a folder. By default, each input's own.",
+)
+@image_options
 @click.option("--plot", type=Output(*PICTURES), help="Sweep, and draw the trade-off curve.")
 @job_options
 def image(
-    source: Path,
-    output: Path | None,
-    known: Path | None,
-    holes: Path | None,
-    fill_transparent: bool,
-    psf: Path | None,
-    diagonals: bool,
+    sources: tuple[Path, ...],
+    output: str | None,
+    kind: str | None,
+    options: ImageOptions,
     plot: Path | None,
     job: Job,
 ) -> None:
-    """Denoise, inpaint or deblur a PNG, TIFF or JPEG image.
+    """Denoise, inpaint or deblur PNG, TIFF or JPEG images, or volumes.
 
     The trade-off term is 'smooth'. Without --weight or --choose, its weight is the one of least
-    estimated error (--choose auto). The result keeps the image's bit depth and transparency.
+    estimated error (--choose auto). The result keeps the bit depth, transparency and calibration.
+    A multi-page TIFF or a 3-D .npy is a volume.
 
     \b
       lsqfront image noisy.png --weight 0.5 -o clean.png
       lsqfront image photo.tif --holes scratches.png -o mended.tif
+      lsqfront image stack.tif --voxel-size 2,0.5,0.5 -o clean.tif
+      lsqfront image scans/*.tif -o clean/
     """
-    picture = images.read_image(source)
-    if output:
-        images.require_storable(output, picture)
-    grid = picture.pixels.shape[:2]
-    seen = np.ones(grid, bool) if picture.alpha is None else picture.alpha > 0
-    if known:
-        seen &= _mask(known, grid)
-    if holes:
-        seen &= ~_mask(holes, grid)
-    if not seen.any():
-        raise lf.ProblemError(f"No pixel of {source} is known: all are masked or transparent.")
-    kernel = None if psf is None else _kernel(psf)
-    problem = lf.models.restore_image(picture.pixels, seen, kernel, diagonals)
-    outcome = job.plotting(plot).run(problem, "smooth", lf.Auto())
-    if output:
-        like = images.Picture(picture.pixels) if fill_transparent else picture
-        images.write_image(output, np.asarray(outcome.answer().x), like)
-    job.finish(outcome, {"height": grid[0], "width": grid[1], "known_pixels": int(seen.sum())})
+    if options.frames and options.volume:
+        raise click.UsageError("Give either --frames or --volume.")
+    job, work = job.plotting(plot), partial(_restore, options)
+    is_folder = output is not None and (output.endswith(("/", os.sep)) or os.path.isdir(output))
+    if len(sources) > 1 or is_folder:
+        if output and not is_folder and suffix(Path(output)) in images.SUFFIXES:
+            raise click.UsageError(
+                f"Several images go to a folder, but -o names the file {output}."
+            )
+        outputs = [Path(output, _name(path, kind)) if output else None for path in sources]
+        items = batch.items(sources, outputs, job)
+        batch.prepare(items, [*filter(None, (options.known, options.holes, options.psf))])
+        batch.run(items, work, "smooth")
+    if kind:
+        raise click.UsageError("--format is for a folder; a file's format is in its name.")
+    ctx = click.get_current_context()
+    parameters = {parameter.name: parameter for parameter in ctx.command.params}
+    source = Input().convert(sources[0], parameters["sources"], ctx)
+    if output is not None:
+        output = Output(*images.SUFFIXES).convert(output, parameters["output"], ctx)
+    with job.solver() as solver:
+        job.finish(*work(batch.Item(source, Path(output) if output else None, job), solver))
 
 
-def _mask(path: Path, grid: tuple[int, ...]) -> Array:
-    shades = _shades(path)
-    if shades.shape != grid:
-        raise lf.ProblemError(f"{path} has shape {shades.shape} but the image has {grid}.")
-    # A drawn or compressed mask has grey edges.
-    return np.asarray(shades > shades.max() / 2)
+def _name(source: Path, kind: str | None) -> str:
+    if kind is None and suffix(source) in images.SUFFIXES:
+        return source.name
+    return f"{source.stem}.{kind or 'tif'}"
 
 
-def _kernel(path: Path) -> Array:
-    if suffix(path) in matrices.READABLE:
-        return matrices.read_array(path, usual="psf")
-    shades = _shades(path)
-    if not shades.sum() > 0:
-        raise lf.ProblemError(f"{path} is black; a blur needs at least one bright pixel.")
-    return np.asarray(shades / shades.sum())
-
-
-def _shades(path: Path) -> Array:
-    """An image in grey, as it looks against black."""
-    picture = images.read_image(path)
-    grey = np.atleast_3d(picture.pixels).mean(axis=2)
-    return grey if picture.alpha is None else grey * picture.alpha
+def _restore(
+    options: ImageOptions, item: batch.Item, solver: lf.Solver
+) -> tuple[Outcome, dict[str, Any]]:
+    restoration, job = Restoration(item.source, options), item.job
+    if item.output:
+        images.require_storable(item.output, restoration.picture)
+    per_column = restoration.has_unrelated_columns
+    if isinstance(job.choose, lf.Auto):
+        job = replace(job, choose=replace(job.choose, per_column=per_column))
+    outcome = job.attempt(solver, restoration.problem(), "smooth", lf.Auto(per_column=per_column))
+    if outcome.is_unsolved:
+        return outcome, {}
+    solution, details = outcome.answer(), restoration.details()
+    if item.output:
+        restoration.write(item.output, np.asarray(solution.x))
+    if solution.column_weights is not None:
+        details["frame_weights"] = solution.column_weights
+    return outcome, details

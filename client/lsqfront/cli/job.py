@@ -31,6 +31,10 @@ class Outcome:
     is_picked: bool = False
     """Whether a weight or a rule named the solution. If not, a sweep answers with its knee."""
 
+    @property
+    def is_unsolved(self) -> bool:
+        return self.solution is not None and not self.solution.status.ok
+
     def answer(self) -> lf.Solution:
         """The solution, for a command that has been asked to write it."""
         if self.solution is None:
@@ -86,13 +90,30 @@ class Job:
 
         `axes` holds the `positions` and `labels` of the report.
         """
+        with self.solver() as solver:
+            outcome = self.attempt(solver, problem, term, usual_rule, sweep, axes, **options)
+        if outcome.is_unsolved:
+            self.finish(outcome)
+        return outcome
+
+    def attempt(
+        self,
+        solver: lf.Solver,
+        problem: AnyProblem,
+        term: str,
+        usual_rule: Rule | None = None,
+        sweep: bool = False,
+        axes: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Outcome:
+        """As `run`, but it neither prints nor fails if the answer is not solved."""
         given = {name or term: value for name, value in self.weight}
         if term in given and self.choose is not None:
             raise click.UsageError(f"Give {term!r} either a --weight or a rule to --choose by.")
         rule = None if term in given else self.choose or usual_rule
         sweeps = sweep or self.sweeps
         solution, front = None, None
-        with self.solver() as solver, _stopping_at_once():
+        with _stopping_at_once():
             work = _Work(self, solver, problem, term, given)
             # The answer comes first, so that a time limit cuts the curve short and not that.
             if term in given or rule is not None or not sweeps:
@@ -102,19 +123,21 @@ class Job:
                 front = work.front(solution)
             if solution is None and front is not None and front.knee is not None:
                 solution = work.answer(front.knee.weights, None, options)
-        is_solved = solution is None or solution.status.ok
+        outcome = Outcome(solution, front, is_picked=term in given or rule is not None)
         if front is not None:
-            self._write(front, solution if is_solved else None, axes or {})
-        if solution is not None and not is_solved:
-            summary.show(solution, front, {}, self.as_json)
-            raise click.ClickException(self._failure(solution))
-        return Outcome(solution, front, is_picked=term in given or rule is not None)
+            self._write(front, None if outcome.is_unsolved else solution, axes or {})
+        return outcome
 
     def finish(self, outcome: Outcome, details: Mapping[str, Any] | None = None) -> None:
-        """Prints the summary, and fails if any point of the sweep did."""
-        front = outcome.front
-        summary.show(outcome.solution, front, details or {}, self.as_json, not outcome.is_picked)
-        points = front.points if front is not None else ()
+        """Prints the summary, and fails if the answer or any point of the sweep did."""
+        suggests_rule = not (outcome.is_picked or outcome.is_unsolved)
+        summary.show(outcome.solution, outcome.front, details or {}, self.as_json, suggests_rule)
+        self.require_solved(outcome)
+
+    def require_solved(self, outcome: Outcome) -> None:
+        if outcome.is_unsolved:
+            raise click.ClickException(self._failure(outcome.answer()))
+        points = outcome.front.points if outcome.front is not None else ()
         if failed := [point for point in points if not point.status.ok]:
             count = f"{len(failed)} of {len(points)} points are not solved."
             raise click.ClickException(f"{count} {self._failure(failed[0])}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from lsqfront.solution import Progress
@@ -31,19 +32,36 @@ class ProgressLine:
         self._update(stage=report.stage + count)
 
 
+_display: ContextVar[Any] = ContextVar("display", default=None)
+
+
 @contextmanager
 def showing(title: str, points: int | None = None) -> Iterator[ProgressLine]:
+    """Within another such block, it adds a line below that one's."""
     if not sys.stderr.isatty():
         yield ProgressLine()
+        return
+    with _displayed() as display:
+        task = display.add_task(title, total=points, point="", stage="")
+        try:
+            yield ProgressLine(lambda **fields: display.update(task, **fields))
+        finally:
+            display.refresh()
+            display.remove_task(task)
+
+
+@contextmanager
+def _displayed() -> Iterator[Any]:
+    if (outer := _display.get()) is not None:
+        yield outer
         return
     from rich import progress
     from rich.console import Console
 
-    counter = [progress.MofNCompleteColumn()] if points else []
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(bar_width=16),
-        *counter,
+        progress.TaskProgressColumn("{task.completed}/{task.total}"),
         progress.TimeElapsedColumn(),
         progress.TextColumn("{task.fields[point]}", markup=False),
         progress.TextColumn("{task.fields[stage]}", markup=False),
@@ -52,5 +70,8 @@ def showing(title: str, points: int | None = None) -> Iterator[ProgressLine]:
     ) as display:
         # Ctrl-C may end the process outright, and must not leave the cursor hidden.
         display.console.show_cursor(True)
-        task = display.add_task(title, total=points, point="", stage="")
-        yield ProgressLine(lambda **fields: display.update(task, **fields))
+        token = _display.set(display)
+        try:
+            yield display
+        finally:
+            _display.reset(token)

@@ -103,7 +103,7 @@ def _from_array(array: Array, page: int | None, is_stack: bool) -> Picture:
         raise ProblemError(f"it holds {array.dtype}, not numbers.")
     samples = stretched(array, 1) if array.dtype == bool else array
     samples = samples if has_samples else samples[..., None]
-    (index, *_) = picked(len(samples) if samples.ndim == 4 else 1, page)
+    wanted = picked(len(samples) if samples.ndim == 4 else 1, page)
     if samples.ndim == 4 and page is not None:
-        samples = samples[index]
+        (samples,) = samples[wanted]
     return from_samples(samples, "Z" * (samples.ndim - 3), Metadata())

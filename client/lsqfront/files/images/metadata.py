@@ -43,6 +43,8 @@ class Metadata:
     nodata: str | None = None
     is_rgb: bool = True
     """Whether a pixel's first three samples are a colour, and not just bands."""
+    true_is_black: bool = False
+    """Whether this was an array of booleans, which tifffile stores with white for false."""
     profile: bytes | None = None
     text: Mapping[str, str] = field(default_factory=dict)
     exif: Mapping[int, Mapping[int, Any]] = field(default_factory=dict)

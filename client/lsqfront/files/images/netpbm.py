@@ -34,7 +34,7 @@ def read(content: bytes, page: int | None) -> Picture:
         pages.append(stretched(samples.reshape(shape), white))
     if not pages or content[start:].strip():
         raise ProblemError("its header is damaged, or does not match its length.")
-    pages = [pages[index] for index in picked(len(pages), page)]
+    pages = pages[picked(len(pages), page)]
     require_alike([f"{samples.shape} of {samples.dtype}" for samples in pages])
     if len(pages) == 1:
         return from_samples(pages[0], "", Metadata())

@@ -34,7 +34,7 @@ def read(content: bytes, page: int | None) -> Picture:
     orientation = image.getexif().get(tags.ORIENTATION, 1)
     metadata = _metadata(image, content, orientation)
     frames = _frames(image)
-    wanted = [frames[index] for index in picked(len(frames), page)]
+    wanted = frames[picked(len(frames), page)]
     if image.format == "PNG" and frames == [0]:
         import imagecodecs
 

@@ -47,7 +47,9 @@ class Picture:
 
     def coded(self, missing: Missing) -> Array:
         """Where the samples are NaN, the file's own code for no data, or one of `missing`."""
-        own = () if self.metadata.nodata is None else (self.metadata.nodata,)
+        own = [] if self.metadata.nodata is None else [self.metadata.nodata]
+        # Older GIS programs print the limits of float32 to six digits.
+        own += [code.replace("3.40282e", "3.402823e") for code in map(str.lower, own)]
         found = Missing((*missing.marks, *own)).gaps(self.pixels)
         if self.is_colour and self.pixels.dtype == np.uint8:
             found &= found.all(axis=-1, keepdims=True)  # Pure red has no gap in its green.
@@ -96,11 +98,11 @@ def as_type(values: Array, dtype: np.dtype) -> Array:
     return values.astype(dtype)
 
 
-def picked(count: int, page: int | None) -> range:
-    """The indices of all pages, or of the one with this number."""
+def picked(count: int, page: int | None) -> slice:
+    """All pages, or of the one with this number."""
     if page is not None and not 1 <= page <= count:
         raise ProblemError(f"it has no page {page}, only {count}.")
-    return range(count) if page is None else range(page - 1, page)
+    return slice(None) if page is None else slice(page - 1, page)
 
 
 def require_alike(kinds: list[str]) -> None:
@@ -114,15 +116,12 @@ def require_alike(kinds: list[str]) -> None:
 
 
 def rounded(values: Array, like: Picture) -> Picture:
-    """`values` in the type of `like`. Only NaN becomes the file's code for no data."""
+    """`values` in the type of `like`. None of them is rounded to the file's code for no data."""
     dtype, nodata = like.pixels.dtype.newbyteorder("="), like.metadata.nodata
-    if nodata is None or np.isnan(code := float(nodata)):
-        return replace(like, pixels=as_type(values, dtype))
-    gaps = np.isnan(values)
-    picture = replace(like, pixels=as_type(np.where(gaps, code, values), dtype))
-    if dtype.kind in "iu":
-        clashes = picture.coded(Missing()) & ~gaps
-        is_above = (values[clashes] > code) | (code == np.iinfo(dtype).min)
-        is_above &= code < np.iinfo(dtype).max
+    picture = replace(like, pixels=as_type(values, dtype))
+    if nodata is not None and dtype.kind in "iu":
+        code, limits = float(nodata), np.iinfo(dtype)
+        clashes = (picture.pixels == code) & picture.coded(Missing()) & (values != code)
+        is_above = ((values[clashes] > code) | (code == limits.min)) & (code < limits.max)
         picture.pixels[clashes] = np.where(is_above, code + 1, code - 1)
     return picture

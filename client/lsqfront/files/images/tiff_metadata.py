@@ -57,6 +57,7 @@ def read(file: Any, page: Any, axes: str, shape: tuple[int, ...], is_whole: bool
         metadata,
         nodata=None if is_recoded(page) else nodata(page),
         is_rgb=is_rgb,
+        true_is_black=file.is_shaped and page.dtype == bool and model(page) == "MINISWHITE",
         profile=_content(page.tags[PROFILE]) if PROFILE in codes else None,
         xmp=_content(page.tags[XMP]) if XMP in codes else None,
         tiff_tags=tuple(_copy(page.tags[code]) for code in codes & copied),

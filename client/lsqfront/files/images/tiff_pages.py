@@ -21,13 +21,16 @@ logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in reco
 def read(path: Path, page: int | None) -> Picture:
     with tifffile.TiffFile(path) as file:
         pages, masks = _full_pages(file)
-        wanted = picked(len(pages), page)
-        pages, masks = [pages[k] for k in wanted], [masks[k] for k in wanted]
+        # One directory may stand for a whole stack, as in ImageJ's large files.
+        picks_directory = page is not None and len(pages) > 1
+        if picks_directory:
+            pages, masks = pages[(wanted := picked(len(pages), page))], masks[wanted]
         require_alike(list(map(_kind, pages)))
-        first = pages[0]
-        series = _declared_series(file, pages) if page is None else None
+        first, series = pages[0], None if picks_directory else _declared_series(file, pages)
         axes, shape = _stack(series, pages)
         samples, has_alpha = tiff_samples.read(pages, masks, series)
+        if page is not None and not picks_directory:
+            samples, axes, shape, series = samples[picked(len(samples), page)], "", (), None
         metadata = tiff_metadata.read(file, first, axes, shape, is_whole=series is not None)
         is_turned = not tiff_metadata.is_tied_to_storage(first)
         orientation = int(first.tags.valueof(ORIENTATION, 1)) if is_turned else 1
