@@ -170,6 +170,12 @@ def test_samples_wider_than_the_view(scan, run):
     assert "--center" in run("scan s.npy --angles 0:120", 2).stderr
 
 
+def test_an_unsolved_slice_writes_nothing(exchange, run, tmp_path):
+    exchange()
+    result = run("scan scan.h5 --slice all --time-limit 1e-6 -o x.npy", 1)
+    assert "center: 25.4" in result.stdout and not (tmp_path / "x.npy").exists()
+
+
 def test_the_tooth_agrees_with_filtered_back_projection(data, scan):
     path = data / "ct_tooth" / "tooth.h5"
     x, facts = scan(f"{path} --bin 5")

@@ -20,7 +20,7 @@ from lsqfront.files.reading import suffix
 from lsqfront.models import detector, sinograms
 
 MOST_PIXELS, MOST_CROSSINGS = 512, 4e7
-"""Across the grid, and views × pixels. Within these a slice takes seconds and under 1 GB."""
+"""Across the grid, and views × pixels. Within these a slice needs about 1 GB at most."""
 MARGIN = 1.6
 """How much wider than the view the grid is, to have room for a sample that sticks out."""
 
@@ -33,6 +33,15 @@ class Geometry:
     size: int
     grid: int
     """The side of the image that is solved for, of which `size` is kept."""
+
+    def problem(self, sinogram: Array, degrees: Array) -> lf.Problem:
+        """Its x is the attenuation over one detector's width, whatever the binning."""
+        values, angles = detector.binned(sinogram, degrees, self.factor)
+        return lf.models.tomography(values / self.factor, angles, self.grid, self.center)
+
+    def cropped(self, x: Array) -> Array:
+        first = self.grid // 2 - self.size // 2
+        return x[first : first + self.size, first : first + self.size]
 
 
 @click.command(context_settings={"default_map": {"tol": 1e-3}})
@@ -101,17 +110,16 @@ def scan(
         facts["weight_from"] = "the noise and detail in the sinogram"
 
     slices, gaps = [], 0
-    first = geometry.grid // 2 - geometry.size // 2
-    kept = slice(first, first + geometry.size)
-    for sinogram in data.sinograms():
-        gaps += int(np.isnan(sinogram).sum())
-        values, degrees = detector.binned(sinogram, data.degrees, geometry.factor)
-        # So that x is the attenuation over one detector's width, whatever the binning.
-        values /= geometry.factor
-        problem = lf.models.tomography(values, degrees, geometry.grid, geometry.center)
-        outcome = job.run(replace(problem, bounds=(0, None)) if nonnegative else problem, "smooth")
-        slices.append(np.asarray(outcome.answer().x)[kept, kept])
-    if output:
+    with job.solver() as solver:
+        for sinogram in data.sinograms():
+            gaps += int(np.isnan(sinogram).sum())
+            problem = geometry.problem(sinogram, data.degrees)
+            bounded = replace(problem, bounds=(0, None)) if nonnegative else problem
+            outcome = job.attempt(solver, bounded, "smooth")
+            if outcome.is_unsolved:
+                break
+            slices.append(geometry.cropped(np.asarray(outcome.answer().x)))
+    if output and not outcome.is_unsolved:
         _write(output, np.stack(slices) if len(slices) > 1 else slices[0], is_png)
     job.finish(outcome, facts | {"missing_rays": gaps})
 

@@ -21,6 +21,7 @@ from lsqfront.files.gaps import Missing, advice
 from lsqfront.models import detector, sinograms
 
 Span = tuple[float, ...]
+ANGLE_NAMES = ("theta", "angles", "rotation_angle")
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ class ScanInput:
         if min(views, width) < 2:
             raise ProblemError(f"{data.label} has shape {data.shape}, too small for a scan.")
         rows = self._rows(height)
-        degrees, origin = self._degrees(data, views)
+        angles = self.angles or next(filter(None, map(data.beside, ANGLE_NAMES)), None)
+        degrees, origin = self._degrees(angles, data)
         fields = self._fields(data, rows, width)
         facts = {
             "slices": f"{rows[0]}{f' to {rows[-1]}' * (len(rows) > 1)}, of {height}",
@@ -81,7 +83,7 @@ class ScanInput:
             "angles": f"{views} from {degrees[0]:.6g}° to {degrees[-1]:.6g}°, {origin}",
         }
         scan = Scan(data.rows(self.axes, rows), fields, degrees, rows, facts)
-        self._check(data, scan, has_angles=bool(self.angles or data.beside("theta")))
+        self._check(data, scan, has_angles=angles is not None)
         return scan
 
     def _stored(self, source: Source, usual: str) -> scans.Stored:
@@ -101,8 +103,10 @@ class ScanInput:
             f"--slice is a row from 0 to {height - 1}, FIRST:STOP with STOP left out, or all."
         )
 
-    def _degrees(self, data: scans.Stored, views: int) -> tuple[Array, str]:
-        given, units = self.angles or data.beside("theta"), ""
+    def _degrees(
+        self, given: Source | Span | scans.Stored | None, data: scans.Stored
+    ) -> tuple[Array, str]:
+        views, units = data.sizes(self.axes)[0], ""
         if given is None:
             return np.arange(views) * 180 / views, "assumed; --angles gives others"
         if isinstance(given, tuple):

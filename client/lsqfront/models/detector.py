@@ -45,7 +45,9 @@ def looks_like_line_integrals(sinogram: Array) -> bool:
     rim = min(lit[:eighth].mean(), lit[-eighth:].mean())
     is_dim_at_an_end = min(profile[0], profile[-1]) < 0.1 * peak
     # No beam survives a line integral of 20, and no transmission reaches 1.5.
-    return bool(rim < 0.95 * np.median(lit) and (is_dim_at_an_end or 1.5 < peak < 20))
+    return bool(
+        rim < 0.95 * np.median(lit) and (is_dim_at_an_end or 1.5 < np.quantile(values, 0.99) < 20)
+    )
 
 
 def looks_transposed(sinogram: Array) -> bool:
