@@ -123,3 +123,15 @@ def test_redundant_nonlinear_parameters(local, is_formula):
     assert found.rank == 2
     expected = [np.inf, np.inf, errors_without(np.vander(t, 2), y, [])[1]]
     np.testing.assert_allclose(found.standard_errors, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("offset", [0, 2**31])
+def test_a_tall_line_is_right_to_rounding(local, offset):
+    # The residuals 1, −1, −1, 1, ... are orthogonal to every line, and all the data are exact.
+    rows = 300_000
+    t = np.arange(rows) - (rows - 1) / 2
+    b = 3 + t / 8 + np.tile([1, -1, -1, 1], rows // 4)
+    found = local.solve(fit(np.column_stack([t + offset, t**0]), b), standard_errors=True)
+    np.testing.assert_allclose(found.x, [1 / 8, 3 - offset / 8], rtol=1e-15)
+    variances = np.array([1 / (t @ t), 1 / rows + offset**2 / (t @ t)]) * rows / (rows - 2)
+    np.testing.assert_allclose(found.standard_errors, variances**0.5, rtol=1e-7)

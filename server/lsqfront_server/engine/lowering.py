@@ -8,7 +8,6 @@ from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import LinearOperator
 
 from lsqfront.arrays import Array
 from lsqfront.ops import External, Matrix, Operator
@@ -132,6 +131,8 @@ def _real_form(operator: Operator, width: int) -> Operator:
     def backward(y: Array) -> Array:
         image = operator.adjoint(y.flatten().view(complex))
         return image.astype(complex).view(float) if width == 2 else image.real
+
+    from scipy.sparse.linalg import LinearOperator
 
     rows, columns = operator.shape
     # Its parts have passed their tests at their own precision, which may be single.

@@ -158,9 +158,12 @@ def _order(term: Products) -> int:
     if (order := _declared_order(term.core)) is not None:
         return min(order, MAX_POWERS)
     size = term.core.shape[1]
-    power = np.ones(size)
+    power, unseen = np.ones(size), UNSEEN * term.gain * size**0.5
+    is_plain = term.part.is_dense and term.part.row_weights is None
+    if is_plain and (abs(term.part.dense()[:SAMPLED_ROWS] @ power) >= unseen).any():
+        return 0
     for order in range(MAX_POWERS):
-        if not term.misfit_norm(power, None) < UNSEEN * term.gain * size**0.5:
+        if not term.misfit_norm(power, None) < unseen:
             return order
         power = power * np.linspace(-1, 1, size)
     return MAX_POWERS

@@ -84,7 +84,7 @@ class Case:
     @cached_property
     def has_wide_term(self) -> bool:
         """Whether a stored matrix with a full or small AAᵀ has fewer rows than columns."""
-        return not self.is_small and any(
+        return not self.is_narrow and any(
             term.is_dense or (term.is_sparse_matrix and (term.rows < LARGE or self.is_tangled()))
             for term in self.model.terms
             if term.rows < self.model.size

@@ -28,6 +28,7 @@ from lsqfront_server.engine.methods.kkt import Planning
 from lsqfront_server.engine.methods.qr import SparseQR
 from lsqfront_server.engine.model import Model, Part
 from lsqfront_server.engine.monitor import current
+from lsqfront_server.engine.planner import SMALL_ENTRIES
 from lsqfront_server.engine.weights import Weights
 from lsqfront_server.shortage import NoRoomError
 
@@ -121,7 +122,8 @@ def _entries(inverse: Inverse, size: int, pairs: Array) -> Array:
 def _regular_inverse(model: Model, weights: Weights) -> Inverse | None:
     with suppress(Unsuited):
         normal = Cholesky(model).at(weights)
-        if normal.contraction < 1e-9 or model.size > 100:
+        entries = model.size * sum(term.rows for term in model.terms)
+        if normal.contraction < 1e-9 or model.size > 100 or entries > SMALL_ENTRIES:
             return normal.inverse
     return None
 

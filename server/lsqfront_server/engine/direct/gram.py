@@ -1,4 +1,4 @@
-"""The quickest way through a small, well-conditioned problem: dense normal equations, refined once.
+"""The quickest way through a narrow, well-conditioned problem: normal equations, refined once.
 
 The residual takes its extra digits from BLAS (Ozaki and others, 2012): products of 25-bit leading
 parts add up exactly, and what remains is too small for its rounding to matter much.
@@ -6,13 +6,15 @@ parts add up exactly, and what remains is too small for its rounding to matter m
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Identity
 from lsqfront_server.engine.direct.rounds import is_polished
 from lsqfront_server.engine.linalg import background, lapack
-from lsqfront_server.engine.linalg.extended import Pair
+from lsqfront_server.engine.linalg.extended import Pair, two_sum
 from lsqfront_server.engine.method import Answer, Goal, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, Targets, norm
 from lsqfront_server.engine.weights import Weights
@@ -20,6 +22,8 @@ from lsqfront_server.engine.weights import Weights
 MAX_INVERSE_NORM = 1e5
 """Of the normal equations, scaled to a unit diagonal."""
 _RESIDUAL_ERROR = 2.0**-25 * EPS
+_BLOCK_ENTRIES = 30_000
+"""The matrix is split a block of rows at a time, so that the parts stay in cache."""
 
 
 class Gram:
@@ -67,45 +71,59 @@ class _Term:
     def __init__(self, part: Part, weight: float) -> None:
         self.part, self.weight = part, weight
         self._matrix = None if isinstance(part.operator, Identity) else part.dense()
-        self.nbytes = 0 if self._matrix is None else 2 * self._matrix.nbytes
+        self.nbytes = 0 if self._matrix is None or part.is_dense else self._matrix.nbytes
         if part.row_weights is not None:
             raise Unsuited("row weights would unbalance the leading parts")
 
     def add_gram(self, total: Array) -> None:
-        if self._matrix is None:
+        if (matrix := self._matrix) is None:
             total.flat[:: len(total) + 1] += self.weight
             return
-        gram = background.matmul(self._matrix.T, self._matrix)
+        gram = self.part.dense_gram() if self.part.is_dense else background.matmul(matrix.T, matrix)
         self._lengths = _power_above(np.sqrt(gram.diagonal()) + 1e-100)
-        self._leading = _leading(self._matrix, self._lengths)
-        self._rest = self._matrix - self._leading
         total += self.weight * gram
 
     def gradient(self, x: Array, target: Array | None) -> tuple[Pair, float]:
         """λAᵀ(Ax − b), and the square root of the term's weighted cost."""
         if self._matrix is None:
-            misfit = Pair.of(x)
+            pull = Pair.of(x) + (0.0 if target is None else -target)
+            length = norm(pull.high)
         else:
-            top = _leading(x, _power_above(np.abs(x) @ self._lengths) / self._lengths)
-            misfit = Pair(self._leading @ top, self._leading @ (x - top) + self._rest @ x)
-        misfit += 0.0 if target is None else -target
-        pull, length = misfit, norm(misfit.high)
-        if self._matrix is not None:
-            top = _leading(misfit.high, _power_above(length))
-            rest = (misfit.high - top + misfit.low) @ self._leading + misfit.high @ self._rest
-            pull = Pair(top @ self._leading, rest)
+            pull, length = self._by_blocks(self._matrix, x, target)
         if self.weight != 1:
             pull *= Pair(np.array(self.weight), np.array(0.0))
         return pull + 0.0, length * self.weight**0.5
+
+    def _by_blocks(self, matrix: Array, x: Array, target: Array | None) -> tuple[Pair, float]:
+        top = _leading(x, _shift(_power_above(np.abs(x) @ self._lengths) / self._lengths))
+        height = min(_BLOCK_ENTRIES // x.size, max(len(matrix), 1))
+        shifts = np.tile(_shift(self._lengths), (height, 1))  # Short rows broadcast slowly.
+        high, low, length = np.zeros(x.size), np.zeros(x.size), 0.0
+        for first in range(0, len(matrix), height):
+            block = matrix[first : first + height]
+            leading = _leading(block, shifts[: len(block)])
+            rest = block - leading
+            wanted = 0.0 if target is None else target[first : first + height]
+            exact, lost = two_sum(leading @ top, -wanted)
+            lost += leading @ (x - top) + rest @ x
+            misfit = exact + lost
+            head = _leading(misfit, _shift(_power_above(size := norm(misfit))))
+            high, carry = two_sum(high, head @ leading)
+            low += carry + (exact - head + lost) @ leading + misfit @ rest
+            length = math.hypot(length, size)
+        return Pair(high, low), length
 
 
 def _power_above(values: Array | float) -> Array:
     return np.asarray(np.ldexp(1.0, np.frexp(values)[1]))
 
 
-def _leading(values: Array, bound: Array) -> Array:
-    """The values rounded to multiples of 2⁻²⁵ times their bound, a power of two."""
-    shift = 1.5 * 2.0**27 * bound
+def _shift(bound: Array) -> Array:
+    return np.asarray(1.5 * 2.0**27 * bound)
+
+
+def _leading(values: Array, shift: Array) -> Array:
+    """The values rounded to multiples of 2⁻²⁵ times the power of two that `_shift` was given."""
     result = values + shift
     result -= shift
     return np.asarray(result)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.direct.gram import Gram
 from lsqfront_server.engine.direct.pins import Pins
 from lsqfront_server.engine.direct.rounds import is_polished
 from lsqfront_server.engine.direct.saddle import GONE
@@ -34,6 +35,8 @@ class Normal(System):
     factor_bytes: int
     contraction: float = 1.0
     """The most that one pass through the factor leaves of an error; set by `test`."""
+    quick: Gram | None = None
+    """For a tall, dense matrix. It needs one pass and no compiled kernels, so it goes first."""
 
     @property
     def nbytes(self) -> int:
@@ -80,6 +83,8 @@ class Normal(System):
         return result
 
     def solve(self, targets: Targets, goal: Goal) -> Answer:
+        if self.quick and (answer := self.quick.solve(targets, goal)).error <= goal.tol:
+            return answer
         model, terms = self.model, self._terms(targets.terms)
         given = [b for b in (*(b for *_, b in terms), *targets.constraints) if b is not None]
         peak = max((max(b.max(initial=0.0), -b.min(initial=0.0)) for b in given), default=0)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.csgraph import connected_components
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.direct import scaling
@@ -145,6 +144,8 @@ class Rows:
         allowed = _CONFLICT * np.abs(target[:count]) + 1e-14 * (abs(matrix) @ np.abs(x.high))
         if (misses <= allowed).all():
             return np.zeros(count, dtype=bool)
+        from scipy.sparse.csgraph import connected_components
+
         links = sp.csr_array(matrix != 0)
         graph = sp.block_array([[None, links], [links.T, None]])
         groups = connected_components(graph, directed=False)[1][:count]

@@ -8,6 +8,7 @@ constraints that do more than fix unknowns.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ import scipy.linalg
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.direct.gram import Gram
 from lsqfront_server.engine.direct.normal import Normal
 from lsqfront_server.engine.direct.pins import Pins
 from lsqfront_server.engine.factoring.border import Border, fills_in, grounded, long_row_length
@@ -28,6 +30,7 @@ from lsqfront_server.engine.memory import require_fit
 from lsqfront_server.engine.method import Method, Sharing, Unsuited
 from lsqfront_server.engine.model import EPS, Model, Part, dot, norm
 from lsqfront_server.engine.monitor import current
+from lsqfront_server.engine.planner import SMALL
 from lsqfront_server.engine.weights import Weights
 
 if TYPE_CHECKING:
@@ -57,19 +60,10 @@ class Cholesky(Method):
             "the matrices",
         )
         current().require_time(budget.gram_seconds(model.terms))
-        lengths = [_row_lengths(term) for term in model.terms]
-        every = np.concatenate(lengths)
-        limit = long_row_length(every, size)
-        self._long = [np.flatnonzero(length >= limit) for length in lengths]
-        short = every[every < limit].astype(float)
-        require_fit(
-            20 * min(short @ short, float(size) ** 2), model.memory_bytes, "the normal equations"
-        )
-        if fills_in(short, size) and not any(term.is_dense for term in model.terms):
-            raise Unsuited("the normal equations would fill in; use 'kkt'")
+        self._long = _long_rows(model) if size >= SMALL else [np.arange(0)] * len(model.terms)
         pairs = list(zip(model.terms, self._long, strict=True))
         self._long_rows = pins.freed(np.vstack([_rows(term, long) for term, long in pairs]).T).T
-        self._long_weights = [term.weight_diagonal()[long] for term, long in pairs]
+        self._long_weights = [t.weight_diagonal()[long] if long.size else long for t, long in pairs]
         with np.errstate(all="ignore"):
             self._grams = [pins.uncoupled(_gram(term, long)) for term, long in pairs]
         self._diagonals = np.array([gram.diagonal() for gram in self._grams])
@@ -102,6 +96,10 @@ class Cholesky(Method):
             border, nbytes = self._factor(values, rows, row_weights, diagonal)
             normal = Normal(model, self._pins, values, border, scale, nbytes + border.nbytes)
             normal.test(self._probe, self._expected_contraction(normal))
+            is_dense = all(term.is_dense or term.rows <= SMALL for term in model.terms)
+            if is_dense and model.size <= SMALL and not model.constraints:
+                with suppress(Unsuited):
+                    normal.quick = Gram(model, weights)
         return normal
 
     def quicker(self, many: bool) -> tuple[str, ...]:
@@ -179,6 +177,20 @@ class Cholesky(Method):
         else:
             factor = self._analysis.factor(short)
         return Border(factor.solve, rows, row_weights), factor.nbytes
+
+
+def _long_rows(model: Model) -> list[Array]:
+    """Those of each term that go in the border. Declines if the others' matrix is too full."""
+    lengths, size = [_row_lengths(term) for term in model.terms], model.size
+    every = np.concatenate(lengths)
+    limit = long_row_length(every, size)
+    short = every[every < limit].astype(float)
+    require_fit(
+        20 * min(short @ short, float(size) ** 2), model.memory_bytes, "the normal equations"
+    )
+    if fills_in(short, size) and not any(term.is_dense for term in model.terms):
+        raise Unsuited("the normal equations would fill in; use 'kkt'")
+    return [np.flatnonzero(length >= limit) for length in lengths]
 
 
 def _row_lengths(term: Part) -> Array:
