@@ -189,3 +189,11 @@ def test_content_decides_the_format():
     Image.fromarray(RED).save("a.sgi", bpc=2)
     with pytest.raises(ProblemError, match="SGI format is not read"):
         read_image(Path("a.sgi"))
+
+
+def test_jpeg_compressed_bands_are_refused():
+    tifffile.imwrite(TIF, RED, compression="jpeg")
+    with tifffile.TiffFile(TIF, mode="r+") as file:
+        file.pages.first.tags[262].overwrite(1)
+    with pytest.raises(ProblemError, match="JPEG compression"):
+        read_image(TIF)

@@ -143,3 +143,9 @@ def test_bands_stay_bands(run, planes):
     assert_array_equal(tifffile.imread("out.tif"), bands)
     assert (tags("out.tif")[262], tags("out.tif")[338]) == (1, (0, 0))
     assert "3 bands" in run("image in.tif -o out.png", code=2).stderr
+
+
+def test_a_world_file_is_not_forgotten(run, tmp_path):
+    Image.fromarray(GREY).save("in.png")
+    (tmp_path / "in.pgw").write_text("30\n0\n0\n-30\n5e5\n4e6\n")
+    assert "in.pgw may hold map coordinates" in run("image in.png --weight 1 -o out.png").stderr

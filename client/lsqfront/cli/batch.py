@@ -71,7 +71,7 @@ def run(batch: Sequence[Item], work: Work, term: str) -> None:
     job, records = batch[0].job, []
     with job.solver() as solver, showing("Files", len(batch)) as line:
         for item in batch:
-            records.append(_record(item, work, solver))
+            records.append(_record(item, work, solver, is_first=not records))
             line.arrived(item.source.name)
     failed = sum(record["exit_code"] != 0 for record in records)
     rows = {
@@ -87,7 +87,7 @@ def run(batch: Sequence[Item], work: Work, term: str) -> None:
     raise click.exceptions.Exit(max(record["exit_code"] for record in records))
 
 
-def _record(item: Item, work: Work, solver: lf.Solver) -> dict[str, Any]:
+def _record(item: Item, work: Work, solver: lf.Solver, is_first: bool) -> dict[str, Any]:
     record: dict[str, Any] = {"input": str(item.source), "output": None, "exit_code": 0}
     with warnings.catch_warnings(record=True) as caught:
         try:
@@ -99,6 +99,8 @@ def _record(item: Item, work: Work, solver: lf.Solver) -> dict[str, Any]:
         except click.UsageError:
             raise
         except (ValueError, click.ClickException, RuntimeError, OSError, MemoryError) as error:
+            if is_first and isinstance(error, ConnectionError):
+                raise  # Each of the others would wait for the same server.
             message = str(error) or type(error).__name__
             record.setdefault("status", "ERROR")
             record |= {"message": message, "exit_code": 2 if isinstance(error, ValueError) else 1}

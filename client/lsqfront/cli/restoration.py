@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,8 @@ class Restoration:
             values = np.where(self._coded, picture.pixels, values)
         like = replace(picture, alpha=None) if self._options.fill_transparent else picture
         images.write_image(path, values, like)
+        for sidecar in images.sidecars(self._source):
+            warnings.warn(f"{sidecar} may hold map coordinates, and is not copied.", stacklevel=1)
 
     def details(self) -> dict[str, Any]:
         picture = self.picture

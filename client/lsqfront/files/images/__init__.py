@@ -18,7 +18,7 @@ from lsqfront.files.images.picture import Picture, from_samples, picked, rounded
 from lsqfront.files.reading import reading, suffix
 from lsqfront.output import atomic_bytes
 
-__all__ = ["SUFFIXES", "Picture", "read_image", "require_storable", "unstorable", "write_image"]
+__all__ = ["SUFFIXES", "Picture", "read_image", "require_storable", "sidecars", "write_image"]
 
 TIFF, JPEG = (".tif", ".tiff"), (".jpg", ".jpeg")
 SUFFIXES = (".png", *TIFF, *JPEG, ".npy")
@@ -47,21 +47,26 @@ def read_image(path: Path, page: int | None = None, is_stack: bool = False) -> P
         return photos.read(content, page)
 
 
-def unstorable(path: Path, like: Picture) -> str | None:
-    """What of the pixels the format of `path` cannot hold, if anything."""
-    if suffix(path) in (*TIFF, ".npy"):
-        return None
-    if like.stack_shape:
-        return f"a stack of shape {like.pixels.shape}"
-    if like.samples > 1 and not like.is_colour:
-        return f"{like.samples} bands"
-    depths = ("uint8",) if suffix(path) in JPEG else ("uint8", "uint16")
-    return None if like.pixels.dtype.name in depths else f"{like.pixels.dtype.name} pixels"
+def sidecars(path: Path) -> list[Path]:
+    """The world files and GDAL's notes that lie beside an image."""
+    end = path.suffix
+    names = [path.stem + s for s in (f"{end[:2]}{end[-1:]}w", f"{end}w", ".wld", f"{end}.aux.xml")]
+    return [beside for name in names if (beside := path.with_name(name)).exists()]
 
 
 def require_storable(path: Path, like: Picture) -> None:
-    if lost := unstorable(path, like):
-        raise ProblemError(f"{path} cannot hold {lost}; write .tif.")
+    """Refuses a format that would lose the image's pages, bands or bit depth."""
+    if suffix(path) in (*TIFF, ".npy"):
+        return
+    if like.stack_shape:
+        lost = f"a stack of shape {like.pixels.shape}"
+    elif like.samples > 1 and not like.is_colour:
+        lost = f"{like.samples} bands"
+    elif like.pixels.dtype.name not in ("uint8", "uint8" if suffix(path) in JPEG else "uint16"):
+        lost = f"{like.pixels.dtype.name} pixels"
+    else:
+        return
+    raise ProblemError(f"{path} cannot hold {lost}; write .tif.")
 
 
 def write_image(path: Path, values: Array, like: Picture) -> None:
@@ -87,8 +92,8 @@ def _lost_calibrations(kind: str, metadata: Metadata) -> list[str]:
     if kind in TIFF:
         return []
     lost = [*metadata.tiff_only, *([] if metadata.nodata is None else ["code for no data"])]
-    # A screen's resolution is only a default.
-    if metadata.dpi and {round(dpi) for dpi in metadata.dpi} - {72, 96} and kind not in JPEG:
+    # These resolutions are only defaults.
+    if metadata.dpi and {round(dpi) for dpi in metadata.dpi} - {1, 72, 96} and kind not in JPEG:
         from lsqfront.files.images.photos import png_holds_resolution
 
         lost += [] if kind == ".png" and png_holds_resolution(metadata) else ["resolution"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -77,7 +78,9 @@ class Metadata:
 def from_exif(exif: Any) -> Metadata:
     """From Pillow's `Exif`, which also reads the first directory of a TIFF."""
     directories = {
-        code: {tag: value for tag, value in exif.get_ifd(code).items() if tag not in _STALE_EXIF}
+        code: {
+            tag: value for tag, value in exif.get_ifd(code).items() if _is_kept(code, tag, value)
+        }
         for code in EXIF_DIRECTORIES
         if code in exif
     }
@@ -91,6 +94,19 @@ def from_exif(exif: Any) -> Metadata:
     is_given = across > 0 and down > 0 and unit in (NO_UNIT, INCH, CENTIMETRE)
     metadata = Metadata(text=text, exif={code: tags for code, tags in directories.items() if tags})
     return replace(metadata, resolution=(across, down), unit=unit) if is_given else metadata
+
+
+def _is_kept(directory: int, tag: int, value: Any) -> bool:
+    """Some cameras give a tag the wrong type, with which Pillow cannot write it."""
+    from PIL.TiffImagePlugin import ImageFileDirectory_v2
+
+    trial = ImageFileDirectory_v2(group=directory)
+    try:
+        trial[tag] = value
+        trial.tobytes()
+    except (TypeError, ValueError, AttributeError, struct.error):
+        return False
+    return tag not in _STALE_EXIF
 
 
 def decoded(text: bytes) -> str:

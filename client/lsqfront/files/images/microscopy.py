@@ -33,6 +33,7 @@ def calibrated(
         fields = dict(line.split("=", 1) for line in description.splitlines() if "=" in line)
         metadata = replace(metadata, voxel=_imagej_voxel(fields, metadata))
         options["description"] = _imagej_description(fields, sides, is_recoded)
+        name = name if {"unit", "spacing", "finterval", "cf"} & set(fields) else ""
     elif file.is_shaped:
         name, fields = "description", dict(file.shaped_metadata[0]) if file.shaped_metadata else {}
         fields = {key: fields[key] for key in fields if key not in ("shape", "axes", "truncated")}
@@ -48,7 +49,7 @@ def calibrated(
         metadata,
         text=text,
         tiff_options={**metadata.tiff_options, **options},
-        tiff_only=metadata.tiff_only + ((name,) if options else ()),
+        tiff_only=metadata.tiff_only + ((name,) if name and options else ()),
     )
 
 

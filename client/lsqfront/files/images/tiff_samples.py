@@ -16,6 +16,7 @@ from lsqfront.files.images.picture import as_type, stretched, upright
 
 PREMULTIPLIED = 1
 JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
+LERC = 34887
 
 
 def read(pages: list[Any], masks: list[Any], series: Any) -> tuple[Array, bool]:
@@ -51,7 +52,9 @@ def read(pages: list[Any], masks: list[Any], series: Any) -> tuple[Array, bool]:
     if PREMULTIPLIED in page.extrasamples:
         alpha = samples[..., -1:] / opaque
         colours[...] = as_type(colours / np.where(alpha > 0, alpha, 1), samples.dtype)
-    if hidden.any():
+    if samples.dtype.kind == "f":
+        samples[hidden] = np.nan
+    elif hidden.any():
         if not has_alpha:
             samples, has_alpha = np.insert(samples, samples.shape[-1], opaque, axis=-1), True
         samples[hidden, -1] = 0
@@ -60,15 +63,22 @@ def read(pages: list[Any], masks: list[Any], series: Any) -> tuple[Array, bool]:
 
 def _stored(pages: list[Any], series: Any) -> Array:
     page = pages[0]
-    is_rgb_already = page.compression in JPEG_COMPRESSIONS and page.planarconfig == 1
-    if tiff_metadata.model(page) == "YCBCR" and not is_rgb_already:
+    model, is_jpeg = tiff_metadata.model(page), page.compression in JPEG_COMPRESSIONS
+    # The JPEG decoder guesses a colour model, and converts whatever it takes for YCbCr.
+    is_colour = model in ("RGB", "YCBCR") and page.samplesperpixel == 3
+    if is_jpeg and page.samplesperpixel > 1 and page.planarconfig == 1 and not is_colour:
+        raise ProblemError("JPEG compression is read for grey or RGB only; save it with another.")
+    if model == "YCBCR" and not (is_jpeg and page.planarconfig == 1):
         return _from_ycbcr(pages)
     if (code := tiff_metadata.nodata(page)) is not None:
         # GDAL leaves out a tile that holds nothing else.
         with suppress(OverflowError, ValueError), np.errstate(over="ignore"):
             for each in pages if series is None else [series.keyframe]:
                 each.nodata = page.dtype.type(float(code))
-    stored = np.stack([each.asarray() for each in pages]) if series is None else series.asarray()
+    if page.compression == LERC and page.dtype.kind == "f":
+        stored = _by_libtiff(pages)  # tifffile would read its NaN as 0.
+    else:
+        stored = np.stack([p.asarray() for p in pages]) if series is None else series.asarray()
     _, _, height, width, _ = page.shaped
     planes = np.moveaxis(stored.reshape(-1, *page.shaped), 1, -1)
     return planes.reshape(-1, height, width, page.samplesperpixel)
@@ -76,16 +86,21 @@ def _stored(pages: list[Any], series: Any) -> Array:
 
 def _from_ycbcr(pages: list[Any]) -> Array:
     """libtiff knows the subsampling, the coefficients and the reference levels."""
-    import imagecodecs
-
-    page, handle = pages[0], pages[0].parent.filehandle
+    page = pages[0]
     if page.bitspersample != 8 or page.samplesperpixel != 3:
         raise ProblemError("YCbCr is read only as three samples of 8 bits; save it as RGB.")
-    handle.seek(0)
-    content = handle.read()
-    rgba = np.stack([imagecodecs.tiff_decode(content, index=p.index, asrgb=True) for p in pages])
+    rgba = _by_libtiff(pages, asrgb=True)
     # It also mirrors by the orientation, but never transposes. Mirroring again undoes that.
     return upright(rgba[..., :3], (page.tags.valueof(ORIENTATION, 1) - 1) % 4 + 1)
+
+
+def _by_libtiff(pages: list[Any], **options: Any) -> Array:
+    import imagecodecs
+
+    handle = pages[0].parent.filehandle
+    handle.seek(0)
+    content = handle.read()
+    return np.stack([imagecodecs.tiff_decode(content, index=p.index, **options) for p in pages])
 
 
 def _looked_up(indices: Array, pages: list[Any]) -> Array:
