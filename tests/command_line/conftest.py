@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from lsqfront.cli.app import app
+from lsqfront.files.tables import TableFormat, read_table
 
 
 @pytest.fixture
@@ -28,3 +29,13 @@ def answer(request, run):
     remote = request.param == "remote"
     flags = f"--server {request.getfixturevalue('server_address')}" if remote else ""
     return lambda line, code=0: json.loads(run(f"{line} --json {flags}", code).stdout)
+
+
+@pytest.fixture
+def table(tmp_path):
+    def read(text, **form):
+        path = tmp_path / "table.csv"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_table(path, TableFormat(**form))
+
+    return read

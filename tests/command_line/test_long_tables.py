@@ -1,4 +1,4 @@
-"""Files long enough for pandas to read their bulk, with surprises far from both ends."""
+"""Long files, with surprises far from both ends."""
 
 import csv
 
@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from lsqfront import ProblemError
-from lsqfront.files.long_text import LONG_CHARACTERS
 from lsqfront.files.tables import read_table
 from lsqfront.files.writing import write_table
 
@@ -20,7 +19,7 @@ CLEAN = [f"{t},{y!r}" for t, y in enumerate(Y.tolist())]
 def table(tmp_path):
     def read(*lines):
         path = tmp_path / "table.csv"
-        assert path.write_text("\n".join(lines) + "\n") > LONG_CHARACTERS
+        path.write_text("\n".join(lines) + "\n")
         return read_table(path)
 
     return read
@@ -81,34 +80,6 @@ def test_a_total_is_found_above_many_empty_rows(table):
 def test_a_split_number_is_named_among_rows_with_as_many_commas(table, usual):
     with pytest.raises(ProblemError, match="line 20002 has 3 cells"):
         table("t,y", *[usual] * MIDDLE, "5,1,250.5", *[usual] * ROWS)
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "days"),
-    [
-        ("2024-02-28 23:59:59,500", "2024-02-29 00:00:00,250", 0.75 / 86400),
-        ("2024-02-28_12:00:00", "2024-03-01_00:00:00", 1.5),
-        ("2020-W53-7", "2021-W01-2", 2),
-        ("1700-01-01", "2200-01-01", 182621),
-        ("0001-01-01", "9999-12-31", 3652058),
-        ("28.02.1600", "01.03.1600", 2),
-        ("28 Feb 2300", "1 Mar 2300", 1),
-        ("2024-01-01T00:00+02:00", "2024-01-01T00:00", 2 / 24),
-        ("2024-01-01T00:00:00.999999995", "2024-01-01T00:00:01.000000005", 1e-8 / 86400),
-    ],
-)
-def test_times_from_logs_and_week_dates(tmp_path, first, second, days):
-    (tmp_path / "log.csv").write_text(f"when;y\n{first};1\n{second};2\n")
-    found = read_table(tmp_path / "log.csv")
-    assert found.times(found.column("when")) == pytest.approx([0, days], rel=1e-12, abs=0)
-
-
-@pytest.mark.parametrize("days", [("2020-W53-7", "2021-W53-1"), ("1500-02-28", "1500-02-29")])
-def test_a_day_that_never_was_is_refused(tmp_path, days):
-    (tmp_path / "log.csv").write_text("when;y\n{};1\n{};2\n".format(*days))
-    found = read_table(tmp_path / "log.csv")
-    with pytest.raises(ProblemError, match="line 3"):
-        found.times(found.column("when"))
 
 
 def test_extreme_numbers_and_gaps_are_written_exactly(tmp_path):

@@ -1,26 +1,21 @@
 import csv
+import re
+from datetime import UTC, datetime
+from zipfile import ZipFile
 
 import numpy as np
 import openpyxl
+import polars as pl
 import pytest
 
 from lsqfront import ProblemError
-from lsqfront.files.rows import TableFormat
-from lsqfront.files.tables import read_table
+from lsqfront.files.gaps import Missing
+from lsqfront.files.tables import TableFormat, read_table
 from lsqfront.files.writing import write_table
 
 VALUES = [[1, -1.5], [2, 1250.25], [3, 0.125]]
 CLEAN = "t,flow rate\n1,-1.5\n2,1250.25\n3,0.125\n"
-
-
-@pytest.fixture
-def table(tmp_path):
-    def read(text, **form):
-        path = tmp_path / "table.csv"
-        path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_table(path, TableFormat(**form))
-
-    return read
+SPACED = "1 -1.5\n2 1250.25\n3 0.125\n"
 
 
 SAVED_AS = {
@@ -40,6 +35,21 @@ SAVED_AS = {
     "index column": ",t,flow rate\n0,1,-1.5\n1,2,1250.25\n2,3,0.125\n",
     "savetxt": "# t,flow rate\n1,-1.5\n# pump on\n2,1250.25\n3,0.125\n",
     "trailing separators": CLEAN.replace("\n", ",\n"),
+    "a lead-in": "Observations: 3\n\nData:  t  flow_rate\n\n 1 -1.5\n 2 1250.25\n 3 0.125\n",
+    "a lead-in in a comment": "# From the pump.\n# Columns: t, flow rate\n" + CLEAN[12:],
+    "names under prose": "# Log of the pump\n#\n#  t  flow_rate\n# ---\n" + SPACED,
+    "percent signs for comments": "% A log, 2024\n% t flow_rate\n" + SPACED + "% end\n",
+    "a long preamble": '# 1 2 3 is a remark, "unclosed\n' * 3000 + CLEAN,
+    "field formats": "# USGS\nt\tflow rate\n5s\t14n\n" + SPACED.replace(" ", "\t"),
+    "a rule": "t  flow_rate\n--- -------\n" + SPACED,
+    "markdown": "| t | flow rate |\n|---|:---:|\n| 1 | -1.5 |\n| 2 | 1250.25 |\n| 3 | 0.125 |\n",
+    "money": 't,flow rate\n1,($1.5)\n2,"$1,250.25"\n3,$ 0.125\n',
+    "euros": "t;flow rate\n1;-1,5 €\n2;1.250,25 €\n3;0,125 €\n",
+    "units": "t,flow rate\n1 s,-1.5 l/s\n2 s,1250.25 l/s\n3 s,0.125 l/s\n",
+    "Fortran": "t flow_rate\n1 -1.5D+00\n2 1.25025D+03\n3 1.25d-01\n",
+    "prose below spaces": "t flow_rate\n" + SPACED + "\nRevised 2024\nAsk the owner for more\n",
+    "a name like a compressed file": CLEAN.replace("t,", "x^2,t,").replace("\n", "\n0,")[:-2],
+    "old line ends": CLEAN.replace("\n", "\r"),
     "footnote": CLEAN + "\nSource: the pump's log,\n",
 }
 
@@ -54,6 +64,9 @@ def test_a_table_as_people_save_it(table, text):
     ("text", "warning"),
     [
         (CLEAN + "Total,1248.875\n", "Line 5 is a total"),
+        (CLEAN.replace("\n3", "\nSubtotal,9\n3"), "Line 4 is a total"),
+        (CLEAN + "Sum,9\nMean,3\n", "Line [56] is a total"),
+        ("#t flow_rate\n#s l/s\n" + SPACED, "1 to 2"),
         (CLEAN.replace("e\n", "e\ns,l/s\n"), "1 to 2"),
     ],
 )
@@ -82,7 +95,11 @@ def test_without_a_header_no_row_is_lost(table):
         ("t,y\n1,5\n2,#DIV/0!\n", "line 3, 'y': '#DIV/0!'"),
         ("day,y\n2024-01-01,oops\n2024-01-02,1\n", "line 2, 'y': 'oops'"),
         ("t,y\n1,5\nt,y\n2,6\n", "line 3, 'y': 'y'"),
-        ("t,y\n1,$5\n2,$6\n", r"line 2, 'y': '\$5'"),
+        ("t,y\n1,$5\n2,€6\n", "line 3, 'y': '€6'"),
+        ("t,y\n1,5 kg\n2,600 g\n", "line 2, 'y': '5 kg'"),
+        ("t,y\n1,5\n2,<0.1\n", "line 3, 'y': '<0.1'.*--missing"),
+        ("t,450,500\n1,2,3\n2,3,4\n", "--header-line 1"),
+        ("t y z\n1 2\n3 4 5\n6 7 8\n", "line 2 has 2 cells"),
         ("time step y\n1 2\n3 4\n", "no column 'y'"),
         ("y,y\n1,2\n", "names columns 1 and 2"),
         ("t,z\n1,2\n", "no column 'y'; it has 't', 'z'"),
@@ -115,25 +132,115 @@ def test_an_option_or_another_column_settles_the_doubt(table, text, form, expect
 
 
 @pytest.mark.parametrize(
-    "dates",
+    "text",
     [
-        ("2024-02-28", "2024-03-01"),
-        ("2024-02-28T01:00+01:00", "2024-03-01T00:00Z"),
-        ("28.02.2024", "01.03.2024"),
-        ("28/02/2024", "01/03/2024"),
-        ("2/28/2024", "3/1/2024"),
-        ("28 Feb 2024", "1 Mar 2024"),
+        "# Readings from a pump\n# Monthly mean\n" + SPACED,
+        "# Pump readings\n" + SPACED,
+        "# A log\n# Hilo Observatory\n#\n" + SPACED,
+        "# A log\n# see below\n" + SPACED,
+        "# t y\n# was the old layout\n" + SPACED,
+        "# Kept by the owner, who is away\n" + CLEAN[12:],
+        "# A log\n# Mauna Loa, Hawaii\n" + CLEAN[12:],
+        "# Source: the pump, 2024\n" + CLEAN[12:],
     ],
 )
-def test_dates_become_days(table, dates):
-    found = table("day,y\n{},1\n{},2\n".format(*dates))
-    assert found.times(found.column("day")).tolist() == [0, 2]
+def test_prose_names_no_columns(table, text):
+    found = table(text)
+    assert [column.name for column in found.columns] == ["column 1", "column 2"]
+    assert found.matrix(found.columns).tolist() == VALUES
 
 
-def test_dates_that_read_both_ways_are_refused(table):
-    found = table("day,y\n01/02/2024,1\n01/03/2024,2\n")
-    with pytest.raises(ProblemError, match="day or the month first"):
-        found.times(found.column("day"))
+@pytest.mark.parametrize("header", ["country,2019,2020", ",0,1"])
+def test_years_and_a_frame_s_own_numbers_are_names(table, header):
+    found = table(f"{header}\nChad,1.5,2\nPeru,3,4\n")
+    assert found.numbers(found.column(header.split(",")[1])).tolist() == [1.5, 3]
+
+
+@pytest.mark.parametrize("mark", [".", "..", "-", "—", "***", "?", ":", "ND", "MM", "n.a.", "\\N"])
+@pytest.mark.parametrize("row", [0, 1, 2])
+def test_usual_marks_are_gaps(table, mark, row):
+    cells = [mark if k == row else k for k in range(3)]
+    found = table("day,y\n2024-01-01,{}\n2024-01-02,{}\n2024-01-03,{}\n".format(*cells))
+    expected = [np.nan if k == row else k for k in range(3)]
+    np.testing.assert_array_equal(found.numbers(found.column("y"), gaps=True), expected)
+
+
+def series(values):
+    return "t,y\n" + "".join(f"{t},{y}\n" for t, y in enumerate(values))
+
+
+@pytest.mark.parametrize(
+    "code", ["-999.99", "-9999", "-99", "-99.9", "9999", "999.0", "-32768", "1e30", "9.96921E+36"]
+)
+def test_a_usual_code_far_from_the_rest_must_be_named(table, code):
+    text = series([370, 372, code, *range(376, 390, 2)])
+    with pytest.raises(ProblemError, match=r"line 4, 'y'.*--missing \S+ if.*--missing none"):
+        (found := table(text)).numbers(found.column("y"), gaps=True)
+    for mark, value in [(code, np.nan), (f"Y={code}", np.nan), ("none", float(code))]:
+        found = table(text, missing=Missing((mark,)))
+        np.testing.assert_equal(found.numbers(found.column("y"), gaps=True)[2], value)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[1, 10, 99], range(0, 1000, 111), [-999, -700, 0, 900], [1, 1e4, 1e8]],
+)
+def test_nines_among_their_like_are_readings(table, values):
+    found = table(series(values))
+    assert found.numbers(found.column("y")).tolist() == list(values)
+
+
+def test_marks_may_be_words_and_belong_to_one_column(table):
+    found = table(series([1, "Ice", 0]), missing=Missing(("Ice", "y=0")))
+    expected = [[0, 1], [1, np.nan], [2, np.nan]]
+    np.testing.assert_array_equal(found.matrix(found.columns, gaps=True), expected)
+
+
+def test_percentages_are_hundredths(table):
+    with pytest.warns(UserWarning, match="hundredths"):
+        assert (found := table(series(["7%", "12.5%"]))).matrix(found.columns)[1, 1] == 0.125
+
+
+@pytest.mark.parametrize("stored", ["<v/>", "<v>0</v>"])
+def test_a_formula_that_was_never_computed_is_refused(tmp_path, stored):
+    with pytest.raises(ProblemError, match="cell C2 holds a formula"):
+        read_table(workbook_with_formulas(tmp_path, lambda x: stored))
+
+
+def test_computed_formulas_are_read(tmp_path):
+    found = read_table(workbook_with_formulas(tmp_path, lambda x: f"<v>{x * x}</v>"))
+    assert found.numbers(found.column("square")).tolist() == [4, 9, 16]
+
+
+def workbook_with_formulas(folder, stored):
+    book = openpyxl.Workbook()
+    for row in [["y", "x", "square"], *([1, x, f"=B{x}^2"] for x in (2, 3, 4))]:
+        book.active.append(row)
+    book.save(folder / "draft.xlsx")
+    with ZipFile(folder / "draft.xlsx") as draft, ZipFile(folder / "book.xlsx", "w") as final:
+        for name in draft.namelist():
+            pattern, text = r"(B(\d)\^2</f>)<v ?/?>(</v>)?", draft.read(name).decode()
+            final.writestr(name, re.sub(pattern, lambda f: f[1] + stored(int(f[2])), text))
+    return folder / "book.xlsx"
+
+
+def test_parquet_keeps_its_types(tmp_path):
+    days = [datetime(2024, 1, day, tzinfo=UTC) for day in (1, 2, 4)]
+    columns = {"day": days, "y": [0.1 + 0.2, None, 1e-300], "on": [True, False, True]}
+    others = {"note": ["a", None, "b"], "list": [[1], [], []], "__index_level_0__": [0, 1, 5]}
+    pl.DataFrame(columns | others).write_parquet(tmp_path / "table.parquet")
+    found = read_table(tmp_path / "table.parquet")
+    expected = [[0.1 + 0.2, 1], [np.nan, 0], [1e-300, 1]]
+    np.testing.assert_array_equal(found.matrix(found.numeric_columns(), gaps=True), expected)
+    assert found.axis(found.column("day")).values.tolist() == [0, 1, 3]
+
+
+@pytest.mark.parametrize("folder", ["nist_linear", "nist_nonlinear"])
+def test_nist_s_files_are_read_under_their_long_preambles(data, folder):
+    for path in (data / folder).glob("*.dat"):
+        found = read_table(path)
+        assert found.columns[0].name == "y", path
+        np.testing.assert_array_equal(found.matrix(found.columns), np.loadtxt(path, skiprows=60))
 
 
 def test_a_workbook_needs_its_sheet_named_only_if_several_hold_numbers(tmp_path):

@@ -15,7 +15,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.files.gaps import Missing
-from lsqfront.files.rows import TableFormat
+from lsqfront.files.tables import TableFormat
 from lsqfront.output import require_writable
 from lsqfront.requests import MAX_POINTS
 from lsqfront.rules import GCV, Auto, Budget, Discrepancy, Knee, Rule
@@ -167,6 +167,11 @@ table_options = bundle(
             help="Tables: the line that names the columns; 0 for none.",
         ),
         click.option("--encoding", default="utf-8-sig", help="Tables: if it is not UTF-8."),
+        click.option(
+            "--date-format",
+            metavar="FORMAT",
+            help="Tables: such as %d/%m/%Y, or none where digits are not dates.",
+        ),
         missing_option,
     ],
 )

@@ -13,7 +13,7 @@ from lsqfront.cli.arguments import PICTURES, Input, Output, table_options
 from lsqfront.cli.job import Job
 from lsqfront.cli.job_options import job_options
 from lsqfront.files import tables
-from lsqfront.files.rows import TableFormat
+from lsqfront.files.tables import TableFormat
 from lsqfront.files.writing import TABLE_SUFFIXES, write_table
 
 

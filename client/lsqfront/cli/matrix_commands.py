@@ -14,7 +14,7 @@ from lsqfront.cli.job import Job, Outcome
 from lsqfront.cli.job_options import job_options
 from lsqfront.cli.sources import Reader, Source, SourceType, vector
 from lsqfront.files import matrices
-from lsqfront.files.rows import TableFormat
+from lsqfront.files.tables import TableFormat
 
 SOURCE = SourceType()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -14,15 +15,15 @@ from lsqfront.cli import pictures
 from lsqfront.cli.arguments import PICTURES, Input, Output, table_options
 from lsqfront.cli.job import Job
 from lsqfront.cli.job_options import job_options
-from lsqfront.files import dates, tables
-from lsqfront.files.rows import TableFormat
+from lsqfront.files import tables
+from lsqfront.files.tables import Axis, Column, Table, TableFormat
 from lsqfront.files.writing import TABLE_SUFFIXES, write_table
 
 
 @click.command()
 @click.argument("source", metavar="TABLE", type=Input())
 @click.option("--column", metavar="COLUMN", help="The series, by name or position.")
-@click.option("--time", metavar="COLUMN", help="Times or dates, if unevenly spaced.")
+@click.option("--time", metavar="COLUMN", help="Positions, times or dates; A,B joins two columns.")
 @click.option("--sample-weights", metavar="COLUMN", help="The weight of each sample.")
 @click.option("--order", default=2, show_default=True, help="The order of the differences.")
 @click.option("-o", "--output", type=Output(*TABLE_SUFFIXES), help="Write the smoothed series.")
@@ -49,48 +50,55 @@ def smooth(
       lsqfront smooth gdp.csv --column gdp --weight 1600 -o trend.csv
     """
     table = tables.read_table(source, form)
-    clock = table.column(time) if time else None
+    parts = table.picked(time) if time else []
+    clock = parts[0].joined(parts[1:]) if parts else None
     trust = table.column(sample_weights) if sample_weights else None
-    candidates = [table.column(column)] if column else table.numeric_columns([clock, trust])
-    if len(candidates) != 1:
-        table.refuse(f"pick the series with --column; it has {tables.listed(table.columns)}.")
-    (series,) = candidates
+    series = table.column(column) if column else _only_series(table, [*parts, trust])
     samples = table.numbers(series, gaps=True)
-    times = table.times(clock) if clock else None
-    problem = lf.models.smooth(samples, order, table.numbers(trust) if trust else None, times)
-    across, label = _axis(table, clock, times) if plot or job.report else (None, "")
-    axes = {"positions": across, "labels": (label, series.name)}
+    axis = table.axis(clock) if clock else None
+    weights = table.numbers(trust) if trust else None
+    # In order of time, so that reports and saved fronts run along the axis.
+    rows = np.argsort(axis.values, kind="stable") if axis else np.arange(len(samples))
+    problem = lf.models.smooth(
+        samples[rows],
+        order,
+        None if weights is None else weights[rows],
+        axis.values[rows] if axis else None,
+    )
+    across, label = _drawn_axis(table, clock, axis) if plot or job.report else (rows, "")
+    axes = {"positions": across[rows], "labels": (label, series.name)}
     outcome = job.run(problem, "smooth", lf.Auto(), axes=axes)
-    smoothed = np.asarray(outcome.answer().x)
+    smoothed = np.empty(len(rows))
+    smoothed[rows] = outcome.answer().x
     if output:
-        labels = [c for c in table.columns if c is clock or not c.is_numeric]
-        write_table(
-            output,
-            [*(label.name for label in labels), series.name, "smoothed"],
-            [*(table.numbers(c) if c.is_numeric else c.cells for c in labels), samples, smoothed],
-        )
-    if plot and across is not None:
+        labels = [c for c in table.columns if c in parts or not c.is_numeric or table.is_dated(c)]
+        labels = [label for label in labels if label is not series]
+        kept = (axis.values if axis and not axis.unit and c is clock else c.cells for c in labels)
+        names = [*(label.name for label in labels), series.name, "smoothed"]
+        write_table(output, names, [*kept, samples, smoothed])
+    if plot:
         pictures.draw_fit(plot, across, samples, smoothed, label, series.name)
-    details = {"rows": len(samples), "gaps": int(np.isnan(samples).sum())}
+    details: dict[str, Any] = {"rows": len(samples), "gaps": int(np.isnan(samples).sum())}
+    details |= {"time_step": axis.unit} if axis and axis.unit else {}
     job.finish(outcome, details if output else details | {"x": smoothed})
 
 
-def _axis(
-    table: tables.Table, clock: tables.Column | None, times: Array | None
-) -> tuple[Array, str]:
+def _only_series(table: Table, besides: list[Column | None]) -> Column:
+    candidates = table.numeric_columns(besides)
+    if len(candidates) > 1:
+        candidates = [column for column in candidates if not table.is_dated(column)]
+    if len(candidates) != 1:
+        table.refuse(f"pick the series with --column; it has {tables.listed(table.columns)}.")
+    return candidates[0]
+
+
+def _drawn_axis(table: Table, clock: Column | None, axis: Axis | None) -> tuple[Array, str]:
     """What to draw the samples against: the --time, else a column of dates, else the row."""
-    if clock is not None and times is not None:
-        return times if clock.is_numeric else _dates(clock, times), clock.name
-    for column in table.columns:
+    if clock and axis:
+        return axis.values if axis.moments is None else axis.moments, clock.name
+    for column in filter(table.is_dated, table.columns):
         with suppress(lf.ProblemError):
-            if not column.is_numeric and (np.diff(days := table.times(column)) > 0).all():
-                return _dates(column, days), column.name
+            dated = table.axis(column)
+            if dated.moments is not None and abs(np.sign(np.diff(dated.values)).mean()) == 1:
+                return dated.moments, column.name
     return np.arange(1, len(table.lines) + 1), "row"
-
-
-def _dates(column: tables.Column, days: Array) -> Array:
-    """The moments in a column that was read as these days since its first row."""
-    head = column.cells[: tables.SAMPLE_ROWS]
-    fitting = (s for s in dates.STYLES if np.array_equal(dates.days(head, s), days[: len(head)]))
-    first = dates.moment(head[0], next(fitting))
-    return np.asarray(first + np.rint(days * 86_400e6).astype("m8[us]"))

@@ -16,7 +16,7 @@ from lsqfront.cli.arguments import Input
 from lsqfront.errors import ProblemError
 from lsqfront.files import archives, matrices
 from lsqfront.files.reading import reading
-from lsqfront.files.rows import TableFormat
+from lsqfront.files.tables import TableFormat
 
 
 @dataclass(frozen=True)

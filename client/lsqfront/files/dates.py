@@ -1,77 +1,169 @@
-"""A column's text as dates and times, read alike by every pandas from 2.2."""
+"""A column of dates or times, as moments and as positions along an axis."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from itertools import compress
+import warnings
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
+import polars as pl
 
 from lsqfront.arrays import Array
-from lsqfront.files.cells import tidy
 
-_DAYS = ("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y")
-STYLES = (
-    "ISO8601",
-    "%Y-%m-%d %H:%M:%S,%f",
-    "%Y-%m-%d_%H:%M:%S",
-    "%G-W%V-%u",
-    *(day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")),
+_COMPACT = r"^(1[89]|20)\d\d(0\d|1[0-2])(\d\d)?$|^(19|20)\d{6}[T _]?(\d\d){1,3}Z?$"
+"""From 202301 to 20230130T120000."""
+LIKE_NUMBERS = rf"{_COMPACT}|\pL{{3}}"
+"""Dates that might pass for numbers, or for amounts as "2023 DEC" does."""
+_REWRITES = (
+    (r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+", ""),
+    (r"(\d)(st|nd|rd|th)\b", "$1"),
+    (r"(?i)(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*", " $1 "),
+    (r"^(?i:Q(\d)|(\d)Q)\W*(\d{4})$", "$3 Q$1$2"),
+    *((rf"^(\d{{4}})\W*[Qq]{quarter + 1}$", f"$1 {3 * quarter + 1}") for quarter in range(4)),
+    (r"^(\d{4})(?:\W*M)?(\d\d)(\d\d)?$", "$1 $2 $3"),
+    (r"^(\d{4})-?(W\d\d)$", "$1 $2 1"),
+    (r"^(\d\d?\.\d\d?\.\d+)$", "$1 dotted"),
+    (r"\W+", " "),
+    (r"^ | $", ""),
+    (r"^(\d{4}) (\d\d?|\pL+)$|^(\d\d?|\pL+) (\d{4})$", "$1$4 $2$3 1"),
+    (r"^(\pL+ \d\d)$", "1 $1"),
 )
-_YEAR = re.compile(r"^-\d{4}|\d{4}")
-_OFFSET = re.compile(r"[T ].*[+-]")
-CYCLE_YEARS, CYCLE_SECONDS = 400, 146_097 * 86_400
-"""After which the calendar repeats, with its weekdays."""
+"""They leave a day's fields with spaces between, so that a few formats cover many spellings."""
+_DAYS = {
+    r"^\d{4} \w+ \d+$": ("%Y %m %d", "%Y %b %d", "%G W%V %u"),
+    r"^\d{4} \d{3}$": ("%Y %j",),
+    r"^\w+ \w+ \d{4}\b": ("%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%d %m %Y dotted"),
+    r"^\w+ \w+ \d\d\b": ("%d %m %y", "%m %d %y", "%d %b %y", "%b %d %y", "%d %m %y dotted"),
+    r"^\d\d \d\d \d\d$": ("%y %m %d",),
+}
+_CLOCKS = [
+    f"%Y-%m-%d {clock}{zone}"
+    for clock in ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p")
+    for zone in ("", "%#z", " UTC", " GMT")
+]
+_UNITS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60}
+_DAY = np.timedelta64(1, "D")
 
 
-def days(texts: Sequence[str], style: str) -> Array:
-    """Days since the first of some dates or times, with NaN where one is not in this style.
-
-    A time that names no offset is taken as UTC.
-    """
-    times = _times(texts, style)
-    seconds, nanoseconds = (times - times[0]).T
-    return np.asarray((seconds * 1e9 + nanoseconds) / 86_400e9)
+@dataclass
+class UnreadableError(Exception):
+    row: int
+    reason: str
+    is_ambiguous: bool = False
 
 
-def moment(text: str, style: str) -> np.datetime64:
-    seconds, nanoseconds = map(int, _times([text], style)[0])
-    return np.datetime64(seconds * 10**6 + nanoseconds // 1000, "us")
+def moments(texts: pl.Series, date_format: str | None = None) -> Array:
+    """Each text's instant. A time that names no offset is taken as UTC."""
+    if date_format:
+        return _settled([_parsed(texts, date_format).to_numpy()], f"is not like {date_format}.")
+    if re.search(_COMPACT, texts[0]):
+        texts = texts.str.replace(r"^(\d{8})[T _]?(\d\d)(\d\d)?(\d\d)?", "$1 $2:$3:$4")
+        texts = texts.str.replace("::$", ":00").str.replace(":(Z?)$", "$1")
+    clocks = texts.str.extract(r"\d\d?:\d\d(?:\D.*)?$", 0).fill_null("")
+    days = texts.str.strip_suffix(clocks).str.strip_chars_end("T_, ")
+    times = _since_midnight(clocks)
+    if (days == "").all():
+        readings = [np.datetime64(0, "D") + _past_midnight(times)]
+    else:
+        readings = [reading + times for reading in _days(days)]
+    return _settled(readings, "is not a date like 2024-01-31. Give a --date-format, or none.")
 
 
-def _times(texts: Sequence[str], style: str) -> Array:
-    """A row for each: the whole seconds since 1970, and the nanoseconds beyond them."""
-    # pandas would read these two words as the present.
-    tidied = ["" if text in ("now", "today") else text for text in map(tidy, texts)]
-    times = _parsed(tidied, style)
-    # pandas 2 knows only the years 1677 to 2262, so others are moved there by whole cycles.
-    if unread := np.flatnonzero(np.isnan(times[:, 0])).tolist():
-        moved, cycles = zip(*(_in_known_years(tidied[row]) for row in unread), strict=True)
-        times[unread] = _parsed(moved, style) + np.outer(cycles, [CYCLE_SECONDS, 0])
-    return times
+def in_steps(instants: Array) -> tuple[Array, str]:
+    """The positions from the earliest, counted in the typical step, and that step's name."""
+    distinct = np.unique(instants)
+    months = distinct.astype("M8[M]")
+    day = distinct.astype("M8[D]")
+    is_monthly = (
+        np.ptp(day - months) <= _DAY or (day + _DAY == months + np.timedelta64(1, "M")).all()
+    )
+    if len(distinct) < 2:
+        return np.zeros(len(instants)), "day"
+    if is_monthly and np.diff(months).all():
+        instants, distinct = instants.astype("M8[M]"), months
+    step = np.sort(np.diff(distinct))[len(distinct) // 2 - 1]
+    if distinct is months:
+        size, units = int(step.astype(int)), {"year": 12, "quarter": 3, "month": 1}
+    else:
+        size, units = step / np.timedelta64(1, "s"), _UNITS
+    name, length = next((unit for unit in units.items() if size % unit[1] == 0), ("second", 1))
+    return (instants - distinct[0]) / step, name if size == length else f"{size / length:g} {name}s"
 
 
-def _in_known_years(text: str) -> tuple[str, int]:
-    if (year := _YEAR.search(text)) is None:
-        return text, 0
-    cycles, rest = divmod(int(year[0]) - 1800, CYCLE_YEARS)
-    return text.replace(year[0], str(1800 + rest), 1), cycles
+def _parsed(texts: pl.Series, style: str, unit: Literal["us", "ns"] = "us") -> pl.Series:
+    return texts.str.to_datetime(style, time_unit=unit, time_zone="UTC", strict=False)
 
 
-def _parsed(texts: Sequence[str], style: str) -> Array:
-    import pandas
+def _days(texts: pl.Series) -> list[Array]:
+    """A reading for each format of the right shape."""
+    distinct = texts.unique(maintain_order=True)
+    rows = texts.cast(pl.Enum(distinct)).to_physical().to_numpy()
+    if distinct.str.contains(r"^\d{4}-\d\d-\d\d$").all():
+        return [_parsed(distinct, "%Y-%m-%d").to_numpy()[rows]]
+    for pattern, replacement in _REWRITES:
+        distinct = distinct.str.replace_all(pattern, replacement)
+    readings = []
+    for shape, styles in _DAYS.items():
+        shaped = pl.select(pl.when(distinct.str.contains(shape)).then(distinct)).to_series()
+        for style in styles if shaped[0] else ():
+            days = _parsed(shaped, style)
+            readings.append((_with_century(days) if "%y" in style else days).to_numpy()[rows])
+    return readings or [np.full(len(rows), np.datetime64("NaT", "us"))]
 
-    times = np.full((len(texts), 2), np.nan)
-    # pandas 2 would carry one time's offset over to the next that has none.
-    has_offset = np.fromiter(map(bool, map(_OFFSET.search, texts)), bool, len(texts))
-    for rows in filter(np.any, (has_offset, ~has_offset)):
-        some = list(compress(texts, rows.tolist()))
-        found = pandas.to_datetime(some, format=style, utc=True, errors="coerce")
-        if "%G" in style:  # pandas 2 would accept a 53rd week in a year that has none.
-            found = found.where(found.strftime("%G") == [text[:4] for text in some])
-        per_second = np.timedelta64(1, "s") // np.timedelta64(1, found.unit)
-        seconds, ticks = np.divmod(found.asi8, per_second)
-        both = np.column_stack([seconds, ticks * (10**9 // per_second)])
-        times[rows] = np.where(found.isna()[:, None], np.nan, both)
-    return times
+
+def _with_century(days: pl.Series) -> pl.Series:
+    """Two-digit years run on across a century, in order or within 50 years, to before 2050."""
+    given = days.dt.year().to_numpy()
+    if days.has_nulls():
+        return days
+    years = np.unwrap(given, period=100)
+    if not _is_ordered(years):
+        years = np.unwrap(np.column_stack([np.full_like(given, given[0]), given]), period=100)[:, 1]
+        if np.ptp(years) >= 50:
+            raise UnreadableError(0, "leaves the century in doubt. Write the years in full.", True)
+    years -= (years.max() - 1950) // 100 * 100
+    return days.dt.offset_by(pl.Series(years - given).cast(pl.Int32).cast(pl.String) + "y")
+
+
+def _since_midnight(clocks: pl.Series) -> Array:
+    distinct = clocks.unique()
+    texts = "1970-01-01 " + distinct.replace("", "0:00").str.replace(",", ".")
+    unit: Literal["us", "ns"] = "ns" if texts.str.contains(r"\.\d{6}\d*[1-9]").any() else "us"
+    found = _parsed(texts, _CLOCKS[0], unit)
+    for style in _CLOCKS[1:]:
+        found = found.fill_null(_parsed(texts, style, unit)) if found.has_nulls() else found
+    rows = clocks.cast(pl.Enum(distinct)).to_physical().to_numpy()
+    return np.asarray(found.to_numpy() - np.datetime64(0, "D"))[rows]
+
+
+def _past_midnight(times: Array) -> Array:
+    """Times of day with no date, which start a new day wherever they fall by over half of one."""
+    falls = np.concatenate([[0], np.diff(times) < np.timedelta64(-12, "h")])
+    running = times + falls.cumsum() * _DAY
+    if not (falls.any() and _is_ordered(running)):
+        return times
+    warnings.warn("The times pass midnight, and are read as running on.", stacklevel=1)
+    return np.asarray(running)
+
+
+def _settled(readings: list[Array], reason: str) -> Array:
+    whole = [reading for reading in readings if not np.isnat(reading).any()]
+    if not whole:
+        raise UnreadableError(max(int(np.isnat(each).argmax()) for each in readings), reason)
+    # Beyond a year of months, only the true reading is in order and evenly spaced.
+    for test in (_is_ordered, _is_even) if len(whole) > 1 and len(whole[0]) > 12 else ():
+        whole = list(filter(test, whole)) or whole
+    if any((reading != whole[0]).any() for reading in whole):
+        doubt = "may have the day or the month first. Give a --date-format, such as %d/%m/%Y."
+        raise UnreadableError(0, doubt, True)
+    return whole[0]
+
+
+def _is_ordered(values: Array) -> bool:
+    return bool((values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all())
+
+
+def _is_even(instants: Array) -> bool:
+    return bool((np.diff(np.unique(in_steps(instants)[0])) == 1).all())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,12 +12,25 @@ import numpy as np
 
 from lsqfront.arrays import Array
 
-# Runs of nines and their kin, the lowest 16- and 32-bit integers, well logs' null, and the huge
-# fill values of netCDF, GDAL, Surfer and Fortran programs. Matched at seven digits.
-_USUAL_CODE = re.compile(
-    r"-?(9\.?9[9.]*|(777+|888+)|1e\+(0[7-9]|1[05]|20|3[0-8]))|-9|-999\.25|-3276[78]|-2\.147484e\+09"
-    r"|-?(9\.96921e\+36|3\.40282\d?e\+38|1\.70141\d?e\+38|1\.797693e\+308)"
+_USUAL_CODE = re.compile(r"-9\.?9[9.]*|99[9.]*|9\.99+|-?(7777+|8888+)|-(777|888|999\.25|3276[78])")
+"""Runs of nines and their kin, well logs' null, and the lowest 16-bit integers."""
+_FILL_VALUES = (
+    2**31,
+    1e20,
+    1e30,
+    1e32,
+    1e33,
+    1e34,
+    1e35,
+    1e36,
+    1e37,
+    1e38,
+    9.96921e36,
+    1.70141e38,
+    3.40282e38,
+    1.79769e308,
 )
+"""Of either sign, as Fortran programs, netCDF, Surfer and GDAL write them."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +60,15 @@ class Missing:
         if low is None or high is None:
             return None
         first, last = float(distinct[0]), float(distinct[-1])
-        # Real readings do reach 99 or -9, so a short code must lie further out.
-        if first < 0 and low - first > (high - low) * (2 if first > -10 else 0.5 if low < 0 else 0):
-            return first
-        return last if last - high > (high - low) * (2 if last < 100 else 1) else None
+        spread = high - low
+        # Among values that are never negative, a negative code stands out however near it is.
+        for code, beyond in ((first, low - first), (last, last - high)):
+            # Readings do reach 99 or -9.9, so a short code needs more values and more distance.
+            if abs(code) < 99.5 and (values.size < 8 or (code != -99 and beyond <= 2 * spread)):
+                continue
+            if beyond > 0 and (beyond > spread / 2 or code < 0 <= low):
+                return code
+        return None
 
 
 def advice(code: float) -> str:
@@ -61,4 +80,6 @@ def advice(code: float) -> str:
 
 
 def _is_usual(value: float) -> bool:
-    return bool(_USUAL_CODE.fullmatch(f"{value:.7g}"))
+    digits = f"{value:.7g}" if abs(value) < 1e7 else f"{value:.12g}"
+    is_fill = any(math.isclose(abs(float(value)), fill, rel_tol=1e-5) for fill in _FILL_VALUES)
+    return is_fill or bool(_USUAL_CODE.fullmatch(digits))

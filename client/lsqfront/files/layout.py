@@ -1,181 +1,159 @@
 """Finds the header and the data among a file's titles, notes, blank rows and totals."""
 
-from __future__ import annotations
-
 import re
 import warnings
-from collections import Counter
-from collections.abc import Sequence
-from itertools import accumulate
+from itertools import groupby, takewhile
+
+import polars as pl
 
 from lsqfront.errors import ProblemError
 from lsqfront.files.cells import is_gap, is_label, is_number
-from lsqfront.files.rows import SAMPLE_ROWS, Row
+from lsqfront.files.rows import SPACES, Lines, Row, sample
 
-SAMPLE_CELLS, FEWEST_SAMPLE_ROWS = 10_000, 20
-"""A wide table is judged from fewer rows."""
-
-_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.IGNORECASE)
-_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
-
-
-def header_and_data(rows: list[Row], header_line: int | None) -> tuple[list[Row], list[Row]]:
-    """The rows that may name the columns (such as names, then units), and the rows of data."""
-    if header_line is not None:
-        header = [row for row in rows if row.line == header_line]
-        body = [row for row in rows if row.line > header_line]
-    else:
-        header, body = _divide(rows)
-    body = _without_footer([row for row in body if not _is_comment(row)])
-    data = [row for row in body if not _is_blank(row)]
-    if not data:
-        raise ProblemError("it holds no rows of numbers.")
-    if all(len(row.cells) == 1 for row in data):
-        return header, _single_column(body, bool(header))
-    if header:
-        require_names_for_all(header, data)
-    return header, data
+_TOTAL = r"(?i)(grand |sub-?)?(totals?|sum|mean|average):?"
+_RULE = r"\s*([-=_:+ ]{3,}|\d+[sdn])?\s*"  # Or the field formats of an RDB file.
+_LEAD_IN = r"^\s*(#+|[%!]+(?= |$)|//)?\s*(?i:(data|columns?|fields|variables):)?\s*"
+_PROSE = r"\w(: |[.:!]$)|\b(the|by|from|is|are|was|this|see|with|for|and|of|to|on)\b"
+_USUAL_NAME = r"\b(\w{1,2}|(?i:year|month|day|date|time|value))\b|[\d_(\[]"
 
 
-def is_entry(row: Row) -> bool:
-    """Whether the row holds data or a total, so that no footer begins above it."""
-    return not (_is_blank(row) or _is_comment(row) or _is_title(row))
+class _Pattern:
+    """What a row of data looks like, going by the largest run of like rows."""
+
+    def __init__(self, rows: list[Row], is_spaced: bool) -> None:
+        runs = (list(run) for _, run in groupby(rows, lambda row: list(map(is_label, row.cells))))
+        columns = list(zip(*(row.cells for row in max(runs, key=_weight)), strict=True))
+        self.width, self.is_spaced = len(columns), is_spaced
+        self.numeric = [k for k, c in enumerate(columns) if any(map(is_number, c))]
+        self.wordless = [
+            k for k, c in enumerate(columns) if not is_label(c[0]) and not all(map(is_gap, c))
+        ]
+        if not self.numeric:
+            raise ProblemError("no column holds numbers. If one should, name the --separator.")
+
+    def kind(self, row: Row) -> str:
+        """D: data. L: data after a label. d, l: the same with gaps or spoilt cells. m: words
+        mixed with numbers. S: a total. H: names. T: other text. A dash: a rule. A space: blank.
+        """
+        cells, count = row.cells + [""] * self.width, len(row.cells)
+        if all(re.fullmatch(_RULE, cell) for cell in cells) and (self.width, row.raw) != (1, "---"):
+            return "-" if "".join(cells).strip() else " "
+        numbers = any(is_number(cells[k]) for k in self.numeric)
+        words = any(is_label(cells[k]) for k in self.wordless)
+        fits = count == self.width if self.is_spaced else count >= min(self.width, 2)
+        if numbers and any(re.fullmatch(_TOTAL, cell.strip()) for cell in cells[:2]):
+            return "S"
+        if _counts_up(row.cells):
+            return "H"
+        if not any(map(is_label, cells)) or (fits and not _leads_with_label(row)):
+            return "D" if fits and numbers and not words else "d"
+        if fits and (numbers or not words):
+            return "m" if words else "L" if numbers else "l"
+        named = [bool(cells[k].strip()) for k in self.wordless]
+        is_prose = not fits or (self.is_spaced and re.search(_PROSE, row.raw))
+        return "T" if is_prose or not (sum(named) > 1 or all(named[1:])) else "H"
+
+    def is_header(self, comment: Row, is_alone: bool) -> bool:
+        """Whether a comment names the columns, and is not prose with as many words or commas."""
+        text = comment.raw
+        if len(comment.cells) != self.width or self.kind(comment) != "H":
+            return False
+        if " " not in text or not re.fullmatch(r"[^\s,;|]+(,? [^\s,;|]+)+", text):
+            return True
+        is_likely = (is_alone and text != text.capitalize()) or re.search(_USUAL_NAME, text)
+        return bool(is_likely) and not re.search(_PROSE, text)
 
 
-def _divide(rows: list[Row]) -> tuple[list[Row], list[Row]]:
-    totals = accumulate(len(row.cells) for row in rows[:SAMPLE_ROWS])
-    sample = rows[: max(sum(total <= SAMPLE_CELLS for total in totals), FEWEST_SAMPLE_ROWS)]
-    numeric = _numeric_columns(sample)
-    if all(map(_is_blank, rows)):
+def header_and_data(lines: Lines, header_line: int | None) -> tuple[list[Row], pl.DataFrame]:
+    """The rows that name the columns (such as names, then units), and the rows of data."""
+    text, is_comment = pl.col("text"), _is_comment(lines)
+    is_blank = text.str.contains(rf"^[\s{pl.escape_regex(lines.joint)}]*$")
+    frame = lines.frame.filter(~is_comment)
+    rows = list(lines.rows(sample(frame)))
+    if not (filled := [row for row in rows if "".join(row.cells).strip()]):
         raise ProblemError("it is empty.")
-    if not numeric:
-        raise ProblemError(
-            "no column holds plain numbers. Keep units and symbols out of the cells, "
-            "or name the --separator."
-        )
-    start = next(i for i, row in enumerate(sample) if _holds_data(row, numeric))
-    # A block of settings such as "Rate, 100" holds numbers too, but a blank row ends it.
-    for i, row in enumerate(sample):
-        if _is_blank(row):
-            continue
-        if i > start and _is_blank(sample[i - 1]) and _names(row, numeric):
-            below = (j for j in range(i, len(sample)) if _holds_data(sample[j], numeric))
-            start = next(below, start)
-            break
-        if not _starts_with_label(row):
-            break
-    end = next((i + 1 for i in reversed(range(start)) if _has_label(rows[i], numeric)), 0)
-    first = end
-    while first and not _is_blank(rows[first - 1]):
-        first -= 1
-    header = [_uncommented(row) for row in rows[first:end] if _names(row, numeric)]
-    if not header and start and _is_title(rows[start - 1]) and _split_at_decimals(sample[start:]):
-        header = [rows[start - 1]]
+    pattern = _Pattern(filled, lines.separator == SPACES)
+    kinds = "".join(pattern.kind(_unmarked(row)) for row in rows)
+    if header_line is None:
+        # A block of settings such as "Rate, 100" may look like data, but a blank row ends it.
+        found = re.match(r"(?:[^DH]* (?=H.*[DL]))?.*?(?=([dlS] *|m)*[DL]|([dlm] *)+$)", kinds)
+        start = found.end() if found else 0
+        header = _header(rows[:start], kinds) or _commented(lines, rows[start].line, pattern)
+        if not header and kinds[:start].endswith("T") and _is_split(rows[start:]):
+            header = [rows[start - 1]]
+        if not header and kinds[start] == "m":
+            advice = f"If it names the columns, give --header-line {rows[start].line}."
+            raise ProblemError(f"line {rows[start].line} mixes words and numbers. {advice}")
+    else:
+        header = list(map(_unmarked, lines.rows(lines.frame[: min(header_line, 1)])))
+        start = int(rows[0].line == header_line)
+        start += kinds[start:].startswith("-")
     if len(header) > 1:
-        lines = f"{header[0].line} to {header[-1].line}"
-        warnings.warn(f"Lines {lines} are read as headings; see --header-line.", stacklevel=1)
-    # With no header, whatever precedes the first number is a title.
-    titles = (i + 1 for i in reversed(range(start)) if _is_title(rows[i]))
-    return header, rows[end if header else max(end, next(titles, 0)) :]
+        span = f"{header[0].line} to {header[-1].line}"
+        warnings.warn(f"Lines {span} are read as headings; see --header-line.", stacklevel=1)
+    last = map(pattern.kind, lines.rows(frame[start:].reverse()))
+    footer = "".join(takewhile(lambda kind: kind not in "DLd", last))[::-1]
+    end = len(frame) - len(footer.lstrip("lmH"))
+    is_total = text.str.contains(r"(?i)^(sub-?)?total\b") & (0 in pattern.wordless)
+    body = frame[start:end]
+    for row in lines.rows(pl.concat([body.filter(is_total), frame[end:]])):
+        if pattern.kind(row) == "S" or row.line <= body["line"][-1]:
+            warnings.warn(f"Line {row.line} is a total, and is left out.", stacklevel=1)
+    if pattern.width > 1:
+        return header, body.filter(~(is_blank | is_total))
+    for line in body.filter(pl.col("raw").str.strip_chars() == "")["line"]:
+        raise ProblemError(
+            f"line {line} is empty, which in a single column may be a missing value or "
+            "nothing. Write NaN there, or delete the line."
+        )
+    return header, body
 
 
-def _numeric_columns(sample: Sequence[Row]) -> list[int]:
-    """The columns in which most cells are numbers, counting from the first number down."""
-    votes: Counter[int] = Counter()
-    for row in sample:
-        for column, cell in enumerate([] if _is_comment(row) else row.cells):
-            if is_number(cell):
-                votes[column] += 1
-            elif column in votes and not is_gap(cell):
-                votes[column] -= 1
-    return sorted(column for column, count in votes.items() if count > 0)
+def _header(above: list[Row], kinds: str) -> list[Row]:
+    block = re.search(r"[^ ]*H[^ H]*[- ]*$", kinds[: len(above)])
+    return [_unmarked(above[i]) for i in range(*block.span()) if kinds[i] == "H"] if block else []
 
 
-def _split_at_decimals(data: Sequence[Row]) -> bool:
-    """Whether the rows may be one column with decimal commas, under a name that is no title."""
-    return all(re.fullmatch(r"(-?\d+(,\d+)?)?", ",".join(row.cells)) for row in data)
+def _commented(lines: Lines, before: int, pattern: _Pattern) -> list[Row]:
+    """The names, and perhaps units, in the last comments above the data."""
+    above = lines.frame.head(before).filter(_is_comment(lines), pl.col("line") < before)
+    rows = [row for row in map(_unmarked, lines.rows(above)) if pattern.kind(row) not in " -"]
+    return list(takewhile(lambda row: pattern.is_header(row, len(rows) == 1), rows[:-3:-1]))[::-1]
 
 
-def _picked(row: Row, columns: Sequence[int]) -> list[str]:
-    return [row.cells[column] if column < len(row.cells) else "" for column in columns]
+def _is_comment(lines: Lines) -> pl.Expr:
+    """Lines that start with #, or with a mark that opens the file. "#7" may be a row's label."""
+    joint, text = pl.escape_regex(lines.joint), pl.col("text")
+    marks = "|".join(["#", *re.findall(r"^(?:%|!|//)", "".join(lines.frame["raw"].head(3)))])
+    labelled = rf"^#([A-Z/0]+[!?]|N/A|[^\s#].*{joint}\s*[-+]?[\d.]+({joint}|$))"
+    return text.str.contains(rf"^\s*({marks})") & ~text.str.contains(labelled)
 
 
-def _holds_data(row: Row, numeric: Sequence[int]) -> bool:
-    return not _is_comment(row) and any(map(is_number, _picked(row, numeric)))
-
-
-def _has_label(row: Row, numeric: Sequence[int]) -> bool:
-    """Whether words stand where numbers belong, in a row that starts with no date or number."""
-    return any(map(is_label, _picked(row, numeric))) and _starts_with_label(row)
-
-
-def _starts_with_label(row: Row) -> bool:
-    return is_label(next(cell for cell in row.cells if cell.strip()))
-
-
-def _names(row: Row, numeric: Sequence[int]) -> bool:
-    """Whether the row can name the columns: it names two, or all but a leading index."""
-    cells = _picked(_uncommented(row), numeric)
-    named = [bool(cell.strip()) for cell in cells]
-    is_enough = sum(named) >= 2 or all(named[1:])
-    return is_enough and _has_label(row, numeric) and not any(map(is_number, cells))
-
-
-def _is_blank(row: Row) -> bool:
-    return not "".join(row.cells).strip()
-
-
-def _is_title(row: Row) -> bool:
-    filled = [cell for cell in row.cells if cell.strip()]
-    return len(filled) == 1 and is_label(filled[0])
-
-
-def _is_comment(row: Row) -> bool:
-    """A line that starts with #, unless the rest of it shows that "#7" is a row's label."""
-    if not row.cells or row.cells[0][:1] != "#" or not _COMMENT.match(row.cells[0]):
-        return False
-    return row.cells[0][1:2] in ("", " ", "#") or not any(map(is_number, row.cells[1:]))
-
-
-def _uncommented(row: Row) -> Row:
-    """A header as numpy.savetxt writes it, without its #."""
-    if not _is_comment(row):
-        return row
+def _unmarked(row: Row) -> Row:
+    """Without a comment's mark, or a lead-in such as "Data:"."""
     first, *rest = row.cells
-    first = first.lstrip("# ")
-    return Row(row.line, [first, *rest] if first else rest)
+    while rest and first and re.fullmatch(_LEAD_IN, first) and f"{first} " in row.raw:
+        first, *rest = rest
+    first, raw = (re.sub(_LEAD_IN, "", text) for text in (first, row.raw))
+    return Row(row.line, raw.rstrip(), [first, *rest])
 
 
-def _without_footer(body: list[Row]) -> list[Row]:
-    """Without a closing total, or notes that a blank row or their lone cell sets apart."""
-    end, is_wide = len(body), any(len(row.cells) > 1 for row in body)
-    for i in reversed(range(len(body))):
-        if _is_blank(body[i]) or (is_wide and len(body[i].cells) == 1 and _is_title(body[i])):
-            end = i
-        elif not _is_title(body[i]):
-            break
-    if end and any(_TOTAL.fullmatch(cell.strip()) for cell in body[end - 1].cells):
-        warnings.warn(f"Line {body[end - 1].line} is a total, and is left out.", stacklevel=1)
-        end -= 1
-    return body[:end]
+def _weight(run: list[Row]) -> int:
+    """Its count of numbers, and more without words, as settings and prose have numbers too."""
+    factor = 1 if _leads_with_label(run[0]) else 3 if any(map(is_label, run[0].cells)) else 20
+    return factor * sum(is_number(cell) for row in run for cell in row.cells)
 
 
-def _single_column(body: list[Row], has_header: bool) -> list[Row]:
-    first = 0 if has_header else next(i for i, row in enumerate(body) if not _is_blank(row))
-    for row in body[first:]:
-        if not row.cells:
-            raise ProblemError(
-                f"line {row.line} is empty, which in a single column may be a missing value or "
-                "nothing. Write NaN there, or delete the line."
-            )
-    return body[first:]
+def _leads_with_label(row: Row) -> bool:
+    return is_label(next(filter(str.strip, row.cells), ""))
 
 
-def require_names_for_all(header: Sequence[Row], data: Sequence[Row]) -> None:
-    width = max(len(row.cells) for row in header)
-    for row in data:
-        if len(row.cells) > width and "".join(row.cells[width:]).strip():
-            raise ProblemError(
-                f"line {row.line} has {len(row.cells)} cells but the header has {width}. "
-                "If a comma is part of a number, quote the number or name the --separator."
-            )
+def _counts_up(cells: list[str]) -> bool:
+    """Whether the names are years in a row, or pandas' 0, 1, 2 beside an index."""
+    start = re.match(r"(?:,(?=0,)|[^,\d]+,(?=(?:19|20)\d\d,))(\d+)", ",".join(cells))
+    return bool(start) and all(c == str(int(cells[1]) + k) for k, c in enumerate(cells[1:]))
+
+
+def _is_split(data: list[Row]) -> bool:
+    """Whether the rows may be one column with decimal commas, under a name that is no title."""
+    return all(re.fullmatch(r"(-?\d+(,\d+)?)?", row.raw) for row in data)

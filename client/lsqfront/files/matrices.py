@@ -11,7 +11,7 @@ from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.files import archives, harwell_boeing, matrix_market, tables
 from lsqfront.files.reading import reading, suffix
-from lsqfront.files.rows import TableFormat
+from lsqfront.files.tables import TableFormat
 from lsqfront.files.writing import TABLE_SUFFIXES, write_table
 from lsqfront.output import atomic_bytes
 

@@ -1,114 +1,162 @@
-"""Splits a delimited file or a workbook into rows of text."""
-
-from __future__ import annotations
+"""The lines of a delimited file or a worksheet, and their cells."""
 
 import csv
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import polars as pl
 
 from lsqfront.errors import ProblemError
 from lsqfront.files.cells import is_number
-from lsqfront.files.gaps import Missing
+from lsqfront.files.tables import TableFormat
 
-SAMPLE_ROWS = 200
-SAMPLE_CHARACTERS = 2000
-"""Of each line, for judging the separator."""
 SPACES = " "
-# A comma comes last because it may be the decimal mark.
-SEPARATORS = ("\t", ";", "|", ",")
-
-
-@dataclass(frozen=True)
-class TableFormat:
-    """What a file may leave open. None means that the file's own content must settle it."""
-
-    encoding: str = "utf-8-sig"
-    separator: str | None = None
-    decimal: str | None = None
-    header_line: int | None = None
-    """The line that names the columns, counted from 1; 0 if there is none."""
-    sheet: str | None = None
-    missing: Missing = field(default_factory=Missing)
+_SEPARATORS = "\t;|,"  # A comma comes last because it may be the decimal mark.
+_JOINT = "\x1f"  # For cells that may hold the file's own separator.
+_LIBRARY_CALC_ID = 124519  # In workbooks whose formulas are stored with no value, or with 0.
 
 
 class Row(NamedTuple):
     line: int
+    raw: str
     cells: list[str]
 
 
-def delimited_lines(path: Path, form: TableFormat) -> tuple[list[str], str]:
-    """The lines, and the separator between their cells."""
+class Lines(NamedTuple):
+    frame: pl.DataFrame
+    """Each row's `line` number, its `raw` text, and its `text` with `joint` between the cells."""
+    joint: str
+    separator: str | None = None
+
+    def rows(self, frame: pl.DataFrame) -> Iterator[Row]:
+        for line, raw, text in frame.iter_rows(buffer_size=20):
+            yield Row(line, raw, text.split(self.joint))
+
+    def cells(self, data: pl.DataFrame, header: Sequence[Row]) -> pl.DataFrame:
+        """The cells of rows that fit the header or, where there is none, each other."""
+        # Nothing else would show which of a short row's cells is the missing one.
+        is_strict = self.separator == SPACES or not header
+        width = max(len(row.cells) for row in header or self.rows(sample(data)))
+        cells = data.select(pl.col("text").str.splitn(self.joint, width + 1)).unnest("text")
+        is_odd = cells[:, -1].str.strip_chars(f" \t{self.joint}").fill_null("") != ""
+        if is_strict:
+            has_last = bool((cells[:, width - 1] != "").any())
+            is_odd |= cells[:, max(width - 2 + has_last, 0)].is_null()
+        for row in self.rows(data.filter(is_odd)):
+            hint = " If a comma is part of a number, quote the number or name the --separator."
+            raise ProblemError(
+                f"line {row.line} has {len(row.cells)} cells but "
+                f"{'the header has' if header else 'others have'} {width}."
+                + hint
+                * (self.separator == ",")
+            )
+        return cells[:, :width]
+
+
+def sample(frame: pl.DataFrame) -> pl.DataFrame:
+    """The rows that the layout is judged from: as many as hold any usual preamble."""
+    lengths = frame["raw"].head(1000).str.len_bytes().to_numpy()
+    return frame.head(max(int((lengths.cumsum() < 20_000).sum()), 5))
+
+
+def text_lines(path: Path, form: TableFormat) -> Lines:
     try:
-        with path.open(encoding=form.encoding) as file:
-            lines = file.readlines()
+        text = path.read_text(encoding=form.encoding)
     except UnicodeError:
         raise ProblemError(
-            "the text is not in the expected encoding. Save it as UTF-8, or name its encoding, "
-            "such as --encoding cp1252 or --encoding utf-16."
+            "the text is not in the expected encoding. Save it as UTF-8 or .xlsx, or name its "
+            "encoding, such as --encoding cp1252 or --encoding utf-16."
         ) from None
-    declared = re.fullmatch(r"sep=(.)\n", lines[0]) if lines else None
-    if declared:
-        lines[0] = "\n"
-    first = form.header_line or 0
-    starts = (line[:SAMPLE_CHARACTERS] for line in lines[first : first + SAMPLE_ROWS])
-    sample = list(filter(str.strip, starts))
-    return lines, form.separator or (declared[1] if declared else _separator(sample))
+    declared = re.match(r"sep=(.)\n", text)
+    frame = _numbered(pl.Series([text]).str.split("\n").explode(), form)
+    frame = frame.filter(pl.col("line") > 1) if declared else frame
+    separator = form.separator or (declared[1] if declared else _separator(frame))
+    cells = pl.col("text")
+    if separator == SPACES:
+        frame = frame.with_columns(cells.str.strip_chars().str.replace_all(r"\s{2,}|\t", " "))
+    if '"' not in text:
+        return Lines(frame, separator, separator)
+    # A comment's quotation marks need not pair up.
+    unmarked = pl.when(cells.str.starts_with("# ")).then(cells.str.replace_all('"', ""))
+    frame = frame.with_columns(unmarked.otherwise(cells))
+    end = max(frame["text"].str.contains('"').arg_true().tail(1), default=0) + 1
+    plain = frame[end:].with_columns(cells.str.replace_all(separator, _JOINT, literal=True))
+    return Lines(pl.concat([_unquoted(frame[:end], separator), plain]), _JOINT, separator)
 
 
-def sheet_rows(path: Path, form: TableFormat) -> list[Row]:
-    """The rows of the named sheet, or of the only sheet that holds numbers."""
+def sheet_lines(path: Path, form: TableFormat) -> Lines:
+    """The named sheet, or the only one that holds numbers."""
     import openpyxl
 
     book = openpyxl.load_workbook(path, data_only=True)
     sheets = {
-        sheet.title: [
-            Row(line, ["" if value is None else str(value) for value in values])
-            for line, values in enumerate(sheet.iter_rows(values_only=True), start=1)
-        ]
+        sheet: [["" if value is None else str(value) for value in row] for row in sheet.values]
         for sheet in book.worksheets
         if form.sheet is None or sheet.title.casefold() == form.sheet.casefold()
     }
-    filled = [rows for rows in sheets.values() if _count_numbers(rows[:SAMPLE_ROWS])]
+    filled = [sheet for sheet, rows in sheets.items() if _count_numbers(rows[:1000])]
     if len(filled) != 1:
         names = ", ".join(map(repr, book.sheetnames))
         raise ProblemError(f"pick a sheet that holds numbers with --sheet; the sheets are {names}.")
-    return filled[0]
+    (sheet,) = filled
+    source = openpyxl.load_workbook(path)[sheet.title]
+    formulas = [sheet[c.coordinate] for row in source.rows for c in row if c.data_type == "f"]
+    are_zeros = book.calculation.calcId == _LIBRARY_CALC_ID and all(c.value == 0 for c in formulas)
+    for cell in (c for c in formulas if are_zeros or (c.value is None and c.data_type == "n")):
+        raise ProblemError(
+            f"cell {cell.coordinate} holds a formula that was never computed. "
+            "Open the workbook in a spreadsheet program, recalculate it and save it."
+        )
+    frame = _numbered(pl.Series(list(map(_JOINT.join, sheets[sheet]))), form)
+    return Lines(frame.with_columns(pl.col("raw") + _JOINT), _JOINT)  # An empty cell is a gap.
 
 
-def _separator(sample: Sequence[str]) -> str:
+def parquet_cells(path: Path) -> pl.DataFrame:
+    kinds = pl.selectors
+    row_numbers = kinds.starts_with("__index_level_") & kinds.numeric()
+    with path.open("rb") as file:
+        frame = pl.read_parquet(file).select(~(kinds.nested() | kinds.binary() | row_numbers))
+    seconds = kinds.duration().dt.total_microseconds() / 1e6
+    frame = frame.with_columns(kinds.boolean().cast(pl.Int8), seconds)
+    return frame.with_columns((~kinds.numeric()).cast(pl.String))
+
+
+def _numbered(texts: pl.Series, form: TableFormat) -> pl.DataFrame:
+    frame = pl.DataFrame({"raw": texts, "text": texts}).with_row_index("line", 1)
+    return frame[max((form.header_line or 0) - 1, 0) :]
+
+
+def _separator(frame: pl.DataFrame) -> str:
     """The separator that sets the most numbers apart; spaces only where few rows have another."""
-    counts = {
-        separator: _count_numbers(row for row in split(sample, separator) if len(row.cells) > 1)
-        for separator in SEPARATORS
+    starts = frame.head(100_000).filter(pl.col("raw").str.contains(r"^[^#%!].*\d|^\d"))
+    lines = [line[:2000] for line in sample(starts)["raw"][-200:]]
+    readers = {
+        s: csv.reader(lines, delimiter=s, skipinitialspace=True) for s in _SEPARATORS + SPACES
     }
-    best = max(counts, key=counts.__getitem__)
-    if 2 * counts[best] >= len(sample):
-        return best
-    in_rows = _count_numbers(row for row in split(sample, SPACES) if len(row.cells) > 1)
-    if in_rows > max(_count_numbers(split(sample, ",")), counts[best]) + len(sample) / 2:
+    counts = {s: _count_numbers(row for row in rows if len(row) > 1) for s, rows in readers.items()}
+    best = max(_SEPARATORS, key=counts.__getitem__)
+    rival = max(sum(map(is_number, lines)), counts[best]) + len(lines) / 2
+    if 2 * counts[best] < len(lines) and counts[SPACES] > rival:
         return SPACES
     return best if counts[best] else ","
 
 
-def split(lines: Sequence[str], separator: str, strict: bool = False) -> list[Row]:
-    """The rows of these lines, numbered from 1."""
-    reader = cell_reader(lines, separator, strict)
+def _unquoted(frame: pl.DataFrame, separator: str) -> pl.DataFrame:
+    """A row for each record, which may span lines."""
+    lines = (frame["text"] + "\n").to_list()
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    starts, texts = [0], []
     try:
-        return [Row(reader.line_num, cells) for cells in reader]
+        for cells in reader:
+            starts.append(reader.line_num)
+            texts.append(_JOINT.join(cells))
     except csv.Error as error:
-        raise ProblemError(f"line {reader.line_num} has broken quoting: {error}.") from None
+        line = frame["line"][starts[-1]]
+        raise ProblemError(f"line {line} has broken quoting: {error}.") from None
+    return frame[starts[:-1]].with_columns(text=pl.Series(texts))
 
 
-def cell_reader(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
-    if separator == SPACES:
-        lines = (line.strip().replace("\t", " ") for line in lines)
-    else:
-        lines = (line if line.strip() else "\n" for line in lines)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-
-
-def _count_numbers(rows: Iterable[Row]) -> int:
-    return sum(is_number(cell) for row in rows for cell in row.cells)
+def _count_numbers(rows: Iterable[Sequence[str]]) -> int:
+    return sum(is_number(cell) for row in rows for cell in row)

@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import compress, filterfalse, islice
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
-from lsqfront.files import cells, dates
-from lsqfront.files.layout import header_and_data, require_names_for_all
-from lsqfront.files.long_text import Body, LongText
+from lsqfront.files import cells
+from lsqfront.files.gaps import Missing, advice
 from lsqfront.files.reading import reading, suffix
-from lsqfront.files.rows import (
-    SAMPLE_ROWS,
-    SPACES,
-    Row,
-    TableFormat,
-    delimited_lines,
-    sheet_rows,
-    split,
-)
 
-READABLE = (".csv", ".tsv", ".tab", ".txt", ".dat", ".xlsx")
+if TYPE_CHECKING:
+    import polars as pl
+
+READABLE = (".csv", ".tsv", ".tab", ".txt", ".dat", ".rdb", ".xlsx", ".xlsm", ".parquet")
+
+
+@dataclass(frozen=True)
+class TableFormat:
+    """What a file may leave open. None means that the file's own content must settle it."""
+
+    encoding: str = "utf-8-sig"
+    separator: str | None = None
+    decimal: str | None = None
+    header_line: int | None = None
+    sheet: str | None = None
+    date_format: str | None = None
+    missing: Missing = field(default_factory=Missing)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,36 +41,54 @@ class Column:
     position: int
     """Counted from 1, with empty columns left out."""
     headings: tuple[str, ...]
-    read_cells: Callable[[], Sequence[str]]
-    values: Array | None = None
-    """Where a long column was read as numbers straight away: those, with NaN for a gap."""
-
-    @cached_property
-    def cells(self) -> Sequence[str]:
-        return self.read_cells()
+    source: pl.Series
+    plain: Array
+    """The cells that are numbers as they stand, and NaN for the others."""
 
     @property
     def name(self) -> str:
         return self.headings[0] if self.headings else f"column {self.position}"
 
     @cached_property
+    def cells(self) -> list[str]:
+        return self.source.cast(str).fill_null("").to_list()
+
+    @cached_property
+    def head(self) -> pl.Series:
+        """The first cells that are not gaps."""
+        first = cells.tidied(self.source.head(1000)).drop_nulls()
+        return (self.texts().drop_nulls() if first.is_empty() else first).head(200)
+
+    @cached_property
     def is_numeric(self) -> bool:
         """True even if some cells are spoilt, so that they are reported and not passed over."""
-        if self.values is not None:
-            return True
-        sample = islice(filterfalse(cells.is_gap, self.cells), SAMPLE_ROWS)
-        return any(cells.is_number(text) or cells.has_unit(text) for text in sample)
+        return bool(np.isfinite(self.plain[:200]).any()) or any(map(cells.is_number, self.head))
+
+    def texts(self, marks: Collection[str] = ()) -> pl.Series:
+        return cells.tidied(self.source, marks)
+
+    def joined(self, others: Sequence[Column]) -> Column:
+        """One column of dates, from those that hold their parts."""
+        text = reduce(lambda text, part: text + " " + part.texts(), others, self.texts())
+        name = " ".join(part.name for part in [self, *others])
+        return Column(self.position, (name,), text, np.full(len(text), np.nan)) if others else self
+
+
+class Axis(NamedTuple):
+    values: Array
+    """Numbers as they are, or dates counted in `unit` from `origin`."""
+    moments: Array | None = None
+    unit: str = ""
+    origin: str = ""
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
     path: Path
     columns: Sequence[Column]
-    lines: Sequence[int]
-    decimal: str | None
-    """The decimal mark that the caller named."""
-    points_may_group: bool
-    """Whether 1.234 may be a thousand and more, as in a file with semicolons."""
+    lines: Any
+    form: TableFormat
+    separator: str | None
 
     def column(self, wanted: str) -> Column:
         """The column with this name or, failing that, at this position."""
@@ -106,157 +128,123 @@ class Table:
         return columns
 
     def numbers(self, column: Column, gaps: bool = False) -> Array:
-        """The column's values. With `gaps`, an empty cell or NaN is NaN; without, an error."""
-        if column.values is not None and (gaps or not np.isnan(column.values).any()):
-            return column.values
-        decimal = self.decimal or self._decimal(column)
-        if decimal == "." and (plain := _plain_numbers(column.cells)) is not None:
-            return plain
-        values = np.empty(len(self.lines))
-        for row, text in enumerate(column.cells):
-            value = cells.number(text, decimal)
-            if value is None or math.isinf(value):
-                self._refuse_cell(column, row, "is not a finite number. Mend the cell.")
-            if math.isnan(value) and not gaps:
-                self._refuse_cell(column, row, "is a gap. Fill the cell, or delete the row.")
-            values[row] = value
-        return values
+        """The column's values. With `gaps`, a gap is NaN; without, an error."""
+        missing, values = self._missing(column), self._spelt(column)
+        is_gap = missing.gaps(values)
+        if not gaps and is_gap.any():
+            self.refuse_cell(column, is_gap.argmax(), "is a gap. Fill the cell, or delete the row.")
+        known = values[~is_gap] if is_gap.any() else values
+        if (code := missing.suspect(known)) is not None:
+            self.refuse_cell(column, (values == code).argmax(), advice(code))
+        return values if known is values else np.where(is_gap, np.nan, values)
 
     def matrix(self, columns: Sequence[Column], gaps: bool = False) -> Array:
         return np.column_stack([self.numbers(column, gaps) for column in columns])
 
-    def times(self, column: Column) -> Array:
-        """Numbers as they are, or dates as days since the first row."""
-        if column.is_numeric:
-            return self.numbers(column)
-        readings: list[Array] = []
-        unread = 0
-        for style in dates.STYLES:
-            days = dates.days(column.cells[:SAMPLE_ROWS], style)
-            if not np.isnan(days).any():
-                days = dates.days(column.cells, style)
-            if np.isnan(days).any():
-                unread = max(unread, int(np.isnan(days).argmax()))
-            else:
-                readings.append(days)
-        if not readings:
-            self._refuse_cell(column, unread, "is neither a number nor a date like 2024-01-31.")
-        if any((days != readings[0]).any() for days in readings):
-            self._refuse_cell(column, 0, "may have the day or the month first. Write 2024-01-31.")
-        return readings[0]
+    def is_dated(self, column: Column) -> bool:
+        """Whether the column's first cells are dates or times, perhaps as digits alone."""
+        from lsqfront.files import dates
+
+        texts, style = column.head, self.form.date_format
+        if style == "none" or texts.is_empty():
+            return False
+        if column.is_numeric and not (style or texts.str.contains(dates.LIKE_NUMBERS).all()):
+            return False
+        try:
+            dates.moments(texts[:1], style)
+        except dates.UnreadableError as error:
+            return error.is_ambiguous
+        return True
+
+    def axis(self, column: Column, gaps: bool = False) -> Axis:
+        from lsqfront.files import dates
+
+        if column.is_numeric and not self.is_dated(column):
+            return Axis(self.numbers(column, gaps))
+        texts = column.texts(self._missing(column).marks)
+        known = texts.is_not_null().to_numpy()
+        if not (known.any() if gaps else known.all()):
+            self.refuse_cell(column, known.argmin(), "is a gap. Fill the cell, or delete the row.")
+        try:
+            found = dates.moments(texts.drop_nulls(), self.form.date_format)
+        except dates.UnreadableError as error:
+            self.refuse_cell(column, np.flatnonzero(known)[error.row], error.reason)
+        values, moments = np.full(len(known), np.nan), np.full(len(known), "NaT", found.dtype)
+        (values[known], unit), moments[known] = dates.in_steps(found), found
+        return Axis(values, moments, unit, texts.drop_nulls()[int(found.argmin())])
 
     def refuse(self, reason: str) -> NoReturn:
         raise ProblemError(f"{self.path}: {reason}")
 
-    def _refuse_cell(self, column: Column, row: int, reason: str) -> NoReturn:
-        self.refuse(f"line {self.lines[row]}, {column.name!r}: {column.cells[row]!r} {reason}")
+    def refuse_cell(self, column: Column, row: int | np.integer, reason: str) -> NoReturn:
+        self.refuse(f"line {self.lines[row]}, {column.name!r}: {column.cells[int(row)]!r} {reason}")
+
+    def _missing(self, column: Column) -> Missing:
+        """The marks for every column, and those given as COLUMN=CODE for this one."""
+        marks = (mark.rpartition("=") for mark in self.form.missing.marks)
+        return Missing(tuple(c for name, _, c in marks if not name or self.column(name) is column))
 
     @cached_property
-    def _decimals(self) -> set[str]:
-        return _proven_decimals(self.columns)
+    def _decimals(self) -> set[str | None]:
+        """The marks that the first rows prove."""
+        return {cells.proven_decimal(column.head) for column in self.columns[:50]} - {None}
 
-    def _decimal(self, column: Column) -> str:
-        if proven := cells.proven_decimal(column.cells):
-            return proven
-        if len(self._decimals) == 1:
-            return next(iter(self._decimals))
-        for row, text in enumerate(column.cells):
-            if ("," in text or (self.points_may_group and "." in text)) and cells.is_number(text):
-                self._refuse_cell(
-                    column,
-                    row,
-                    "may have three decimals or a thousands mark. Name the decimal mark: "
-                    "--decimal point or --decimal comma.",
-                )
-        return "."
+    def _spelt(self, column: Column) -> Array:
+        """The values, with NaN at the gaps that are not numbers."""
+        shown = {self.form.decimal} if self.form.decimal else self._decimals
+        is_plain = shown == {"."} or not (shown or self.separator == ";")
+        if is_plain and np.isfinite(column.plain).all():
+            return column.plain
+        texts = column.texts(self._missing(column).marks)
+        is_gap = texts.is_null().to_numpy()
+        if is_plain and (np.isfinite(column.plain) | is_gap).all():
+            return column.plain
+        point, comma = (values.to_numpy() for values in cells.spelt(texts, column.name).values())
+        if not self.form.decimal and (telling := np.isnan(point) != np.isnan(comma)).any():
+            shown = {"," if np.isnan(point[telling.argmax()]) else "."}
+        may_group = self.separator == ";" or texts.str.contains(",").any()
+        if len(shown) != 1 and may_group and (differs := (point != comma) & ~np.isnan(point)).any():
+            doubt = "may have three decimals or a thousands mark. Give --decimal point or comma."
+            self.refuse_cell(column, differs.argmax(), doubt)
+        values = comma if shown == {","} else point
+        if (spoilt := ~(np.isfinite(values) | is_gap)).any():
+            reason = "is not a finite number. Mend the cell, or name it with --missing."
+            self.refuse_cell(column, spoilt.argmax(), reason)
+        return values
 
 
 def read_table(path: Path, form: TableFormat | None = None) -> Table:
-    """A workbook, or delimited text under any other name."""
-    form = form or TableFormat()
+    """A workbook, a Parquet file, or delimited text under any other name."""
+    import polars as pl  # Commands with no table do not load it.
+
+    from lsqfront.files import layout, rows
+
+    form, kind = form or TableFormat(), suffix(path)
     with reading(path):
-        if suffix(path) == ".xlsx":
-            rows, separator, long = sheet_rows(path, form), None, None
+        if kind == ".parquet":
+            frame, separator = rows.parquet_cells(path), None
+            names, numbers = [frame.columns], np.arange(1, len(frame) + 1)
         else:
-            lines, separator = delimited_lines(path, form)
-            long = LongText.of(lines, separator, form.header_line or 0)
-            rows = long.telling_rows() if long else split(lines, separator, strict=True)
-        header, data = header_and_data(rows, form.header_line)
-        width = max(len(row.cells) for row in data)
-        if separator == SPACES:
-            # A title, or names with spaces in them, would put the wrong name on a column.
-            header = [row for row in header if len(row.cells) == width]
-        if separator == SPACES or not header:
-            _require_full_rows(data)
-        columns = [
-            Column(index + 1, _headings(header, index), partial(_texts, data, index))
-            for index in range(width)
-        ]
-        numbers: Sequence[int] = [row.line for row in data]
-        if long:
-            numbers, columns = _whole(long.body(numbers, width), columns, form)
-            if header:
-                unnamed = columns[max(len(row.cells) for row in header) :]
-                require_names_for_all(header, long.rows(_first_filled(unnamed, numbers)))
-        filled = [c for c in columns if c.headings or c.is_numeric or any(map(str.strip, c.cells))]
+            lines = (rows.sheet_lines if kind.startswith(".xls") else rows.text_lines)(path, form)
+            header, data = layout.header_and_data(lines, form.header_line)
+            frame, separator = lines.cells(data, header) if len(data) else data, lines.separator
+            names, numbers = [row.cells for row in header], data["line"].to_numpy()
+        if frame.is_empty():
+            raise ProblemError("it holds no rows of numbers.")
+    headings = (
+        tuple(filter(None, (name.strip() for row in names for name in row[k : k + 1])))
+        for k in range(frame.width)
+    )
+    plain = (column.to_numpy() for column in frame.cast(pl.Float64, strict=False))
+    found = map(Column, range(frame.width), headings, frame, plain)
+    filled = [c for c in found if c.headings or c.is_numeric or len(c.head)]
     columns = [replace(column, position=place) for place, column in enumerate(filled, start=1)]
-    return Table(path, columns, numbers, form.decimal, separator == ";")
+    return Table(path, columns, numbers, form, separator)
 
 
 def listed(columns: Sequence[Column]) -> str:
     return ", ".join(repr(c.name) if c.headings else str(c.position) for c in columns[:30])
 
 
-def _plain_numbers(texts: Sequence[str]) -> Array | None:
-    """The quick way through a column that holds nothing but finite numbers."""
-    try:
-        values = np.array(texts, dtype=np.float64)
-    except ValueError:
-        return None
-    return values if np.isfinite(values).all() else None
-
-
 def _without_unit(name: str) -> str:
     return re.sub(r"(?<=.)[(\[][^()\[\]]*[)\]]$", "", cells.name_key(name))
-
-
-def _headings(header: Sequence[Row], index: int) -> tuple[str, ...]:
-    return tuple(filter(None, map(str.strip, _texts(header, index))))
-
-
-def _texts(rows: Sequence[Row], index: int) -> list[str]:
-    return [row.cells[index] if index < len(row.cells) else "" for row in rows]
-
-
-def _require_full_rows(data: Sequence[Row]) -> None:
-    """Nothing else would show which of a short row's cells is the missing one."""
-    filled = max(len(row.cells) - (row.cells[-1] == "") for row in data)
-    if short := next((row for row in data if len(row.cells) < filled), None):
-        raise ProblemError(
-            f"line {short.line} has {len(short.cells)} cells but others have {filled}."
-        )
-
-
-def _whole(
-    body: Body, samples: Sequence[Column], form: TableFormat
-) -> tuple[Sequence[int], list[Column]]:
-    """The lines and columns of a long table, given the columns of its telling rows."""
-    marks = {form.decimal} if form.decimal else _proven_decimals(samples)
-    if not marks and body.separator != ";":
-        marks = {"."}
-    numeric = [index for index, column in enumerate(samples) if column.is_numeric]
-    values = body.numbers(numeric, marks.pop()) if len(marks) == 1 else {}
-    return body.lines, [
-        replace(column, read_cells=partial(body.cells, index), values=values.get(index))
-        for index, column in enumerate(samples)
-    ]
-
-
-def _first_filled(columns: Iterable[Column], lines: Sequence[int]) -> list[int]:
-    """The first line on which each of these columns holds anything."""
-    filled = (compress(lines, map(str.strip, column.cells)) for column in columns)
-    return sorted(line for found in filled for line in islice(found, 1))
-
-
-def _proven_decimals(columns: Iterable[Column]) -> set[str]:
-    return set(filter(None, (cells.proven_decimal(c.cells[:SAMPLE_ROWS]) for c in columns)))
