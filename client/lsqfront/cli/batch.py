@@ -68,7 +68,8 @@ def prepare(batch: Sequence[Item], other_inputs: Sequence[Path]) -> None:
 
 def run(batch: Sequence[Item], work: Work, term: str) -> None:
     """Prints one summary, and exits with the highest code that any input would have had alone."""
-    job, records = batch[0].job, []
+    job = batch[0].job
+    records: list[dict[str, Any]] = []
     with job.solver() as solver, showing("Files", len(batch)) as line:
         for item in batch:
             records.append(_record(item, work, solver, is_first=not records))
