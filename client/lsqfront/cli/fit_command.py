@@ -2,51 +2,58 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from dataclasses import replace
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import click
 import numpy as np
 
 import lsqfront as lf
-from lsqfront.arrays import Array
-from lsqfront.cli import pictures
-from lsqfront.cli.arguments import PICTURES, Input, Output, named_number, table_options
-from lsqfront.cli.job import Job
+from lsqfront.cli.arguments import PICTURES, Input, Output, table_options
+from lsqfront.cli.fitting.bounds import Bounds, bound_options
+from lsqfront.cli.fitting.estimates import Estimates
+from lsqfront.cli.fitting.formula import formula_model
+from lsqfront.cli.fitting.linear import filter_model, linear_model
+from lsqfront.cli.fitting.polynomials import BASES
+from lsqfront.cli.fitting.regression import Regression
+from lsqfront.cli.fitting.starts import Starts, parsed_starts
+from lsqfront.cli.job import Job, Outcome
 from lsqfront.cli.job_options import job_options
 from lsqfront.files import tables
-from lsqfront.files.rows import TableFormat
-from lsqfront.files.tables import Column, Table
-from lsqfront.files.writing import TABLE_SUFFIXES, write_table
-from lsqfront.models.signals import moving_average_output
+from lsqfront.files.tables import Column, Table, TableFormat
+from lsqfront.files.writing import TABLE_SUFFIXES
 from lsqfront.nonlinear import LOSSES
-from lsqfront.requests import AnyProblem
+from lsqfront.solution import Minimum
 
 MAX_DEGREE = 50
-# A name that is no function, attribute or exponent of a number.
-_VARIABLE = re.compile(r"(?<![\w.])[^\W\d]\w*(?![\w.]|\s*\()")
-
-
-@dataclass(frozen=True)
-class Regression:
-    problem: AnyProblem
-    names: Sequence[str]
-    rows: int
-    draw: Callable[[Path, Array], None] | None = None
 
 
 @click.command()
 @click.argument("source", metavar="TABLE", type=Input())
 @click.option("--y", metavar="COLUMN", help="The column to explain.")
 @click.option("--x", metavar="A,B", multiple=True, help="By default the other numeric columns.")
+@click.option("--sigma", metavar="COLUMN", help="The standard deviation of each observation.")
+@click.option(
+    "--absolute-sigma/--relative-sigma",
+    default=None,
+    help="Take standard errors from the sigmas (the default), or scale them by the scatter.",
+)
 @click.option("--degree", type=click.IntRange(1, MAX_DEGREE), help="Fit powers of x up to this.")
+@click.option("--basis", type=click.Choice(BASES), help="By default the first that is accurate.")
 @click.option("--no-intercept", is_flag=True, help="Leave out the constant.")
 @click.option("--window", type=int, help="Fit y to this many of the latest values of x.")
 @click.option("--formula", help="A nonlinear model, such as 'y = a*exp(-k*t)', or a residual.")
-@click.option("--start", multiple=True, metavar="NAME=VALUE", help="A parameter. Repeatable.")
+@click.option(
+    "--start",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="A parameter. VALUE may be a list, 1,5,20, or a range, 0:10. Repeatable.",
+)
+@click.option("--starts", type=click.IntRange(min=1), metavar="N", help="Try this many starts.")
+@bound_options
 @click.option("--loss", type=click.Choice(list(LOSSES)), help="How a formula treats outliers.")
 @click.option("--loss-scale", default=1.0, help="The residual at which outliers begin.")
 @click.option("-o", "--output", type=Output(*TABLE_SUFFIXES), help="Write the parameters.")
@@ -57,11 +64,16 @@ def fit(
     source: Path,
     y: str | None,
     x: tuple[str, ...],
+    sigma: str | None,
+    absolute_sigma: bool | None,
     degree: int | None,
+    basis: str | None,
     no_intercept: bool,
     window: int | None,
     formula: str | None,
     start: tuple[str, ...],
+    starts: int | None,
+    bounds: Bounds,
     loss: str | None,
     loss_scale: float,
     output: Path | None,
@@ -75,152 +87,104 @@ def fit(
     parameters other than the intercept; its weight is 0 unless you give, choose or sweep one.
 
     \b
-      lsqfront fit houses.csv --y price --x area,age
+      lsqfront fit houses.csv --y price --x area,age --bounds area=0:
       lsqfront fit signals.csv --y output --x input --window 5
-      lsqfront fit decay.csv --formula 'y = a*exp(-k*t)' --start a=1 --start k=0.1
+      lsqfront fit decay.csv --formula 'y = a*exp(-k*t)' --start a=1 --start k=0.1 --sigma dy
     """
-    if formula and (x or degree or no_intercept or window is not None):
-        raise click.UsageError("A --formula takes no --x, --degree, --no-intercept or --window.")
-    if bool(formula) != bool(start) or (loss and not formula):
-        raise click.UsageError("A --formula needs a --start for each parameter; --loss needs both.")
-    if degree and window is not None:
-        raise click.UsageError("Give either --degree or --window.")
-    table = tables.read_table(source, form)
+    if formula and (x or degree or basis or no_intercept or window is not None):
+        raise click.UsageError(
+            "A --formula takes no --x, --degree, --basis, --no-intercept or --window."
+        )
+    if bool(formula) != bool(start) or ((loss or starts) and not formula):
+        raise click.UsageError(
+            "A --formula needs a --start for each parameter; --loss and --starts need both."
+        )
+    if (degree or basis) and window is not None:
+        raise click.UsageError("Give either --degree and --basis, or --window.")
+    if absolute_sigma is not None and not sigma:
+        raise click.UsageError("--absolute-sigma and --relative-sigma need a --sigma column.")
+    search, table = parsed_starts(start, starts), tables.read_table(source, form)
+    sigmas = table.column(sigma) if sigma else None
     if formula:
-        model = _formula_model(table, formula, y, start, loss or "squared", loss_scale, job)
+        robustness = loss or "squared", loss_scale
+        model = formula_model(table, formula, y, sigmas, search.first, *robustness, job.solver)
     else:
-        response = _response(table, y)
-        inputs = table.picked(",".join(x)) if x else table.numeric_columns([response])
+        response = _response(table, y, sigmas)
+        inputs = table.picked(",".join(x)) if x else _inputs(table, response, sigmas)
         if not inputs or (window is not None and len(inputs) > 1):
             table.refuse(f"pick the input with --x; it has {tables.listed(table.columns)}.")
         if window is None:
-            model = _linear_model(table, response, inputs, degree or 1, not no_intercept)
+            powers = degree or 1, not no_intercept, basis
+            model = linear_model(table, response, inputs, sigmas, *powers)
         else:
-            model = _filter_model(table, response, inputs[0], window)
+            model = filter_model(table, response, inputs[0], sigmas, window)
     if plot and model.draw is None:
         raise click.UsageError("--plot needs a formula of the form 'COLUMN = MODEL'.")
-    has_errors = model.rows > len(model.names) and not (job.trades_off or job.weight)
-    axes = {"positions": model.names, "labels": ("parameter", "value")}
-    outcome = job.run(model.problem, "size", axes=axes, standard_errors=has_errors)
-    details: dict[str, Any] = {"rows": model.rows, "rows_left_out": len(table.lines) - model.rows}
+    model = bounds.imposed_on(model, has_chosen_basis=basis is not None)
+    outcome, minima = _solved(model, search, job, bool(sigma) and absolute_sigma is not False)
+    details = _data_details(model, table, job.as_json)
     if outcome.solution is not None or output or plot:
         solution = outcome.answer()
-        columns = {"value": np.ravel(np.asarray(solution.x))}
-        if solution.standard_errors is not None:
-            columns["standard_error"] = solution.standard_errors.ravel()
-        details["parameters"] = {
-            name: {field: values[index] for field, values in columns.items()}
-            for index, name in enumerate(model.names)
-        }
+        estimates = Estimates(model, solution)
+        if minima:
+            details |= {"starts": search.count, "minima": estimates.minima(minima, job.as_json)}
+        details |= estimates.details(job.as_json)
         if output:
-            write_table(output, ["parameter", *columns], [model.names, *columns.values()])
+            estimates.write(output)
         if plot and model.draw:
-            model.draw(plot, columns["value"])
+            model.draw(plot, np.ravel(np.asarray(solution.x)))
     job.finish(outcome, details)
 
 
-def _response(table: Table, wanted: str | None) -> Column:
+def _response(table: Table, wanted: str | None, sigma: Column | None) -> Column:
     if column := table.column(wanted) if wanted else table.named("y"):
         return column
-    if len(table.columns) != 2 or table.columns[1].headings:
+    others = [column for column in table.columns if column is not sigma]
+    if len(others) != 2 or (others[1].headings and not table.is_dated(others[0])):
         table.refuse(f"pick the column to explain with --y; it has {tables.listed(table.columns)}.")
-    return table.columns[1]
+    return others[1]
 
 
-def _complete_rows(table: Table, columns: Sequence[Column]) -> Array:
-    # With each column contiguous, the steps over a tall table run several times as fast.
-    values = np.array([table.numbers(column, gaps=True) for column in columns])
-    values = values.compress(~np.isnan(values).any(axis=0), axis=1).T
-    if not len(values):
-        table.refuse(f"no row has a value in each of {tables.listed(columns)}.")
-    return np.asarray(values)
+def _inputs(table: Table, response: Column, sigma: Column | None) -> list[Column]:
+    if numeric := table.numeric_columns([response, sigma]):
+        return numeric
+    dated = [c for c in table.columns if c not in (response, sigma) and table.is_dated(c)]
+    return dated if len(dated) == 1 else []
 
 
-def _linear_model(
-    table: Table, response: Column, inputs: Sequence[Column], degree: int, intercept: bool
-) -> Regression:
-    values = _complete_rows(table, [response, *inputs])
-    observed, features = values[:, 0], {"intercept": np.ones(len(values))} if intercept else {}
-    for column, given in zip(inputs, values[:, 1:].T, strict=True):
-        name = f"{column.name} ({column.position})" if column.name in features else column.name
-        features |= {name + f"^{p}" * (p > 1): given**p for p in range(1, degree + 1)}
-    design = np.array(list(features.values())).T
-    size = lf.Term(np.eye(len(features))[intercept:], weight=0.0)
-
-    def draw(path: Path, x: Array) -> None:
-        across, label = (values[:, 1], inputs[0].name) if len(inputs) == 1 else (design @ x, "fit")
-        pictures.draw_fit(path, across, observed, design @ x, label, response.name)
-
-    problem = lf.Problem({"fit": lf.Term(design, observed), "size": size})
-    return Regression(problem, list(features), len(values), draw)
-
-
-def _filter_model(table: Table, response: Column, driver: Column, window: int) -> Regression:
-    inputs, observed = table.numbers(driver), table.numbers(response, gaps=True)
-    problem = lf.models.moving_average(inputs, observed, window)
-
-    def draw(path: Path, taps: Array) -> None:
-        rows, predicted = np.arange(1, len(inputs) + 1), moving_average_output(inputs, taps)
-        pictures.draw_fit(path, rows, observed, predicted, "row", response.name)
-
-    names = [f"lag {lag}" for lag in range(window)]
-    return Regression(problem, names, problem.terms["fit"].observed_rows, draw)
+def _solved(
+    model: Regression, starts: Starts, job: Job, is_absolute: bool
+) -> tuple[Outcome, tuple[Minimum, ...]]:
+    """With the minima that several starts found. The answer and any sweep begin at the lowest."""
+    problem = model.problem
+    minima: tuple[Minimum, ...] = ()
+    if isinstance(problem, lf.NonlinearProblem) and starts.count > 1:
+        began, best = monotonic(), starts.search(problem, job)
+        if not best.status.ok:
+            job.finish(Outcome(best))
+        problem = replace(problem, start={name: best[name] for name in model.names})
+        left = job.time_limit and max(job.time_limit - (monotonic() - began), 1e-9)
+        job, minima = replace(job, time_limit=left), best.minima
+    weights = {name or "size": weight for name, weight in job.weight}
+    is_plain = weights.get("size", int(job.trades_off)) == 0
+    options: dict[str, Any] = {}
+    if is_plain and 0 < weights.get("fit", 1) < math.inf:
+        diagonal = np.c_[: problem.size, : problem.size]
+        options = {"standard_errors": True, "covariance": diagonal if is_absolute else None}
+    axes = {"positions": model.names, "labels": ("parameter", "value")}
+    return job.run(problem, "size", axes=axes, **options), minima
 
 
-def _formula_model(
-    table: Table,
-    formula: str,
-    y: str | None,
-    starts: Sequence[str],
-    loss: str,
-    scale: float,
-    job: Job,
-) -> Regression:
-    start = _parameters(starts)
-    *left, right = re.split(r"(?<![<>=!])=(?!=)", formula, maxsplit=1)
-    if y and left:
-        raise click.UsageError("The formula has a left side already, so leave out --y.")
-    columns = {
-        name: table.column(name)
-        for name in _VARIABLE.findall(formula)
-        if name not in start and (name not in ("pi", "e") or table.named(name))
-    }
-    if y:
-        left, columns = ["observed_y"], columns | {"observed_y": table.column(y)}
-    if not columns:
-        table.refuse(f"the formula names none of its columns, {tables.listed(table.columns)}.")
-    values = _complete_rows(table, list(columns.values()))
-    data = dict(zip(columns, values.T, strict=True))
-    problem = lf.NonlinearProblem(
-        f"({right}) - ({left[0]})" if left else right.strip(),
-        start,
-        data=data,
-        terms={"size": lf.Term(lf.ops.Identity(len(start)), weight=0.0)},
-        loss=loss,
-        loss_scale=scale,
+def _data_details(model: Regression, table: Table, as_json: bool) -> dict[str, Any]:
+    seen = model.observations
+    details: dict[str, Any] = {"rows": seen.count, "rows_left_out": len(table.lines) - seen.count}
+    if not seen.dates:
+        return details
+    if as_json:
+        axes = {c.name: {"unit": a.unit, "origin": a.origin} for c, a in seen.dates.items()}
+        return details | {"dates": axes}
+    counts = (
+        f"{c.name} counts from {axis.origin} in steps of {'1 ' * axis.unit.isalpha()}{axis.unit}"
+        for c, axis in seen.dates.items()
     )
-    explained = left[0].strip() if left else ""
-
-    def draw(path: Path, x: Array) -> None:
-        # Only the solver evaluates formulas, so the model's values are posed as the unknowns.
-        known, unknown = data | dict(zip(start, x, strict=True)), {"fitted_y": data[explained]}
-        with job.solver() as solver:
-            found = solver.solve(lf.NonlinearProblem(f"({right}) - fitted_y", unknown, data=known))
-        fitted, inputs = found["fitted_y"], [name for name in data if name != explained]
-        across, label = (data[inputs[0]], inputs[0]) if len(inputs) == 1 else (fitted, "fit")
-        pictures.draw_fit(path, across, data[explained], fitted, label, columns[explained].name)
-
-    return Regression(problem, list(start), len(values), draw if explained in data else None)
-
-
-def _parameters(starts: Sequence[str]) -> dict[str, float]:
-    start = {}
-    for item in ",".join(starts).split(","):
-        try:
-            name, value = named_number(item)
-        except click.BadParameter:
-            name = None
-        if name is None:
-            raise click.UsageError(f"--start takes NAME=VALUE, not {item!r}.")
-        start[name] = value
-    return start
+    return details | {"dates": "; ".join(counts)}

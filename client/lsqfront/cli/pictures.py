@@ -14,18 +14,39 @@ from lsqfront.solution import Solution
 
 # A column's name may hold dollar signs, which matplotlib would set as mathematics.
 PLAIN = {"parse_math": False}
+MOST_ERROR_BARS = 2000
 
 
 def draw_fit(
-    path: Path, across: Array, observed: Array, fitted: Array, x_label: str, y_label: str
+    path: Path,
+    across: Array | None,
+    observed: Array,
+    fitted: Array,
+    x_label: str,
+    y_label: str,
+    sigma: Array | None = None,
+    curve: tuple[Array, Array] | None = None,
 ) -> None:
-    figure = _figure(8, 4.5)
-    axes, order = figure.subplots(), np.argsort(across)
-    axes.plot(across, observed, ".", color="0.6", markersize=5, label="data", rasterized=True)
-    axes.plot(across[order], fitted[order], label="fit")
-    axes.set_xlabel(x_label, **PLAIN)
-    axes.set_ylabel(y_label, **PLAIN)
-    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    """Against `across`, or else against the fit. `curve` is the fit on a finer grid.
+
+    Complex values get a panel for each part.
+    """
+    is_complex = np.iscomplexobj(fitted)
+    parts = {", real part": np.real, ", imaginary part": np.imag} if is_complex else {"": np.real}
+    figure = _figure(8, 2 + 2.5 * len(parts))
+    panels = figure.subplots(len(parts), squeeze=False)[:, 0]
+    for axes, (suffix, part) in zip(panels, parts.items(), strict=True):
+        places = part(fitted) if across is None else across
+        order, values = np.argsort(places), part(observed)
+        if sigma is not None and len(sigma) <= MOST_ERROR_BARS:
+            axes.vlines(places, values - sigma, values + sigma, color="0.75", linewidth=1)
+        axes.plot(places, values, ".", color="0.6", markersize=5, label="data", rasterized=True)
+        axes.plot(*curve or (places[order], part(fitted)[order]), label="fit")
+        if _spans_decades(places):
+            axes.set_xscale("log")
+        axes.set_xlabel("fit" if across is None else x_label, **PLAIN)
+        axes.set_ylabel(y_label + suffix, **PLAIN)
+    figure.legend(handles=panels[0].lines, loc="outside upper right", ncols=2, frameon=False)
     _save(figure, path)
 
 
@@ -71,6 +92,11 @@ def draw_images(path: Path, panels: Mapping[str, Array], credit: str) -> None:
         whole.set_title(title)
     figure.supxlabel(credit, fontsize="small")
     _save(figure, path)
+
+
+def _spans_decades(places: Array) -> bool:
+    """Whether half the points would crowd the left edge, as a sweep's frequencies do."""
+    return places.dtype.kind == "f" and places.min() > 0 and np.median(places) < places.max() / 30
 
 
 def _figure(width: float, height: float) -> Any:

@@ -24,7 +24,7 @@ def show(
     as_json: bool,
     suggests_rule: bool = False,
 ) -> None:
-    """`details` are the command's own facts: values, arrays, or a dict of records by name."""
+    """`details` are the command's own facts: values, arrays, sentences, or records by name."""
     if as_json:
         record = {} if solution is None else _record(solution)
         if front is not None:
@@ -95,6 +95,8 @@ def _detail_lines(details: Mapping[str, Any]) -> Iterator[str]:
             fields = [field.replace("_", " ") for field in next(iter(value.values()))]
             rows = [[name, *record.values()] for name, record in value.items()]
             yield from _aligned([label, *fields], rows, digits=10)
+        elif isinstance(value, list):
+            yield from value
         elif isinstance(value, np.ndarray):
             text = np.array2string(value, precision=10, threshold=SHOWN_ROWS, max_line_width=100)
             yield from f"{label}:\n{text}".splitlines()
