@@ -72,7 +72,7 @@ class Formulas:
             formula = Formula(problem, JOB_BYTES)
             (residuals,) = formula.residuals(problem.flat_start[None])
             jacobian = formula.jacobian(problem.flat_start)
-        assert residuals.dtype == jacobian.dtype == float, "The values are not real numbers."
+        assert {residuals.dtype.char, jacobian.dtype.char} <= set("dD"), "They are not doubles."
         assert jacobian.shape == (*residuals.shape, problem.size), "The shapes disagree."
         if isinstance(jacobian, sp.csr_array):
             jacobian.check_format()

@@ -166,7 +166,7 @@ def test_degrees_of_freedom_match_the_spectrum(weight):
         (lambda: lf.models.smooth([1, np.inf, 2]), "inf at index 1"),
         (lambda: lf.models.smooth([1, 2, 3], order=0), "at least 1"),
         (lambda: lf.models.smooth([1, 2, 3], order=10**6), "the limit is 32"),
-        (lambda: lf.models.smooth([1, 2, 3], positions=[0, 1, 1]), "entry 2 does not"),
+        (lambda: lf.ops.Differences(3, positions=[0, 1, 1]), "entry 2 does not"),
         (lambda: lf.models.smooth([1, 2, 3], positions=[0, 1]), "2 entries for 3"),
         (lambda: lf.models.smooth([1, 2, 3], sample_weights=[1, -1, 1]), "negative"),
         (lambda: lf.models.moving_average([1, 2], [1, 2, 3], 1), "u has 2 samples"),
@@ -234,3 +234,61 @@ def test_an_input_that_only_missing_outputs_see_changes_nothing(local, window):
         solution = local.solve(problem.extended(bounds=bounds))
         assert relative_error(solution.x, expected.x) < 1e-10
         assert solution.costs["fit"] == pytest.approx(2 * expected.cost, rel=1e-10)
+
+
+def shuffled_series(size, distinct):
+    rng = np.random.default_rng(size)
+    places = np.cumsum(rng.uniform(0.5, 2, distinct))
+    index = rng.permutation(np.arange(size) % distinct)
+    y = np.sin(places[index] / 9) + rng.normal(scale=0.2, size=size)
+    y[::7] = np.nan
+    return y, rng.uniform(0.5, 2, size), places, index
+
+
+def dense_smooth(y, weights, stiffness, places, index):
+    """By `lstsq`, with one unknown for each position. Also gives the two costs."""
+    slopes = np.diff(np.eye(len(places)), axis=0) / np.diff(places)[:, None]
+    bends = 2 * np.diff(slopes, axis=0) / (places[2:] - places[:-2])[:, None]
+    roots = np.sqrt(weights * ~np.isnan(y))
+    stacked = np.vstack([roots[:, None] * np.eye(len(places))[index], stiffness**0.5 * bends])
+    z = np.linalg.lstsq(stacked, np.pad(roots * np.nan_to_num(y), (0, len(bends))))[0]
+    costs = {"fit": np.nansum(weights * (z[index] - y) ** 2), "smooth": np.sum((bends @ z) ** 2)}
+    return z[index], costs
+
+
+@pytest.mark.parametrize("distinct", [300, 299, 40])
+def test_positions_may_be_in_any_order_and_repeat(solver, distinct):
+    y, weights, places, index = shuffled_series(300, distinct)
+    problem = lf.models.smooth(y, 2, weights, places[index])
+    for point in solver.sweep(problem, "smooth", [0.1, 30, 1e4]):
+        x, costs = dense_smooth(y, weights, point.weights["smooth"], places, index)
+        assert_allclose(point.x, x, atol=1e-8)
+        assert dict(point.costs) == pytest.approx(costs, rel=1e-7)
+        assert point.method == ("banded" if distinct > 200 else "dense")
+    budget = lf.Budget("fit", dense_smooth(y, weights, 30, places, index)[1]["fit"])
+    assert solver.choose(problem, "smooth", budget).weights["smooth"] == pytest.approx(30, 0.05)
+
+
+def test_a_shuffled_series_is_extended_in_its_own_order(solver):
+    y, weights, places, index = shuffled_series(60, 25)
+    problem = lf.models.smooth(y, 2, weights, places[index])
+    pinned = problem.extended(constraints={"pin": lf.Equality(np.eye(60)[[1]], 5)})
+    weights[1], y[1] = 1e12, 5
+    x = dense_smooth(y, weights, 3, places, index)[0]
+    assert_allclose(solver.solve(pinned, {"smooth": 3}).x, x, atol=1e-6)
+
+
+def test_the_order_of_the_samples_does_not_sway_the_choice(solver):
+    y, _, places, index = shuffled_series(400, 400)
+    chosen, in_order = (
+        solver.choose(lf.models.smooth(y[rows], positions=places[index][rows]), "smooth", lf.Auto())
+        for rows in (slice(None), np.argsort(index))
+    )
+    assert_allclose(chosen.x, in_order.x[index], atol=1e-6)
+
+
+def test_dates_as_positions_count_in_their_typical_step(solver):
+    y = np.random.default_rng(0).normal(size=40)
+    quarters = np.arange("2000-01", "2010-01", 3, dtype="M8[M]").astype("M8[ns]")
+    x = solver.solve(lf.models.smooth(y, positions=quarters), {"smooth": 1600}).x
+    assert_allclose(x, dense_smooth(y, np.ones(40), 1600, np.arange(40), np.arange(40))[0])

@@ -93,7 +93,7 @@ def _record(item: Item, work: Work, solver: lf.Solver, is_first: bool) -> dict[s
     with warnings.catch_warnings(record=True) as caught:
         try:
             outcome, details = work(item, solver)
-            record |= summary._record(outcome.answer()) | details
+            record |= summary.json_record(outcome.answer()) | details
             if item.output and not outcome.is_unsolved:
                 record["output"] = str(item.output)
             item.job.require_solved(outcome)

@@ -26,10 +26,10 @@ def show(
 ) -> None:
     """`details` are the command's own facts: values, arrays, sentences, or records by name."""
     if as_json:
-        record = {} if solution is None else _record(solution)
+        record = {} if solution is None else json_record(solution)
         if front is not None:
-            record["points"] = [_record(point) for point in front.points]
-            record["knee"] = None if front.knee is None else _record(front.knee)
+            record["points"] = [json_record(point) for point in front.points]
+            record["knee"] = None if front.knee is None else json_record(front.knee)
             record["knee_reason"] = front.knee_reason
             record["messages"] = messages(front)
         click.echo(json.dumps(_plain(record | dict(details)), allow_nan=False))
@@ -41,7 +41,7 @@ def show(
     click.echo("\n\n".join("\n".join(map(_printable, lines)) for lines in blocks))
 
 
-def _record(solution: Solution) -> dict[str, Any]:
+def json_record(solution: Solution) -> dict[str, Any]:
     fields = ("method", "error", "message", "weights", "costs")
     return {"status": solution.status.name} | {name: getattr(solution, name) for name in fields}
 

@@ -20,7 +20,7 @@ _SPELLINGS = {
     for mark, grouping in _GROUPING.items()
 }
 _AMOUNTS = {
-    mark: re.compile(rf"{digits}(?:{_UNIT})?|[-(]?{_CURRENCY} ?{digits}\)?|[+-]?(?i:inf(inity)?)")
+    mark: re.compile(rf"{digits}(?:{_UNIT}|-)?|[-(]?{_CURRENCY} ?{digits}\)?|[+-]?(?i:inf(inity)?)")
     for mark, digits in _SPELLINGS.items()
 }
 
@@ -63,11 +63,11 @@ def spelt(texts: Series, name: str) -> dict[str, Series]:
     unit = str(first.str.extract(rf"\d({_UNIT})$").max() or "")
     if currency := first.str.extract(_CURRENCY, 0).max():
         texts = texts.str.replace(rf" ?{re.escape(str(currency))} ?", "")
-        texts = texts.str.replace(r"^\((.*)\)$", "-$1")
     elif unit and texts.str.ends_with(unit).all():
         texts, divisor = texts.str.strip_suffix(unit), 100 if "%" in unit else 1
     if divisor > 1:
         warnings.warn(f"The percentages in {name!r} are read as hundredths.", stacklevel=1)
+    texts = texts.str.replace(r"^\((.*)\)$|^(\d.*)-$", "-$1$2")  # As accountants write negatives.
     return {mark: _values(texts, mark) / divisor for mark in _SPELLINGS}
 
 

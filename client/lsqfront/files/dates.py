@@ -1,7 +1,5 @@
 """A column of dates or times, as moments and as positions along an axis."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from dataclasses import dataclass
@@ -11,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from lsqfront.arrays import Array
+from lsqfront.models.time_steps import in_steps
 
 _COMPACT = r"^(1[89]|20)\d\d(0\d|1[0-2])(\d\d)?$|^(19|20)\d{6}[T _]?(\d\d){1,3}Z?$"
 """From 202301 to 20230130T120000."""
@@ -43,7 +42,6 @@ _CLOCKS = [
     for clock in ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p")
     for zone in ("", "%#z", " UTC", " GMT")
 ]
-_UNITS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60}
 _DAY = np.timedelta64(1, "D")
 
 
@@ -71,35 +69,18 @@ def moments(texts: pl.Series, date_format: str | None = None) -> Array:
     return _settled(readings, "is not a date like 2024-01-31. Give a --date-format, or none.")
 
 
-def in_steps(instants: Array) -> tuple[Array, str]:
-    """The positions from the earliest, counted in the typical step, and that step's name."""
-    distinct = np.unique(instants)
-    months = distinct.astype("M8[M]")
-    day = distinct.astype("M8[D]")
-    is_monthly = (
-        np.ptp(day - months) <= _DAY or (day + _DAY == months + np.timedelta64(1, "M")).all()
-    )
-    if len(distinct) < 2:
-        return np.zeros(len(instants)), "day"
-    if is_monthly and np.diff(months).all():
-        instants, distinct = instants.astype("M8[M]"), months
-    step = np.sort(np.diff(distinct))[len(distinct) // 2 - 1]
-    if distinct is months:
-        size, units = int(step.astype(int)), {"year": 12, "quarter": 3, "month": 1}
-    else:
-        size, units = step / np.timedelta64(1, "s"), _UNITS
-    name, length = next((unit for unit in units.items() if size % unit[1] == 0), ("second", 1))
-    return (instants - distinct[0]) / step, name if size == length else f"{size / length:g} {name}s"
-
-
 def _parsed(texts: pl.Series, style: str, unit: Literal["us", "ns"] = "us") -> pl.Series:
     return texts.str.to_datetime(style, time_unit=unit, time_zone="UTC", strict=False)
 
 
+def _distinct(texts: pl.Series) -> tuple[pl.Series, Array]:
+    distinct = texts.unique(maintain_order=True)
+    return distinct, texts.cast(pl.Enum(distinct)).to_physical().to_numpy()
+
+
 def _days(texts: pl.Series) -> list[Array]:
     """A reading for each format of the right shape."""
-    distinct = texts.unique(maintain_order=True)
-    rows = texts.cast(pl.Enum(distinct)).to_physical().to_numpy()
+    distinct, rows = _distinct(texts)
     if distinct.str.contains(r"^\d{4}-\d\d-\d\d$").all():
         return [_parsed(distinct, "%Y-%m-%d").to_numpy()[rows]]
     for pattern, replacement in _REWRITES:
@@ -119,22 +100,19 @@ def _with_century(days: pl.Series) -> pl.Series:
     if days.has_nulls():
         return days
     years = np.unwrap(given, period=100)
-    if not _is_ordered(years):
-        years = np.unwrap(np.column_stack([np.full_like(given, given[0]), given]), period=100)[:, 1]
-        if np.ptp(years) >= 50:
-            raise UnreadableError(0, "leaves the century in doubt. Write the years in full.", True)
+    if np.ptp(years) >= 50 and not _is_ordered(years):
+        raise UnreadableError(0, "leaves the century in doubt. Write the years in full.", True)
     years -= (years.max() - 1950) // 100 * 100
     return days.dt.offset_by(pl.Series(years - given).cast(pl.Int32).cast(pl.String) + "y")
 
 
 def _since_midnight(clocks: pl.Series) -> Array:
-    distinct = clocks.unique()
+    distinct, rows = _distinct(clocks)
     texts = "1970-01-01 " + distinct.replace("", "0:00").str.replace(",", ".")
     unit: Literal["us", "ns"] = "ns" if texts.str.contains(r"\.\d{6}\d*[1-9]").any() else "us"
     found = _parsed(texts, _CLOCKS[0], unit)
     for style in _CLOCKS[1:]:
         found = found.fill_null(_parsed(texts, style, unit)) if found.has_nulls() else found
-    rows = clocks.cast(pl.Enum(distinct)).to_physical().to_numpy()
     return np.asarray(found.to_numpy() - np.datetime64(0, "D"))[rows]
 
 

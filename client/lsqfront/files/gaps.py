@@ -45,8 +45,8 @@ class Missing:
         for mark in self.marks:
             with suppress(ValueError), np.errstate(over="ignore"):
                 code = float(mark.replace(",", "."))
-                # A long code is shown to seven digits, and typed so.
-                found |= np.isclose(values, code, 1e-6, 0) if abs(code) > 1e9 else values == code
+                # A long code is shown to six digits or more, and typed so.
+                found |= np.isclose(values, code, 2e-6, 0) if abs(code) > 1e9 else values == code
         return np.asarray(found)
 
     def suspect(self, values: Array) -> float | None:

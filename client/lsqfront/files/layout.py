@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from itertools import groupby, takewhile
+from itertools import filterfalse, groupby, takewhile
 
 import polars as pl
 
@@ -11,7 +11,7 @@ from lsqfront.files.cells import is_gap, is_label, is_number
 from lsqfront.files.rows import SPACES, Lines, Row, sample
 
 _TOTAL = r"(?i)(grand |sub-?)?(totals?|sum|mean|average):?"
-_RULE = r"\s*([-=_:+ ]{3,}|\d+[sdn])?\s*"  # Or the field formats of an RDB file.
+_RULE = r"\s*([-=_:+ ]+|\d+[sdn])?\s*"  # Or the field formats of an RDB file.
 _LEAD_IN = r"^\s*(#+|[%!]+(?= |$)|//)?\s*(?i:(data|columns?|fields|variables):)?\s*"
 _PROSE = r"\w(: |[.:!]$)|\b(the|by|from|is|are|was|this|see|with|for|and|of|to|on)\b"
 _USUAL_NAME = r"\b(\w{1,2}|(?i:year|month|day|date|time|value))\b|[\d_(\[]"
@@ -36,8 +36,12 @@ class _Pattern:
         mixed with numbers. S: a total. H: names. T: other text. A dash: a rule. A space: blank.
         """
         cells, count = row.cells + [""] * self.width, len(row.cells)
-        if all(re.fullmatch(_RULE, cell) for cell in cells) and (self.width, row.raw) != (1, "---"):
-            return "-" if "".join(cells).strip() else " "
+        if not "".join(cells).strip():
+            return " "
+        if all(re.fullmatch(_RULE, cell) for cell in cells) and (
+            self.width > 1 or "----" in row.raw
+        ):
+            return "-"
         numbers = any(is_number(cells[k]) for k in self.numeric)
         words = any(is_label(cells[k]) for k in self.wordless)
         fits = count == self.width if self.is_spaced else count >= min(self.width, 2)
@@ -81,6 +85,8 @@ def header_and_data(lines: Lines, header_line: int | None) -> tuple[list[Row], p
         header = _header(rows[:start], kinds) or _commented(lines, rows[start].line, pattern)
         if not header and kinds[:start].endswith("T") and _is_split(rows[start:]):
             header = [rows[start - 1]]
+        if header and pattern.width == 1 and header[0].line >= rows[0].line:
+            start = len(kinds[:start].rstrip())  # Blank rows may be gaps.
         if not header and kinds[start] == "m":
             advice = f"If it names the columns, give --header-line {rows[start].line}."
             raise ProblemError(f"line {rows[start].line} mixes words and numbers. {advice}")
@@ -145,7 +151,7 @@ def _weight(run: list[Row]) -> int:
 
 
 def _leads_with_label(row: Row) -> bool:
-    return is_label(next(filter(str.strip, row.cells), ""))
+    return is_label(next(filterfalse(is_gap, row.cells), ""))
 
 
 def _counts_up(cells: list[str]) -> bool:

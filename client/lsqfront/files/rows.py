@@ -15,7 +15,7 @@ from lsqfront.files.tables import TableFormat
 SPACES = " "
 _SEPARATORS = "\t;|,"  # A comma comes last because it may be the decimal mark.
 _JOINT = "\x1f"  # For cells that may hold the file's own separator.
-_LIBRARY_CALC_ID = 124519  # In workbooks whose formulas are stored with no value, or with 0.
+_LIBRARY = 124519  # The calcId of workbooks from libraries, which store formulas uncomputed.
 
 
 class Row(NamedTuple):
@@ -103,7 +103,8 @@ def sheet_lines(path: Path, form: TableFormat) -> Lines:
     (sheet,) = filled
     source = openpyxl.load_workbook(path)[sheet.title]
     formulas = [sheet[c.coordinate] for row in source.rows for c in row if c.data_type == "f"]
-    are_zeros = book.calculation.calcId == _LIBRARY_CALC_ID and all(c.value == 0 for c in formulas)
+    is_written_by_library = getattr(book.calculation, "calcId", 0) == _LIBRARY
+    are_zeros = is_written_by_library and all(c.value == 0 for c in formulas)
     for cell in (c for c in formulas if are_zeros or (c.value is None and c.data_type == "n")):
         raise ProblemError(
             f"cell {cell.coordinate} holds a formula that was never computed. "

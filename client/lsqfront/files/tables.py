@@ -16,6 +16,7 @@ from lsqfront.errors import ProblemError
 from lsqfront.files import cells
 from lsqfront.files.gaps import Missing, advice
 from lsqfront.files.reading import reading, suffix
+from lsqfront.models.time_steps import in_steps
 
 if TYPE_CHECKING:
     import polars as pl
@@ -170,7 +171,7 @@ class Table:
         except dates.UnreadableError as error:
             self.refuse_cell(column, np.flatnonzero(known)[error.row], error.reason)
         values, moments = np.full(len(known), np.nan), np.full(len(known), "NaT", found.dtype)
-        (values[known], unit), moments[known] = dates.in_steps(found), found
+        (values[known], unit), moments[known] = in_steps(found), found
         return Axis(values, moments, unit, texts.drop_nulls()[int(found.argmin())])
 
     def refuse(self, reason: str) -> NoReturn:

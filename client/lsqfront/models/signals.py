@@ -5,13 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
-from lsqfront.arrays import Array, as_count, as_finite, as_numbers
+from lsqfront.arrays import Array, as_count, as_finite, as_finite_real, as_numbers
 from lsqfront.errors import ProblemError
+from lsqfront.models.time_steps import in_steps
+from lsqfront.ops.base import Matrix
 from lsqfront.ops.diagonal import Identity
 from lsqfront.ops.differences import Differences
 from lsqfront.ops.lags import Lags
-from lsqfront.problem import Problem, Term
+from lsqfront.problem import Equality, Problem, Term
 
 MAX_WINDOW = 2**15
 
@@ -20,17 +23,25 @@ def smooth(y: Any, order: int = 2, sample_weights: Any = None, positions: Any = 
     """Whittaker's smoother: `fit` is Σ wᵢ(xᵢ − yᵢ)², and `smooth` is ‖`Differences` of x‖².
 
     Order 2 is the Hodrick-Prescott filter. A NaN or masked sample is a gap, which x fills.
-    `positions` gives the times of unevenly spaced samples. Each column of a two-dimensional
-    `y` is a series of its own, with the same gaps.
+    Each column of a two-dimensional `y` is a series of its own, with the same gaps.
+
+    `positions` are numbers or dates, in any order and perhaps repeated. x keeps the order of `y`,
+    and is the same wherever the position is. Dates count in their typical step.
     """
     samples = _with_gaps(y)
     size = len(samples)
-    return Problem(
-        {
-            "fit": Term(Identity(size), samples, row_weights=sample_weights),
-            "smooth": Term(Differences(size, order, positions)),
-        }
+    fit = Term(Identity(size), samples, row_weights=sample_weights)
+    places = None if positions is None else _as_positions(positions, size)
+    if places is None or (np.diff(places) > 0).all():
+        return Problem({"fit": fit, "smooth": Term(Differences(size, order, places))})
+    distinct, first, index = np.unique(places, return_index=True, return_inverse=True)
+    pick = sp.eye_array(size, format="csr")
+    rough = Term(Differences(len(distinct), order, distinct) @ Matrix(pick[first]))
+    later = np.flatnonzero(first[index] != np.arange(size))
+    ties = (
+        Equality(pick[later] - pick[first[index[later]]], multipliers=False) if later.size else None
     )
+    return Problem({"fit": fit, "smooth": rough}, {"repeats": ties} if ties else {})
 
 
 def moving_average(u: Any, y: Any, window: int) -> Problem:
@@ -53,6 +64,17 @@ def moving_average_output(u: Any, taps: Any) -> Array:
     """What a fitted `moving_average` predicts for the inputs `u`; `taps` is its solution's x."""
     inputs = _series(u, "u")
     return np.convolve(inputs, _series(taps, "taps"))[: inputs.size]
+
+
+def _as_positions(positions: Any, size: int) -> Array:
+    if (given := np.asarray(positions)).dtype.kind == "M":
+        if np.isnat(given).any():
+            raise ProblemError(f"positions has no date at entry {np.isnat(given).argmax()}.")
+        positions = in_steps(given.ravel())[0]
+    places = as_finite_real(positions, "positions").ravel()
+    if places.size != size:
+        raise ProblemError(f"positions has {places.size} entries for {size} samples.")
+    return places
 
 
 def _lags(inputs: Array, window: int) -> Lags | Array:

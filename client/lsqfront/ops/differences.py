@@ -39,7 +39,7 @@ class Differences(Operator):
         if (stalled := np.diff(positions) <= 0).any():
             raise ProblemError(
                 f"positions must increase, but entry {stalled.argmax() + 1} does not; "
-                "sort the samples and merge those at one position."
+                "lf.models.smooth takes them in any order."
             )
         assign(self, positions=positions)
 

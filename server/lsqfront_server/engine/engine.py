@@ -9,6 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
 from typing import Protocol
@@ -29,6 +30,7 @@ from lsqfront_server.engine.memory import Room, as_memory_error, lacked_bytes, u
 from lsqfront_server.engine.monitor import TIME, Monitor
 from lsqfront_server.engine.ordering import visiting_order
 from lsqfront_server.engine.session import Job, Session, unsolved
+from lsqfront_server.engine.sorted_series import sorted_series
 from lsqfront_server.shortage import NoRoomError, shortage_message
 
 MAX_CACHED_PROBLEMS = 32
@@ -78,6 +80,11 @@ class Engine:
         A failed allocation may leave anything half built, so the work then starts again from the
         problem, for the points that are left, in a way that needs less.
         """
+        series = sorted_series(request.problem)
+        if series and (reduced := series.request(request)):
+            with closing(self.run(reduced, progress, spent)) as solutions:
+                yield from map(series.restored, solutions)
+            return
         began, report = time.monotonic() - spent, progress or (lambda _: None)
         self._settle_after_fork()
         with self._lock:

@@ -48,8 +48,6 @@ class Picture:
     def coded(self, missing: Missing) -> Array:
         """Where the samples are NaN, the file's own code for no data, or one of `missing`."""
         own = [] if self.metadata.nodata is None else [self.metadata.nodata]
-        # Older GIS programs print the limits of float32 to six digits.
-        own += [code.replace("3.40282e", "3.402823e") for code in map(str.lower, own)]
         found = Missing((*missing.marks, *own)).gaps(self.pixels)
         if self.is_colour and self.pixels.dtype == np.uint8:
             found &= found.all(axis=-1, keepdims=True)  # Pure red has no gap in its green.

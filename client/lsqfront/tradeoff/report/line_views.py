@@ -200,7 +200,8 @@ class FunctionView(View):
         if kept.x is None:
             return {}
         misfit = np.reshape(self._residuals(kept.x.reshape(1, -1)), (-1, 1))
-        return {"misfit": _by_row(self._store, misfit, kept)}
+        parts = misfit.view(misfit.real.dtype)  # A line each for the real and imaginary parts.
+        return {"misfit": _by_row(self._store, parts, kept)}
 
 
 def _by_row(store: Store, misfit: Array, kept: Kept) -> dict[str, Any]:
