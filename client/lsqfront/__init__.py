@@ -1,22 +1,22 @@
 """Sparse least squares, and the whole trade-off between its objectives."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lsqfront import models, ops
-from lsqfront.errors import ProblemError, SolveError, SweepWarning
-from lsqfront.in_process import local
-from lsqfront.jobs import Job
-from lsqfront.nonlinear import NonlinearProblem
-from lsqfront.problem import Block, Equality, Problem, Term
-from lsqfront.requests import Options
-from lsqfront.rules import GCV, Auto, Budget, Discrepancy, Knee
-from lsqfront.solution import Minimum, Progress, Solution, Status
-from lsqfront.solver import Solver
-from lsqfront.sweep import Sweep
-from lsqfront.tradeoff.front import Front, Trade, load
-
 if TYPE_CHECKING:
+    from lsqfront import models, ops
+    from lsqfront.errors import ProblemError, SolveError, SweepWarning
+    from lsqfront.in_process import local
+    from lsqfront.jobs import Job
+    from lsqfront.nonlinear import NonlinearProblem
+    from lsqfront.problem import Block, Equality, Problem, Term
     from lsqfront.remote import ServerError, connect
+    from lsqfront.requests import Options
+    from lsqfront.rules import GCV, Auto, Budget, Discrepancy, Knee
+    from lsqfront.solution import Minimum, Progress, Solution, Status
+    from lsqfront.solver import Solver
+    from lsqfront.sweep import Sweep
+    from lsqfront.tradeoff.front import Front, Trade, load
 
 __version__ = "0.2.0"
 
@@ -52,11 +52,31 @@ __all__ = [
     "ops",
 ]
 
+_NAMES_BY_MODULE = {
+    "errors": "ProblemError SolveError SweepWarning",
+    "in_process": "local",
+    "jobs": "Job",
+    "nonlinear": "NonlinearProblem",
+    "problem": "Block Equality Problem Term",
+    "remote": "ServerError connect",
+    "requests": "Options",
+    "rules": "GCV Auto Budget Discrepancy Knee",
+    "solution": "Minimum Progress Solution Status",
+    "solver": "Solver",
+    "sweep": "Sweep",
+    "tradeoff.front": "Front Trade load",
+}
+
 
 def __getattr__(name: str) -> Any:
-    # gRPC is slow to import, and work in this process does not need it.
-    if name in ("connect", "ServerError"):
-        from lsqfront import remote
-
-        return getattr(remote, name)
+    # SciPy and gRPC are slow to import, so each name loads when it is first used.
+    if name in ("models", "ops"):
+        return import_module(f"lsqfront.{name}")
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names.split():
+            return globals().setdefault(name, getattr(import_module(f"lsqfront.{module}"), name))
     raise AttributeError(f"module 'lsqfront' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

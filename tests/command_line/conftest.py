@@ -31,10 +31,12 @@ def answer(request, run):
     return lambda line, code=0: json.loads(run(f"{line} --json {flags}", code).stdout)
 
 
-@pytest.fixture
-def table(tmp_path):
+@pytest.fixture(params=["csv", "txt"])
+def table(request, tmp_path):
+    """Reads a text under both names, since a regular .csv is read straight to its types."""
+
     def read(text, **form):
-        path = tmp_path / "table.csv"
+        path = tmp_path / f"table.{request.param}"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
         return read_table(path, TableFormat(**form))
 

@@ -228,6 +228,15 @@ def workbook_with_formulas(folder, stored):
     return folder / "book.xlsx"
 
 
+def test_a_workbook_s_numbers_keep_their_point_beside_text_with_commas(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["typed", "y"], ["1,5", 1.125], ["2,5", 2.375]]:
+        book.active.append(row)
+    book.save(tmp_path / "book.xlsx")
+    found = read_table(tmp_path / "book.xlsx")
+    assert found.matrix(found.columns).tolist() == [[1.5, 1.125], [2.5, 2.375]]
+
+
 def test_parquet_keeps_its_types(tmp_path):
     days = [datetime(2024, 1, day, tzinfo=UTC) for day in (1, 2, 4)]
     columns = {"day": days, "y": [0.1 + 0.2, None, 1e-300], "on": [True, False, True]}

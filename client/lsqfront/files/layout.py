@@ -3,6 +3,7 @@
 import re
 import warnings
 from itertools import filterfalse, groupby, takewhile
+from pathlib import Path
 
 import polars as pl
 
@@ -68,6 +69,24 @@ class _Pattern:
         return bool(is_likely) and not re.search(_PROSE, text)
 
 
+def regular_cells(path: Path) -> pl.DataFrame | None:
+    """The typed columns of a CSV file with nothing to decide, in a third of the time."""
+    try:
+        frame = pl.read_csv(path.resolve(), glob=False, null_values="NA")
+    except (pl.exceptions.PolarsError, OSError):
+        return None
+    texts = frame.select(~pl.selectors.numeric()).cast(pl.String)
+    aside = rf'(?i)^\s*([#%!/]|{_TOTAL}\s*$|(sub-?)?total|true$|false$)|["\n]|\d,\d'
+    unusual = r"^\W|[;|\t:\ufffd]|_duplicated_"
+    is_regular = (
+        texts.width < frame.width > 1
+        and all(is_label(name) and not re.search(unusual, name) for name in frame.columns)
+        and not (frame[:, 0].has_nulls() or None in frame.row(0) + frame.row(-1))
+        and not any(column.str.contains(aside).any() for column in texts)
+    )
+    return frame if is_regular else None
+
+
 def header_and_data(lines: Lines, header_line: int | None) -> tuple[list[Row], pl.DataFrame]:
     """The rows that name the columns (such as names, then units), and the rows of data."""
     text, is_comment = pl.col("text"), _is_comment(lines)
@@ -82,7 +101,9 @@ def header_and_data(lines: Lines, header_line: int | None) -> tuple[list[Row], p
         # A block of settings such as "Rate, 100" may look like data, but a blank row ends it.
         found = re.match(r"(?:[^DH]* (?=H.*[DL]))?.*?(?=([dlS] *|m)*[DL]|([dlm] *)+$)", kinds)
         start = found.end() if found else 0
-        header = _header(rows[:start], kinds) or _commented(lines, rows[start].line, pattern)
+        first = len(re.sub(r"[^ ]*H[^ H]*[- ]*$", "", kinds[:start]))
+        header = [_unmarked(rows[i]) for i in range(first, start) if kinds[i] == "H"]
+        header = header or _commented(lines, rows[start].line, pattern)
         if not header and kinds[:start].endswith("T") and _is_split(rows[start:]):
             header = [rows[start - 1]]
         if header and pattern.width == 1 and header[0].line >= rows[0].line:
@@ -97,14 +118,14 @@ def header_and_data(lines: Lines, header_line: int | None) -> tuple[list[Row], p
     if len(header) > 1:
         span = f"{header[0].line} to {header[-1].line}"
         warnings.warn(f"Lines {span} are read as headings; see --header-line.", stacklevel=1)
-    last = map(pattern.kind, lines.rows(frame[start:].reverse()))
+    frame = frame[: frame.select((~is_blank).arg_true().last()).item() + 1]
+    last = map(pattern.kind, lines.rows(frame[start:].tail(10_000).reverse()))
     footer = "".join(takewhile(lambda kind: kind not in "DLd", last))[::-1]
     end = len(frame) - len(footer.lstrip("lmH"))
     is_total = text.str.contains(r"(?i)^(sub-?)?total\b") & (0 in pattern.wordless)
-    body = frame[start:end]
-    for row in lines.rows(pl.concat([body.filter(is_total), frame[end:]])):
-        if pattern.kind(row) == "S" or row.line <= body["line"][-1]:
-            warnings.warn(f"Line {row.line} is a total, and is left out.", stacklevel=1)
+    body, totals = frame[start:end], (r for r in lines.rows(frame[end:]) if pattern.kind(r) == "S")
+    for row in [*lines.rows(body.filter(is_total)), *totals]:
+        warnings.warn(f"Line {row.line} is a total, and is left out.", stacklevel=1)
     if pattern.width > 1:
         return header, body.filter(~(is_blank | is_total))
     for line in body.filter(pl.col("raw").str.strip_chars() == "")["line"]:
@@ -113,11 +134,6 @@ def header_and_data(lines: Lines, header_line: int | None) -> tuple[list[Row], p
             "nothing. Write NaN there, or delete the line."
         )
     return header, body
-
-
-def _header(above: list[Row], kinds: str) -> list[Row]:
-    block = re.search(r"[^ ]*H[^ H]*[- ]*$", kinds[: len(above)])
-    return [_unmarked(above[i]) for i in range(*block.span()) if kinds[i] == "H"] if block else []
 
 
 def _commented(lines: Lines, before: int, pattern: _Pattern) -> list[Row]:

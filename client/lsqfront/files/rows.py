@@ -36,12 +36,12 @@ class Lines(NamedTuple):
 
     def cells(self, data: pl.DataFrame, header: Sequence[Row]) -> pl.DataFrame:
         """The cells of rows that fit the header or, where there is none, each other."""
-        # Nothing else would show which of a short row's cells is the missing one.
-        is_strict = self.separator == SPACES or not header
-        width = max(len(row.cells) for row in header or self.rows(sample(data)))
-        cells = data.select(pl.col("text").str.splitn(self.joint, width + 1)).unnest("text")
-        is_odd = cells[:, -1].str.strip_chars(f" \t{self.joint}").fill_null("") != ""
-        if is_strict:
+        width = max((len(row.cells) for row in header or self.rows(sample(data))), default=1)
+        split = data.lazy().select(pl.col("text").str.splitn(self.joint, width + 1))
+        cells = split.unnest("text").collect(engine="streaming")
+        is_odd = cells[:, -1].str.contains(rf"[^\s{pl.escape_regex(self.joint)}]").fill_null(False)
+        if self.separator == SPACES or not header:
+            # Nothing else would show which of a short row's cells is the missing one.
             has_last = bool((cells[:, width - 1] != "").any())
             is_odd |= cells[:, max(width - 2 + has_last, 0)].is_null()
         for row in self.rows(data.filter(is_odd)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from pathlib import Path
@@ -58,21 +58,17 @@ class Column:
     def head(self) -> pl.Series:
         """The first cells that are not gaps."""
         first = cells.tidied(self.source.head(1000)).drop_nulls()
-        return (self.texts().drop_nulls() if first.is_empty() else first).head(200)
+        return (cells.tidied(self.source).drop_nulls() if first.is_empty() else first).head(200)
 
     @cached_property
     def is_numeric(self) -> bool:
         """True even if some cells are spoilt, so that they are reported and not passed over."""
         return bool(np.isfinite(self.plain[:200]).any()) or any(map(cells.is_number, self.head))
 
-    def texts(self, marks: Collection[str] = ()) -> pl.Series:
-        return cells.tidied(self.source, marks)
-
     def joined(self, others: Sequence[Column]) -> Column:
         """One column of dates, from those that hold their parts."""
-        text = reduce(lambda text, part: text + " " + part.texts(), others, self.texts())
-        name = " ".join(part.name for part in [self, *others])
-        return Column(self.position, (name,), text, np.full(len(text), np.nan)) if others else self
+        text = reduce(lambda a, b: a + " " + b, (cells.tidied(c.source) for c in (self, *others)))
+        return replace(self, source=text, plain=self.plain * np.nan) if others else self
 
 
 class Axis(NamedTuple):
@@ -119,8 +115,6 @@ class Table:
         """The columns to use where the caller picks none."""
         taken = set(besides)
         columns = [column for column in self.columns if column not in taken and column.is_numeric]
-        if not any(column.is_numeric for column in self.columns):
-            self.refuse("no column holds numbers.")
         if self.columns[0] in columns and not columns[0].headings and self.columns[-1].headings:
             self.refuse(
                 "the first column has no name, so it may only number the rows. "
@@ -162,7 +156,7 @@ class Table:
 
         if column.is_numeric and not self.is_dated(column):
             return Axis(self.numbers(column, gaps))
-        texts = column.texts(self._missing(column).marks)
+        texts = cells.tidied(column.source, self._missing(column).marks)
         known = texts.is_not_null().to_numpy()
         if not (known.any() if gaps else known.all()):
             self.refuse_cell(column, known.argmin(), "is a gap. Fill the cell, or delete the row.")
@@ -193,10 +187,11 @@ class Table:
     def _spelt(self, column: Column) -> Array:
         """The values, with NaN at the gaps that are not numbers."""
         shown = {self.form.decimal} if self.form.decimal else self._decimals
-        is_plain = shown == {"."} or not (shown or self.separator == ";")
+        # A number in a file with types, and so no separator, needs no decimal mark.
+        is_plain = not self.separator or shown == {"."} or not (shown or self.separator == ";")
         if is_plain and np.isfinite(column.plain).all():
             return column.plain
-        texts = column.texts(self._missing(column).marks)
+        texts = cells.tidied(column.source, self._missing(column).marks)
         is_gap = texts.is_null().to_numpy()
         if is_plain and (np.isfinite(column.plain) | is_gap).all():
             return column.plain
@@ -222,16 +217,16 @@ def read_table(path: Path, form: TableFormat | None = None) -> Table:
 
     form, kind = form or TableFormat(), suffix(path)
     with reading(path):
-        if kind == ".parquet":
-            frame, separator = rows.parquet_cells(path), None
-            names, numbers = [frame.columns], np.arange(1, len(frame) + 1)
+        frame, separator = rows.parquet_cells(path) if kind == ".parquet" else None, None
+        if kind == ".csv" and path.is_file() and form == TableFormat(missing=form.missing):
+            frame = layout.regular_cells(path)
+        if frame is not None:
+            names, numbers = [frame.columns], np.arange(len(frame)) + 1 + (kind == ".csv")
         else:
             lines = (rows.sheet_lines if kind.startswith(".xls") else rows.text_lines)(path, form)
             header, data = layout.header_and_data(lines, form.header_line)
-            frame, separator = lines.cells(data, header) if len(data) else data, lines.separator
+            frame, separator = lines.cells(data, header), lines.separator
             names, numbers = [row.cells for row in header], data["line"].to_numpy()
-        if frame.is_empty():
-            raise ProblemError("it holds no rows of numbers.")
     headings = (
         tuple(filter(None, (name.strip() for row in names for name in row[k : k + 1])))
         for k in range(frame.width)
@@ -239,6 +234,8 @@ def read_table(path: Path, form: TableFormat | None = None) -> Table:
     plain = (column.to_numpy() for column in frame.cast(pl.Float64, strict=False))
     found = map(Column, range(frame.width), headings, frame, plain)
     filled = [c for c in found if c.headings or c.is_numeric or len(c.head)]
+    if not (len(frame) and any(column.is_numeric for column in filled)):
+        raise ProblemError(f"{path}: it holds no rows of numbers.")
     columns = [replace(column, position=place) for place, column in enumerate(filled, start=1)]
     return Table(path, columns, numbers, form, separator)
 
