@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import lsqfront as lf
+from lsqfront_server.engine.linalg.factors import suitesparse
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -39,3 +40,10 @@ def remote(server_address):
 def solver(request):
     """Runs a test once in this process and once over gRPC."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["CHOLMOD", "SuperLU"] if suitesparse.is_usable() else ["SuperLU"])
+def backend(request, monkeypatch):
+    """Runs a test with each usable library of sparse factors."""
+    if request.param == "SuperLU":
+        monkeypatch.setattr(suitesparse, "obstacle", lambda: "it is set aside")

@@ -4,7 +4,7 @@ import decimal
 
 import numpy as np
 
-from tests.direct.oracle import exact
+from tests.solvers.direct.oracle import exact
 
 NEGLIGIBLE = decimal.Decimal("1e-130")
 """The weight of ‖x‖², which picks the minimiser of least norm."""

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import lsqfront as lf
 from lsqfront.nonlinear import merge_starts
-from lsqfront_server.engine import monitor
+from lsqfront_server.engine.backend import monitor
 from tests.nonlinear.test_fits import decay, failure
 from tests.nonlinear.test_plateaus import cooling
 from tests.nonlinear.test_steps import planted

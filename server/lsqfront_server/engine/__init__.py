@@ -1,8 +1,8 @@
 """The numerics. Nothing here knows of gRPC or processes."""
 
-from lsqfront_server.engine.engine import Engine
-from lsqfront_server.engine.factoring import suitesparse
-from lsqfront_server.engine.linalg import forking  # noqa: F401 - it registers its hooks
+from lsqfront_server.engine.backend import forking  # noqa: F401 - it registers its hooks
+from lsqfront_server.engine.linalg.factors import suitesparse
+from lsqfront_server.engine.session.engine import Engine
 
 __all__ = ["Engine", "describe"]
 

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lsqfront_server.engine import libraries
+from lsqfront_server.engine.backend import libraries
 from lsqfront_server.service import process
 
 SLACK_BYTES = 8 << 20

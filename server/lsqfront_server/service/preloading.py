@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import IO
 
 from lsqfront_server import engine
-from lsqfront_server.engine.libraries import NotCompiled, loading_only
+from lsqfront_server.engine.backend.libraries import NotCompiled, loading_only
 from lsqfront_server.service.memory import Ceiling
 from lsqfront_server.service.process import die_with_parent, return_freed_memory
 
@@ -25,7 +25,7 @@ POLL_SECONDS = 0.2
 def steps(ceiling: Ceiling) -> Iterator[float]:
     """Does a brief piece of the work at a time, and yields the seconds to wait before the next."""
     with ceiling.lifted():
-        from lsqfront_server.engine.warm_up import samples, solve_sample
+        from lsqfront_server.engine.session.warm_up import samples, solve_sample
 
     has_compiled = False
     for request in samples():

@@ -33,7 +33,7 @@ from lsqfront.wire.chunks import (
 )
 from lsqfront.wire.schema import MESSAGES, Evaluate
 from lsqfront_server.engine import Engine
-from lsqfront_server.engine.memory import lacked_bytes, usual_bytes
+from lsqfront_server.engine.backend.memory import lacked_bytes, usual_bytes
 from lsqfront_server.service.jobs import OUT_OF_TIME, PROBLEMS_KEPT, Frame, Job, Kind, with_id
 from lsqfront_server.service.limits import Limits
 from lsqfront_server.service.link import Cancelled, Link, Outgoing

@@ -1,1 +1,1 @@
-"""Linear algebra that several methods share."""
+"""Factors, conjugate gradients, Lanczos bases and rank probes, for any method to use."""

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from lsqfront.arrays import Array
 from lsqfront.nonlinear import OUT_OF_TIME
 from lsqfront.solution import Progress
-from lsqfront_server.engine.monitor import current
-from lsqfront_server.engine.planner import SMALL
+from lsqfront_server.engine.backend.monitor import current
+from lsqfront_server.engine.linalg.budget import SMALL
 
 _SMALL_ITERATIONS, _LARGE_ITERATIONS = 2000, 300
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from lsqfront_server.engine.model import norm
+from lsqfront_server.engine.backend.norms import norm
 from lsqfront_server.engine.nonlinear.steps.linearised import Linearised, Step
 from lsqfront_server.engine.nonlinear.steps.singular import SingularSteps
 

@@ -18,7 +18,8 @@ from functools import cached_property
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.model import norm
+from lsqfront_server.engine.backend.norms import norm
+from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.nonlinear import runaway
 from lsqfront_server.engine.nonlinear.descent import Descent
 from lsqfront_server.engine.nonlinear.differences import Differenced
@@ -28,7 +29,6 @@ from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.setting import Setting
 from lsqfront_server.engine.nonlinear.steps.linearised import Point, as_dense, column_norms
 from lsqfront_server.engine.nonlinear.steps.singular import SingularSteps
-from lsqfront_server.engine.planner import SMALL
 
 _WEAK = 1e-2
 """A direction with a smaller singular value is lost if its undamped step is also this large,

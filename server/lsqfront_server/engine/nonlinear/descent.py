@@ -14,8 +14,9 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.requests import Options
-from lsqfront_server.engine.method import Unsuited
-from lsqfront_server.engine.model import EPS, norm
+from lsqfront_server.engine.backend.norms import EPS, norm
+from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.nonlinear import diagnosis
 from lsqfront_server.engine.nonlinear.budget import Budget
 from lsqfront_server.engine.nonlinear.control import Control, Damping, TrustRegion
@@ -25,7 +26,6 @@ from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.choice import Grams, Stepper
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, Linearised, Step, column_norms
 from lsqfront_server.engine.nonlinear.steps.singular import SingularSteps
-from lsqfront_server.engine.planner import SMALL
 
 _MOST_TRIALS = 60
 _MOST_REFUSALS = 5

@@ -14,7 +14,7 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront.errors import ProblemError
-from lsqfront_server.engine.model import norm
+from lsqfront_server.engine.backend.norms import norm
 from lsqfront_server.engine.nonlinear.residual import Calls, Guarded, Matrix, split_rows
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, column_norms
 from lsqfront_server.shortage import NoRoomError

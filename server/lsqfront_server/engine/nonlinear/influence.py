@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from lsqfront_server.engine.model import norm
+from lsqfront_server.engine.backend.norms import norm
 from lsqfront_server.engine.nonlinear.descent import Descent
 from lsqfront_server.engine.nonlinear.setting import Setting
 

@@ -14,8 +14,8 @@ from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.problem import Equality, Problem, Term
 from lsqfront.requests import Options
 from lsqfront.solution import Solution, Status
-from lsqfront_server.engine.linear import LinearSession
-from lsqfront_server.engine.model import EPS
+from lsqfront_server.engine.backend.norms import EPS
+from lsqfront_server.engine.linear.session import LinearSession
 from lsqfront_server.engine.nonlinear.objective import scaled_rows
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 from lsqfront.arrays import Array
 from lsqfront.solution import Status
-from lsqfront_server.engine.method import Unsuited
-from lsqfront_server.engine.model import EPS
+from lsqfront_server.engine.backend.norms import EPS
+from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.nonlinear import diagnosis, runaway
 from lsqfront_server.engine.nonlinear.budget import SpentError
 from lsqfront_server.engine.nonlinear.degeneracy import Degeneracy, Kind
 from lsqfront_server.engine.nonlinear.descent import Descent, Ending
 from lsqfront_server.engine.nonlinear.restarts import Restarts
 from lsqfront_server.engine.nonlinear.setting import Setting
-from lsqfront_server.engine.planner import SMALL
 
 _PATIENCE = 200
 """Steps after which a descent is suspected of running away. NIST's slowest takes about 150."""

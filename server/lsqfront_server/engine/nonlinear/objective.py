@@ -10,8 +10,8 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront.nonlinear import NonlinearProblem
+from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.nonlinear.residual import Calls, Matrix
-from lsqfront_server.engine.planner import SMALL
 
 
 class Objective:

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from lsqfront.arrays import Array, Sparse
 from lsqfront.callback import Callback
 from lsqfront.errors import ProblemError
-from lsqfront_server.engine.model import EPS
+from lsqfront_server.engine.backend.norms import EPS
 
 Matrix: TypeAlias = Array | Sparse
 

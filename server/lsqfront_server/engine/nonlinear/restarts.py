@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.model import EPS, norm
+from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.nonlinear.setting import Setting
 from lsqfront_server.engine.nonlinear.steps.linearised import column_norms
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.model import norm
+from lsqfront_server.engine.backend.norms import norm
+from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.nonlinear.descent import Descent
 from lsqfront_server.engine.nonlinear.setting import Setting
-from lsqfront_server.engine.planner import SMALL
 
 _GROWN = 1e3
 """Growth from the start that is worth a look; it proves nothing, since starts may be poor."""

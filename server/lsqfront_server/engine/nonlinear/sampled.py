@@ -12,7 +12,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
-from lsqfront_server.engine.model import norm
+from lsqfront_server.engine.backend.norms import norm
 from lsqfront_server.engine.nonlinear.residual import Calls, Guarded, Matrix
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain
 from lsqfront_server.shortage import NoRoomError

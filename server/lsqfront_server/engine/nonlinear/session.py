@@ -16,8 +16,8 @@ from lsqfront.nonlinear import FIT, MAX_STARTS, OUT_OF_TIME, NonlinearProblem, m
 from lsqfront.problem import Equality, Problem, Term
 from lsqfront.requests import Options
 from lsqfront.solution import Minimum, Progress, Solution, Status
-from lsqfront_server.engine.lowering import Lowered
-from lsqfront_server.engine.monitor import Monitor, current
+from lsqfront_server.engine.backend.monitor import Monitor, current
+from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.nonlinear.budget import Budget
 from lsqfront_server.engine.nonlinear.descent import Descent
 from lsqfront_server.engine.nonlinear.diagnosis import BadStartError
@@ -35,8 +35,8 @@ from lsqfront_server.engine.nonlinear.sampled import Sampled
 from lsqfront_server.engine.nonlinear.setting import Setting
 from lsqfront_server.engine.nonlinear.steps.choice import Grams
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, as_dense
-from lsqfront_server.engine.planner import SMALL
-from lsqfront_server.engine.weights import Weights
+from lsqfront_server.engine.problem.lowering import Lowered
+from lsqfront_server.engine.problem.weights import Weights
 
 METHODS = ("levenberg-marquardt", "gauss-newton")
 
@@ -190,7 +190,7 @@ class NonlinearSession:
 
     def _with_statistics(self, solution: Solution, run: Descent, options: Options) -> Solution:
         """Those of the linear problem that the Jacobian at the minimum states."""
-        from lsqfront_server.engine.uncertainty import with_statistics
+        from lsqfront_server.engine.linear.uncertainty import with_statistics
 
         problem, feasible = self.problem, self._feasible_set(solution.weights)
         terms = {FIT: _linearised(run)}
@@ -212,7 +212,7 @@ def _linearised(run: Descent) -> Term:
         matrix = matrix[np.flatnonzero(is_observed)]
     if run.x.size > SMALL or not run.stepper.can_decompose():
         return Term(matrix)
-    from lsqfront_server.engine.direct.householder import with_clear_rank
+    from lsqfront_server.engine.linalg.householder import with_clear_rank
 
     return Term(with_clear_rank(as_dense(matrix), objective.residual.resolution))
 

@@ -20,7 +20,7 @@ import numpy as np
 from lsqfront.errors import ProblemError
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.ops import Operator
-from lsqfront_server.engine.linalg import forking
+from lsqfront_server.engine.backend import forking
 from lsqfront_server.engine.nonlinear.formula import shaping
 from lsqfront_server.engine.nonlinear.formula.functions import ALIASES, FUNCTIONS, TESTS
 from lsqfront_server.engine.nonlinear.formula.tape import Node, Tape, numbered
@@ -129,14 +129,12 @@ class _Reader:
                 return self.arrays(value)
             case ast.Assign([ast.Name(name)], value):
                 self.define(name, self.array(value))
-            case ast.Assign([ast.Tuple(targets)], value):
+            case ast.Assign([ast.Tuple(rhs)], value):
                 values = self.arrays(value)
-                if len(values) == 1 and values[0].shape[:1] == (len(targets),):
-                    values = [
-                        shaping.index(self.tape, values[0], (k,)) for k in range(len(targets))
-                    ]
-                names = [target.id for target in targets if isinstance(target, ast.Name)]
-                if not len(names) == len(targets) == len(values):
+                if len(values) == 1 and values[0].shape[:1] == (len(rhs),):
+                    values = [shaping.index(self.tape, values[0], (k,)) for k in range(len(rhs))]
+                names = [target.id for target in rhs if isinstance(target, ast.Name)]
+                if not len(names) == len(rhs) == len(values):
                     raise ProblemError("The left of = needs one plain name for each value.")
                 for name, node in zip(names, values, strict=True):
                     self.define(name, node)

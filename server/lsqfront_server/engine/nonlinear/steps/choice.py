@@ -8,9 +8,9 @@ import numpy as np
 
 from lsqfront import ops
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.factoring.pattern import has_same_pattern
-from lsqfront_server.engine.memory import require_fit
-from lsqfront_server.engine.model import Model, Part
+from lsqfront_server.engine.backend.memory import require_fit
+from lsqfront_server.engine.linalg.budget import SMALL
+from lsqfront_server.engine.linalg.factors.pattern import has_same_pattern
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.general import GeneralSteps
 from lsqfront_server.engine.nonlinear.steps.iterated import IteratedGram
@@ -22,7 +22,8 @@ from lsqfront_server.engine.nonlinear.steps.linearised import (
 )
 from lsqfront_server.engine.nonlinear.steps.normal import DenseGram, Gram, NormalSteps
 from lsqfront_server.engine.nonlinear.steps.singular import SingularSteps
-from lsqfront_server.engine.planner import SMALL
+from lsqfront_server.engine.operators.part import WeightedOperator
+from lsqfront_server.engine.problem.model import Model
 
 _LOPSIDED = 1e4
 """Beyond this ratio of column norms, the normal equations lose the lighter of two terms."""
@@ -132,5 +133,6 @@ class Stepper:
 def _fills_in(jacobian: Sparse) -> bool:
     size = jacobian.shape[1]
     return (
-        size > _FULL_FACTOR_UP_TO and Model(size, (Part("fit", ops.Matrix(jacobian)),)).is_tangled
+        size > _FULL_FACTOR_UP_TO
+        and Model(size, (WeightedOperator("fit", ops.Matrix(jacobian)),)).has_high_fill_in
     )

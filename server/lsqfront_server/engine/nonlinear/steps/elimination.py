@@ -13,8 +13,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.factoring.cholesky import NotDefinite
-from lsqfront_server.engine.linalg.threads import kernel
+from lsqfront_server.engine.backend.threads import kernel
+from lsqfront_server.engine.linalg.factors.cholesky import NotDefinite
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.normal import Inverse, dense_inverse
 from lsqfront_server.engine.nonlinear.steps.products import Columns, indices, writable

@@ -9,8 +9,8 @@ from lsqfront.arrays import Array
 from lsqfront.problem import Equality, Problem, Term
 from lsqfront.requests import Options
 from lsqfront.solution import Status
-from lsqfront_server.engine.linear import LinearSession
-from lsqfront_server.engine.method import Unsuited
+from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.linear.session import LinearSession
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, Linearised, Point, Step
 
 

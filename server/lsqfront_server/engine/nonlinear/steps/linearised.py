@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.model import norm
+from lsqfront_server.engine.backend.norms import norm
 from lsqfront_server.engine.nonlinear.residual import Matrix
 
 _ACTIVE_SET_ROUNDS = 4

@@ -9,9 +9,9 @@ import numpy as np
 import scipy.linalg
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.factoring.cholesky import NotDefinite
-from lsqfront_server.engine.linalg import background, lapack
-from lsqfront_server.engine.model import norm
+from lsqfront_server.engine.backend import background, lapack
+from lsqfront_server.engine.backend.norms import norm
+from lsqfront_server.engine.linalg.factors.cholesky import NotDefinite
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.linearised import (
     Domain,

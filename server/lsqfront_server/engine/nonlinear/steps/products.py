@@ -8,11 +8,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.factoring.cholesky import Analysis
-from lsqfront_server.engine.linalg.threads import kernel
-from lsqfront_server.engine.memory import require_fit
-from lsqfront_server.engine.method import Unsuited
-from lsqfront_server.engine.model import norm
+from lsqfront_server.engine.backend.memory import require_fit
+from lsqfront_server.engine.backend.norms import norm
+from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.backend.threads import kernel
+from lsqfront_server.engine.linalg.factors.cholesky import Analysis
 from lsqfront_server.engine.nonlinear.steps.linearised import column_norms
 from lsqfront_server.engine.nonlinear.steps.normal import Inverse
 

@@ -10,8 +10,8 @@ import numpy as np
 import scipy.linalg
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.linalg import background, lapack
-from lsqfront_server.engine.model import EPS
+from lsqfront_server.engine.backend import background, lapack
+from lsqfront_server.engine.backend.norms import EPS
 from lsqfront_server.engine.nonlinear.steps.linearised import Linearised, as_dense, unit_rows
 
 _GRAM_FROM = 10_000

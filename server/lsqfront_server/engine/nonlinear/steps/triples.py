@@ -12,10 +12,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront_server.engine.factoring.cholesky import NotDefinite, minimum_degree_order
-from lsqfront_server.engine.factoring.frontal import Tree
-from lsqfront_server.engine.factoring.pattern import Pattern
-from lsqfront_server.engine.linalg.threads import kernel
+from lsqfront_server.engine.backend.threads import kernel
+from lsqfront_server.engine.linalg.factors.cholesky import NotDefinite, minimum_degree_order
+from lsqfront_server.engine.linalg.factors.frontal import Tree
+from lsqfront_server.engine.linalg.factors.pattern import Pattern
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.normal import Inverse
 from lsqfront_server.engine.nonlinear.steps.products import Columns, indices, writable

@@ -1,0 +1,1 @@
+"""Vectors, threads, extended precision and compiling; the limits on time and memory."""

@@ -1,0 +1,222 @@
+"""Limit weights and least norm within bounds, as one minimisation after another.
+
+Each round keeps what the one before it achieved: its firm variables are fixed, and the images
+of its terms become equality constraints. The last round minimises ‖x‖, and runs only on a tie.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections import deque
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.ops import Identity, Matrix, Operator, Product
+from lsqfront_server.engine.backend.monitor import LimitReached
+from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.convex.box import Infeasible, Optimum, Round
+from lsqfront_server.engine.convex.columns import is_explicit, per_part, selection
+from lsqfront_server.engine.convex.polynomials import bounded_polynomial
+from lsqfront_server.engine.operators.part import WeightedOperator
+from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.problem.weights import Weights
+from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, System
+from lsqfront_server.engine.sweep.driver import Driver
+
+REMEMBERED = 16
+"""How many answers are kept as starts for other weights."""
+
+
+class BoundedMethod(Method):
+    """A method for bounds, which has only to say how it finds the optimum of one round."""
+
+    remembers = True
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        if model.bounds is None:
+            raise Unsuited("it is for problems with bounds")
+        self.lower, self.upper = model.bounds
+        self.constraints = tuple(replace(c, reports_multipliers=True) for c in model.constraints)
+        self.unbounded = Driver(replace(model, bounds=None))
+        self._solved: WeakKeyDictionary[RightHandSide, deque[tuple[Array, Array]]] = (
+            WeakKeyDictionary()
+        )
+
+    @abstractmethod
+    def minimise(self, round_: Round, goal: Goal) -> Optimum:
+        """Raises `Infeasible`, or `Unsuited` if it gives up."""
+
+    def at(self, weights: Weights) -> System:
+        return _Rounds(self, weights)
+
+    def remember(self, weights: Weights, rhs: RightHandSide, x: Array) -> None:
+        self._solved.setdefault(rhs, deque(maxlen=REMEMBERED)).append((_logs(weights), x))
+
+    def nearest(self, weights: Weights, rhs: RightHandSide) -> Array | None:
+        """The answer remembered for the most similar weights."""
+        logs, solved = _logs(weights), list(self._solved.get(rhs, ()))
+        return min(solved, key=lambda s: np.ptp(np.r_[s[0] - logs, 0]))[1] if solved else None
+
+    @property
+    def nbytes(self) -> int:
+        answers = sum(map(len, list(self._solved.values())))
+        return 8 * self.model.size * answers + self.unbounded.nbytes
+
+
+class _Rounds(System):
+    def __init__(self, method: BoundedMethod, weights: Weights) -> None:
+        self.method, self.weights = method, weights
+
+    def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
+        iterates: dict[str, Array] = {}
+        try:
+            return self._solved(rhs, goal, iterates)
+        except LimitReached:
+            return self._unfinished(rhs, list(iterates.values()))
+
+    def _unfinished(self, rhs: RightHandSide, iterates: list[Array]) -> Answer:
+        """The cheapest iterate, moved within the bounds. Costs mislead beside constraints."""
+        method, model = self.method, self.method.model
+        latest = iterates[-1:] if model.constraints else iterates
+        points = [np.clip(x, method.lower, method.upper) for x in latest if np.isfinite(x).all()]
+        answers = [Answer(x, math.inf, model.costs(rhs, x)) for x in points]
+        tiers = self.weights.lexicographic_levels()
+        return min(
+            answers,
+            key=lambda answer: [float(tier @ np.asarray(answer.costs)) for tier in tiers],
+            default=Answer(None, math.inf),
+        )
+
+    def _solved(self, rhs: RightHandSide, goal: Goal, iterates: dict[str, Array]) -> Answer:
+        method, model = self.method, self.method.model
+        nearest = method.nearest(self.weights, rhs)
+        if (start := nearest if goal.start is None else goal.start) is not None:
+            iterates["start"] = start
+        was_free = (
+            nearest is not None and ((method.lower < nearest) & (nearest < method.upper)).all()
+        )
+        if (was_free or math.inf in self.weights.values) and (inside := self._unbounded(rhs, goal)):
+            return inside
+        if math.inf in self.weights.values and (
+            curve := bounded_polynomial(model, self.weights, rhs, goal.tol)
+        ):
+            return curve
+        tiers = self.weights.lexicographic_levels()
+        # The multipliers are those of the finite weights, which follow an infinite one.
+        reporting = min(int(math.inf in self.weights.values), max(len(tiers) - 1, 0))
+        constraints = method.constraints
+        round_ = Round(
+            replace(model, terms=(), constraints=constraints, bounds=None),
+            Weights(()),
+            RightHandSide((), rhs.constraints),
+            method.lower,
+            method.upper,
+            iterates,
+        )
+        answer = Answer(None, 0.0)
+        for number, tier in enumerate([*tiers, None]):
+            round_ = _with_objective(round_, model, rhs, tier)
+            try:
+                optimum = self._minimise(round_, replace(goal, start=start))
+            except Infeasible as proof:
+                if number:
+                    raise Unsuited("it could not choose among the minimisers") from None
+                message = "The constraints cannot hold within the bounds."
+                return Answer(None, math.inf, conflicts=proof.conflicts, message=message)
+            answer.error += optimum.error
+            answer.iterations += optimum.faces
+            if number == reporting:
+                multipliers = optimum.multipliers[: len(constraints)]
+                scale = 0.0 if tier is None else tier.max()
+                answer.multipliers = tuple(scale * z for z in multipliers)
+            if optimum.is_least_norm and number >= len(tiers) - 1:
+                answer.x = optimum.x
+                method.remember(self.weights, rhs, optimum.x)
+                return answer
+            round_ = _keeping(round_, optimum)
+        raise Unsuited("it could not find the minimiser of least norm")
+
+    def _unbounded(self, rhs: RightHandSide, goal: Goal) -> Answer | None:
+        """The answer without bounds, if it keeps them. Such answers share their work."""
+        method, goal = self.method, replace(goal, needs_x=True)
+        answer = method.unbounded.solve(self.weights, rhs, goal, many=not goal.polish)
+        if answer.x is None or answer.conflicts is not None or not answer.error <= goal.tol:
+            return None
+        if not ((method.lower <= answer.x) & (answer.x <= method.upper)).all():
+            return None
+        method.remember(self.weights, rhs, answer.x)
+        return answer
+
+    def _minimise(self, round_: Round, goal: Goal) -> Optimum:
+        """Sets aside the variables that nothing sees, which would make every face singular."""
+        idle = ~np.any([round_.fixed, *map(_seen, round_.model.parts)], axis=0)
+        if not idle.any():
+            return self.method.minimise(round_, goal)
+        smallest = round_.clipped(np.zeros(round_.model.size))
+        lower, upper = (np.where(idle, smallest, side) for side in (round_.lower, round_.upper))
+        optimum = self.method.minimise(replace(round_, lower=lower, upper=upper), goal)
+        return replace(optimum, firm=optimum.firm & ~idle)
+
+
+@per_part
+def _seen(part: WeightedOperator) -> Array:
+    """Marks the columns that have an entry in an observed row. Random factors do not cancel."""
+    return np.asarray(part.weighted_adjoint(1 + np.random.default_rng(0).random(part.rows)) != 0)
+
+
+def _with_objective(round_: Round, model: Model, rhs: RightHandSide, tier: Array | None) -> Round:
+    """The round that minimises the terms with a weight in `tier`, or else ‖x‖."""
+    terms: tuple[WeightedOperator, ...] = (WeightedOperator("norm", Identity(model.size)),)
+    values, term_targets = (1.0,), RightHandSide((None,)).terms
+    if tier is not None:
+        used = np.flatnonzero(tier)
+        terms = tuple(model.terms[k] for k in used)
+        values = tuple((tier[used] / tier.max()).tolist())
+        term_targets = tuple(rhs.terms[k] for k in used)
+    return replace(
+        round_,
+        model=replace(round_.model, terms=terms),
+        weights=Weights(values),
+        rhs=RightHandSide(term_targets, round_.rhs.constraints),
+    )
+
+
+def _keeping(round_: Round, optimum: Optimum) -> Round:
+    """The round's bounds and constraints, narrowed to its set of minimisers."""
+    fixed, x = optimum.firm.copy(), optimum.x
+    constraints, images = list(round_.model.constraints), list(round_.rhs.constraints)
+    for term in round_.model.terms:
+        rows = np.flatnonzero(term.weight_diagonal())
+        operator: Operator
+        if is_explicit(term):
+            # A row with one variable left only fixes it, which is cheaper said with bounds.
+            matrix = term.dense_or_csr()[rows]
+            touches = (matrix != 0).astype(float)
+            counts = touches @ ~optimum.firm
+            fixed |= touches.T @ (counts == 1) > 0
+            if not (counts > 1).any():
+                continue
+            operator = Matrix(matrix[np.flatnonzero(counts > 1)])
+        else:
+            operator = Product(Matrix(selection(rows, term.rows)), term.operator)
+        constraints.append(WeightedOperator(term.name, operator))
+        images.append(operator.apply(x))
+    held = round_.clipped(x)
+    if round_.model.relative_error((x - held) * fixed, x) > 4 * optimum.error:
+        raise Unsuited("it could not choose among the minimisers")
+    return replace(
+        round_,
+        model=replace(round_.model, constraints=tuple(constraints)),
+        rhs=RightHandSide(round_.rhs.terms, tuple(images)),
+        lower=np.where(fixed, held, round_.lower),
+        upper=np.where(fixed, held, round_.upper),
+    )
+
+
+def _logs(weights: Weights) -> Array:
+    return np.log(np.clip(weights.array, 1e-100, 1e100))

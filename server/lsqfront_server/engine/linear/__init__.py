@@ -1,0 +1,1 @@
+"""A linear problem's solutions, with checked costs, multipliers and statistics."""

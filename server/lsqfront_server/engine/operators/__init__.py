@@ -1,0 +1,1 @@
+"""What each operator is, and every product with one."""

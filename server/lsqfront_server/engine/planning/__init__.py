@@ -1,0 +1,1 @@
+"""Which methods to try, in what order, and reductions to smaller problems."""

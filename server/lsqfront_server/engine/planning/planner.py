@@ -1,0 +1,216 @@
+"""Maps a model's structure to the methods worth trying, quickest first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from lsqfront.errors import ProblemError
+from lsqfront.ops import (
+    Channels,
+    Convolution,
+    Differences,
+    Dynamics,
+    GridDifferences,
+    Lags,
+    Operator,
+    Rays,
+)
+from lsqfront_server.engine.backend.norms import norm
+from lsqfront_server.engine.linalg import budget
+from lsqfront_server.engine.linalg.budget import LARGE, SMALL, SMALL_ENTRIES
+from lsqfront_server.engine.problem.model import Model
+
+CHOLESKY_UP_TO, QR_UP_TO = 15_000, 5000
+"""Up to this many unknowns, a full factor of each kind takes under a minute."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """What a route may ask about the work. Every question is cheap beside a solve."""
+
+    model: Model
+    is_sweep: bool
+
+    def has(self, *kinds: type[Operator]) -> bool:
+        return any(isinstance(operator, kinds) for operator in self.model.operators())
+
+    def has_high_fill_in(self, beyond: int = LARGE) -> bool:
+        return self.model.size > beyond and self.model.has_high_fill_in
+
+    def fills_in(self, beyond: int = LARGE) -> bool:
+        return self.model.is_mostly_dense or self.has_high_fill_in(beyond)
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.model.parts)
+
+    @property
+    def has_bounds(self) -> bool:
+        return self.model.bounds is not None
+
+    @property
+    def has_dense_term(self) -> bool:
+        return any(term.is_dense for term in self.model.terms)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.model.size <= SMALL
+
+    @property
+    def is_small(self) -> bool:
+        has_few_entries = self.model.size * self.rows <= SMALL_ENTRIES
+        return self.is_narrow and (has_few_entries or bool(self.model.constraints))
+
+    @property
+    def is_bounded_curve(self) -> bool:
+        """Whether a long, stiff curve has bounds, on which a guessed face settles too slowly."""
+        return (
+            self.has_bounds
+            and self.model.size > LARGE
+            and any(isinstance(op, Differences) and op.order > 1 for op in self.model.operators())
+        )
+
+    @cached_property
+    def has_wide_term(self) -> bool:
+        """Whether a stored matrix with a full or small AAᵀ has fewer rows than columns."""
+        return not self.is_narrow and any(
+            term.is_dense
+            or (term.is_sparse_matrix and (term.rows < LARGE or self.has_high_fill_in()))
+            for term in self.model.terms
+            if term.rows < self.model.size
+        )
+
+    @cached_property
+    def ignores_constants(self) -> bool:
+        """Whether each row adds up to zero, as in a graph's Laplacian or incidence matrix."""
+        parts = self.model.parts
+        if self.is_small or not all(part.is_sparse_matrix for part in parts):
+            return False
+        ones = np.ones(self.model.size)
+        return all(norm(part.matrix @ ones) <= 1e-12 * norm(part.matrix.data) for part in parts)
+
+    @property
+    def suits_lanczos(self) -> bool:
+        return self.has_wide_term and self.fills_in()
+
+    @property
+    def suits_cg(self) -> bool:
+        """A blur, a projection, a tangled pattern or a grid of four axes fills a factor in."""
+        grids = (op.grid for op in self.model.operators() if isinstance(op, GridDifferences))
+        has_many_axes = self.model.size > LARGE and any(sum(n > 1 for n in g) > 3 for g in grids)
+        return has_many_axes or self.has(Convolution, Rays) or self.has_high_fill_in()
+
+    @property
+    def suits_cgls(self) -> bool:
+        """A sweep of a general penalty is seldom singular, and can share an affordable factor."""
+        model = self.model
+        if model.size > LARGE and model.constraints_fill_in:
+            return True
+        return self.has_high_fill_in() and (
+            not self.is_sweep
+            or self.has_expensive_factor
+            or any(t.ridge_weight for t in model.terms)
+        )
+
+    @property
+    def suits_kkt(self) -> bool:
+        """Whether there are sparse constraints, and rows enough to fix x."""
+        model = self.model
+        return bool(model.constraints) and self.rows >= model.size and not model.is_mostly_dense
+
+    @cached_property
+    def can_factor(self) -> bool:
+        return budget.can_factor(self.model)
+
+    @property
+    def has_expensive_factor(self) -> bool:
+        """Whether even several runs of LSQR to rounding level should come before a factor."""
+        beyond = QR_UP_TO if self.model.constraints else CHOLESKY_UP_TO
+        return (self.rows > beyond and self.has_high_fill_in(beyond)) or not self.can_factor
+
+    @cached_property
+    def ends_with_dense(self) -> bool:
+        """Whether dense QR fits a dense problem, so that later methods would only be slower."""
+        model = self.model
+        fits = model.size <= QR_UP_TO and model.size * self.rows <= min(
+            model.memory_bytes / 32, 5e7
+        )
+        return model.is_mostly_dense and fits and not self.is_small
+
+    @cached_property
+    def can_augment(self) -> bool:
+        """Whether a sparse factor of the augmented system is worth its time."""
+        is_slow = not (self.is_small or self.model.constraints) and budget.spreads_widely(
+            self.model
+        )
+        return self.can_factor and not (self.ends_with_dense or is_slow)
+
+
+class Route(NamedTuple):
+    name: str
+    suits: Callable[[Case], bool] = lambda _: True
+    keeps_bounds: bool = False
+
+
+ROUTES = (
+    Route("channels", lambda c: c.has(Channels), keeps_bounds=True),
+    Route("interior-point", lambda c: c.is_bounded_curve, keeps_bounds=True),
+    Route("active-set", lambda c: c.has_bounds, keeps_bounds=True),
+    Route("interior-point", lambda c: c.has_bounds, keeps_bounds=True),
+    Route("toeplitz", lambda c: c.has(Lags)),
+    Route("riccati", lambda c: c.has(Dynamics)),
+    Route("ridge", lambda c: c.has_wide_term or (c.is_sweep and c.has_high_fill_in(SMALL))),
+    # Dense factors load no compiled kernels, so a small problem skips the other structure.
+    Route("spectral", lambda c: c.is_sweep and (c.is_narrow or c.has_dense_term)),
+    Route("dense", lambda c: c.is_small),
+    Route("dct", lambda c: c.has(GridDifferences)),
+    Route("multigrid", lambda c: c.has(GridDifferences)),
+    Route("banded", lambda c: c.has(Differences)),
+    # Iteration, where a factor would fill in.
+    Route("lanczos", lambda c: c.has(Rays) or (c.is_sweep and c.suits_lanczos)),
+    Route("cgls", lambda c: c.has_high_fill_in() and c.ignores_constants),
+    Route("cg", lambda c: c.suits_cg),
+    Route("cgls", lambda c: c.suits_cgls),
+    Route("lsqr", lambda c: c.has_expensive_factor),
+    # General factors, from the quickest to the sturdiest.
+    Route("levelled", lambda c: c.is_sweep and c.ignores_constants),
+    Route("least-norm", lambda c: c.ignores_constants),
+    Route("cholesky", lambda c: c.can_factor),
+    Route("least-norm", lambda c: c.can_factor and not c.suits_kkt),
+    Route("lanczos", lambda c: c.suits_lanczos),
+    Route("dense", lambda c: c.is_narrow or c.fills_in(SMALL)),
+    Route("qr", lambda c: c.can_augment and c.has_high_fill_in()),
+    Route("kkt", lambda c: c.can_augment),
+    Route("dense", lambda c: c.model.size <= LARGE),
+    Route("qr", lambda c: c.can_augment),
+    Route("dense", lambda c: c.can_factor),
+    # Iteration, where no factor fits.
+    Route("cg", lambda c: not c.ends_with_dense),
+    Route("lsqr", lambda c: not c.ends_with_dense),
+    Route("lsmr", lambda _: False),
+)
+"""A method is tried at the first of its routes that suits the case, and may still decline."""
+_BY_NAME = {route.name: route for route in ROUTES}
+
+
+def plan(model: Model, many: bool = False, forced: str | None = None) -> list[str]:
+    """The names of the methods to try in turn. `many` says that a sweep follows."""
+    if forced is not None:
+        return [_checked(forced, model)]
+    case = Case(model, many)
+    routes = [route for route in ROUTES if route.keeps_bounds or not case.has_bounds]
+    return list(dict.fromkeys(route.name for route in routes if route.suits(case)))
+
+
+def _checked(name: str, model: Model) -> str:
+    if name not in _BY_NAME:
+        raise ProblemError(f"Unknown method {name!r}; the methods are {', '.join(_BY_NAME)}.")
+    if model.bounds is not None and not _BY_NAME[name].keeps_bounds:
+        able = " or ".join(plan(model))
+        raise ProblemError(f"Method {name!r} cannot keep bounds; use {able}.")
+    return name

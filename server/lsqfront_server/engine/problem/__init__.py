@@ -1,0 +1,1 @@
+"""A problem as methods see it: its structure, its data and its weights."""

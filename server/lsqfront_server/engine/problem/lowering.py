@@ -1,0 +1,142 @@
+"""Restates a problem as one real model with a list of flat, real right-hand sides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+from lsqfront.arrays import Array
+from lsqfront.ops import External, Matrix, Operator
+from lsqfront.problem import Problem
+from lsqfront_server.engine.operators.part import WeightedOperator
+from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.problem.offset import find_offset
+from lsqfront_server.engine.problem.shifting import shifted_model
+
+
+class Lowered:
+    """A problem's model and targets, and the way back from the model's vectors.
+
+    Complex data on real operators is two right-hand sides. Complex operators act on a real
+    vector of twice the length, which holds each real part beside its imaginary part. Where
+    an operator takes only real x, just the rows that are complex are doubled.
+
+    `model` and `rhs` state the problem in x − x₀, where x₀ is the data's `offset` or else
+    zero. `given_model` and `given_rhs` state it in x.
+    """
+
+    def __init__(self, problem: Problem, memory_bytes: int) -> None:
+        terms, constraints = problem.terms, problem.constraints
+        given = [(t.A, t.b) for t in terms.values()] + [(c.C, c.d) for c in constraints.values()]
+        self._is_complex = problem.is_complex
+        self._columns = problem.columns
+        self.x_shape = problem.x_shape
+        self.width = 2 if self._is_complex and any(A.is_complex for A, _ in given) else 1
+        """How many of the model's unknowns stand for one of the problem's."""
+        self.heights = [
+            self.width if self._is_complex else 1 + (A.is_complex or np.iscomplexobj(b))
+            for A, b in given
+        ]
+        """The same for the rows of each term and then each constraint."""
+        parts = [WeightedOperator(name, t.A, t.row_weights) for name, t in terms.items()]
+        parts += [
+            WeightedOperator(name, c.C, None, c.multipliers) for name, c in constraints.items()
+        ]
+        parts = [self._real(*pair) for pair in zip(parts, self.heights, strict=True)]
+        bounds = problem.bounds
+        self.given_model = model = Model(
+            size=self.width * problem.size,
+            terms=tuple(parts[: len(terms)]),
+            constraints=tuple(parts[len(terms) :]),
+            bounds=bounds and (_filled(bounds[0], problem.size), _filled(bounds[1], problem.size)),
+            blocks=tuple(
+                slice(self.width * block.span.start, self.width * block.span.stop)
+                for block in problem.blocks.values()
+            ),
+            memory_bytes=memory_bytes,
+        )
+        self.count = (self._columns or 1) * (2 if self._is_complex and self.width == 1 else 1)
+        pairs = zip(given, self.heights, strict=True)
+        self.given_sides = [self.as_columns(b, height) for (_, b), height in pairs]
+        """Each term's b and then each constraint's d, with a real column for each target."""
+        self.offset = offset = find_offset(model, self.given_sides)
+        self.model = model if offset is None else shifted_model(model, offset.origin[:, 0])
+        self.sides = self.given_sides if offset is None else offset.sides
+
+    @cached_property
+    def rhs(self) -> list[RightHandSide]:
+        return self.given_rhs if self.offset is None else self.as_rhs(self.sides)
+
+    @cached_property
+    def given_rhs(self) -> list[RightHandSide]:
+        return self.as_rhs(self.given_sides)
+
+    def as_rhs(self, sides: Sequence[Array | None]) -> list[RightHandSide]:
+        terms, columns = len(self.model.terms), zip(*map(self.split, sides), strict=True)
+        return [RightHandSide(each[:terms], each[terms:]) for each in columns]
+
+    def as_columns(self, values: Array | None, height: int | None = None) -> Array | None:
+        """A vector, or a column for each right-hand side, as a real column for each target.
+
+        `height` is for the rows of a term or constraint; without it the values are unknowns.
+        """
+        if values is None:
+            return None
+        height = height or self.width
+        columns = values if values.ndim == 2 else values[:, None]
+        columns = np.broadcast_to(columns, (len(values), self._columns or 1))
+        if height == 1 and not self._is_complex:
+            return columns.real
+        parts = np.stack([columns.real, columns.imag], axis=1 if height == 2 else 2)
+        return parts.reshape(height * len(values), self.count)
+
+    def split(self, columns: Array | None) -> Sequence[Array | None]:
+        """A contiguous vector for each target."""
+        return [None] * self.count if columns is None else list(np.ascontiguousarray(columns.T))
+
+    def restored(self, columns: Array, height: int | None = None) -> Array:
+        """Undoes `as_columns`."""
+        if (height or self.width) == 2:
+            columns = columns[::2] + 1j * columns[1::2]
+        elif self._is_complex:
+            columns = columns[:, ::2] + 1j * columns[:, 1::2]
+        return np.ascontiguousarray(columns if self._columns else columns[:, 0])
+
+    def _real(self, part: WeightedOperator, height: int) -> WeightedOperator:
+        if height == 1:
+            return part
+        doubled = None if part.row_weights is None else np.repeat(part.row_weights, 2)
+        return replace(part, operator=_real_form(part.operator, self.width), row_weights=doubled)
+
+
+def _filled(bound: Array, size: int) -> Array:
+    return np.broadcast_to(bound, size).copy()
+
+
+def _real_form(operator: Operator, width: int) -> Operator:
+    """With two rows for each of its own, and `width` columns."""
+    same, turn = np.eye(2)[:, :width], np.array([[0.0, -1.0], [1.0, 0.0]])[:, :width]
+    if isinstance(operator, Matrix) and operator.is_dense:
+        values = operator.values
+        return Matrix(np.kron(values.real, same) + np.kron(values.imag, turn))
+    if operator.entries < np.inf and operator.is_complex_linear:
+        matrix = operator.to_sparse()
+        return Matrix(sp.kron(matrix.real, same, "csr") + sp.kron(matrix.imag, turn, "csr"))
+
+    def forward(x: Array) -> Array:
+        given = x.flatten().view(complex) if width == 2 else x.ravel()
+        return operator.apply(given).astype(complex).view(float)
+
+    def backward(y: Array) -> Array:
+        image = operator.adjoint(y.flatten().view(complex))
+        return image.astype(complex).view(float) if width == 2 else image.real
+
+    from scipy.sparse.linalg import LinearOperator
+
+    rows, columns = operator.shape
+    # Its parts have passed their tests at their own precision, which may be single.
+    return External(LinearOperator((2 * rows, width * columns), forward, backward, dtype="f4"))

@@ -1,0 +1,296 @@
+"""A term as iterative methods use it: through its products, without forming AᵀA."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.ops import Diagonal, Differences, Identity, Matrix, Operator, Scaled
+from lsqfront.ops.convolution import Convolution
+from lsqfront.ops.grid import GridDifferences
+from lsqfront.ops.rays import Rays
+from lsqfront_server.engine.backend.norms import dot, norm
+from lsqfront_server.engine.operators.part import WeightedOperator
+from lsqfront_server.engine.problem.model import Model, RightHandSide
+
+if TYPE_CHECKING:
+    from lsqfront_server.engine.operators.blur_products import BlurGram
+    from lsqfront_server.engine.operators.sparse_products import SparseRows
+
+KERNELS_FROM = 100_000
+"""An operator with fewer entries is multiplied quickly enough without threads or numba."""
+CELLS_FROM = 10_000
+"""The same for a grid."""
+FEW_TAPS = 125
+"""Up to this many, a blur is quicker tap by tap than by Fourier transforms."""
+BLUR_GRAM_FROM = 150_000
+"""On fewer cells, its extra transforms along the faces cost more than it saves."""
+SAMPLES = 16
+
+may_overflow = np.errstate(over="ignore", invalid="ignore", divide="ignore")
+"""Decorates work in which a result beyond float64 ends as an infinite cost or error."""
+
+
+class Multiplier(Protocol):
+    def apply(self, x: Array, /) -> Array: ...
+
+    def adjoint(self, y: Array, /) -> Array: ...
+
+
+class Products:
+    """One term. `core` is its operator without any `Scaled` wrappers, which `factor` undoes."""
+
+    def __init__(self, part: WeightedOperator) -> None:
+        self.part = part
+        self.core: Operator = part.operator
+        self.factor = 1.0
+        self._pulled: tuple[Array, Array, float] | None = None
+        while isinstance(self.core, Scaled):
+            self.factor *= self.core.factor
+            self.core = self.core.operator
+
+    @cached_property
+    def observed_rows(self) -> int:
+        weights = self.part.row_weights
+        return self.part.rows if weights is None else int(np.count_nonzero(weights))
+
+    @property
+    def strength(self) -> float:
+        """What AᵀWA is of coreᵀcore, were the row weights all equal to their mean."""
+        weights = self.part.row_weights
+        return self.factor**2 * (1.0 if weights is None else float(weights.mean()))
+
+    @cached_property
+    @may_overflow
+    def gain(self) -> float:
+        """About ‖√W Av‖ / ‖v‖ for a random v."""
+        core, weights = self.core, self.part.row_weights
+        rows, size = core.shape
+        if isinstance(core, GridDifferences) and core.spacing is not None:
+            length = math.sqrt(2) * norm(core.row_gains())
+        elif isinstance(core, Identity | GridDifferences):
+            length = math.sqrt(core.entries)
+        elif isinstance(core, Differences):
+            stencils = core.stencils()[: 1 if core.positions is None else None]
+            length = norm(stencils.ravel()) * math.sqrt(rows / max(len(stencils), 1))
+        elif isinstance(core, Matrix) and weights is None:
+            length = norm(core.values.ravel() if core.is_dense else core.values.data)
+        else:
+            return self.misfit_norm(np.random.default_rng(0).normal(0, size**-0.5, size), None)
+        share = 1.0 if weights is None or not rows else float(weights.mean())
+        return abs(self.factor) * length * math.sqrt(share / size)
+
+    @may_overflow
+    def add_gradient(
+        self, total: Array | None, weight: float, x: Array, target: Array | None, is_rough: bool
+    ) -> tuple[Array, float]:
+        """`total`, which may be overwritten, plus `weight` times the gradient; and the cost.
+
+        `is_rough` allows a quicker way, which rounds in proportion to x and b, not the misfit.
+        Without a target, the cost may then be all rounding error.
+        """
+        operator, row_weights = self.part.operator, self.part.row_weights
+        if self._sparse_rows is not None:
+            total = np.zeros(x.size) if total is None else total
+            return total, self._sparse_rows.add_gradient(total, weight, x, target)
+        is_plain = target is None and row_weights is None and x.size >= CELLS_FROM
+        if (
+            isinstance(operator, GridDifferences)
+            and is_plain
+            and not (operator.diagonals or operator.spacing)
+        ):
+            total = np.zeros(x.size) if total is None else total
+            return total, _add_differences(operator.grid, total, weight, x)
+        gradient, cost = self._by_blur_gram(x, target, is_rough) or self._by_misfit(x, target)
+        if weight != 1:
+            gradient *= weight
+        return gradient if total is None else np.add(total, gradient, out=total), cost
+
+    def gradient(self, x: Array, target: Array | None = None) -> tuple[Array, float]:
+        """AᵀW(Ax − b) as a new array, and the cost."""
+        return self.add_gradient(None, 1.0, x, target, False)
+
+    @may_overflow
+    def cost(self, x: Array, target: Array | None) -> float:
+        misfit = self._misfit(x, target)
+        return dot(misfit, self.part.weigh(misfit))
+
+    def misfit_norm(self, x: Array, target: Array | None) -> float:
+        """The root of the cost, also where the cost leaves the range of float64."""
+        return norm(self._roots * self._misfit(x, target))
+
+    def samples(self) -> Iterator[Array]:
+        """Random vectors whose covariance is AᵀWA."""
+        random, roots = np.random.default_rng(0), self._roots
+        for _ in range(SAMPLES):
+            yield self.quick.adjoint(roots * random.standard_normal(self.part.rows))
+
+    @cached_property
+    def diagonal(self) -> Array:
+        """The diagonal of AᵀWA; to within about a third where the entries are not at hand."""
+        if isinstance(self.core, Matrix | Identity | Diagonal | GridDifferences):
+            matrix = self.core.values if isinstance(self.core, Matrix) else self.core.to_sparse()
+            weights = self.part.weight_diagonal()
+            return self.factor**2 * np.asarray(weights @ matrix**2)
+        return np.asarray(sum(sample**2 for sample in self.samples())) / SAMPLES
+
+    @cached_property
+    def quick(self) -> Multiplier:
+        """The products of A, without W."""
+        return self._symmetric_rays or self._sparse_rows or self._direct_blur or self.part.operator
+
+    @property
+    def _roots(self) -> float | Array:
+        weights = self.part.row_weights
+        return 1.0 if weights is None else np.sqrt(weights, dtype=float)
+
+    @cached_property
+    def _direct_blur(self) -> Multiplier | None:
+        blur, cells = self.part.operator, self.core.shape[1]
+        if (
+            not isinstance(blur, Convolution)
+            or cells < CELLS_FROM
+            or blur.entries > FEW_TAPS * cells
+        ):
+            return None
+        from lsqfront_server.engine.operators.blur_products import DirectBlur
+
+        return DirectBlur(blur.grid, blur.kernel, blur.boundary)
+
+    def _misfit(self, x: Array, target: Array | None) -> Array:
+        return self.quick.apply(x) if target is None else self.quick.apply(x) - target
+
+    def _by_misfit(self, x: Array, target: Array | None) -> tuple[Array, float]:
+        misfit = self._misfit(x, target)
+        pull = self.part.weigh(misfit)
+        return self.quick.adjoint(pull), dot(pull, misfit)
+
+    def _by_blur_gram(
+        self, x: Array, target: Array | None, is_rough: bool
+    ) -> tuple[Array, float] | None:
+        """None where the cost is a small difference of large numbers."""
+        if self._blur_gram is None or not (target is None or is_rough):
+            return None
+        gradient = self._blur_gram(x)
+        cost, energy = dot(x, gradient), 0.0
+        if target is None and is_rough:
+            return gradient, cost
+        if target is not None:
+            if self._pulled is None or self._pulled[0] is not target:
+                self._pulled = target, self.part.weighted_adjoint(target), dot(target, target)
+            _, pulled, energy = self._pulled
+            gradient -= pulled
+            cost += energy - 2 * dot(x, pulled)
+        largest = max(energy, self._blur_gram.peak * dot(x, x))
+        return (gradient, cost) if 1e-5 * largest < cost < math.inf else None
+
+    @cached_property
+    def _symmetric_rays(self) -> Multiplier | None:
+        rays = self.part.operator
+        if not isinstance(rays, Rays) or rays.entries < 3 * KERNELS_FROM:
+            return None
+        from lsqfront_server.engine.operators.ray_products import symmetric_rays
+
+        return symmetric_rays(rays)
+
+    @cached_property
+    def _sparse_rows(self) -> SparseRows | None:
+        is_sparse = self.part.is_sparse_matrix or isinstance(self.core, Rays)
+        if not is_sparse or not KERNELS_FROM <= self.core.entries < 2**31 or self._symmetric_rays:
+            return None
+        from lsqfront_server.engine.operators.sparse_products import SparseRows
+
+        return SparseRows(self.part.matrix, self.part.row_weights)
+
+    @cached_property
+    def _blur_gram(self) -> BlurGram | None:
+        blur = self.part.operator
+        if not isinstance(blur, Convolution) or self.part.row_weights is not None:
+            return None
+        is_narrow = (np.array(blur.grid) >= 16 * np.array(blur.kernel.shape)).all()
+        if not is_narrow or blur.shape[1] < BLUR_GRAM_FROM:
+            return None
+        from lsqfront_server.engine.operators.blur_products import BlurGram
+
+        return BlurGram(blur)
+
+
+_SHARED: WeakKeyDictionary[Model, list[Products]] = WeakKeyDictionary()
+
+
+def products_of(model: Model) -> list[Products]:
+    """One for each term, shared by all who work on the model, so that set-up is done once."""
+    return _shared(model)[: len(model.terms)]
+
+
+def constraint_products_of(model: Model) -> list[Products]:
+    return _shared(model)[len(model.terms) :]
+
+
+def _shared(model: Model) -> list[Products]:
+    if model not in _SHARED:
+        _SHARED[model] = [Products(part) for part in model.parts]
+    return _SHARED[model]
+
+
+def weighted_gradient(
+    terms: Sequence[Products],
+    weights: Array,
+    x: Array,
+    rhs: RightHandSide | None = None,
+    is_rough: bool = False,
+) -> tuple[Array, Array]:
+    """Σ λAᵀW(Ax − b), and the costs of the terms that have any weight, as some must.
+
+    Without `rhs` it is only the product with H, and the costs are not to be used.
+    """
+    total, costs = None, np.zeros(len(terms))
+    for index in np.flatnonzero(weights).tolist():
+        target = rhs.terms[index] if rhs else None
+        rough = rhs is None or (is_rough and target is not None)
+        total, costs[index] = terms[index].add_gradient(total, weights[index], x, target, rough)
+    assert total is not None
+    return total, costs
+
+
+def term_forces(terms: Sequence[Products], weights: Array, costs: Array) -> Array:
+    """The usual size of λAᵀW(Ax − b), for each term that has any."""
+    each = zip(terms, weights, costs, strict=True)
+    return np.array([w * math.sqrt(c * t.diagonal.mean()) for t, w, c in each if w > 0 and c > 0])
+
+
+def spoils_multipliers(stray: float, gradient: Array, forces: Array, tol: float) -> bool:
+    """Whether a force that nothing accounts for matters beside the constraints' or any term's.
+
+    A stiff term turns an error that is too small to show in x into a large force.
+    """
+    return stray > 1000 * tol * max(norm(gradient), forces.min(initial=math.inf))
+
+
+def error_within(model: Model, bound: float, x: Array, scales: Array | None = None) -> float:
+    """The worst relative error of x, given a bound on the norm of its error over `scales`."""
+    if not model.blocks:
+        largest = bound if scales is None else bound * scales.max()
+        return model.relative_error(np.array([largest]), x)
+    scales = np.ones(x.size) if scales is None else scales
+    worst = 0.0
+    for block in (slice(0, x.size), *model.blocks):
+        if scales[block].size:
+            change = np.zeros(x.size)
+            change[block][0] = bound * scales[block].max()
+            worst = max(worst, model.relative_error(change, x))
+    return worst
+
+
+def _add_differences(grid: tuple[int, ...], total: Array, weight: float, x: Array) -> float:
+    from lsqfront_server.engine.operators.product_kernels import add_differences, on_all_cores
+
+    spans = np.array([math.prod(grid[axis:]) for axis in range(len(grid) + 1)])
+    given = spans, np.ascontiguousarray(x), weight, total
+    return float(sum(on_all_cores(add_differences, x.size, x.size, *given)))

@@ -1,1 +1,0 @@
-"""Quick products with the operators of a model."""

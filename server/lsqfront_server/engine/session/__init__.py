@@ -1,0 +1,1 @@
+"""Requests, prepared problems and their cache, and the choice of a weight."""

@@ -1,0 +1,143 @@
+"""One problem with everything remembered about it, linear or not."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from lsqfront.arrays import Array
+from lsqfront.problem import Problem
+from lsqfront.requests import AnyProblem, Options
+from lsqfront.solution import Progress, Solution, Status
+from lsqfront_server.engine.backend.memory import Room
+from lsqfront_server.engine.backend.monitor import Monitor, Throttled, limit_message
+from lsqfront_server.engine.linear.session import LinearSession
+
+if TYPE_CHECKING:
+    from lsqfront_server.engine.nonlinear.session import NonlinearSession
+
+
+class Session:
+    """Threads that share a problem take turns, a point at a time."""
+
+    def __init__(self, problem: AnyProblem, room: Room) -> None:
+        self.problem, self.room = problem, room
+        self.lock = threading.RLock()
+        self.longest_solve = 0.0
+        """The seconds of the slowest that succeeded, whose work later ones may find cached."""
+        self.solver: LinearSession | NonlinearSession
+        if isinstance(problem, Problem):
+            self.solver = LinearSession(problem, room.limit)
+        else:
+            from lsqfront_server.engine.nonlinear import session
+
+            self.solver = session.NonlinearSession(problem, room.limit)
+
+
+@dataclass
+class Job:
+    """One request's view of a session: the weights that stay fixed, and the terms that vary."""
+
+    session: Session
+    fixed: Mapping[str, float]
+    options: Options
+    progress: Callable[[Progress], None]
+    swept: tuple[str, ...] = ()
+    many: bool = False
+    _minima: dict[tuple[float, ...], Array] = field(default_factory=dict)
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def deadline(self) -> float:
+        """When `time_limit` runs out, on the clock of `time.monotonic`."""
+        return self.began + (self.options.time_limit or math.inf)
+
+    def monitor(self, seconds: float = math.inf) -> Monitor:
+        """For one solve, which may take `seconds` at most, within the request's own limits."""
+        deadline = min(self.deadline, time.monotonic() + seconds)
+        if self.linear is None:  # It counts and reports its own steps, not those inside them.
+            return Monitor(deadline)
+        return Monitor(deadline, self.options.max_iterations or math.inf, self._throttled)
+
+    @cached_property
+    def _throttled(self) -> Throttled:
+        return Throttled(self.progress)
+
+    @property
+    def linear(self) -> LinearSession | None:
+        solver = self.session.solver
+        return solver if isinstance(solver, LinearSession) else None
+
+    def named(self, point: Collection[float]) -> dict[str, float]:
+        return {**self.fixed, **dict(zip(self.swept, map(float, point), strict=True))}
+
+    def solve(
+        self, point: Collection[float] = (), needs_x: bool = True, seconds: float = math.inf
+    ) -> Solution:
+        """The solution at these values of the swept weights; LIMIT if `seconds` are too few."""
+        began = time.perf_counter()
+        solver, named = self.session.solver, self.named(point)
+        with self.session.lock, (monitor := self.monitor(seconds)).watching():
+            if isinstance(solver, LinearSession):
+                solution = solver.solve(named, self.options, self.swept, needs_x, self.many)
+                # A factor's refinements are not limited, and each column has its own count.
+                if solution.iterations > (most := self.options.max_iterations or math.inf):
+                    solution = replace(solution, iterations=int(most))
+            else:
+                solution = solver.solve(named, self.options, self.progress, self._neighbour(point))
+                if monitor.limit and solution.status.ok:  # An unfinished step looks like a minimum.
+                    message = limit_message(monitor.limit)
+                    solution = replace(solution, status=Status.LIMIT, message=message)
+                self._remember(point, solution)
+        taken = time.perf_counter() - began
+        if solution.status.ok:
+            self.session.longest_solve = max(self.session.longest_solve, taken)
+        return replace(
+            solution,
+            x=solution.x if needs_x else None,
+            exchange_rate=named[self.swept[0]] if len(self.swept) == 1 else None,
+            seconds=taken,
+        )
+
+    def unsolved(self, point: Collection[float]) -> Solution:
+        """Stands for a point that `time_limit` left no time to begin."""
+        message = "time_limit ran out before this point was begun."
+        return unsolved(self.session.problem, self.named(point), self.swept, message)
+
+    def _neighbour(self, point: Collection[float]) -> Array | None:
+        """The nonlinear minimum found at the nearest weights."""
+        place = _logs(point)
+        nearest = min(self._minima, key=lambda other: math.dist(place, other), default=None)
+        return None if nearest is None else self._minima[nearest]
+
+    def _remember(self, point: Collection[float], solution: Solution) -> None:
+        if point and solution.status.ok and solution.x is not None:
+            self._minima[_logs(point)] = solution.x.copy()
+            if len(self._minima) > 32:
+                del self._minima[next(iter(self._minima))]
+
+
+def unsolved(
+    problem: AnyProblem, weights: Mapping[str, float], swept: tuple[str, ...], message: str
+) -> Solution:
+    """Stands for a point that a limit left without any x."""
+    names = problem.default_weights
+    return Solution(
+        x=None,
+        status=Status.LIMIT,
+        weights={name: weights[name] for name in names},
+        costs=dict.fromkeys(names, math.nan),
+        error=math.inf,
+        method="none",
+        message=message,
+        exchange_rate=weights[swept[0]] if len(swept) == 1 else None,
+    )
+
+
+def _logs(point: Collection[float]) -> tuple[float, ...]:
+    return tuple(math.log(min(max(weight, 1e-300), 1e300)) for weight in point)

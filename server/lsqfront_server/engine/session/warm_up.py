@@ -1,0 +1,71 @@
+"""Small requests that between them run the compiled kernels, the most used first."""
+
+from __future__ import annotations
+
+import gc
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import scipy.sparse as sp
+
+from lsqfront import models, ops
+from lsqfront.arrays import Array
+from lsqfront.problem import Problem, Term
+from lsqfront.requests import Axis, Options, Request, SolveRequest, SweepRequest
+from lsqfront_server.engine.nonlinear import warm_up as nonlinear
+from lsqfront_server.engine.session.engine import Engine
+
+
+def samples() -> Iterator[Request]:
+    yield _sweep(_gappy(320, 320))
+    yield _sweep(_as_matrices(_gappy(150, 150)))
+    yield _sweep(models.restore_image(_ripples(260, 260)))
+    yield _sweep(models.smooth(_ripples(300)))
+    yield _sweep(models.restore_image(_ripples(260, 260), psf=[[1, 2, 1]]))
+    yield _sweep(models.restore_image(_ripples(230, 230), psf=[[0.1, 0.2, 0.7]]), "cg")
+    scan = models.tomography(_ripples(60, 72), np.arange(60) * 3, (72, 72))
+    yield SolveRequest(scan, {"smooth": 1e3}, Options(tol=1e-3))
+    yield _sweep(models.smooth(_ripples(12_000)), "cholesky")
+    yield _sweep(models.smooth(_ripples(300, 8)))
+    yield SolveRequest(models.smooth(_ripples(300)), {"smooth": 1e16})
+    yield _sweep(models.hovercraft(np.arange(2, 602), _ripples(600), exact=False), term="miss")
+    yield SolveRequest(_as_matrices(_gappy(20, 20)).extended(bounds=(0, None)))
+    yield from _plain_matrices()
+    yield from nonlinear.samples()
+    for thickness in (1, 2, 4, 8, 12):
+        yield _sweep(_gappy(thickness, 230))
+
+
+def solve_sample(request: Request) -> None:
+    for _ in Engine().run(request):
+        pass
+    gc.collect()  # Sessions hold cycles.
+
+
+def _plain_matrices() -> Iterator[Request]:
+    random = np.random.default_rng(0)
+    scattered = sp.random_array((20_000, 2000), density=3e-3, rng=random)
+    for matrix in scattered, scattered.T, random.standard_normal((1500, 400)):
+        yield SolveRequest(Problem({"fit": Term(matrix, _ripples(matrix.shape[0]))}))
+    edges = ops.GridDifferences((120, 120)).to_sparse()
+    mesh = {"fit": Term(ops.Identity(120**2), _ripples(120**2, 8)), "smooth": Term(edges)}
+    yield SolveRequest(Problem(mesh), options=Options(method="cholesky"))
+
+
+def _ripples(*shape: int) -> Array:
+    return np.asarray(np.sin(np.arange(math.prod(shape)))).reshape(shape)
+
+
+def _gappy(*shape: int) -> Problem:
+    return models.restore_image(_ripples(*shape), _ripples(*shape) < 0.3)
+
+
+def _as_matrices(problem: Problem) -> Problem:
+    terms = problem.terms.items()
+    return Problem({n: Term(t.A.to_sparse(), t.b, t.weight, t.row_weights) for n, t in terms})
+
+
+def _sweep(problem: Problem, method: str | None = None, term: str = "smooth") -> Request:
+    axis = Axis(term, [1, 1.5, 2, 3])
+    return SweepRequest(problem, (axis,), options=Options(tol=1e-6, method=method))

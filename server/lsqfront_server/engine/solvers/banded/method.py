@@ -1,0 +1,294 @@
+"""Minimises Σ wᵢ(xᵢ − yᵢ)² + λ‖Dx − c‖², for differences D along one axis, in linear time.
+
+A banded LDLᵀ factor with refinement serves while the normal equations are well enough
+conditioned. A large weight or a long gap goes to a state-space smoother, whose answer is checked
+against a second run along the reversed series.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.ops import Identity
+from lsqfront.ops.differences import Differences
+from lsqfront_server.engine.backend.memory import require_fit
+from lsqfront_server.engine.backend.norms import EPS, dot, norm
+from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.problem.products import error_within
+from lsqfront_server.engine.problem.weights import Weights
+from lsqfront_server.engine.solvers.banded import band_kernels, smoother_kernels
+from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, System
+
+MAX_CONDITION = 3e13
+"""Beyond this a step of refinement may gain less than a digit."""
+NEGLIGIBLE = 1e-20
+"""A stiffness this far below every sample's weight gives the limit at zero."""
+SHORT = 4000
+"""Many series of up to this length are solved together; longer ones are quicker one by one."""
+COMPLEX_STEP = 1e-20
+
+
+@dataclass(eq=False)
+class _Samples:
+    """The identity terms merged into one. `scale * weights` is its diagonal."""
+
+    shares: tuple[float, ...]
+    weights: Array
+    scale: float
+    observed: int
+    lightest: float
+    values: WeakKeyDictionary[RightHandSide, tuple[Array, float]] = field(
+        default_factory=WeakKeyDictionary
+    )
+
+
+class _Curve(NamedTuple):
+    x: Array
+    error: float
+    misfit: float
+    roughness: float
+    roughness_error: float = math.nan
+
+
+class Banded(Method):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        others = [k for k, t in enumerate(model.terms) if not isinstance(t.operator, Identity)]
+        operator = model.terms[others[0]].operator if len(others) == 1 else None
+        if model.constraints or not isinstance(operator, Differences):
+            raise Unsuited("it needs identity terms, one term of differences and no constraints")
+        self.rough = others[0]
+        if model.terms[self.rough].row_weights is not None or operator.shape[0] == 0:
+            raise Unsuited("it needs differences with equal row weights")
+        require_fit(8 * model.size * (4 * operator.order + 12), model.memory_bytes, "the bands")
+        self.differences, self.order = operator, operator.order
+        self.takes_columns = model.size <= SHORT
+        self.band = (0,) * self.order
+        self.stencils = operator.stencils()[: 1 if operator.positions is None else None].copy()
+        self.stiffest = float(np.einsum("ij,ij->i", self.stencils, self.stencils).max())
+        if not 1e-250 < self.stiffest < 1e250:
+            raise Unsuited("the spacing of the positions is too extreme; rescale them")
+        self._samples: _Samples | None = None
+        self.spare: list[tuple[Array, Array, Array]] = []
+
+    def at(self, weights: Weights) -> System:
+        tiers = weights.lexicographic_levels()
+        fitting = [k for k, tier in enumerate(tiers) if np.delete(tier, self.rough).any()]
+        smoothing = [k for k, tier in enumerate(tiers) if tier[self.rough]]
+        if len(fitting) != 1 or not smoothing:
+            raise Unsuited(
+                "it needs the differences, and identity terms that are minimised at once"
+            )
+        shares = tiers[fitting[0]].copy()
+        stiffness, shares[self.rough] = float(shares[self.rough]), 0.0
+        largest = float(shares.max())
+        samples = self._merged(tuple(shares / largest))
+        if samples.observed < self.order:
+            raise Unsuited("too few samples are known to fix the curve")
+        if smoothing[0] < fitting[0]:
+            return _Smoother(self, samples, math.inf, largest)
+        return _Smoother(self, samples, stiffness / largest / samples.scale, largest)
+
+    def padded(self, *columns: int) -> Array:
+        """An array with a row for each sample, between `order` rows of zeros."""
+        array = np.empty((self.model.size + 2 * self.order, *columns))
+        array[: self.order] = array[-self.order :] = 0.0
+        return array
+
+    def work_arrays(self) -> tuple[Array, Array, Array]:
+        """For a factor, a step and Dx. They go back to `spare`: fresh memory costs a solve."""
+        try:
+            return self.spare.pop()
+        except IndexError:
+            return self.padded(self.order + 1), self.padded(), self.padded()
+
+    @cached_property
+    def spacings(self) -> tuple[Array, Array]:
+        """For the series and its reverse. Steps beyond the end only need a sensible size."""
+        levels = range(1, self.order + 1)
+        if self.differences.positions is None:
+            return np.ones((1, self.order)), np.ones((1, self.order))
+        steps = [np.asarray(self.differences.spacing(level)) for level in levels]
+        forwards, backwards = (
+            np.column_stack([np.pad(steps[k - 1][::way], (0, k), "edge") for k in levels])
+            for way in (1, -1)
+        )
+        return forwards, backwards
+
+    @property
+    def nbytes(self) -> int:
+        return 3 * self.stencils.nbytes + 8 * (self.order + 5) * self.model.size
+
+    def _merged(self, shares: tuple[float, ...]) -> _Samples:
+        samples = self._samples
+        if samples is None or samples.shares != shares:
+            weights = np.zeros(self.model.size)
+            for share, term in zip(shares, self.model.terms, strict=True):
+                if share:
+                    weights += share * (1.0 if term.row_weights is None else term.row_weights)
+            scale = float(weights.max()) or 1.0
+            weights /= scale
+            known = weights > 0
+            lightest = float(np.where(known, weights, 1.0).min())
+            samples = _Samples(shares, weights, scale, int(known.sum()), lightest)
+            self._samples = samples
+        return samples
+
+
+class _Smoother(System):
+    def __init__(self, method: Banded, samples: _Samples, stiffness: float, unit: float) -> None:
+        self.method, self.samples, self.stiffness = method, samples, stiffness
+        self.unit = unit * samples.scale
+        self.model = method.model
+        self.least_stiffness = NEGLIGIBLE * samples.lightest / method.stiffest
+
+    def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
+        rough = rhs.terms[self.method.rough]
+        bends = np.zeros(0) if rough is None else rough.copy()
+        values, size = self._values(rhs)
+        with np.errstate(all="ignore"):
+            found = self._by_factor(values, size, bends, goal)
+            if found is None or not found.error <= goal.tol:
+                other = self._by_states(values, bends)
+                found = other if found is None or not found.error <= other.error else found
+        x, error, misfit, roughness, roughness_error = found
+        costs = np.full(len(rhs.terms), self.samples.scale * misfit if self.stiffness else 0.0)
+        for index, term in enumerate(self.model.terms if len(costs) > 2 else ()):
+            if index != self.method.rough:
+                misses = term.misfit(x, rhs.terms[index])
+                costs[index] = dot(misses, term.weigh(misses))
+        costs[self.method.rough] = roughness
+        cost_errors = np.where(np.arange(len(costs)) == self.method.rough, roughness_error, np.nan)
+        return Answer(x, error, costs, rank=self.model.size, cost_errors=cost_errors)
+
+    @property
+    def rank(self) -> int:
+        return self.model.size
+
+    def solve_columns(self, pulls: Array) -> Array:
+        if self._factor is None:
+            raise Unsuited("the normal equations are too ill-conditioned")
+        x = np.divide(pulls, self.unit, order="C")
+        band_kernels.solve_columns(self._factor, x)
+        return x
+
+    @cached_property
+    def _factor(self) -> Array | None:
+        method = self.method
+        factor, x, probe = method.padded(method.order + 1), method.padded(), method.padded()
+        data = self.stiffness, self.samples.weights, np.zeros(self.model.size)
+        condition = band_kernels.factor_and_solve(
+            method.band, method.stencils, *data, factor, x, probe
+        )
+        return factor if 16 * EPS * condition < 0.01 else None
+
+    def residual_dof(self, term: int) -> float | None:
+        if term == self.method.rough or np.flatnonzero(self.samples.shares).tolist() != [term]:
+            return None
+        stiffness = max(self.stiffness, self.least_stiffness)
+        zeros = np.zeros(self.model.size)
+        noise = 1 + COMPLEX_STEP * 1j
+        *_, change = self._filter(0, stiffness, noise, self.samples.weights, zeros, zeros)
+        # Below the least stiffness, the freedom is in proportion to the weight.
+        return change / COMPLEX_STEP * min(1.0, self.stiffness / self.least_stiffness)
+
+    def _values(self, rhs: RightHandSide) -> tuple[Array, float]:
+        """The weighted mean of the identity terms' targets, and its size under the weights."""
+        samples = self.samples
+        if rhs not in samples.values:
+            values = np.zeros(self.model.size)
+            for portion, target in zip(self._portions, rhs.terms, strict=True):
+                if portion is not None and target is not None:
+                    values += portion * target
+            size = norm(samples.weights * values)
+            samples.values[rhs] = values, size
+        return samples.values[rhs]
+
+    @cached_property
+    def _portions(self) -> Sequence[Array | None]:
+        """Each term's part in each sample's weight."""
+        samples = self.samples
+        if np.count_nonzero(samples.shares) == 1:
+            return [samples.weights > 0 if share else None for share in samples.shares]
+        total = samples.scale * np.where(samples.weights > 0, samples.weights, 1.0)
+        pairs = zip(samples.shares, self.model.terms, strict=True)
+        return [term.weigh(share / total) if share else None for share, term in pairs]
+
+    def _by_factor(self, values: Array, size: float, bends: Array, goal: Goal) -> _Curve | None:
+        """None where the factor cannot be trusted."""
+        method, order = self.method, self.method.order
+        stiffness = max(self.stiffness, NEGLIGIBLE * self.least_stiffness)
+        if stiffness * method.stiffest > MAX_CONDITION:
+            return None
+        x, (factor, step, rows) = method.padded(), method.work_arrays()
+        shared = (stiffness, self.samples.weights, values, factor, x, step)
+        condition = band_kernels.factor_and_solve(method.band, method.stencils, *shared)
+        if not condition <= MAX_CONDITION:
+            return None
+        contraction = 16 * EPS * condition
+        floor = 2 * EPS * math.sqrt(condition)
+        wanted = floor if goal.polish else max(floor, goal.tol / 2)
+        inside = slice(order, -order)
+        for _ in range(10):
+            misfit, roughness = band_kernels.refine(
+                method.band, method.stencils, *shared, rows, bends
+            )
+            left = contraction * self.model.relative_error(step[inside], x[inside])
+            if left <= wanted:
+                break
+        # Rounding is in proportion to the data, which may be far larger than x or a block of it.
+        rounding = floor * max(1.0, error_within(self.model, size, x[inside]))
+        method.spare.append((factor, step, rows))
+        return _Curve(x[inside], left + rounding, misfit, roughness)
+
+    def _by_states(self, values: Array, bends: Array) -> _Curve:
+        weights = self.samples.weights
+        x, roughness = self._run(
+            0, max(self.stiffness, self.least_stiffness), weights, values, bends
+        )
+        # Other units make the second run round differently even on a symmetric series, and
+        # another floor shows whether the floor matters.
+        unit = 0.7
+        stiffness = unit * max(self.stiffness, 2 * self.least_stiffness)
+        bends = unit * (-1) ** self.method.order * bends[::-1]
+        mirrored, again = self._run(1, stiffness, unit * weights[::-1], unit * values[::-1], bends)
+        error = 4 * self.model.relative_error(mirrored[::-1] / unit - x, x) + 4 * EPS
+        # The states hold the differences themselves, so a tiny roughness does not cancel.
+        apart = 4 * abs(np.divide(again / unit**2, roughness) - 1)
+        return _Curve(x, error, float(weights @ (x - values) ** 2), roughness, apart)
+
+    def _run(
+        self, way: int, stiffness: float, weights: Array, values: Array, bends: Array
+    ) -> tuple[Array, float]:
+        gains, rows, _ = self._filter(way, stiffness, 1.0, weights, values, bends)
+        x, method = np.empty(values.size), self.method
+        return x, smoother_kernels.roll_forwards(
+            method.band, method.spacings[way], bends, gains, rows, x
+        )
+
+    def _filter(
+        self, way: int, stiffness: float, noise: Any, weights: Array, values: Array, bends: Array
+    ) -> tuple[Array, Array, float]:
+        method, order = self.method, self.method.order
+        gains, rows = np.empty((values.size, order + 1)), np.zeros((order, order + 1), type(noise))
+        change = smoother_kernels.filter_backwards(
+            method.band,
+            method.spacings[way],
+            1 / stiffness,
+            noise,
+            weights,
+            values,
+            bends,
+            gains,
+            rows,
+        )
+        return gains, rows, change

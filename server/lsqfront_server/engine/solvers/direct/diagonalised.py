@@ -1,0 +1,161 @@
+"""Solves at any weights from a pencil of two terms, and bounds the error."""
+
+from __future__ import annotations
+
+import math
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.backend.extended import Pair
+from lsqfront_server.engine.backend.norms import EPS, dot, norm
+from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.solvers.contract import Answer, Goal, System
+from lsqfront_server.engine.solvers.direct.normal import exact_descent
+from lsqfront_server.engine.solvers.direct.pencil import (
+    PROBE_CAUTION,
+    PROBES,
+    ProbedPencil,
+    SharpPencil,
+)
+
+MAX_COUPLING = 0.25
+"""The most of an error, in the energy norm, that one step may leave."""
+MAX_STEPS = 12
+REFINED_UP_TO = 100_000
+"""With no more entries than this, refining costs next to nothing and gains the last digits."""
+
+
+class Decomposition:
+    """A pencil, and what the error bounds need of it. `diagonals` are the two Gram matrices'."""
+
+    def __init__(
+        self, model: Model, indices: list[int], diagonals: Array, pencil: ProbedPencil | SharpPencil
+    ) -> None:
+        self.model, self.indices, self.diagonals = model, indices, diagonals
+        self.pencil = pencil
+        squares = pencil.vectors**2
+        self.lengths, self.scaled_lengths = squares.sum(axis=0), self.diagonals @ squares
+        """Each vector's, squared: plain, and scaled by each term's column norms."""
+        self._data: WeakKeyDictionary[RightHandSide, tuple[Array, Array]] = WeakKeyDictionary()
+
+    def data(self, rhs: RightHandSide) -> tuple[Array, Array]:
+        """ZᵀAᵀWb and bᵀWb for both terms."""
+        if rhs not in self._data:
+            pulls, energies = np.zeros((2, self.model.size)), np.zeros(2)
+            for place, index in enumerate(self.indices):
+                if (b := rhs.terms[index]) is not None:
+                    term = self.model.terms[index]
+                    pulls[place], energies[place] = term.weighted_adjoint(b), dot(b, term.weigh(b))
+            self._data[rhs] = pulls @ self.pencil.vectors, energies
+        return self._data[rhs]
+
+
+class Diagonalised(System):
+    def __init__(self, known: Decomposition, weights: Array) -> None:
+        self._known, self._model, self._vectors = known, known.model, known.pencil.vectors
+        self._unit, self._all_weights = weights.max(), weights / weights.max()
+        self._weights = self._all_weights[known.indices]
+        self._spectrum = known.pencil.spectrum(*self._weights)
+        self._is_sharp = isinstance(known.pencil, SharpPencil)
+        # The trace of the inverse of H scaled to a unit diagonal, which bounds its norm.
+        self._condition = float(np.sum(self._weights @ known.scaled_lengths / self._spectrum))
+        lost = self._condition ** (0.5 if self._is_sharp else 1) * self._model.size**0.5 * EPS
+        is_regular = self._spectrum.size == self._model.size and lost < 1e-2
+        self._coupling = known.pencil.coupling(self._weights) + lost if is_regular else math.inf
+        if not self._coupling < MAX_COUPLING:
+            raise Unsuited("the normal equations are singular or nearly so")
+        self.reach = math.sqrt(np.sum(known.lengths / self._spectrum) / (1 - self._coupling))
+        """The most that an error of 1 in the energy norm can mean for x."""
+
+    @property
+    def rank(self) -> int:
+        return self._model.size
+
+    @np.errstate(all="ignore")
+    def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
+        model = self._model
+        coordinates = self._weights @ self._known.data(rhs)[0] / self._spectrum
+        is_small = sum(term.operator.entries for term in model.terms) <= REFINED_UP_TO
+        if not (goal.polish or is_small) and (answer := self._unrefined(coordinates, rhs, goal)):
+            return answer
+        wanted = 1e-14 if goal.polish else goal.tol / (1000 if is_small else 2)
+        x, previous = Pair.of(self._vectors @ coordinates), math.inf
+        for steps_left in reversed(range(MAX_STEPS)):
+            gradient, costs = self._descent(rhs, x)
+            pull, size = gradient @ self._vectors, norm(x.high)
+            bound = 2 * self.reach * norm(pull / np.sqrt(self._spectrum))
+            if bound <= wanted * size:
+                break
+            step = self._vectors @ (pull / self._spectrum)
+            is_stalled, previous = not bound < previous / 2, bound
+            bound = min(bound, 2 * norm(step) + self._coupling * bound)
+            if bound <= wanted * size or is_stalled or not steps_left:
+                break
+            x = x + step if self._is_sharp else Pair.of(x.high + step)
+        if costs is None:
+            costs = model.costs(rhs, x.high)
+        # Rounding in the residual and in its pull-back, which no step can show.
+        columns = np.sqrt(self._weights @ self._known.diagonals)
+        noise = norm(columns * x.high) + math.sqrt(self._condition * (self._all_weights @ costs))
+        bound += (64 * EPS**2 if self._is_sharp else EPS) * self.reach * noise
+        error = bound / size + EPS if size else (math.inf if bound else 0.0)
+        return Answer(x.high, error if error < math.inf else math.inf, costs, rank=model.size)
+
+    def solve_columns(self, pulls: Array) -> Array:
+        if self._is_sharp or self._coupling > 0.01:
+            raise Unsuited("it is too ill-conditioned to take many right-hand sides at once")
+        inverse = 1 / (self._unit * self._spectrum)
+        return np.asarray(self._vectors @ (inverse[:, None] * (self._vectors.T @ pulls)))
+
+    def residual_dof(self, term: int) -> float | None:
+        if term != self._known.indices[0]:
+            return None
+        rows = int(np.count_nonzero(self._model.terms[term].weight_diagonal()))
+        return self._known.pencil.residual_dof(self._weights[0], self._weights[1], rows)
+
+    def _descent(self, rhs: RightHandSide, x: Pair) -> tuple[Array, Array | None]:
+        if not self._is_sharp:
+            return self._model.descent(self._all_weights, rhs, x.high)
+        terms = zip(self._all_weights, self._model.terms, rhs.terms, strict=True)
+        return exact_descent([term for term in terms if term[0]], x.high, x.low), None
+
+    def _unrefined(self, coordinates: Array, rhs: RightHandSide, goal: Goal) -> Answer | None:
+        """An answer with no pass over the matrices, if the decomposition's errors allow it.
+
+        Random samples of those errors, and of the rounding in Aᵀb, go through the inverse.
+        """
+        known, pencil, length = self._known, self._known.pencil, norm(coordinates)
+        if not isinstance(pencil, ProbedPencil) or not length:
+            return None
+        pulls, energies = known.data(rhs)
+        rounding = 4 * EPS * np.sqrt(known.scaled_lengths * energies[:, None])
+        misses = length * pencil.misses + rounding[:, :, None] * pencil.noise[::-1]
+        samples = np.tensordot(self._weights, misses, 1) / self._spectrum[:, None]
+        samples *= PROBE_CAUTION / math.sqrt(PROBES) / (1 - self._coupling)
+        x, size = None, math.sqrt(known.lengths @ coordinates**2)
+        floor, bound = 4 * EPS * size, math.sqrt(np.sum(known.lengths @ samples**2))
+        # Beside a ridge the vectors are orthogonal. Otherwise those two norms are only guesses.
+        if not any(self._model.terms[index].ridge_weight for index in known.indices):
+            if bound > 10 * goal.tol * size:
+                return None
+            size = norm(x := self._vectors @ coordinates)
+            bound = self.reach * math.sqrt(np.sum(self._spectrum @ samples**2))
+            if bound > goal.tol * size / 2:
+                bound = float(np.linalg.norm(self._vectors @ samples))
+        error = (bound + floor) / size
+        if not error <= goal.tol:
+            return None
+        costs = np.full(len(rhs.terms), math.nan)
+        expanded = energies + (pencil.values * coordinates - 2 * pulls) @ coordinates
+        doubts = PROBE_CAUTION * abs(coordinates @ misses).mean(axis=1) + 4 * EPS * energies
+        costs[known.indices] = np.where(doubts <= goal.tol * expanded, expanded, math.nan)
+        if x is None and (goal.needs_x or np.isnan(costs).any()):
+            x = self._vectors @ coordinates
+        for index in np.flatnonzero(np.isnan(costs)):
+            assert x is not None
+            misfit = self._model.terms[index].misfit(x, rhs.terms[index])
+            costs[index] = dot(misfit, self._model.terms[index].weigh(misfit))
+        return Answer(x, float(error), costs, rank=self.rank)

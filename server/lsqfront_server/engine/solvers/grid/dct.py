@@ -1,0 +1,276 @@
+"""Minimises Σₖ λₖ‖Aₖx − bₖ‖² on a grid where the cosine transform makes every Aₖ diagonal.
+
+That holds for the identity, for differences along the axes, and for a symmetric blur with a
+reflecting boundary (Ng, Chan and Tang, SIAM J. Sci. Comput. 21, 1999). Each frequency is then a
+problem in one unknown, so every weight and limit is exact and the costs need no x.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import scipy.fft
+
+from lsqfront.arrays import Array
+from lsqfront.ops import Convolution, GridDifferences, Identity
+from lsqfront.ops.convolution import fft_workers
+from lsqfront_server.engine.backend.memory import require_fit
+from lsqfront_server.engine.backend.norms import norm
+from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.operators.part import WeightedOperator
+from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.problem.weights import Weights
+from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, System
+from lsqfront_server.engine.solvers.grid.cosine import TRANSFORM_ERROR, Filtered, Spectrum
+
+if TYPE_CHECKING:
+    from lsqfront_server.engine.solvers.grid.denoising import Denoiser
+
+CHUNK = 65_536
+"""Frequencies handled at a time, so that NumPy's temporaries stay in the cache. A grid of up to
+this many cells loads no compiled kernels and starts no threads."""
+
+
+@dataclass(frozen=True)
+class _Data:
+    """A term's right-hand side in the cosine basis."""
+
+    waves: Array
+    size: float
+    """What the transform's rounding error is relative to."""
+    mean_size: float
+    """The same, for the first wave."""
+    unreachable: float = 0.0
+    """The part of the cost that no x changes."""
+
+
+class CosineTransform(Method):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        gridded = GridDifferences, Convolution
+        grids = {term.operator.grid for term in model.terms if isinstance(term.operator, gridded)}
+        if model.constraints or len(grids) != 1:
+            raise Unsuited("it needs terms on one grid, and no constraints")
+        require_fit(8 * model.size * (2 * len(model.terms) + 2), model.memory_bytes, "the spectra")
+        self.grid = grids.pop()
+        self.spectra = list(map(Spectrum, model.terms))
+        self.row_weights = np.array([spectrum.row_weight for spectrum in self.spectra])
+        self._denoisers: WeakKeyDictionary[RightHandSide, Denoiser] = WeakKeyDictionary()
+        self._data: WeakKeyDictionary[RightHandSide, list[_Data | None]] = WeakKeyDictionary()
+
+    def at(self, weights: Weights) -> System:
+        return _Filter(self, weights)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = len(self._denoisers) + sum(spectrum.is_stored for spectrum in self.spectra)
+        arrays += sum(data is not None for held in self._data.values() for data in held)
+        return 8 * self.model.size * arrays
+
+    def data(self, rhs: RightHandSide) -> list[_Data | None]:
+        if rhs not in self._data:
+            self._data[rhs] = [
+                None if target is None else self._transformed(term, target)
+                for term, target in enumerate(rhs.terms)
+            ]
+        return self._data[rhs]
+
+    def filtered(
+        self, rhs: RightHandSide, roles: tuple[int, int], fit_weight: float, size_weight: float
+    ) -> tuple[Filtered, Callable[[Array], Array]]:
+        """The minimiser with the differences at weight 1, and the way from its waves to x."""
+        from lsqfront_server.engine.solvers.grid import deconvolving, denoising
+
+        fit, smooth = roles
+        if isinstance(self.model.terms[fit].operator, Identity):
+            if rhs not in self._denoisers:
+                image = np.asarray(rhs.terms[fit]).reshape(self.grid)
+                differences = self.model.terms[smooth].operator
+                assert isinstance(differences, GridDifferences)
+                self._denoisers[rhs] = denoising.Denoiser(image, differences.spacing)
+            return self._denoisers[rhs].solve(fit_weight, size_weight), self._denoisers[rhs].cells
+        (data,) = filter(None, self.data(rhs))
+        spectra = self.spectra[fit], self.spectra[smooth]
+        return deconvolving.deconvolved(data.waves, *spectra, fit_weight, size_weight), self.cells
+
+    def cells(self, waves: Array) -> Array:
+        """The inverse transform, which may overwrite its input."""
+        options = {"norm": "ortho", "overwrite_x": True, "workers": fft_workers(waves.size)}
+        return np.asarray(scipy.fft.idctn(waves.reshape(self.grid), **options)).ravel()
+
+    def _waves(self, cells: Array) -> Array:
+        workers = fft_workers(cells.size)
+        waves = scipy.fft.dctn(cells.reshape(self.grid), norm="ortho", workers=workers)
+        return np.asarray(waves).ravel()
+
+    def _transformed(self, term: int, target: Array) -> _Data:
+        operator = self.model.terms[term].operator
+        if isinstance(operator, GridDifferences):
+            # With D = U S Vᵀ, the waves are Uᵀb = S⁻¹VᵀDᵀb.
+            inverse = np.r_[0.0, 1 / np.asarray(self.spectra[term].values)[1:]]
+            waves = inverse * self._waves(pull := operator.adjoint(target))
+            rest = norm(target - operator.apply(self.cells(inverse * waves)))
+            return _Data(waves, norm(target) + inverse.max() * norm(pull), 0.0, rest * rest)
+        waves, size = self._waves(target), norm(target)
+        if abs(waves[0]) >= 1e-4 * size:
+            return _Data(waves, size, size)
+        # Heavy smoothing leaves only the mean, however small it is.
+        waves[0] = math.fsum(target) / math.sqrt(target.size)
+        return _Data(waves, size, abs(waves[0]))
+
+
+class _Filter(System):
+    def __init__(self, method: CosineTransform, weights: Weights) -> None:
+        self._method = method
+        self._tiers = [
+            _centred(_centred(tier) * method.row_weights) for tier in weights.lexicographic_levels()
+        ]
+
+    def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
+        answer = self._compiled(rhs, goal)
+        return answer if answer and answer.error <= goal.tol else self._general(rhs, goal)
+
+    def residual_dof(self, term: int) -> float | None:
+        def unexplained(span: slice) -> float:
+            *_, stiffness, inverse = self._balance(span)
+            return float(np.sum(_others(dict(enumerate(stiffness)), term) * inverse))
+
+        model = self._method.model
+        if not self._method.row_weights[term]:
+            return 0.0
+        return model.terms[term].rows - model.size + sum(_over_chunks(unexplained, model.size))
+
+    def _compiled(self, rhs: RightHandSide, goal: Goal) -> Answer | None:
+        """A quicker way for the usual terms at finite weights: a fit, differences and ‖x‖²."""
+        method, terms = self._method, self._method.model.terms
+        roles = _fit_and_smooth(terms, rhs)
+        if method.model.size <= CHUNK or len(self._tiers) != 1 or roles is None:
+            return None
+        (weights,), (fit, smooth) = self._tiers, roles
+        fit_weight, stiffness = float(weights[fit]), float(weights[smooth])
+        size_weight = float(np.delete(weights, roles).sum())
+        if not 1e-100 * (stiffness + size_weight) < fit_weight < 1e100 * stiffness:
+            return None
+        found, cells = method.filtered(rhs, roles, fit_weight / stiffness, size_weight / stiffness)
+        if not 1e-250 < found.size < math.inf:  # The kernels' sums of squares left the range.
+            return None
+        costs = np.full(len(terms), found.size)
+        costs[fit], costs[smooth] = found.fit, found.roughness
+        x = cells(found.waves) if goal.needs_x or method.model.blocks else None
+        error = self._relative(found.slip, math.sqrt(found.size), x)
+        return Answer(x, error, costs * method.row_weights, rank=method.model.size)
+
+    def _general(self, rhs: RightHandSide, goal: Goal) -> Answer:
+        method, model = self._method, self._method.model
+        data, waves = method.data(rhs), np.empty(model.size)
+        chunks = _over_chunks(lambda span: self._filter(span, data, waves[span]), model.size)
+        costs, sizes, noises, doubts, ranks = zip(*chunks, strict=True)
+        unreachable = [0.0 if given is None else given.unreachable for given in data]
+        size = math.hypot(*sizes)
+        slip = TRANSFORM_ERROR * (len(data) * max(noises) + size) + math.hypot(*doubts)
+        x = method.cells(waves) if goal.needs_x or model.blocks else None
+        error, total = self._relative(slip, size, x), np.sum([*costs, unreachable], axis=0)
+        return Answer(x, error, total * method.row_weights, rank=sum(ranks))
+
+    def _relative(self, slip: float, size: float, x: Array | None) -> float:
+        if x is not None:
+            size = min((norm(x[block]) for block in self._method.model.blocks), default=size)
+        return 0.0 if slip == 0 else slip / size if 0 < size < math.inf else math.inf
+
+    def _filter(
+        self, span: slice, data: list[_Data | None], waves: Array
+    ) -> tuple[Array, float, float, float, int]:
+        """Sets a run of waves. Returns their costs, norm, noise, doubt and rank.
+
+        The noise is the data's size times its largest gain. The doubt is what the uncertainty
+        of a blur's spectrum may do to the waves.
+        """
+        values, weights, stiffness, inverse = self._balance(span)
+        shares, noise, doubt, costs = {}, 0.0, 0.0, np.zeros(len(data))
+        for k, given in enumerate(data):
+            if given is not None:
+                gain = weights[k] * values[k] * inverse
+                shares[k] = gain * given.waves[span]
+                if span.start == 0:
+                    noise, gain = max(noise, given.mean_size * abs(gain[0])), gain[1:]
+                noise = max(noise, given.size * _largest(gain))
+        waves[:] = _others(shares, -1)
+        size = norm(waves)
+        for k, given in enumerate(data):
+            misfit = values[k] * waves if given is None and np.ndim(values[k]) else waves
+            if given is not None:
+                # The term's own share is left out of both sides, since it would cancel.
+                misfit = _others(dict(enumerate(stiffness)), k) * inverse * given.waves[span]
+                if len(shares) > 1:
+                    misfit -= values[k] * _others(shares, k)
+            length = size if misfit is waves else norm(misfit)
+            costs[k] = length * length
+            if uncertainty := self._method.spectra[k].uncertainty:
+                response = weights[k] * inverse
+                moved = norm(response * values[k] * waves) + norm(response * misfit)
+                doubt = math.hypot(doubt, uncertainty * moved)
+        return costs, size, noise, doubt, waves.size - int(np.count_nonzero(stiffness[-1]))
+
+    def _balance(self, span: slice) -> tuple[list[Any], list[Any], list[Any], Array]:
+        """For a run of frequencies: the terms' values, weights and stiffnesses, and 1 / Σ.
+
+        A frequency takes its weights from the first tier that constrains it. A last stiffness,
+        that of ‖x‖², is 1 where no tier does.
+        """
+        spectra = self._method.spectra
+        values = [s.values if isinstance(s.values, float) else s.values[span] for s in spectra]
+        weights: list[Any] = [0.0] * len(values)
+        stiffness: list[Any] = [0.0] * len(values)
+        total = np.zeros(span.stop - span.start)
+        free: Any = 1.0
+        for tier in self._tiers:
+            for k in np.flatnonzero(tier):
+                weights[k] = tier[k] * free
+                stiffness[k] = weights[k] * values[k] * values[k]
+                total += stiffness[k]
+            free = 0.0 if total.min() > 0 else (total == 0).astype(float)
+        return values, weights, [*stiffness, free], 1 / (total + free)
+
+
+def _fit_and_smooth(
+    terms: tuple[WeightedOperator, ...], rhs: RightHandSide
+) -> tuple[int, int] | None:
+    """The only term with data and the only differences, if the other terms are identities."""
+    given = [k for k, target in enumerate(rhs.terms) if target is not None]
+    kinds = {k: type(term.operator) for k, term in enumerate(terms)}
+    others = [k for k, kind in kinds.items() if kind is not Identity and k not in given]
+    differences = [k for k, kind in kinds.items() if kind is GridDifferences]
+    if len(given) == len(others) == 1 and others == differences:
+        return given[0], others[0]
+    return None
+
+
+def _over_chunks(work: Callable[[slice], Any], size: int) -> list[Any]:
+    if size <= CHUNK:
+        return [work(slice(0, size))]
+    from lsqfront_server.engine.backend.threads import over_ranges
+
+    return over_ranges(lambda *ends: work(slice(*ends)), [*range(0, size, CHUNK), size])
+
+
+def _others(parts: dict[int, Any], term: int) -> Any:
+    """The sum of all parts but one, with no pass spent on adding zero."""
+    kept = [part for k, part in parts.items() if k != term and (np.ndim(part) or part)]
+    return sum(kept[1:], kept[0]) if kept else 0.0
+
+
+def _largest(values: Array) -> float:
+    return float(max(values.max(initial=0.0), -values.min(initial=0.0)))
+
+
+def _centred(weights: Array) -> Array:
+    """The same ratios about a geometric mean of 1, where none overflows or underflows."""
+    roots = np.sqrt(weights[weights > 0])
+    if roots.size and roots.max() * 1e-200 > roots.min():
+        raise Unsuited("the weights span more than 400 decades")
+    return weights / roots.max() / roots.min() if roots.size else weights

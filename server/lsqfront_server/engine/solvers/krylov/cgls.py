@@ -1,0 +1,187 @@
+"""The least-norm minimiser of Σ λ‖Ax − b‖² for wide or rank-deficient terms, with no factor.
+
+With B the stacked rows, independent rows give x = Bᵀu with BBᵀu = b (Craig's method), and
+otherwise conjugate gradients on BᵀB reach the least-norm x from zero. Random probes first find the
+least singular value that is not zero, which turns a residual into a bound on the error. A null
+space on a few columns is removed explicitly, which leaves the iteration free to scale them all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import scipy.sparse as sp
+
+from lsqfront.arrays import Array
+from lsqfront.ops import Matrix
+from lsqfront_server.engine.backend import lapack
+from lsqfront_server.engine.backend.monitor import current
+from lsqfront_server.engine.backend.norms import EPS, dot, norm
+from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.linalg.cg import Map, Outcome, PlainIteration, conjugate_gradients
+from lsqfront_server.engine.linalg.null_probes import LocalNullSpace, probed_nullity
+from lsqfront_server.engine.operators.part import WeightedOperator
+from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.problem.products import Products
+from lsqfront_server.engine.problem.weights import Weights
+from lsqfront_server.engine.solvers.contract import Method, System
+from lsqfront_server.engine.solvers.krylov.drafts import Draft, drafted_first, unchecked
+from lsqfront_server.engine.solvers.krylov.stack import (
+    Found,
+    Stack,
+    StackSystem,
+    require_stackable,
+    rounding_bound,
+    worthwhile_steps,
+)
+
+LEAST_EIGENVALUE = 1e-10
+"""Of the Gram matrix scaled to a unit diagonal. A smaller one may be the rounding error of zero."""
+COUNTED_UP_TO = 3500
+"""Up to this size, the dense factor that counts the rank takes a fraction of a second."""
+
+
+class CGLS(Method):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        require_stackable(model)
+
+    def at(self, weights: Weights) -> System:
+        pairs = zip(weights.values, self.model.terms, strict=True)
+        if not self.model.constraints and any(w and term.ridge_weight for w, term in pairs):
+            raise Unsuited("a ridge term makes x unique; use 'cg'")
+        with np.errstate(all="ignore"):
+            stack = Stack(self.model, weights)
+        limit = worthwhile_steps(self.model, stack.size)
+        return drafted_first(self.model, limit, draft(stack, limit), lambda: Iterated(stack, limit))
+
+
+def draft(stack: Stack, limit: int) -> Draft:
+    def iterated(rhs: RightHandSide) -> Array | None:
+        rows = stack.tall.T if stack.is_wide else stack.tall
+        b, origin = stack.target(rhs)
+        start = np.zeros(rows.shape[1])
+        y = unchecked(
+            lambda y: rows.T @ (rows @ y), lambda y: rows.T @ (b - rows @ y), start, limit
+        )
+        return stack.answer(Found(y, math.inf, 1.0), 1.0, origin).x
+
+    return iterated
+
+
+class Iterated(StackSystem):
+    """`limit` is the iterations allowed for each run."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, stack: Stack, limit: int) -> None:
+        self._tall, self._limit = Products(WeightedOperator("stack", Matrix(stack.tall))), limit
+        self._lengths, self._gains = stack.lengths, stack.lengths**-2.0
+        self._smallest: float | None = None
+        """The least eigenvalue that is not zero, of the Gram matrix scaled to a unit diagonal."""
+        with current().probing():
+            nullity, null = probed_nullity(
+                stack.tall, stack.lengths, self._fit, 2, is_expensive=True
+            )
+        assert self._smallest is not None
+        self._least: float = math.sqrt(self._smallest)
+        self._local: LocalNullSpace | None = None
+        if null is not None:
+            with suppress(Unsuited):
+                self._local = LocalNullSpace(stack.tall, stack.lengths, null, self._least)
+                nullity = self._local.dimension
+        super().__init__(stack, nullity)
+
+    def find(self, b: Array, tol: float, polish: bool) -> Found:
+        least, local, weakest = self._least, self._local, self._least * self._lengths.min()
+        if self.nullity == 0:
+            return (self._by_rows if self.stack.is_wide else self._by_columns)(b, tol, least)
+        if local is None:
+            return self._at_low_rank(b, tol, weakest)
+        if self.stack.is_wide:
+            reachable = local.removed_from(b)
+            found = self._by_rows(reachable, tol, least)
+            found.bound += local.error / weakest
+            found.bound += rounding_bound(self._lengths.max(), weakest, 0.0, norm(b - reachable))
+        else:
+            found = self._by_columns(b, tol / 4, least)
+            found.bound += local.error * norm(found.y)
+            found.y = local.removed_from(found.y)
+        return found
+
+    def count_nullity(self) -> int | None:
+        """By pivoted Cholesky, whose last true pivot is at least the least eigenvalue over n."""
+        size = self.stack.size
+        threshold = self._least**2 / size / 4
+        fits = size <= COUNTED_UP_TO and 32 * size**2 <= self.stack.model.memory_bytes
+        if not (fits and threshold > 10 * size * EPS):
+            return None
+        even = sp.csr_array(self.stack.tall) @ sp.diags_array(1 / self._lengths)
+        gram = (even.T @ even).toarray(order="F")
+        return size - int(lapack.dpstrf(gram, threshold, lower=True, overwrite_a=True)[2])
+
+    def _by_rows(self, b: Array, tol: float, least: float) -> Found:
+        def size(step: Array, u: Array) -> float:
+            squared = dot(u, b)  # ‖y‖², once u is near.
+            return least * norm(step * self._lengths) / squared**0.5 if squared > 0 else math.inf
+
+        run = self._run(np.zeros(b.size), lambda u: b - self._gram(u), size, tol)
+        y, unit = self._tall.quick.apply(run.x), norm(b / self._lengths) or 1.0
+        bound = run.error * norm(y) + unit * rounding_bound(1.0, least, norm(y) / unit, 0.0)
+        return Found(y, bound, 1 / least, run.x, run.iterations)
+
+    def _by_columns(self, b: Array, tol: float, least: float) -> Found:
+        unit = self._lengths.min()
+        run = self._run(
+            np.zeros(self.stack.size),
+            lambda y: -self._tall.gradient(y, b)[0],
+            lambda step, y: _ratio(step * self._lengths, y) / unit,
+            tol,
+        )
+        misfit = norm(b - self._tall.quick.apply(run.x))
+        rounding = rounding_bound(1.0, least, norm(run.x * self._lengths), misfit) / unit
+        return Found(run.x, run.error * norm(run.x) + rounding, 1 / least, None, run.iterations)
+
+    def _at_low_rank(self, b: Array, tol: float, least: float) -> Found:
+        """Scaling would change which minimiser has the least norm, so this has none."""
+        stack, peak = self.stack, self._lengths.max()
+        rows = (
+            Products(WeightedOperator("stack", Matrix(stack.tall.T)))
+            if stack.is_wide
+            else self._tall
+        )
+        iteration = PlainIteration(
+            lambda y: rows.gradient(y)[0], lambda r: r, lambda y: -rows.gradient(y, b)[0], _ratio
+        )
+        start = np.zeros(rows.part.operator.shape[1])
+        run = conjugate_gradients(iteration, start, tol, least**2, self._limit)
+        bound = run.error * norm(run.x) + rounding_bound(peak, least, norm(run.x), 1.0)
+        return Found(run.x, bound, peak / least, None, run.iterations)
+
+    def _fit(self, rows: Array, error: float) -> Array:
+        unit = norm(rows) or 1.0
+        outcome = self._run(
+            np.zeros(self._lengths.size),
+            lambda y: -self._tall.gradient(y, rows)[0],
+            lambda step, _: norm(step * self._lengths) / unit,
+            error / unit,
+        )
+        self._smallest = outcome.smallest
+        if outcome.out_of_iterations or not (self._smallest or 0.0) > LEAST_EIGENVALUE:
+            raise Unsuited("it is too ill-conditioned to iterate on")
+        return outcome.x
+
+    def _run(
+        self, start: Array, residual: Map, size: Callable[[Array, Array], float], tol: float
+    ) -> Outcome:
+        iteration = PlainIteration(self._gram, lambda r: self._gains * r, residual, size)
+        return conjugate_gradients(iteration, start, tol, self._smallest, self._limit)
+
+    def _gram(self, x: Array) -> Array:
+        return self._tall.gradient(x)[0]
+
+
+def _ratio(step: Array, x: Array) -> float:
+    return norm(step) / size if (size := norm(x)) else math.inf

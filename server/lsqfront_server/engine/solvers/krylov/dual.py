@@ -1,0 +1,87 @@
+"""The matrix K = AR⁺Aᵀ of the dual problem (K + λ)u = b, whose Krylov spaces `lanczos` grows."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.ops import Rays
+from lsqfront_server.engine.backend.norms import EPS, dot, norm
+from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.linalg.krylov_space import KrylovSpace
+from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.problem.products import products_of
+from lsqfront_server.engine.solvers.krylov.penalties import CosinePenalty, FactoredPenalty, Penalty
+
+FACTOR_SHARE = 20
+"""How many times the entries of A a factor of R may have, since each step reads both."""
+
+
+class DualOperator:
+    """K and its factors, for one mixture R of the penalties. A includes the roots of W."""
+
+    def __init__(self, model: Model, fit: int, roots: Array, shares: Array) -> None:
+        self.shares, self._size = shares, model.size
+        self.spaces: WeakKeyDictionary[RightHandSide, KrylovSpace] = WeakKeyDictionary()
+        terms = products_of(model)
+        self._fit = terms[fit]
+        mixture = [(shares[index], terms[index]) for index in np.flatnonzero(shares)]
+        affordable = min(
+            FACTOR_SHARE * (self._fit.core.entries + self._size), model.memory_bytes / 100
+        )
+        self.penalty: Penalty = (
+            CosinePenalty(mixture, self._fit.core.grid)
+            if isinstance(self._fit.core, Rays)
+            else FactoredPenalty(mixture, affordable)
+        )
+        self.roots = roots
+
+    @cached_property
+    def flat(self) -> Array:
+        """The image of a constant."""
+        flat = self.forward(np.ones(self._size))
+        if not flat.any():
+            raise Unsuited("the fit cannot see a constant")
+        return flat
+
+    @cached_property
+    def _levelling(self) -> Array:
+        return self.flat / dot(self.flat, self.flat)
+
+    @cached_property
+    def reach(self) -> float:
+        """The largest ‖e‖ for eᵀRe = 1."""
+        reach = math.sqrt(self.penalty.gain)
+        if not self.penalty.is_singular:
+            return reach
+        pulled = self._fit.quick.adjoint(self.roots * self.flat)
+        return reach * math.sqrt(pulled.size) * norm(pulled) / norm(self.flat) / norm(self.flat)
+
+    def rounding(self, x: Array, u: Array) -> float:
+        """The error that x takes from rounding in R⁺Aᵀu, which the residual of u cannot show."""
+        crossings = self._fit.factor**2 * self._fit.core.entries / self._size
+        noise = 10 * EPS * norm(self.roots * u) * math.sqrt(crossings / self._fit.observed_rows)
+        slip = self.penalty.slip(x, lambda: self._fit.quick.adjoint(self.roots * u))
+        return self.reach * (noise * math.sqrt(self.penalty.total_gain) + slip)
+
+    def forward(self, x: Array) -> Array:
+        return np.asarray(self.roots * self._fit.quick.apply(x))
+
+    def backward(self, u: Array) -> Array:
+        """R⁺Aᵀu."""
+        return self.penalty.inverse(self._fit.quick.adjoint(self.roots * u))
+
+    def product(self, u: Array) -> Array:
+        """Ku. Deflating both sides keeps K symmetric, and its basis from leaning."""
+        return self.deflated(self.forward(self.backward(self.deflated(u))))
+
+    def level(self, rows: Array) -> float:
+        """The constant whose image is nearest to these rows, if R leaves it free."""
+        return dot(self._levelling, rows) if self.penalty.is_singular else 0.0
+
+    def deflated(self, rows: Array) -> Array:
+        return rows - self.level(rows) * self.flat

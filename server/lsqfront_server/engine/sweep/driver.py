@@ -1,0 +1,110 @@
+"""The sweep driver: lets every method reuse, at one weight, the work done at the others."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lsqfront_server.engine.backend.memory import shared_bytes
+from lsqfront_server.engine.planning.chain import Chain
+from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.problem.weights import Weights
+from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, Sharing, System
+from lsqfront_server.engine.sweep.basis import Basis
+from lsqfront_server.engine.sweep.poles import REACH, Pole
+
+MAX_POLES = 8
+LARGE_BASIS = 40
+VECTORS_PER_ITERATION = 12
+POLISH_UP_TO = 10_000
+"""Up to this many unknowns a factor is cheap, so a single solve makes its own and polishes."""
+
+
+class Driver(Chain):
+    """A chain with a memory: a basis for each right-hand side, and the factors made so far."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._bases: dict[RightHandSide, Basis] = {}
+        self._poles: list[Pole] = []
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + sum(basis.nbytes for basis in self._bases.values())
+
+    def forget(self, rhs: RightHandSide) -> None:
+        self._bases.pop(rhs, None)
+
+    def iterates(self, name: str) -> bool:
+        """Whether a method that has answered did so by iteration."""
+        method = self._prepared(name)
+        return isinstance(method, Method) and method.sharing.iterates
+
+    def _systems(self) -> set[System]:
+        return super()._systems() | {pole.system for pole in self._poles}
+
+    def _attempt(self, method: Method, weights: Weights, rhs: RightHandSide, goal: Goal) -> Answer:
+        uses_basis = method.sharing in (Sharing.STARTS, Sharing.FACTORS)
+        if not uses_basis or weights.is_limit or not any(weights.values):
+            return super()._attempt(method, weights, rhs, goal)
+        if rhs not in self._bases:
+            self._bases[rhs] = Basis(self.model, rhs)
+        basis = self._bases[rhs]
+        if method.sharing is Sharing.STARTS:
+            answer = self._from_projection(method, basis, weights, rhs, goal)
+        else:
+            answer = self._from_pole(method, basis, weights, rhs, goal)
+        if basis.is_empty and answer.x is not None and _passed(answer, goal):
+            basis.seed(answer.x, goal.tol)
+        return answer
+
+    def _from_projection(
+        self, method: Method, basis: Basis, weights: Weights, rhs: RightHandSide, goal: Goal
+    ) -> Answer:
+        system = self.system(method, weights)
+        if basis.is_empty:
+            return system.solve(rhs, goal)
+        start = basis.project(weights.array, method)
+        answer = system.solve(rhs, replace(goal, start=start))
+        # Each vector slows all later passes, so a large basis takes only those that were expensive.
+        is_expensive = basis.count < max(LARGE_BASIS, VECTORS_PER_ITERATION * answer.iterations)
+        if (
+            answer.x is not None
+            and answer.x is not start
+            and answer.conflicts is None
+            and is_expensive
+        ):
+            basis.add(answer.x, minus=start)
+        return answer
+
+    def _from_pole(
+        self, method: Method, basis: Basis, weights: Weights, rhs: RightHandSide, goal: Goal
+    ) -> Answer:
+        values = weights.array
+        poles = [pole for pole in self._poles if pole.method is method]
+        nearest = min(poles, key=lambda pole: pole.distance(values), default=None)
+        if nearest is not None and (nearest.weights == values).all():
+            return nearest.system.solve(rhs, goal)
+        own_factor = basis.is_empty or (goal.polish and self.model.size <= POLISH_UP_TO)
+        near = nearest is not None and nearest.distance(values) <= REACH
+        if nearest is not None and near and not own_factor:
+            answer = nearest.solve(basis, values, rhs, goal)
+            if answer is not None:
+                return answer
+        self._make_room()
+        system = self.system(method, weights)
+        answer = system.solve(rhs, goal)
+        # Where x is not unique, a projection need not be the least-norm minimiser.
+        if _passed(answer, goal) and answer.rank in (None, self.model.size):
+            self._poles.append(Pole(method, values, system))
+        return answer
+
+    def _make_room(self) -> None:
+        def held() -> int:
+            return sum(pole.system.nbytes for pole in self._poles)
+
+        while len(self._poles) >= MAX_POLES or held() > shared_bytes(self.model.memory_bytes) // 3:
+            self._poles.pop(0)
+
+
+def _passed(answer: Answer, goal: Goal) -> bool:
+    return answer.conflicts is None and answer.error <= goal.tol
