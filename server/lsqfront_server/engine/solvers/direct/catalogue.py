@@ -1,0 +1,36 @@
+"""The direct methods by name, each imported on first use."""
+
+from __future__ import annotations
+
+from lsqfront_server.engine.problem.model import Model
+from lsqfront_server.engine.solvers.contract import Method
+
+
+def build(name: str, model: Model) -> Method:
+    """Prepares a method for a model, or raises `Unsuited`."""
+    match name:
+        case "toeplitz":
+            from lsqfront_server.engine.solvers.direct.toeplitz import Toeplitz
+
+            return Toeplitz(model)
+        case "spectral":
+            from lsqfront_server.engine.solvers.direct.spectral import Spectral
+
+            return Spectral(model)
+        case "dense":
+            from lsqfront_server.engine.solvers.direct.dense import Dense
+
+            return Dense(model)
+        case "cholesky":
+            from lsqfront_server.engine.solvers.direct.cholesky import Cholesky
+
+            return Cholesky(model)
+        case "qr":
+            from lsqfront_server.engine.solvers.direct.qr import SparseQR
+
+            return SparseQR(model)
+        case "kkt":
+            from lsqfront_server.engine.solvers.direct.kkt import KKT
+
+            return KKT(model)
+    raise LookupError(name)
