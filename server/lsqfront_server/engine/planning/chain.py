@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 
@@ -87,27 +88,30 @@ class Chain:
         At a limit, a solve that is nested in another raises `LimitReached` with that answer.
         """
         best = Answer(None, math.inf, method=forced or "none")
-        reasons, monitor = {}, current()
+        reasons: dict[str, str] = {}
+        monitor = current()
         goal = replace(goal, is_forced=True) if forced else goal
         with monitor.interruptible(), suppress(LimitReached):
             for name, answer in self._outcomes(weights, rhs, goal, many, forced):
                 if isinstance(answer, Exception):
-                    reasons[name] = f"{name} declined ({answer})"
+                    reasons[name] = f"declined ({answer})"
                 else:
                     answer.method = name
                     if answer.conflicts is not None or answer.error <= goal.tol:
+                        answer.attempts = self._attempts(name, reasons, many, forced)
                         return answer
                     detail = f" ({answer.message})" if answer.message else ""
-                    reasons[name] = f"{name} reached {answer.error:.1e}{detail}"
+                    reasons[name] = f"reached {answer.error:.1e}{detail}"
                     if best.x is None or answer.error < best.error:
                         best = answer
                 monitor.check()
+        best.attempts = self._attempts(best.method, reasons, many, forced)
         if monitor.limit:
             best = self._unfinished(best, rhs, goal, monitor.limit)
             if monitor.depth:
                 raise LimitReached(best)
             return best
-        tried = "; ".join(reasons.values()) or "no method fits in memory"
+        tried = "; ".join(map(" ".join, reasons.items())) or "no method fits in memory"
         best.message = f"The error estimate is not within tol = {goal.tol:.1e}: {tried}."
         return best
 
@@ -144,6 +148,20 @@ class Chain:
                 if name not in seen and isinstance(method := self._prepared(name), Method):
                     seen.add(name)
                     yield name, method
+
+    def _attempts(
+        self, last: str, reasons: dict[str, str], many: bool, forced: str | None
+    ) -> tuple[tuple[str, str], ...]:
+        """Those that declined the model itself, and those that were tried, in the planned order."""
+        planned = self._plans.get((many, forced), [])
+        earlier = takewhile(lambda name: name != last, planned if last in planned else ())
+        outcomes = ((name, self._methods.get(name)) for name in earlier)
+        declined = {
+            name: f"declined ({why})" for name, why in outcomes if isinstance(why, Unsuited)
+        }
+        found = declined | reasons
+        names = [name for name in dict.fromkeys([*planned, *found]) if name != last]
+        return tuple((name, found[name]) for name in names if name in found)
 
     def _prepared(self, name: str) -> Method | Unsuited:
         """The method, or its reason for declining."""

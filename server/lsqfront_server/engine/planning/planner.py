@@ -68,7 +68,7 @@ class Case:
 
     @property
     def is_bounded_curve(self) -> bool:
-        """Whether a long, stiff curve has bounds, on which a guessed face settles too slowly."""
+        """Whether a long, stiff curve has bounds, on which an active set settles too slowly."""
         return (
             self.has_bounds
             and self.model.size > LARGE
@@ -95,12 +95,16 @@ class Case:
         return all(norm(part.matrix @ ones) <= 1e-12 * norm(part.matrix.data) for part in parts)
 
     @property
+    def suits_spectral(self) -> bool:
+        return self.is_sweep and (self.is_narrow or self.has_dense_term)
+
+    @property
     def suits_lanczos(self) -> bool:
         return self.has_wide_term and self.fills_in()
 
     @property
     def suits_cg(self) -> bool:
-        """A blur, a projection, a tangled pattern or a grid of four axes fills a factor in."""
+        """A blur, a projection, a random pattern or a grid of four axes fills a factor in."""
         grids = (op.grid for op in self.model.operators() if isinstance(op, GridDifferences))
         has_many_axes = self.model.size > LARGE and any(sum(n > 1 for n in g) > 3 for g in grids)
         return has_many_axes or self.has(Convolution, Rays) or self.has_high_fill_in()
@@ -153,64 +157,90 @@ class Case:
 
 class Route(NamedTuple):
     name: str
-    suits: Callable[[Case], bool] = lambda _: True
-    keeps_bounds: bool = False
+    reason: str
+    suits: Callable[[Case], bool]
 
 
+BOUNDED_ROUTES = (
+    Route("channels", "the terms treat each channel apart", lambda c: c.has(Channels)),
+    Route("interior-point", "a long, stiff curve has bounds", lambda c: c.is_bounded_curve),
+    Route("active-set", "there are bounds", lambda c: c.has_bounds),
+    Route("interior-point", "there are bounds, and it is the sturdier", lambda c: c.has_bounds),
+)
 ROUTES = (
-    Route("channels", lambda c: c.has(Channels), keeps_bounds=True),
-    Route("interior-point", lambda c: c.is_bounded_curve, keeps_bounds=True),
-    Route("active-set", lambda c: c.has_bounds, keeps_bounds=True),
-    Route("interior-point", lambda c: c.has_bounds, keeps_bounds=True),
-    Route("toeplitz", lambda c: c.has(Lags)),
-    Route("riccati", lambda c: c.has(Dynamics)),
-    Route("ridge", lambda c: c.has_wide_term or (c.is_sweep and c.has_high_fill_in(SMALL))),
+    *BOUNDED_ROUTES,
+    Route("toeplitz", "a term holds the lags of a series", lambda c: c.has(Lags)),
+    Route("riccati", "a constraint holds linear dynamics", lambda c: c.has(Dynamics)),
+    Route("ridge", "a wide matrix has a small Gram matrix", lambda c: c.has_wide_term),
+    Route(
+        "ridge",
+        "one Gram matrix may serve every weight",
+        lambda c: c.is_sweep and c.has_high_fill_in(SMALL),
+    ),
     # Dense factors load no compiled kernels, so a small problem skips the other structure.
-    Route("spectral", lambda c: c.is_sweep and (c.is_narrow or c.has_dense_term)),
-    Route("dense", lambda c: c.is_small),
-    Route("dct", lambda c: c.has(GridDifferences)),
-    Route("multigrid", lambda c: c.has(GridDifferences)),
-    Route("banded", lambda c: c.has(Differences)),
+    Route("spectral", "one decomposition serves every weight", lambda c: c.suits_spectral),
+    Route("dense", "the problem is small", lambda c: c.is_small),
+    Route("dct", "cosines diagonalise a grid's differences", lambda c: c.has(GridDifferences)),
+    Route("multigrid", "a term holds a grid's differences", lambda c: c.has(GridDifferences)),
+    Route("banded", "a term holds differences along one axis", lambda c: c.has(Differences)),
     # Iteration, where a factor would fill in.
-    Route("lanczos", lambda c: c.has(Rays) or (c.is_sweep and c.suits_lanczos)),
-    Route("cgls", lambda c: c.has_high_fill_in() and c.ignores_constants),
-    Route("cg", lambda c: c.suits_cg),
-    Route("cgls", lambda c: c.suits_cgls),
-    Route("lsqr", lambda c: c.has_expensive_factor),
+    Route("lanczos", "rays would fill a factor in", lambda c: c.has(Rays)),
+    Route(
+        "lanczos", "one Krylov space serves every weight", lambda c: c.is_sweep and c.suits_lanczos
+    ),
+    Route(
+        "cgls",
+        "a graph's factor would fill in",
+        lambda c: c.has_high_fill_in() and c.ignores_constants,
+    ),
+    Route("cg", "a factor would fill in", lambda c: c.suits_cg),
+    Route("cgls", "a factor would fill in, and the rank may be low", lambda c: c.suits_cgls),
+    Route("lsqr", "a factor would be very slow or too large", lambda c: c.has_expensive_factor),
     # General factors, from the quickest to the sturdiest.
-    Route("levelled", lambda c: c.is_sweep and c.ignores_constants),
-    Route("least-norm", lambda c: c.ignores_constants),
-    Route("cholesky", lambda c: c.can_factor),
-    Route("least-norm", lambda c: c.can_factor and not c.suits_kkt),
-    Route("lanczos", lambda c: c.suits_lanczos),
-    Route("dense", lambda c: c.is_narrow or c.fills_in(SMALL)),
-    Route("qr", lambda c: c.can_augment and c.has_high_fill_in()),
-    Route("kkt", lambda c: c.can_augment),
-    Route("dense", lambda c: c.model.size <= LARGE),
-    Route("qr", lambda c: c.can_augment),
-    Route("dense", lambda c: c.can_factor),
+    Route(
+        "levelled",
+        "a grounded Laplacian has factors to share",
+        lambda c: c.is_sweep and c.ignores_constants,
+    ),
+    Route("least-norm", "every term ignores a constant", lambda c: c.ignores_constants),
+    Route("cholesky", "it is the quickest general factor", lambda c: c.can_factor),
+    Route("least-norm", "the rank may be low", lambda c: c.can_factor and not c.suits_kkt),
+    Route("lanczos", "a wide matrix would fill a factor in", lambda c: c.suits_lanczos),
+    Route("dense", "a factor would be small or full", lambda c: c.is_narrow or c.fills_in(SMALL)),
+    Route("qr", "LU would fill in more", lambda c: c.can_augment and c.has_high_fill_in()),
+    Route("kkt", "the augmented system is better conditioned", lambda c: c.can_augment),
+    Route(
+        "dense", "it reveals the rank, at a size where it is quick", lambda c: c.model.size <= LARGE
+    ),
+    Route("qr", "it reveals the rank", lambda c: c.can_augment),
+    Route("dense", "it is the sturdiest factor", lambda c: c.can_factor),
     # Iteration, where no factor fits.
-    Route("cg", lambda c: not c.ends_with_dense),
-    Route("lsqr", lambda c: not c.ends_with_dense),
-    Route("lsmr", lambda _: False),
+    Route("cg", "it needs little memory", lambda c: not c.ends_with_dense),
+    Route("lsqr", "it needs only products, at any rank", lambda c: not c.ends_with_dense),
+    Route("lsmr", "", lambda _: False),
 )
 """A method is tried at the first of its routes that suits the case, and may still decline."""
-_BY_NAME = {route.name: route for route in ROUTES}
+
+
+def explain(model: Model, many: bool = False, forced: str | None = None) -> list[tuple[str, str]]:
+    """The methods to try in turn, each with its reason. `many` says that a sweep follows."""
+    if forced is not None:
+        return [(_checked(forced, model), "it was asked for")]
+    case, reasons = Case(model, many), {}
+    for route in BOUNDED_ROUTES if case.has_bounds else ROUTES:
+        if route.name not in reasons and route.suits(case):
+            reasons[route.name] = route.reason
+    return list(reasons.items())
 
 
 def plan(model: Model, many: bool = False, forced: str | None = None) -> list[str]:
-    """The names of the methods to try in turn. `many` says that a sweep follows."""
-    if forced is not None:
-        return [_checked(forced, model)]
-    case = Case(model, many)
-    routes = [route for route in ROUTES if route.keeps_bounds or not case.has_bounds]
-    return list(dict.fromkeys(route.name for route in routes if route.suits(case)))
+    return [name for name, _ in explain(model, many, forced)]
 
 
 def _checked(name: str, model: Model) -> str:
-    if name not in _BY_NAME:
-        raise ProblemError(f"Unknown method {name!r}; the methods are {', '.join(_BY_NAME)}.")
-    if model.bounds is not None and not _BY_NAME[name].keeps_bounds:
+    if name not in (names := dict.fromkeys(route.name for route in ROUTES)):
+        raise ProblemError(f"Unknown method {name!r}; the methods are {', '.join(names)}.")
+    if model.bounds is not None and all(name != route.name for route in BOUNDED_ROUTES):
         able = " or ".join(plan(model))
         raise ProblemError(f"Method {name!r} cannot keep bounds; use {able}.")
     return name

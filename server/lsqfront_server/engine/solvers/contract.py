@@ -67,6 +67,8 @@ class Answer:
     message: str = ""
     method: str = ""
     """Filled in by the driver."""
+    attempts: tuple[tuple[str, str], ...] = ()
+    """From the driver too: the methods that were tried first, and why each gave way."""
     cost_errors: Array | None = None
     """The relative error of each cost, where the method measured it; NaN where not."""
 
@@ -93,7 +95,7 @@ class System(ABC):
         """The cheapest x with Cx = d and every b zero, to about a tenth; None if there is none."""
         return self.solve(misses, Goal(tol=0.1)).x
 
-    def solve_columns(self, pulls: Array) -> Array:
+    def solve_columns(self, gradients: Array) -> Array:
         """H⁺ times each column, as a new array, for a method that `takes_columns`.
 
         One pass through the factor will do, if that is known to leave under 1% of any error.
