@@ -5,8 +5,8 @@ import pytest
 
 import lsqfront as lf
 from lsqfront_server.engine.linalg.krylov_space import KrylovSpace
+from lsqfront_server.engine.linalg.nearby import Nearby
 from lsqfront_server.engine.solvers.krylov.edges import Edges
-from lsqfront_server.engine.solvers.krylov.preconditioning import Nearby
 from lsqfront_server.engine.solvers.krylov.probes import Probes
 
 
@@ -57,10 +57,14 @@ def test_one_krylov_space_solves_a_graded_system_at_every_shift():
 
 def test_a_set_up_serves_nearby_weights_of_any_size():
     nearby, first = Nearby(capacity=2), np.array([1.0, 1.0])
-    assert nearby.at(first, 5, tuple) == ((1, 1), 1, 1)
-    assert nearby.at(np.array([10.0, 40.0]), 5, tuple)[1:] == pytest.approx((20, 2))
-    assert nearby.at(np.array([1.0, 6.0]), 5, tuple)[0] == (1, 6)
-    assert nearby.at(np.array([1.0, 0.0]), 5, tuple)[0] == (1, 0)
+    assert nearby.at(first, 5, tuple).spread == 1
+    near = nearby.at(np.array([10.0, 40.0]), 5, tuple)
+    assert near.value == (1, 1)
+    assert (near.scale, near.slack, near.spread) == pytest.approx((20, 2, 4))
+    assert nearby.at(np.array([1.0, 6.0]), 5, tuple).value == (1, 6)
+    assert [near.value for near in nearby.matches(np.array([1.0, 2.0]))] == [(1, 1), (1, 6)]
+    assert nearby.at(np.array([1.0, 0.0]), 5, tuple).value == (1, 0)
+    assert list(nearby) == [(1, 6), (1, 0)]
 
 
 def test_probes_bound_the_eigenvalue_between_and_near_them():

@@ -28,19 +28,19 @@ from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.budget import DENSE_PRODUCT, iteration_seconds
 from lsqfront_server.engine.linalg.cg import Map
+from lsqfront_server.engine.linalg.nearby import Nearby
 from lsqfront_server.engine.problem.model import Model
 from lsqfront_server.engine.problem.products import SAMPLES, Products
 from lsqfront_server.engine.solvers.krylov.edges import Edges, edge_costs
 from lsqfront_server.engine.solvers.krylov.preconditioning import (
-    MULTIGRID_REACH,
-    Nearby,
+    MULTIGRID_SPREAD,
     Preconditioner,
     multigrid_cycle,
 )
 
 EDGES_UP_TO = 1e8
 """The condition number of M up to which `Edges`, which works in float32, is of use."""
-CLOSE_REACH, LOOSE_REACH = 1.6, 3.0
+CLOSE_SPREAD, LOOSE_SPREAD = 1.6, 3.0
 """Factors of the edges serve weights this far off, which at 3 doubles the iterations."""
 FIRST_EDGES = 2.5
 """The first factor of the edges takes as long as this many, with their Gram matrices."""
@@ -82,7 +82,7 @@ class Fourier:
 
     @property
     def nbytes(self) -> int:
-        factors = [factor for _, factors in self._edge_factors.kept for factor in factors]
+        factors = [factor for factors in self._edge_factors for factor in factors]
         held = sum(array.nbytes for array in (*self._spectra, *factors))
         return held + (self._edges.nbytes if self._edges else 0)
 
@@ -112,10 +112,10 @@ class Fourier:
             self._edges = Edges(self._grid, [term.core for term in self._terms])
         strengths = weights * self._strengths / peak  # So float32 can hold H and its inverse.
         is_cheap = self._edge_seconds < 3 * iteration_seconds(self._model)
-        reach = CLOSE_REACH if is_cheap else LOOSE_REACH
-        factors, scale, slack = self._edge_factors.at(strengths, reach, self._new_edge_factors)
-        apply = self._edges.inverse(strengths, factors, scale, 1 / peak)
-        return replace(inverse, kind="edges", apply=apply, slack=slack)
+        spread = CLOSE_SPREAD if is_cheap else LOOSE_SPREAD
+        near = self._edge_factors.at(strengths, spread, self._new_edge_factors)
+        apply = self._edges.inverse(strengths, near.value, near.scale, 1 / peak)
+        return replace(inverse, kind="edges", apply=apply, slack=near.slack)
 
     def _new_edge_factors(self, strengths: Array) -> list[Array]:
         assert self._edges is not None
@@ -123,13 +123,13 @@ class Fourier:
         return self._edges.factors(strengths)
 
     def _with_holes(self, inverse: Preconditioner, weights: Array) -> Preconditioner:
-        cycle, scale, _ = self._hole_cycles.at(weights, MULTIGRID_REACH, self._new_hole_cycle)
-        if cycle is None:
+        near = self._hole_cycles.at(weights, MULTIGRID_SPREAD, self._new_hole_cycle)
+        if (cycle := near.value) is None:
             return inverse
 
         def apply(residual: Array) -> Array:
             step = inverse.apply(residual)
-            step[self._holes] += cycle(residual[self._holes]) / scale
+            step[self._holes] += cycle(residual[self._holes]) / near.scale
             return step
 
         return replace(inverse, apply=apply)

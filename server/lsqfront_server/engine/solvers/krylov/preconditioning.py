@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -19,6 +18,7 @@ from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.linalg.cg import Map
 from lsqfront_server.engine.linalg.factors.cholesky import factorize
+from lsqfront_server.engine.linalg.nearby import Nearby
 from lsqfront_server.engine.problem.model import Model
 from lsqfront_server.engine.problem.products import Products
 
@@ -26,12 +26,10 @@ MULTIGRID_FROM = 2000
 COARSEST, MAX_LEVELS = 300, 9
 MULTIGRID_SHIFT = 1e-10
 """Keeps M definite, so that a null vector of H shows as a tiny eigenvalue of M⁻¹H."""
-MULTIGRID_REACH = 4.0
+MULTIGRID_SPREAD = 4.0
 """A hierarchy serves weights whose ratios are within this factor of its own."""
 DIAGONAL_TRIAL = 130
 """If a probe with the diagonal needs more iterations, multigrid repays its set-up."""
-
-Built = TypeVar("Built")
 
 
 @dataclass(frozen=True)
@@ -61,37 +59,6 @@ class Preconditioner:
         """How much a step may grow as those terms pass it on to waves that M magnifies more."""
         passed_on = self.mismatch / max(self.mismatch * own_gain, 1.0)
         return math.sqrt(max(float(self.gain) * passed_on, 1.0))
-
-
-def log_ratios(weights: Array, others: Array) -> Array:
-    """For the terms in use; infinitely spread if those differ."""
-    used = weights > 0
-    if (used != (others > 0)).any():
-        return np.array([0.0, math.inf])
-    return np.asarray(np.log(weights[used]) - np.log(others[used]))
-
-
-class Nearby(Generic[Built]):
-    """The latest few results of an expensive set-up. Each serves the weights near its own."""
-
-    def __init__(self, capacity: int) -> None:
-        self.kept: deque[tuple[Array, Built]] = deque(maxlen=capacity)
-
-    def at(
-        self, weights: Array, reach: float, build: Callable[[Array], Built]
-    ) -> tuple[Built, float, float]:
-        """A result, the factor from its weights to these, and the slack in that factor.
-
-        It was built for weights whose ratios are within a factor of `reach` of these.
-        """
-        options = [(log_ratios(weights, own), built) for own, built in self.kept]
-        if options:
-            ratios, built = min(options, key=lambda option: np.ptp(option[0]))
-            if np.ptp(ratios) <= math.log(reach):
-                slack = math.exp(np.ptp(ratios) / 2)
-                return built, math.exp(ratios.min()) * slack, slack
-        self.kept.append((weights, build(weights)))
-        return self.kept[-1][1], 1.0, 1.0
 
 
 def multigrid_cycle(matrix: Sparse) -> Map:
@@ -168,7 +135,8 @@ class Algebraic:
             return
         if quotient > 1e-3:
             yield replace(plain, patience=DIAGONAL_TRIAL)
-        cycle, scale, slack = self._cycles.at(weights, MULTIGRID_REACH, self._new_cycle)
+        near = self._cycles.at(weights, MULTIGRID_SPREAD, self._new_cycle)
+        cycle, scale = near.value, near.scale
         noise = np.random.default_rng(0).standard_normal(total.size)
         yield replace(
             plain,
@@ -178,7 +146,7 @@ class Algebraic:
             least=1e-4,
             floor=0.0,
             patience=500,
-            slack=slack,
+            slack=near.slack,
         )
 
     def _has_bare_regions(self, weights: Array, diagonal: Array) -> bool:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.solvers.krylov.preconditioning import log_ratios
+from lsqfront_server.engine.linalg.nearby import Nearby
 
-REACH = 12.0
-"""A probe serves weights whose ratios are within this factor of its own."""
-FAILURE_REACH = 1000.0
+MAX_SPREAD = 12.0
+"""A probe serves weights within this spread. Its bound is then about one digit too cautious."""
+FAILURE_SPREAD = 1000.0
+"""A failed probe is the costliest kind, so it is taken to speak for three decades."""
 
 
 class _Probe(NamedTuple):
-    weights: Array
     smallest: float
     """0 if it failed."""
     limit: int
@@ -24,21 +23,15 @@ class _Probe(NamedTuple):
 
 class Probes:
     def __init__(self) -> None:
-        self._made: list[_Probe] = []
+        self._made: Nearby[_Probe] = Nearby()
 
     def record(self, weights: Array, smallest: float, limit: int) -> None:
-        self._made.append(_Probe(weights, smallest, limit))
+        self._made.add(weights, _Probe(smallest, limit))
 
     def would_fail(self, weights: Array, limit: int) -> bool:
         """Whether the nearest probe failed, though it had at least as many iterations."""
-
-        def distance(probe: _Probe) -> float:
-            return float(np.ptp(log_ratios(probe.weights, weights)))
-
-        nearest = min(reversed(self._made), key=distance, default=None)
-        if nearest is None or distance(nearest) > math.log(FAILURE_REACH):
-            return False
-        return not nearest.smallest and nearest.limit >= limit
+        nearest = self._made.matches(weights, FAILURE_SPREAD)[:1]
+        return any(not near.value.smallest and near.value.limit >= limit for near in nearest)
 
     def bound(self, weights: Array) -> float:
         """A lower bound on the eigenvalue; 0 if no probe is near these weights.
@@ -46,15 +39,12 @@ class Probes:
         H and M are both linear in the weights. So the eigenvalue changes by no more than the
         spread of the weights' ratios, and between two probes on a line it is no less than at both.
         """
-        pairs = [(log_ratios(probe.weights, weights), probe.smallest) for probe in self._made]
-        pairs = [(ratios, value) for ratios, value in pairs if value and ratios.max() < math.inf]
-        if not pairs:
+        found = [near for near in self._made.matches(weights) if near.value.smallest]
+        if not found or found[0].spread > MAX_SPREAD:
             return 0.0
-        shifts = np.array([ratios - ratios[0] for ratios, _ in pairs])
-        values, spreads = np.array([value for _, value in pairs]), np.ptp(shifts, axis=1)
-        if spreads.min() > math.log(REACH):
-            return 0.0
-        bounds = [(values * np.exp(-spreads)).max()]
+        shifts = np.array([near.log_ratios - near.log_ratios[0] for near in found])
+        values = np.array([near.value.smallest for near in found])
+        bounds = [max(near.value.smallest / near.spread for near in found)]
         for axis in np.eye(shifts.shape[1]):
             line = axis - axis[0]
             steps = shifts @ line / (line @ line or 1.0)
