@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,6 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array
+from lsqfront.errors import ProblemError
 from lsqfront.ops import External, Matrix, Operator
 from lsqfront.problem import Problem
 from lsqfront_server.engine.operators.part import WeightedOperator
@@ -30,25 +32,34 @@ class Lowered:
     """
 
     def __init__(self, problem: Problem, memory_bytes: int) -> None:
-        terms, constraints = problem.terms, problem.constraints
-        given = [(t.A, t.b) for t in terms.values()] + [(c.C, c.d) for c in constraints.values()]
-        self._is_complex = problem.is_complex
-        self._columns = problem.columns
-        self.x_shape = problem.x_shape
-        self.width = 2 if self._is_complex and any(A.is_complex for A, _ in given) else 1
-        """How many of the model's unknowns stand for one of the problem's."""
-        self.heights = [
-            self.width if self._is_complex else 1 + (A.is_complex or np.iscomplexobj(b))
-            for A, b in given
-        ]
-        """The same for the rows of each term and then each constraint."""
+        self.width, self.heights = _doubling(problem)
+        self.given_model = self._model_of(problem, memory_bytes)
+        self._take_data(problem)
+
+    def with_data(self, problem: Problem) -> Lowered:
+        """The same `given_model` object with the b and d of `problem`, in any number of columns.
+
+        The caller vouches that its operators, row weights, bounds and blocks are the same.
+        `model` is shared too, unless there are both bounds and an offset.
+        """
+        if not self.takes_data_of(problem):
+            raise ProblemError("The new data must be complex where the old are, and only there.")
+        other = copy(self)
+        other._take_data(problem)
+        return other
+
+    def takes_data_of(self, problem: Problem) -> bool:
+        """Whether its complex numbers lead to the same real model."""
+        return _doubling(problem) == (self.width, self.heights)
+
+    def _model_of(self, problem: Problem, memory_bytes: int) -> Model:
+        terms, constraints, bounds = problem.terms, problem.constraints, problem.bounds
         parts = [WeightedOperator(name, t.A, t.row_weights) for name, t in terms.items()]
         parts += [
             WeightedOperator(name, c.C, None, c.multipliers) for name, c in constraints.items()
         ]
         parts = [self._real(*pair) for pair in zip(parts, self.heights, strict=True)]
-        bounds = problem.bounds
-        self.given_model = model = Model(
+        return Model(
             size=self.width * problem.size,
             terms=tuple(parts[: len(terms)]),
             constraints=tuple(parts[len(terms) :]),
@@ -59,8 +70,14 @@ class Lowered:
             ),
             memory_bytes=memory_bytes,
         )
+
+    def _take_data(self, problem: Problem) -> None:
+        for stale in ("rhs", "given_rhs"):
+            vars(self).pop(stale, None)
+        self._is_complex, self._columns = problem.is_complex, problem.columns
+        self.x_shape, model = problem.x_shape, self.given_model
         self.count = (self._columns or 1) * (2 if self._is_complex and self.width == 1 else 1)
-        pairs = zip(given, self.heights, strict=True)
+        pairs = zip(_given(problem), self.heights, strict=True)
         self.given_sides = [self.as_columns(b, height) for (_, b), height in pairs]
         """Each term's b and then each constraint's d, with a real column for each target."""
         self.offset = offset = find_offset(model, self.given_sides)
@@ -111,6 +128,20 @@ class Lowered:
             return part
         doubled = None if part.row_weights is None else np.repeat(part.row_weights, 2)
         return replace(part, operator=_real_form(part.operator, self.width), row_weights=doubled)
+
+
+def _given(problem: Problem) -> list[tuple[Operator, Array | None]]:
+    terms, constraints = problem.terms.values(), problem.constraints.values()
+    return [(t.A, t.b) for t in terms] + [(c.C, c.d) for c in constraints]
+
+
+def _doubling(problem: Problem) -> tuple[int, list[int]]:
+    """The model's unknowns for each of the problem's, and its rows for each row of each part."""
+    given = _given(problem)
+    if problem.is_complex:
+        width = 1 + any(A.is_complex for A, _ in given)
+        return width, [width] * len(given)
+    return 1, [1 + (A.is_complex or (b is not None and np.iscomplexobj(b))) for A, b in given]
 
 
 def _filled(bound: Array, size: int) -> Array:
