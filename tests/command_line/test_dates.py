@@ -40,6 +40,7 @@ SPELLINGS = {
     "week": ["2020-W53|2021-W01|2021-W03", "2024-01-05|2024-01-12|2024-01-26"],
     "month": [
         "2023-12|2024-01|2024-03",
+        "174912|175001|175003",
         "202312|202401|202403",
         "2023M12|2024M01|2024M03",
         "12/2023|1/2024|3/2024",
@@ -62,6 +63,10 @@ SPELLINGS = {
         "2023-01-13 23:00|2023-01-14|2023-01-14_02:00:00",
         "2023011323|2023011400|2023011402",
         "20230113T230000Z|20230114T000000Z|20230114T020000Z",
+        "2023 1 13 23|2023 1 14 0|2023 1 14 2",
+        "2023 01 13 23 00|2023 01 14 00 00|2023 01 14 02 00",
+        "01/13/1997 23:00|01/13/1997 24:00|01/14/1997 02:00",
+        "23:00:00|24:00:00|26:00:00",
         "10:00:00|11:00:00|13:00:00",
         "9:00|10:00|12:00 PM",
     ],
@@ -101,6 +106,10 @@ def test_times_of_day_run_on_past_midnight(axis):
         (["2020-W53-7", "2021-W53-1"], "line 3"),
         (["1500-02-28", "1500-02-29"], "line 3"),
         (["2024-01-01", "2024-01-02 25:00"], "line 3"),
+        (["Jan-30", "Jan-31", "Feb-01"], "a day or a year"),
+        (["24.01.01", "24.01.02", "24.01.03"], "a day or a year"),
+        (["240130", "240131", "240201"], "may be a date"),
+        (["2023364", "2023365", "2024001"], "may be a date"),
         (["2024-01-01", "today"], "line 3"),
         (["2024-01-01", ""], "line 3.*gap"),
         (["20230130", "20230131", "20230231"], "line 4"),
@@ -111,11 +120,24 @@ def test_doubtful_dates_are_refused(axis, texts, message):
         axis(texts)
 
 
+@pytest.mark.parametrize("form", ["{} {}", "{}:{}", "{}0{}"])
+def test_periods_from_one_to_four_are_quarters(axis, form):
+    with pytest.warns(UserWarning, match="quarters"):
+        found = axis(form.format(2000 + k // 4, 1 + k % 4) for k in range(9))
+    assert (found.values.tolist(), found.unit) == (list(range(9)), "quarter")
+
+
 def test_a_format_settles_the_doubt(axis):
+    times = ["2024-01-31 10:00:00.25", "2024-01-31 10:00:00.5"]
+    assert axis(times, date_format="%Y-%m-%d %H:%M:%S.%f").unit == "0.25 seconds"
+    with pytest.raises(ProblemError, match="--date-format"):
+        axis(["1:00", "2:00"], date_format="%I:%M")
     assert axis(["01/02/2024", "01/03/2024"], date_format="%d/%m/%Y").unit == "month"
     assert axis(["202301", "202302"], date_format="none").values.tolist() == [202301, 202302]
 
 
-@pytest.mark.parametrize("numbers", [[1990, 1991], [1700000000, 1700000060], [200010, 200020]])
+@pytest.mark.parametrize(
+    "numbers", [[1990, 1991], [1700000000, 1700000060], [200010, 200020], [120100, 200000]]
+)
 def test_other_numbers_are_no_dates(axis, numbers):
     assert axis(numbers).values.tolist() == numbers

@@ -4,8 +4,11 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+
+import lsqfront as lf
 
 Y = np.random.default_rng(0).normal(size=24).cumsum().round(3)
 
@@ -63,3 +66,19 @@ def test_a_code_for_a_gap_is_named_and_then_left_out(answer, run):
     assert fitted["parameters"]["year"]["value"] == pytest.approx(2)
     smoothed = answer("smooth in.csv --time year --weight 1 --missing -999.99")
     assert_allclose(smoothed["x"], range(370, 390, 2))
+
+
+def test_an_empty_row_is_mentioned_where_it_would_change_the_spacing(run):
+    Path("in.csv").write_text("t,y\n1,10\n2,20\n,\n4,40\n")
+    assert "Line 4 holds no values" in run("smooth in.csv --column y --weight 1").stderr
+    assert not run("smooth in.csv --time t --weight 1").stderr
+
+
+def test_positions_may_be_zoned_dates_or_agree_to_rounding(solver):
+    quarters = pd.date_range("2000", periods=24, freq="QS", tz="UTC")
+    for positions in (quarters, list(quarters.date), pd.to_timedelta(range(24), "h")):
+        x = solver.solve(lf.models.smooth(Y, positions=positions), {"smooth": 1600}).x
+        assert_allclose(x, trend(Y, 1600))
+    tenths = np.r_[np.arange(24) * 0.1, np.arange(24) / 10]
+    x = solver.solve(lf.models.smooth(np.r_[Y + 1, Y - 1], positions=tenths), {"smooth": 1e-3}).x
+    assert_allclose(x, np.tile(trend(Y, 5), 2))

@@ -41,6 +41,10 @@ SAVED_AS = {
     "percent signs for comments": "% A log, 2024\n% t flow_rate\n" + SPACED + "% end\n",
     "a long preamble": '# 1 2 3 is a remark, "unclosed\n' * 3000 + CLEAN,
     "field formats": "# USGS\nt\tflow rate\n5s\t14n\n" + SPACED.replace(" ", "\t"),
+    "settings in comments": "#Exposure 10\n#t flow_rate\n" + SPACED.replace("\n3", "\n#9 7\n3"),
+    "labels like comments": "id,t,flow rate\n#a,1,-1.5\n#b,2,1250.25\n#c,3,0.125\n",
+    "prose of as many words": "Deutsche Bundesbank\nand so on\nt flow_rate\n" + SPACED,
+    "a name that starts with a digit": CLEAN.replace("t,", "2theta,t,").replace("\n", "\n0,")[:-2],
     "a rule": "t  flow_rate\n--- -------\n" + SPACED,
     "markdown": "| t | flow rate |\n|---|:---:|\n| 1 | -1.5 |\n| 2 | 1250.25 |\n| 3 | 0.125 |\n",
     "money": 't,flow rate\n1,($1.5)\n2,"$1,250.25"\n3,$ 0.125\n',
@@ -49,7 +53,7 @@ SAVED_AS = {
     "euros": "t;flow rate\n1;-1,5 €\n2;1.250,25 €\n3;0,125 €\n",
     "units": "t,flow rate\n1 s,-1.5 l/s\n2 s,1250.25 l/s\n3 s,0.125 l/s\n",
     "Fortran": "t flow_rate\n1 -1.5D+00\n2 1.25025D+03\n3 1.25d-01\n",
-    "prose below spaces": "t flow_rate\n" + SPACED + "\nRevised 2024\nAsk the owner for more\n",
+    "prose below spaces": "t flow_rate\n" + SPACED + "\nRevised in 2024\nAsk the owner for more\n",
     "a name like a compressed file": CLEAN.replace("t,", "x^2,t,").replace("\n", "\n0,")[:-2],
     "old line ends": CLEAN.replace("\n", "\r"),
     "footnote": CLEAN + "\nSource: the pump's log,\n",
@@ -67,6 +71,8 @@ def test_a_table_as_people_save_it(table, text):
     [
         (CLEAN + "Total,1248.875\n", "Line 5 is a total"),
         (CLEAN.replace("\n3", "\nSubtotal,9\n3"), "Line 4 is a total"),
+        (CLEAN + "\nRevised,2024\n", "Line 6 is a note"),
+        (CLEAN.replace("e\n", "e\n1/cm,%\n"), "1 to 2"),
         (CLEAN + "Sum,9\nMean,3\n", "Line [56] is a total"),
         ("#t flow_rate\n#s l/s\n" + SPACED, "1 to 2"),
         (CLEAN.replace("e\n", "e\ns,l/s\n"), "1 to 2"),
@@ -103,6 +109,12 @@ def test_without_a_header_no_row_is_lost(table):
         ("t,y\n1,5 kg\n2,600 g\n", "line 2, 'y': '5 kg'"),
         ("t,y\n1,5\n2,<0.1\n", "line 3, 'y': '<0.1'.*--missing"),
         ("t,450,500\n1,2,3\n2,3,4\n", "--header-line 1"),
+        ("t y\n1 2\n3 4\n5 6\n7 8 Provisional\n", "line 5 has 3 cells"),
+        ("t y\n0 0.1 start\n1 2\n3 4\n", "line 2 has 3 cells"),
+        ("state y\nNew York 1\nOhio 2\nUtah 3\n", "line 2 has 3 cells"),
+        ("state y\nOhio 2\nUtah 3\nNew York 1\n", "line 4 has 3 cells"),
+        ("t,y\n-,-\n1,2\n3,4\n", "line 2, 'y': '-' is a gap"),
+        ("t,y\n1,2\n3,4\n-,-\n", "line 4, 'y': '-' is a gap"),
         ("t y z\n1 2\n3 4 5\n6 7 8\n", "line 2 has 2 cells"),
         ("time step y\n1 2\n3 4\n", "no column 'y'"),
         ("y,y\n1,2\n", "names columns 1 and 2"),
@@ -174,7 +186,22 @@ def series(values):
 
 
 @pytest.mark.parametrize(
-    "code", ["-999.99", "-9999", "-99", "-99.9", "9999", "999.0", "-32768", "1e30", "9.96921E+36"]
+    "code",
+    [
+        "-999.99",
+        "-9999",
+        "-99",
+        "-99.9",
+        "9999",
+        "999.0",
+        "-32768",
+        "1e30",
+        "9.96921E+36",
+        "-7999",
+        "-9900",
+        "65535",
+        "9.91e37",
+    ],
 )
 def test_a_usual_code_far_from_the_rest_must_be_named(table, code):
     text = series([370, 372, code, *range(376, 390, 2)])
@@ -206,9 +233,18 @@ def test_percentages_are_hundredths(table):
 
 
 @pytest.mark.parametrize("stored", ["<v/>", "<v>0</v>"])
-def test_a_formula_that_was_never_computed_is_refused(tmp_path, stored):
+@pytest.mark.parametrize("computed", [None, 4])
+def test_a_formula_that_was_never_computed_is_refused(tmp_path, stored, computed):
     with pytest.raises(ProblemError, match="cell C2 holds a formula"):
-        read_table(workbook_with_formulas(tmp_path, lambda x: stored))
+        read_table(
+            workbook_with_formulas(tmp_path, lambda x: "<v>16</v>" if x == computed else stored)
+        )
+
+
+def test_a_code_is_found_among_single_precision_numbers(tmp_path):
+    pl.DataFrame({"y": np.float32([1.5, -999.9])}).write_parquet(tmp_path / "table.parquet")
+    found = read_table(tmp_path / "table.parquet", TableFormat(missing=Missing(("-999.9",))))
+    np.testing.assert_array_equal(found.matrix(found.columns, gaps=True), [[1.5], [np.nan]])
 
 
 def test_computed_formulas_are_read(tmp_path):

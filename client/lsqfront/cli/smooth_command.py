@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,9 @@ def smooth(
     series = table.column(column) if column else _only_series(table, [*parts, trust])
     samples = table.numbers(series, gaps=True)
     axis = table.axis(clock) if clock else None
+    if not axis and (skips := np.diff(table.lines) > 1).any():
+        line = table.lines[skips.argmax()] + 1
+        warnings.warn(f"Line {line} holds no values, and does not count as a gap.", stacklevel=1)
     weights = table.numbers(trust) if trust else None
     # In order of time, so that reports and saved fronts run along the axis.
     rows = np.argsort(axis.values, kind="stable") if axis else np.arange(len(samples))

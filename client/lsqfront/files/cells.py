@@ -35,8 +35,10 @@ def is_number(text: str) -> bool:
 
 
 def is_label(text: str) -> bool:
-    """Words, as opposed to a number, a date, a gap or a spreadsheet's "#DIV/0!"."""
-    return not (re.match(r"\W*\d|#[A-Z/0]+[!?]", text) or is_gap(text) or is_number(text))
+    """Words or "1/cm", as opposed to a number, a date, a gap or a spreadsheet's "#DIV/0!"."""
+    return not (
+        re.match(r"\W*\d(?!/?[a-zθ]\D*$)|#[A-Z/0]+[!?]", text) or is_gap(text) or is_number(text)
+    )
 
 
 def proven_decimal(cells: Iterable[str]) -> str | None:

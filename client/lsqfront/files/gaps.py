@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,25 +11,12 @@ import numpy as np
 
 from lsqfront.arrays import Array
 
-_USUAL_CODE = re.compile(r"-9\.?9[9.]*|99[9.]*|9\.99+|-?(7777+|8888+)|-(777|888|999\.25|3276[78])")
-"""Runs of nines and their kin, well logs' null, and the lowest 16-bit integers."""
-_FILL_VALUES = (
-    2**31,
-    1e20,
-    1e30,
-    1e32,
-    1e33,
-    1e34,
-    1e35,
-    1e36,
-    1e37,
-    1e38,
-    9.96921e36,
-    1.70141e38,
-    3.40282e38,
-    1.79769e308,
+_USUAL_CODE = re.compile(
+    r"-9\.?9[9.]*|99[9.]*|9\.99+|-?(7777+|8888+)|-(777|888|\d999|99\d\d|999\.25)|-?3276[78]|65535"
 )
-"""Of either sign, as Fortran programs, netCDF, Surfer and GDAL write them."""
+"""Runs of nines and their kin, well logs' null, and the ends of 16-bit integers."""
+_FILL_VALUE = re.compile(r"2\.14748e\+09|1e\+(20|3\d)|.*e\+(3[6-8]|308)")
+"""To six digits, of either sign, as Fortran programs, netCDF, GDAL and instruments write them."""
 
 
 @dataclass(frozen=True)
@@ -81,5 +67,4 @@ def advice(code: float) -> str:
 
 def _is_usual(value: float) -> bool:
     digits = f"{value:.7g}" if abs(value) < 1e7 else f"{value:.12g}"
-    is_fill = any(math.isclose(abs(float(value)), fill, rel_tol=1e-5) for fill in _FILL_VALUES)
-    return is_fill or bool(_USUAL_CODE.fullmatch(digits))
+    return bool(_USUAL_CODE.fullmatch(digits) or _FILL_VALUE.fullmatch(f"{abs(float(value)):.6g}"))

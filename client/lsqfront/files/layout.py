@@ -26,9 +26,8 @@ class _Pattern:
         columns = list(zip(*(row.cells for row in max(runs, key=_weight)), strict=True))
         self.width, self.is_spaced = len(columns), is_spaced
         self.numeric = [k for k, c in enumerate(columns) if any(map(is_number, c))]
-        self.wordless = [
-            k for k, c in enumerate(columns) if not is_label(c[0]) and not all(map(is_gap, c))
-        ]
+        unlabelled = [k for k, cells in enumerate(columns) if not is_label(cells[0])]
+        self.wordless = [k for k in unlabelled if not all(map(is_gap, columns[k]))]
         if not self.numeric:
             raise ProblemError("no column holds numbers. If one should, name the --separator.")
 
@@ -39,9 +38,8 @@ class _Pattern:
         cells, count = row.cells + [""] * self.width, len(row.cells)
         if not "".join(cells).strip():
             return " "
-        if all(re.fullmatch(_RULE, cell) for cell in cells) and (
-            self.width > 1 or "----" in row.raw
-        ):
+        is_gaps = set(row.cells) <= {"-", "--"} or (self.width == 1 and "----" not in row.raw)
+        if all(re.fullmatch(_RULE, cell) for cell in cells) and not is_gaps:
             return "-"
         numbers = any(is_number(cells[k]) for k in self.numeric)
         words = any(is_label(cells[k]) for k in self.wordless)
@@ -54,6 +52,8 @@ class _Pattern:
             return "D" if fits and numbers and not words else "d"
         if fits and (numbers or not words):
             return "m" if words else "L" if numbers else "l"
+        if not fits and sum(map(is_number, cells)) >= len(self.numeric):
+            return "m" if _leads_with_label(row) else "d"
         named = [bool(cells[k].strip()) for k in self.wordless]
         is_prose = not fits or (self.is_spaced and re.search(_PROSE, row.raw))
         return "T" if is_prose or not (sum(named) > 1 or all(named[1:])) else "H"
@@ -101,11 +101,12 @@ def header_and_data(lines: Lines, header_line: int | None) -> tuple[list[Row], p
         # A block of settings such as "Rate, 100" may look like data, but a blank row ends it.
         found = re.match(r"(?:[^DH]* (?=H.*[DL]))?.*?(?=([dlS] *|m)*[DL]|([dlm] *)+$)", kinds)
         start = found.end() if found else 0
-        first = len(re.sub(r"[^ ]*H[^ H]*[- ]*$", "", kinds[:start]))
+        first = len(re.sub(r"H[-H]*[-T]*[- ]*$", "", kinds[:start]))
         header = [_unmarked(rows[i]) for i in range(first, start) if kinds[i] == "H"]
         header = header or _commented(lines, rows[start].line, pattern)
-        if not header and kinds[:start].endswith("T") and _is_split(rows[start:]):
-            header = [rows[start - 1]]
+        is_split = all(re.fullmatch(r"(-?\d+(,\d+)?)?", row.raw) for row in rows[start:])
+        if not header and kinds[:start].endswith("T") and is_split:
+            header = [rows[start - 1]]  # The name of one column with decimal commas, perhaps.
         if header and pattern.width == 1 and header[0].line >= rows[0].line:
             start = len(kinds[:start].rstrip())  # Blank rows may be gaps.
         if not header and kinds[start] == "m":
@@ -122,17 +123,18 @@ def header_and_data(lines: Lines, header_line: int | None) -> tuple[list[Row], p
     last = map(pattern.kind, lines.rows(frame[start:].tail(10_000).reverse()))
     footer = "".join(takewhile(lambda kind: kind not in "DLd", last))[::-1]
     end = len(frame) - len(footer.lstrip("lmH"))
-    is_total = text.str.contains(r"(?i)^(sub-?)?total\b") & (0 in pattern.wordless)
-    body, totals = frame[start:end], (r for r in lines.rows(frame[end:]) if pattern.kind(r) == "S")
-    for row in [*lines.rows(body.filter(is_total)), *totals]:
-        warnings.warn(f"Line {row.line} is a total, and is left out.", stacklevel=1)
+    is_total = text.str.contains(rf"(?i)^(sub-?)?total:?({pl.escape_regex(lines.joint)})") & (
+        0 in pattern.wordless
+    )
+    body = frame[start:end]
+    for row in lines.rows(pl.concat([body.filter(is_total), frame[end:]])):
+        if what := {"S": "a total", "m": "a note"}.get(pattern.kind(row)):
+            warnings.warn(f"Line {row.line} is {what}, and is left out.", stacklevel=1)
     if pattern.width > 1:
         return header, body.filter(~(is_blank | is_total))
     for line in body.filter(pl.col("raw").str.strip_chars() == "")["line"]:
-        raise ProblemError(
-            f"line {line} is empty, which in a single column may be a missing value or "
-            "nothing. Write NaN there, or delete the line."
-        )
+        doubt = "which in a single column may be a missing value or nothing"
+        raise ProblemError(f"line {line} is empty, {doubt}. Write NaN there, or delete the line.")
     return header, body
 
 
@@ -144,11 +146,11 @@ def _commented(lines: Lines, before: int, pattern: _Pattern) -> list[Row]:
 
 
 def _is_comment(lines: Lines) -> pl.Expr:
-    """Lines that start with #, or with a mark that opens the file. "#7" may be a row's label."""
-    joint, text = pl.escape_regex(lines.joint), pl.col("text")
+    """Lines that start with #, or with a mark that opens the file, unless all rows do, as "#7"."""
     marks = "|".join(["#", *re.findall(r"^(?:%|!|//)", "".join(lines.frame["raw"].head(3)))])
-    labelled = rf"^#([A-Z/0]+[!?]|N/A|[^\s#].*{joint}\s*[-+]?[\d.]+({joint}|$))"
-    return text.str.contains(rf"^\s*({marks})") & ~text.str.contains(labelled)
+    has_plain_rows = lines.frame["text"].tail(100_000)[1:].str.contains(r"^[^#]*\d").any()
+    kept = r"^#([A-Z/0]+[!?]|N/A)" if has_plain_rows else r"^#[^\s#]"
+    return pl.col("text").str.contains(rf"^\s*({marks})") & ~pl.col("text").str.contains(kept)
 
 
 def _unmarked(row: Row) -> Row:
@@ -174,8 +176,3 @@ def _counts_up(cells: list[str]) -> bool:
     """Whether the names are years in a row, or pandas' 0, 1, 2 beside an index."""
     start = re.match(r"(?:,(?=0,)|[^,\d]+,(?=(?:19|20)\d\d,))(\d+)", ",".join(cells))
     return bool(start) and all(c == str(int(cells[1]) + k) for k, c in enumerate(cells[1:]))
-
-
-def _is_split(data: list[Row]) -> bool:
-    """Whether the rows may be one column with decimal commas, under a name that is no title."""
-    return all(re.fullmatch(r"(-?\d+(,\d+)?)?", row.raw) for row in data)

@@ -3,8 +3,12 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from datetime import timedelta
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -15,7 +19,6 @@ from lsqfront.files.tables import TableFormat
 SPACES = " "
 _SEPARATORS = "\t;|,"  # A comma comes last because it may be the decimal mark.
 _JOINT = "\x1f"  # For cells that may hold the file's own separator.
-_LIBRARY = 124519  # The calcId of workbooks from libraries, which store formulas uncomputed.
 
 
 class Row(NamedTuple):
@@ -45,13 +48,9 @@ class Lines(NamedTuple):
             has_last = bool((cells[:, width - 1] != "").any())
             is_odd |= cells[:, max(width - 2 + has_last, 0)].is_null()
         for row in self.rows(data.filter(is_odd)):
-            hint = " If a comma is part of a number, quote the number or name the --separator."
-            raise ProblemError(
-                f"line {row.line} has {len(row.cells)} cells but "
-                f"{'the header has' if header else 'others have'} {width}."
-                + hint
-                * (self.separator == ",")
-            )
+            rule = f"{'the header has' if header else 'others have'} {width}."
+            rule += " Quote numbers with commas, or name the --separator." * (self.separator == ",")
+            raise ProblemError(f"line {row.line} has {len(row.cells)} cells but {rule}")
         return cells[:, :width]
 
 
@@ -88,29 +87,27 @@ def text_lines(path: Path, form: TableFormat) -> Lines:
 
 def sheet_lines(path: Path, form: TableFormat) -> Lines:
     """The named sheet, or the only one that holds numbers."""
-    import openpyxl
-
-    book = openpyxl.load_workbook(path, data_only=True)
-    sheets = {
-        sheet: [["" if value is None else str(value) for value in row] for row in sheet.values]
-        for sheet in book.worksheets
-        if form.sheet is None or sheet.title.casefold() == form.sheet.casefold()
+    sheets, is_from_library = _sheets(path, data_only=True)
+    texts = {
+        name: [["" if c.value is None else _shown(c.value) for c in row] for row in rows]
+        for name, rows in sheets.items()
+        if form.sheet is None or name.casefold() == form.sheet.casefold()
     }
-    filled = [sheet for sheet, rows in sheets.items() if _count_numbers(rows[:1000])]
+    filled = [name for name, rows in texts.items() if _count_numbers(rows[:1000])]
     if len(filled) != 1:
-        names = ", ".join(map(repr, book.sheetnames))
+        names = ", ".join(map(repr, sheets))
         raise ProblemError(f"pick a sheet that holds numbers with --sheet; the sheets are {names}.")
-    (sheet,) = filled
-    source = openpyxl.load_workbook(path)[sheet.title]
-    formulas = [sheet[c.coordinate] for row in source.rows for c in row if c.data_type == "f"]
-    is_written_by_library = getattr(book.calculation, "calcId", 0) == _LIBRARY
-    are_zeros = is_written_by_library and all(c.value == 0 for c in formulas)
-    for cell in (c for c in formulas if are_zeros or (c.value is None and c.data_type == "n")):
-        raise ProblemError(
-            f"cell {cell.coordinate} holds a formula that was never computed. "
-            "Open the workbook in a spreadsheet program, recalculate it and save it."
-        )
-    frame = _numbered(pl.Series(list(map(_JOINT.join, sheets[sheet]))), form)
+    (name,) = filled
+    pairs = zip(chain(*sheets[name]), chain(*_sheets(path, data_only=False)[0][name]), strict=True)
+    formulas = [cell for cell, source in pairs if source.data_type == "f"]
+    zeros = [cell for cell in formulas if cell.value == 0 and is_from_library]
+    empty = [cell for cell in formulas if cell.value is None and cell.data_type == "n"]
+    for cell in empty + zeros * (2 * len(zeros) > len(formulas)):
+        fix = "Open the workbook in a spreadsheet program, recalculate it and save it."
+        raise ProblemError(f"cell {cell.coordinate} holds a formula that was never computed. {fix}")
+    width = max(map(len, texts[name]))
+    joined = [_JOINT.join(row + [""] * (width - len(row))) for row in texts[name]]
+    frame = _numbered(pl.Series(joined), form)
     return Lines(frame.with_columns(pl.col("raw") + _JOINT), _JOINT)  # An empty cell is a gap.
 
 
@@ -119,9 +116,25 @@ def parquet_cells(path: Path) -> pl.DataFrame:
     row_numbers = kinds.starts_with("__index_level_") & kinds.numeric()
     with path.open("rb") as file:
         frame = pl.read_parquet(file).select(~(kinds.nested() | kinds.binary() | row_numbers))
-    seconds = kinds.duration().dt.total_microseconds() / 1e6
+    frame = frame.with_columns(pl.all().ext.storage())  # Periods are counts of their own step.
+    seconds = kinds.duration().dt.total_nanoseconds() / 1e9
     frame = frame.with_columns(kinds.boolean().cast(pl.Int8), seconds)
-    return frame.with_columns((~kinds.numeric()).cast(pl.String))
+    return frame.with_columns((~kinds.numeric() | kinds.by_dtype(pl.Float32)).cast(pl.String))
+
+
+def _sheets(path: Path, data_only: bool) -> tuple[dict[str, list[Any]], bool]:
+    """Each sheet's rows, and whether a library wrote them, which stores formulas uncomputed."""
+    import openpyxl
+
+    with closing(openpyxl.load_workbook(path, read_only=True, data_only=data_only)) as book:
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # Some programs state a size that is too small.
+        sheets = {sheet.title: list(sheet.rows) for sheet in book.worksheets}
+    return sheets, getattr(book.calculation, "calcId", 0) == 124519
+
+
+def _shown(value: Any) -> str:
+    return str(value.total_seconds() if isinstance(value, timedelta) else value)
 
 
 def _numbered(texts: pl.Series, form: TableFormat) -> pl.DataFrame:
@@ -133,10 +146,8 @@ def _separator(frame: pl.DataFrame) -> str:
     """The separator that sets the most numbers apart; spaces only where few rows have another."""
     starts = frame.head(100_000).filter(pl.col("raw").str.contains(r"^[^#%!].*\d|^\d"))
     lines = [line[:2000] for line in sample(starts)["raw"][-200:]]
-    readers = {
-        s: csv.reader(lines, delimiter=s, skipinitialspace=True) for s in _SEPARATORS + SPACES
-    }
-    counts = {s: _count_numbers(row for row in rows if len(row) > 1) for s, rows in readers.items()}
+    split = partial(csv.reader, lines, skipinitialspace=True)
+    counts = {s: _count_numbers(r for r in split(delimiter=s) if r[1:]) for s in _SEPARATORS + " "}
     best = max(_SEPARATORS, key=counts.__getitem__)
     rival = max(sum(map(is_number, lines)), counts[best]) + len(lines) / 2
     if 2 * counts[best] < len(lines) and counts[SPACES] > rival:

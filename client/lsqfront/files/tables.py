@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 READABLE = (".csv", ".tsv", ".tab", ".txt", ".dat", ".rdb", ".xlsx", ".xlsm", ".parquet")
+_IS_A_GAP = "is a gap. Fill the cell, or delete the row."
 
 
 @dataclass(frozen=True)
@@ -116,18 +118,15 @@ class Table:
         taken = set(besides)
         columns = [column for column in self.columns if column not in taken and column.is_numeric]
         if self.columns[0] in columns and not columns[0].headings and self.columns[-1].headings:
-            self.refuse(
-                "the first column has no name, so it may only number the rows. "
-                f"Pick the columns to use; it has {listed(self.columns)}."
-            )
+            doubt = "the first column has no name, so it may only number the rows."
+            self.refuse(f"{doubt} Pick the columns to use; it has {listed(self.columns)}.")
         return columns
 
     def numbers(self, column: Column, gaps: bool = False) -> Array:
         """The column's values. With `gaps`, a gap is NaN; without, an error."""
         missing, values = self._missing(column), self._spelt(column)
-        is_gap = missing.gaps(values)
-        if not gaps and is_gap.any():
-            self.refuse_cell(column, is_gap.argmax(), "is a gap. Fill the cell, or delete the row.")
+        if (is_gap := missing.gaps(values)).any() and not gaps:
+            self.refuse_cell(column, is_gap.argmax(), _IS_A_GAP)
         known = values[~is_gap] if is_gap.any() else values
         if (code := missing.suspect(known)) is not None:
             self.refuse_cell(column, (values == code).argmax(), advice(code))
@@ -141,14 +140,13 @@ class Table:
         from lsqfront.files import dates
 
         texts, style = column.head, self.form.date_format
-        if style == "none" or texts.is_empty():
-            return False
-        if column.is_numeric and not (style or texts.str.contains(dates.LIKE_NUMBERS).all()):
+        is_possible = style or not column.is_numeric or dates.are_like_dates(texts)
+        if style == "none" or texts.is_empty() or not is_possible:
             return False
         try:
             dates.moments(texts[:1], style)
         except dates.UnreadableError as error:
-            return error.is_ambiguous
+            return error.is_ambiguous or not (style is None or column.is_numeric)
         return True
 
     def axis(self, column: Column, gaps: bool = False) -> Axis:
@@ -159,7 +157,7 @@ class Table:
         texts = cells.tidied(column.source, self._missing(column).marks)
         known = texts.is_not_null().to_numpy()
         if not (known.any() if gaps else known.all()):
-            self.refuse_cell(column, known.argmin(), "is a gap. Fill the cell, or delete the row.")
+            self.refuse_cell(column, known.argmin(), _IS_A_GAP)
         try:
             found = dates.moments(texts.drop_nulls(), self.form.date_format)
         except dates.UnreadableError as error:
@@ -189,12 +187,11 @@ class Table:
         shown = {self.form.decimal} if self.form.decimal else self._decimals
         # A number in a file with types, and so no separator, needs no decimal mark.
         is_plain = not self.separator or shown == {"."} or not (shown or self.separator == ";")
-        if is_plain and np.isfinite(column.plain).all():
+        marks, others = self._missing(column).marks, np.flatnonzero(~np.isfinite(column.plain))
+        are_gaps = not others.size or cells.tidied(column.source[others], marks).is_null().all()
+        if is_plain and are_gaps:
             return column.plain
-        texts = cells.tidied(column.source, self._missing(column).marks)
-        is_gap = texts.is_null().to_numpy()
-        if is_plain and (np.isfinite(column.plain) | is_gap).all():
-            return column.plain
+        texts = cells.tidied(column.source, marks)
         point, comma = (values.to_numpy() for values in cells.spelt(texts, column.name).values())
         if not self.form.decimal and (telling := np.isnan(point) != np.isnan(comma)).any():
             shown = {"," if np.isnan(point[telling.argmax()]) else "."}
@@ -203,7 +200,7 @@ class Table:
             doubt = "may have three decimals or a thousands mark. Give --decimal point or comma."
             self.refuse_cell(column, differs.argmax(), doubt)
         values = comma if shown == {","} else point
-        if (spoilt := ~(np.isfinite(values) | is_gap)).any():
+        if (spoilt := ~np.isfinite(values) & texts.is_not_null().to_numpy()).any():
             reason = "is not a finite number. Mend the cell, or name it with --missing."
             self.refuse_cell(column, spoilt.argmax(), reason)
         return values
@@ -227,10 +224,8 @@ def read_table(path: Path, form: TableFormat | None = None) -> Table:
             header, data = layout.header_and_data(lines, form.header_line)
             frame, separator = lines.cells(data, header), lines.separator
             names, numbers = [row.cells for row in header], data["line"].to_numpy()
-    headings = (
-        tuple(filter(None, (name.strip() for row in names for name in row[k : k + 1])))
-        for k in range(frame.width)
-    )
+    above = zip_longest([""] * frame.width, *names, fillvalue="")
+    headings = (tuple(filter(None, map(str.strip, texts))) for texts in above)
     plain = (column.to_numpy() for column in frame.cast(pl.Float64, strict=False))
     found = map(Column, range(frame.width), headings, frame, plain)
     filled = [c for c in found if c.headings or c.is_numeric or len(c.head)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import UTC, date, datetime
 from typing import Any
 
 import numpy as np
@@ -67,14 +68,34 @@ def moving_average_output(u: Any, taps: Any) -> Array:
 
 
 def _as_positions(positions: Any, size: int) -> Array:
-    if (given := np.asarray(positions)).dtype.kind == "M":
+    given = np.asarray(positions)
+    if given.dtype == object and all(isinstance(item, date) for item in given.flat):
+        given = np.array([_naive(item) for item in given.flat], "M8[us]")
+    if given.dtype.kind in "mM":
         if np.isnat(given).any():
             raise ProblemError(f"positions has no date at entry {np.isnat(given).argmax()}.")
-        positions = in_steps(given.ravel())[0]
+        instants = given + np.datetime64(0, "D") if given.dtype.kind == "m" else given
+        positions = in_steps(instants.ravel())[0]
     places = as_finite_real(positions, "positions").ravel()
     if places.size != size:
         raise ProblemError(f"positions has {places.size} entries for {size} samples.")
-    return places
+    return _merged_to_rounding(places)
+
+
+def _naive(moment: date) -> Any:
+    if isinstance(moment, datetime) and moment.tzinfo:
+        return moment.astimezone(UTC).replace(tzinfo=None)
+    return moment
+
+
+def _merged_to_rounding(places: Array) -> Array:
+    """0.1 + 0.2 and 0.3 are one position."""
+    distinct = np.unique(places)
+    steps = np.diff(distinct)
+    negligible = 1e-9 * np.ptp(places) / len(places)
+    is_same = steps <= np.minimum(8 * np.spacing(abs(distinct[1:])), negligible)
+    kept = distinct[np.r_[True, ~is_same]]
+    return kept[np.searchsorted(kept, places, "right") - 1] if is_same.any() else places
 
 
 def _lags(inputs: Array, window: int) -> Lags | Array:
