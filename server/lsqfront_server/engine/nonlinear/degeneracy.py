@@ -126,11 +126,10 @@ class Degeneracy:
         shares = self._rng.uniform(0.3, 1, x.size) * self._rng.choice([-1, 1], x.size)
         here, found = self._descent.jacobian, []
         for move in shares * self.sizes, -shares * self.sizes:
-            move = np.where(setting.domain.clip(x + move) == x, -move, move)
             share = 0.3
             # Only a kink is still not near after this many.
             for _ in range(12):
-                point = setting.nearest(x + share * move)
+                point = setting.beside(x, share * move)
                 setting.values(objective, point)
                 there = objective.jacobian(point)
                 distance = (column_norms(there - here) / self._scale).max()
@@ -219,16 +218,10 @@ class Degeneracy:
                     self.idle.append(index)
 
     def _find_lost(self) -> int:
-        descent, x = self._descent, self._x
+        descent = self._descent
         # Unit columns, except where an unknown's whole effect is smaller than the residual.
         self._scale = scale = np.maximum(self._norms, self._length / self.sizes)
-        self._held = None
-        if (bounds := self._setting.domain.bounds) is not None:
-            slopes = descent.values @ descent.jacobian / scale
-            # A slope that rounding could have made holds nothing against a bound.
-            least = 1e-6 * math.sqrt(descent.cost)
-            self._held = (x <= bounds[0]) & (slopes > least) | (x >= bounds[1]) & (slopes < -least)
-            self._held |= self._setting.is_fixed
+        self._held = self._setting.held(descent) if self._setting.domain.bounds else None
         self._values, slopes, directions, basis = self._spectrum(descent.jacobian, scale)
         values = self._values[: slopes.size]
         steps = np.abs(slopes / values**2) * np.abs(directions / (scale * self.sizes)).max(axis=1)

@@ -29,7 +29,8 @@ from lsqfront_server.engine.nonlinear.steps.singular import SingularSteps
 
 _MOST_TRIALS = 60
 _MOST_REFUSALS = 5
-_CAUTION = 3.0
+CAUTION = 3.0
+"""Steps that shrink by 2/3 each add up to this many times the first."""
 _POOR_GAIN, _POOR_COST = 0.25, 0.01
 """A step that misses its predicted cost by either share is tried again with a bend."""
 _SETTLED = 1e-8
@@ -66,7 +67,7 @@ class Descent:
         self.objective, self.domain, self.budget = objective, domain, budget
         self.tol, self.is_plain = options.tol, options.method == "gauss-newton"
         self.ending, self.steps, self.error, self.obstacle = Ending.PAUSED, 0, math.inf, ""
-        self.refusals, self.norms = 0, np.zeros(x.size)
+        self.start, self.refusals, self.norms = x, 0, np.zeros(x.size)
         if not self._begin(x):
             raise diagnosis.BadStartError(self.obstacle)
         self._trail: deque[Array] = deque(maxlen=_TRAIL)
@@ -148,7 +149,7 @@ class Descent:
             if is_near:
                 length = self._relative(newton.change)
                 further = length if target is None else self._relative(target - self.x)
-                self.error = _CAUTION * max(length, further)
+                self.error = CAUTION * max(length, further)
                 if self.error <= self.tol and newton.gain <= negligible:
                     self._take_last(newton, blur)
                     return Ending.CONVERGED

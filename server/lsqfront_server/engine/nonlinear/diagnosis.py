@@ -15,6 +15,11 @@ from lsqfront_server.engine.nonlinear.objective import Objective
 from lsqfront_server.engine.nonlinear.residual import Matrix
 
 _MOST_NAMED = 5
+SADDLE = "The fit stopped at a saddle point, and found no minimum below it. Try another start."
+VAGUE = (
+    "The cost has stopped falling, but is too flat here to locate a minimum. Start nearer the "
+    "answer, set bounds, or use a model with fewer parameters."
+)
 
 
 class BadStartError(ProblemError):

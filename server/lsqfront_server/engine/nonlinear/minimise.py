@@ -13,8 +13,9 @@ from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.nonlinear import diagnosis, runaway
 from lsqfront_server.engine.nonlinear.budget import SpentError
+from lsqfront_server.engine.nonlinear.curvature import Curvature, may_be_saddle
 from lsqfront_server.engine.nonlinear.degeneracy import Degeneracy, Kind
-from lsqfront_server.engine.nonlinear.descent import Descent, Ending
+from lsqfront_server.engine.nonlinear.descent import CAUTION, Descent, Ending
 from lsqfront_server.engine.nonlinear.restarts import Restarts
 from lsqfront_server.engine.nonlinear.setting import Setting
 
@@ -26,6 +27,8 @@ _SADDLE_STEPS = 8
 """From beside a saddle the first few steps already fall below it."""
 _MOST_RESCUES = 4
 """Each restart along a runaway is a little lower than the last, so they must be counted."""
+_VAGUE = 0.1
+"""A relative error that leaves no digit of some unknown, so that no minimum has been located."""
 
 
 @dataclass
@@ -88,9 +91,25 @@ class _Search:
                     self.finding = self._named(degeneracy)
             elif has_ended or best.steps <= _PATIENCE + _TRIAL_STEPS:
                 self._rescue(degeneracy)
+            if self.best is best and has_ended and not self.finding:
+                self._check_curvature()
             if self.best is best and has_ended:
                 is_failure = self.finding or self._has_stalled(best)
                 return self._failure() if is_failure else self._success(degeneracy)
+
+    def _check_curvature(self) -> None:
+        """Leaves a saddle. At a minimum that the undamped step misjudges, finds the true error."""
+        setting, best = self._setting, self.best
+        if not may_be_saddle(setting, best) or self._has_stalled(best):
+            return
+        is_vague = best.error > _VAGUE and best.x.size <= SMALL
+        curvature = Curvature(setting, best, is_complete=is_vague)
+        if (lower := curvature.lower_point()) is not None:
+            self.finding = diagnosis.SADDLE
+            self._try([lower])
+        elif is_vague:
+            best.error = CAUTION * curvature.newton_step()
+            self.finding = diagnosis.VAGUE if best.error > _VAGUE else ""
 
     def _after_divergence(self, degeneracy: Degeneracy) -> None:
         """Undamped steps are not second-guessed, unless a start on a plateau threw them off."""

@@ -64,6 +64,19 @@ class Setting:
         except InfeasibleError:
             return self.start
 
+    def beside(self, x: Array, move: Array) -> Array:
+        """A feasible x + move, with the entries reversed that a bound blocks."""
+        return self.nearest(x + np.where(self.domain.clip(x + move) == x, -move, move))
+
+    def held(self, descent: Descent) -> Array:
+        """The unknowns that are fixed, or on a bound whose multiplier is above rounding."""
+        if (bounds := self.domain.bounds) is None:
+            return self.is_fixed
+        x, gradient, length = descent.x, descent.values @ descent.jacobian, descent.cost**0.5
+        least = 1e-6 * length * np.maximum(descent.norms, length / self.typical(x))
+        is_active = (x <= bounds[0]) & (gradient > least) | (x >= bounds[1]) & (gradient < -least)
+        return np.asarray(is_active | self.is_fixed)
+
     def values(self, objective: Objective, x: Array) -> Array:
         self.budget.require_time()
         return objective.values(x)
