@@ -45,6 +45,7 @@ SAVED_AS = {
     "labels like comments": "id,t,flow rate\n#a,1,-1.5\n#b,2,1250.25\n#c,3,0.125\n",
     "prose of as many words": "Deutsche Bundesbank\nand so on\nt flow_rate\n" + SPACED,
     "a name that starts with a digit": CLEAN.replace("t,", "2theta,t,").replace("\n", "\n0,")[:-2],
+    "spaces on a line": "day,t,flow rate\na,1,-1.5\n  \nb,2,1250.25\nc,3,0.125\n",
     "a rule": "t  flow_rate\n--- -------\n" + SPACED,
     "markdown": "| t | flow rate |\n|---|:---:|\n| 1 | -1.5 |\n| 2 | 1250.25 |\n| 3 | 0.125 |\n",
     "money": 't,flow rate\n1,($1.5)\n2,"$1,250.25"\n3,$ 0.125\n',

@@ -38,7 +38,7 @@ _DAYS = {
 }
 _CLOCK = r"(?i)^(\d+):([0-5]?\d)(?::([0-6]?\d(?:\.\d+)?)?)? ?([AP]M)? ?(?:Z|UTC|GMT)?"
 _OFFSET = r"(?:([+-]\d\d):?([0-5]\d)?)?$"
-_DAY = np.timedelta64(1, "D")
+_EPOCH, _DAY = np.datetime64(0, "D"), np.timedelta64(1, "D")
 
 
 @dataclass
@@ -69,10 +69,8 @@ def moments(texts: pl.Series, date_format: str | None = None) -> Array:
         raise UnreadableError(0, "may be a date. Give its --date-format, or none.", True)
     clocks = texts.str.extract(r"(?:^|\D)(\d{1,3}:\d\d?(?:\D.*)?)$").fill_null("")
     days = texts.str.strip_suffix(clocks).str.strip_chars_end("T_, ")
-    if (days == "").all():
-        readings = [np.datetime64(0, "D") + _past_midnight(_since_midnight(clocks, True))]
-    else:
-        readings = list(np.add(_days(days), _since_midnight(clocks, is_elapsed=False)))
+    times = _since_midnight(clocks, is_elapsed := bool((days == "").all()))
+    readings = [_EPOCH + _past_midnight(times)] if is_elapsed else [d + times for d in _days(days)]
     return _settled(readings, "is not a date like 2024-01-31. Give a --date-format, or none.")
 
 

@@ -76,7 +76,7 @@ def regular_cells(path: Path) -> pl.DataFrame | None:
     except (pl.exceptions.PolarsError, OSError):
         return None
     texts = frame.select(~pl.selectors.numeric()).cast(pl.String)
-    aside = rf'(?i)^\s*([#%!/]|{_TOTAL}\s*$|(sub-?)?total|true$|false$)|["\n]|\d,\d'
+    aside = rf'(?i)^\s*([#%!/]|$|{_TOTAL}\s*$|(sub-?)?total|true$|false$)|["\n]|\d,\d'
     unusual = r"^\W|[;|\t:\ufffd]|_duplicated_"
     is_regular = (
         texts.width < frame.width > 1

@@ -139,12 +139,13 @@ class Table:
         """Whether the column's first cells are dates or times, perhaps as digits alone."""
         from lsqfront.files import dates
 
-        texts, style = column.head, self.form.date_format
-        is_possible = style or not column.is_numeric or dates.are_like_dates(texts)
-        if style == "none" or texts.is_empty() or not is_possible:
+        style = self.form.date_format
+        if style == "none" or (not style and abs(column.plain[0]) < 1e4) or column.head.is_empty():
             return False
         try:
-            dates.moments(texts[:1], style)
+            if column.is_numeric and not (style or dates.are_like_dates(column.head)):
+                return False
+            dates.moments(column.head[:1], style)
         except dates.UnreadableError as error:
             return error.is_ambiguous or not (style is None or column.is_numeric)
         return True

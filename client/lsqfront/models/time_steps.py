@@ -19,12 +19,15 @@ def in_steps(instants: Array) -> tuple[Array, str]:
     distinct = np.unique(instants)
     if len(distinct) < 2:
         return np.zeros(len(instants)), "day"
-    months, days = distinct.astype("M8[M]"), distinct.astype("M8[D]")
-    is_on_one_day = np.ptp(days - months) <= _DAY or ((days + _DAY).astype("M8[M]") > months).all()
-    if is_monthly := is_on_one_day and np.diff(months).all():
-        instants, distinct = instants.astype("M8[M]"), months
+    if is_monthly := np.diff(distinct).min() > 26 * _DAY and _are_on_one_day(distinct):
+        instants, distinct = instants.astype("M8[M]"), distinct.astype("M8[M]")
     step = np.sort(np.diff(distinct))[len(distinct) // 2 - 1]
     size = step / np.timedelta64(1, "M" if is_monthly else "s")
     units = (_MONTHS if is_monthly else _SECONDS).items()
     name, length = next((unit for unit in units if size % unit[1] == 0), ("second", 1))
     return (instants - distinct[0]) / step, name if size == length else f"{size / length:g} {name}s"
+
+
+def _are_on_one_day(instants: Array) -> bool:
+    months, days = instants.astype("M8[M]"), instants.astype("M8[D]")
+    return bool(np.ptp(days - months) <= _DAY or ((days + _DAY).astype("M8[M]") > months).all())
