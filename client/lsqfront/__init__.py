@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from lsqfront.remote import ServerError, connect
     from lsqfront.requests import Options
     from lsqfront.rules import GCV, Auto, Budget, Discrepancy, Knee
-    from lsqfront.solution import Minimum, Progress, Solution, Status
+    from lsqfront.solution import Explanation, Minimum, Progress, Solution, Status
     from lsqfront.solver import Solver
     from lsqfront.sweep import Sweep
     from lsqfront.tradeoff.front import Front, Trade, load
@@ -27,6 +27,7 @@ __all__ = [
     "Budget",
     "Discrepancy",
     "Equality",
+    "Explanation",
     "Front",
     "Job",
     "Knee",
@@ -61,7 +62,7 @@ _NAMES_BY_MODULE = {
     "remote": "ServerError connect",
     "requests": "Options",
     "rules": "GCV Auto Budget Discrepancy Knee",
-    "solution": "Minimum Progress Solution Status",
+    "solution": "Explanation Minimum Progress Solution Status",
     "solver": "Solver",
     "sweep": "Sweep",
     "tradeoff.front": "Front Trade load",

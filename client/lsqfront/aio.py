@@ -14,8 +14,8 @@ from lsqfront.jobs import Job
 from lsqfront.remote.conversation import Conversation, Session
 from lsqfront.remote.endpoint import Endpoint, Stubs
 from lsqfront.remote.failures import explaining
-from lsqfront.requests import Request, SweepRequest
-from lsqfront.solution import Solution
+from lsqfront.requests import ExplainRequest, Request, SweepRequest
+from lsqfront.solution import Explanation, Solution
 from lsqfront.solver import Calls, OnProgress, vouched
 from lsqfront.sweep import SweepRecord
 from lsqfront.tradeoff.front import Front
@@ -24,7 +24,9 @@ from lsqfront.wire.schema import Evaluate
 __all__ = ["AsyncSolver", "AsyncSweep", "connect"]
 
 
-class AsyncSolver(Calls[Coroutine[Any, Any, Solution], "AsyncSweep"]):
+class AsyncSolver(
+    Calls[Coroutine[Any, Any, Solution], "AsyncSweep", Coroutine[Any, Any, Explanation]]
+):
     """The tasks of one event loop may share it. Cancelling a task cancels its job."""
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -36,13 +38,13 @@ class AsyncSolver(Calls[Coroutine[Any, Any, Solution], "AsyncSweep"]):
         self, request: Request, progress: OnProgress | None = None
     ) -> AsyncGenerator[Solution, None]:
         """Yields a request's solutions as they are ready. Closing the generator cancels it."""
-        conversation = Conversation(self._session, request, progress)
-        if not (conversation.is_small or self._session.has_packed(request.problem)):
-            await asyncio.to_thread(self._session.packed, request.problem)  # It hashes the arrays.
+        conversation, packer = Conversation(self._session, request, progress), self._session.packer
+        if not (conversation.is_small or request.problem in packer):
+            await asyncio.to_thread(packer.packed, request.problem)  # It hashes the arrays.
         while not conversation.finished:
             async with aclosing(self._attempt(conversation)) as events:
                 async for event in events:
-                    if isinstance(event, Solution):
+                    if not isinstance(event, grpc.RpcError):
                         yield event
                     elif not conversation.finished:
                         await asyncio.sleep(conversation.recover(event))
@@ -74,6 +76,9 @@ class AsyncSolver(Calls[Coroutine[Any, Any, Solution], "AsyncSweep"]):
         self, request: Callable[[], Request], progress: OnProgress | None
     ) -> Solution:
         return vouched(await _only(self.run(request(), progress)))
+
+    async def _explanation(self, request: Callable[[], ExplainRequest]) -> Explanation:
+        return cast(Explanation, await _only(self.run(request())))
 
     def _points(self, request: SweepRequest, progress: OnProgress | None) -> AsyncSweep:
         return AsyncSweep(request, partial(self.run, progress=progress))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
-from lsqfront.requests import Request
-from lsqfront.solution import Solution
+from lsqfront.requests import ExplainRequest, Request
+from lsqfront.solution import Explanation, Solution
 from lsqfront.solver import OnProgress, Solver
 
 
@@ -22,6 +22,9 @@ class LocalSolver(Solver):
 
     def close(self) -> None:
         self._engine.clear()
+
+    def _explanation(self, request: Callable[[], ExplainRequest]) -> Explanation:
+        return self._engine.explain(request())
 
 
 def local(**settings: int) -> Solver:

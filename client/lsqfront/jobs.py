@@ -15,7 +15,7 @@ class Job:
     owner: str
     """The token that sent it, as the server's log names it."""
     kind: str
-    """One of "solve", "sweep" and "choose"."""
+    """One of "solve", "sweep", "choose" and "explain"."""
     state: str
     """It is "running"; "waiting" for a worker; or "paused" until its client catches up."""
     unknowns: int

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -23,6 +24,9 @@ from lsqfront.arrays import (
 )
 from lsqfront.errors import ProblemError
 from lsqfront.ops.base import as_operator
+from lsqfront.ops.dynamics import Outputs
+from lsqfront.rows import as_rows, reference_rows
+from lsqfront.structure import Structure
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,14 +129,11 @@ class Problem:
         if self.size == 0:
             raise ProblemError("The problem has no unknowns: its matrices have no columns.")
         require_columns(terms, constraints, self.size)
-        if len({t.shape[1] for t in self._targets() if t.ndim == 2} - {1}) > 1:
-            raise ProblemError("The right-hand sides differ in their number of columns.")
         for name, block in self.blocks.items():
             if not isinstance(block, Block) or block.span.stop > self.size:
                 raise ProblemError(f"Block {name!r} must be a Block within {self.size} unknowns.")
         assign(self, bounds=checked_bounds(self.bounds, self.size, self.shape))
-        if self.bounds is not None and self.is_complex:
-            raise ProblemError("Bounds need real data: complex numbers have no order.")
+        self._check_data()
 
     @property
     def size(self) -> int:
@@ -161,6 +162,65 @@ class Problem:
         return any(operator.is_complex for operator in self._operators()) or any(
             target.dtype.kind == "c" for target in self._targets()
         )
+
+    @cached_property
+    def structure(self) -> Structure:
+        """All but each b and d. Solvers keep their factors and uploads under it."""
+        terms = {name: replace(term, b=None) for name, term in self.terms.items()}
+        constraints = {name: replace(part, d=None) for name, part in self.constraints.items()}
+        return Structure((terms, constraints, self.bounds, self.shape, self.blocks))
+
+    @property
+    def right_hand_sides(self) -> list[Array | None]:
+        """Each term's b, and then each constraint's d."""
+        return [t.b for t in self.terms.values()] + [c.d for c in self.constraints.values()]
+
+    def with_data(self, data: Mapping[str, Any]) -> Problem:
+        """A problem with another `b` or `d` for the named terms and constraints.
+
+        It shares this one's structure, so a solver reuses its factors, plans and uploads. Values
+        may be shaped as their builder takes them, such as an image for `fit`. For a trajectory,
+        `"start"` moves the start and `"reference"` the reference. Gaps stay where they are.
+        """
+        if not isinstance(data, Mapping):
+            raise ProblemError("Data goes in a dict by name, such as {'fit': b}.")
+        sides, names = self.right_hand_sides, [*self.terms, *self.constraints]
+        for name, values in data.items():
+            if name in self.terms and name in self.constraints:
+                raise ProblemError(f"{name!r} names both a term and a constraint; rename one.")
+            if name in self.terms:
+                with naming(f"Term {name!r}"):
+                    term = self.terms[name]
+                    sides[names.index(name)] = as_rows(values, term.A, term.row_weights, self.shape)
+            elif name in self.constraints:
+                with naming(f"Constraint {name!r}"):
+                    operator = self.constraints[name].C
+                    sides[names.index(name)] = as_rows(values, operator, None, self.shape)
+            elif name == "reference" and (outputs := self._state_cost()):
+                if "state" in data:
+                    raise ProblemError("'reference' and 'state' set the same b; give only one.")
+                sides[names.index("state")] = reference_rows(values, outputs)
+            else:
+                known = ", ".join(map(repr, names))
+                raise ProblemError(f"No term or constraint {name!r}; this problem has {known}.")
+        return self.with_right_hand_sides(sides)
+
+    def with_right_hand_sides(self, sides: Sequence[Any]) -> Problem:
+        """As `with_data`, from all the `right_hand_sides` as `Term` and `Equality` take them."""
+        terms, constraints = dict(self.terms), dict(self.constraints)
+        for (name, term), b in zip(self.terms.items(), sides[: len(terms)], strict=True):
+            if b is not term.b:
+                with naming(f"Term {name!r}"):
+                    terms[name] = replace(term, b=_checked_target(b, term.A.shape[0], "b"))
+        for (name, part), d in zip(self.constraints.items(), sides[len(terms) :], strict=True):
+            if d is not part.d:
+                with naming(f"Constraint {name!r}"):
+                    constraints[name] = replace(part, d=_checked_target(d, part.C.shape[0], "d"))
+        problem = object.__new__(Problem)  # The structure has passed its checks already.
+        vars(problem).update(vars(self), structure=self.structure)
+        assign(problem, terms=MappingProxyType(terms), constraints=MappingProxyType(constraints))
+        problem._check_data()
+        return problem
 
     def extended(
         self,
@@ -191,8 +251,18 @@ class Problem:
         return [t.A for t in self.terms.values()] + [c.C for c in self.constraints.values()]
 
     def _targets(self) -> list[Array]:
-        targets = [t.b for t in self.terms.values()] + [c.d for c in self.constraints.values()]
-        return [target for target in targets if target is not None]
+        return [target for target in self.right_hand_sides if target is not None]
+
+    def _check_data(self) -> None:
+        if len({t.shape[1] for t in self._targets() if t.ndim == 2} - {1}) > 1:
+            raise ProblemError("The right-hand sides differ in their number of columns.")
+        if self.bounds is not None and self.is_complex:
+            raise ProblemError("Bounds need real data: complex numbers have no order.")
+
+    def _state_cost(self) -> Outputs | None:
+        """The operator of a trajectory's term `state`."""
+        operator = self.terms["state"].A if "state" in self.terms else None
+        return operator if isinstance(operator, Outputs) and operator.times is None else None
 
 
 PartT = TypeVar("PartT", Term, Equality)

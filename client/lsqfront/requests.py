@@ -1,4 +1,4 @@
-"""The three things that can be asked of a solver. A request checks itself when it is made."""
+"""What can be asked of a solver. A request checks itself when it is made."""
 
 from __future__ import annotations
 
@@ -193,6 +193,13 @@ class ChooseRequest:
         """The term that holds the data."""
         first = next(name for name, weight in self.fixed.items() if weight)
         return getattr(self.rule, "fit", None) or first
+
+
+@dataclass(frozen=True, eq=False)
+class ExplainRequest(SolveRequest):
+    """Asks which methods that solve would try, or with `sweep`, a sweep or a choice."""
+
+    sweep: bool = False
 
 
 Request: TypeAlias = SolveRequest | SweepRequest | ChooseRequest

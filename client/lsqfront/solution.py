@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+import math
+import textwrap
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from lsqfront.arrays import Array
 from lsqfront.problem import Block
@@ -35,6 +37,27 @@ class Minimum:
     x: Array
     cost: float
     starts: int
+
+
+class MethodReason(NamedTuple):
+    """A method, with why it is planned or why it gave way."""
+
+    method: str
+    reason: str
+
+
+class Explanation(tuple[MethodReason, ...]):
+    """The methods that would be tried, in order. It prints as a table."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        digits, longest = len(str(len(self))), max((len(name) for name, _ in self), default=0)
+        lines = []
+        for number, (method, reason) in enumerate(self, 1):
+            label = f"{number:{digits}}. {method:{longest}}  "
+            lines.append(textwrap.fill(label + reason, 100, subsequent_indent=" " * len(label)))
+        return "\n".join(lines) or "No method suits this problem."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,6 +95,8 @@ class Solution:
     seconds: float = 0.0
     column_weights: Array | None = None
     """From `Auto(per_column=True)`: the weight that was chosen for each right-hand side."""
+    attempts: tuple[MethodReason, ...] = ()
+    """The methods that were tried before `method`, each with why it gave way."""
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.blocks:
@@ -87,6 +112,22 @@ class Solution:
             f"Solution({self.status.name} by {self.method}, error {self.error:.1e}, "
             f"weights: {weights}; costs: {costs})"
         )
+
+
+def unsolved(
+    terms: Collection[str], weights: Mapping[str, float], swept: Sequence[str], message: str
+) -> Solution:
+    """Stands for a point that a limit left without any x."""
+    return Solution(
+        x=None,
+        status=Status.LIMIT,
+        weights={name: weights[name] for name in terms},
+        costs=dict.fromkeys(terms, math.nan),
+        error=math.inf,
+        method="none",
+        message=message,
+        exchange_rate=weights[swept[0]] if len(swept) == 1 else None,
+    )
 
 
 @dataclass(frozen=True, eq=False)

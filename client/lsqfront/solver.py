@@ -11,6 +11,7 @@ from lsqfront.errors import SolveError
 from lsqfront.requests import (
     AnyProblem,
     ChooseRequest,
+    ExplainRequest,
     Options,
     Request,
     SolveRequest,
@@ -18,12 +19,13 @@ from lsqfront.requests import (
     sweep_axes,
 )
 from lsqfront.rules import Rule
-from lsqfront.solution import Progress, Solution
+from lsqfront.solution import Explanation, Progress, Solution
 from lsqfront.sweep import Sweep
 
 OnProgress: TypeAlias = Callable[[Progress], None]
 Answer = TypeVar("Answer")
 Points = TypeVar("Points")
+Plan = TypeVar("Plan")
 
 
 def vouched(solution: Solution) -> Solution:
@@ -33,7 +35,7 @@ def vouched(solution: Solution) -> Solution:
     return solution
 
 
-class Calls(ABC, Generic[Answer, Points]):
+class Calls(ABC, Generic[Answer, Points, Plan]):
     """Solves, sweeps and chooses. Keyword `options` are the fields of `Options`."""
 
     def solve(
@@ -79,6 +81,24 @@ class Calls(ABC, Generic[Answer, Points]):
             lambda: ChooseRequest(problem, term, rule, fixed or {}, Options(**options)), progress
         )
 
+    def explain(
+        self,
+        problem: AnyProblem,
+        weights: Mapping[str, float] | None = None,
+        *,
+        sweep: bool = False,
+        **options: Any,
+    ) -> Plan:
+        """The methods that `solve` would try, in order, each with its reason. It solves nothing.
+
+        With `sweep`, they are those of a sweep or a choice.
+        """
+        given = {} if weights is None else weights
+        return self._explanation(lambda: ExplainRequest(problem, given, Options(**options), sweep))
+
+    @abstractmethod
+    def _explanation(self, request: Callable[[], ExplainRequest]) -> Plan: ...
+
     @abstractmethod
     def _answer(self, request: Callable[[], Request], progress: OnProgress | None) -> Answer:
         """The one solution. The request is made here, so a coroutine can raise when awaited."""
@@ -87,7 +107,7 @@ class Calls(ABC, Generic[Answer, Points]):
     def _points(self, request: SweepRequest, progress: OnProgress | None) -> Points: ...
 
 
-class Solver(Calls[Solution, Sweep]):
+class Solver(Calls[Solution, Sweep, Explanation]):
     """Solves, sweeps and chooses, and waits for the answers."""
 
     @abstractmethod

@@ -79,6 +79,17 @@ def test_data_goes_once_to_the_server_and_once_to_each_worker(cluster, client):
     assert list(moved() - before) == [b.nbytes, 2 * b.nbytes]
 
 
+def test_new_data_returns_to_the_worker_that_has_the_structure(cluster, client):
+    scales = np.linspace(1, 2, B.size)
+    problem = lf.Problem({"fit": lf.Term(lf.ops.Diagonal(scales), B)})
+    with worker_held(client):  # So the problem goes to the worker that is not the first choice.
+        client.solve(problem)
+    until(lambda: not client.jobs())
+    before = cluster.metrics.counter("fetched_bytes")
+    np.testing.assert_allclose(client.solve(problem.with_data({"fit": 7 * B})).x, 7 * B / scales)
+    assert cluster.metrics.counter("fetched_bytes") - before == B.nbytes
+
+
 def test_a_split_grid_keeps_repeated_weights(client):
     axes = {"fit": [1, 2, 2, 3], "size": np.arange(1.0, 10.0)}
     seen = []

@@ -158,7 +158,7 @@ def _solved(
     """With the minima that several starts found. The answer and any sweep begin at the lowest."""
     problem = model.problem
     minima: tuple[Minimum, ...] = ()
-    if isinstance(problem, lf.NonlinearProblem) and starts.count > 1:
+    if isinstance(problem, lf.NonlinearProblem) and starts.count > 1 and not job.explain:
         began, best = monotonic(), starts.search(problem, job)
         if not best.status.ok:
             job.finish(Outcome(best))

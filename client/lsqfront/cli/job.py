@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -55,6 +55,7 @@ class Job:
     save: Path | None
     tol: float
     method: str | None
+    explain: bool
     time_limit: float | None
     max_iterations: int | None
     server: str | None
@@ -112,6 +113,8 @@ class Job:
             raise click.UsageError(f"Give {term!r} either a --weight or a rule to --choose by.")
         rule = None if term in given else self.choose or usual_rule
         sweeps = sweep or self.sweeps
+        if self.explain:
+            self._explain(solver, problem, given, sweeps or rule is not None, options)
         solution, front = None, None
         with _stopping_at_once():
             work = _Work(self, solver, problem, term, given)
@@ -141,6 +144,20 @@ class Job:
         if failed := [point for point in points if not point.status.ok]:
             count = f"{len(failed)} of {len(points)} points are not solved."
             raise click.ClickException(f"{count} {self._failure(failed[0])}")
+
+    def _explain(
+        self,
+        solver: lf.Solver,
+        problem: AnyProblem,
+        weights: Mapping[str, float],
+        sweep: bool,
+        options: Mapping[str, Any],
+    ) -> NoReturn:
+        """Ends the command, which has no answer to write."""
+        options = {**options, "tol": self.tol, "method": self.method}
+        explanation = solver.explain(problem, weights, sweep=sweep, **options)
+        summary.show_explanation(explanation, self.as_json)
+        raise SystemExit(0)  # A batch would take click's own Exit for one file's failure.
 
     def _failure(self, solution: lf.Solution) -> str:
         """The solver's message, with its options under their names on the command line."""

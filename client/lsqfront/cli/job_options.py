@@ -49,6 +49,9 @@ job_options = bundle(
         click.option("--tol", default=1e-8, show_default=True, help="Relative error allowed in x."),
         click.option("--method", help="Force a method, such as cholesky or lsqr."),
         click.option(
+            "--explain", is_flag=True, help="List the methods that would be tried; solve nothing."
+        ),
+        click.option(
             "--time-limit",
             type=seconds,
             metavar="SECONDS",

@@ -10,7 +10,7 @@ from typing import Any
 import click
 import numpy as np
 
-from lsqfront.solution import Solution
+from lsqfront.solution import Explanation, MethodReason, Solution
 from lsqfront.tradeoff.front import Front
 from lsqfront.tradeoff.summary import messages, paragraphs
 
@@ -41,9 +41,18 @@ def show(
     click.echo("\n\n".join("\n".join(map(_printable, lines)) for lines in blocks))
 
 
+def show_explanation(explanation: Explanation, as_json: bool) -> None:
+    click.echo(json.dumps({"methods": _reasons(explanation)}) if as_json else str(explanation))
+
+
 def json_record(solution: Solution) -> dict[str, Any]:
     fields = ("method", "error", "message", "weights", "costs")
-    return {"status": solution.status.name} | {name: getattr(solution, name) for name in fields}
+    record = {"status": solution.status.name} | {name: getattr(solution, name) for name in fields}
+    return record | {"attempts": _reasons(solution.attempts)}
+
+
+def _reasons(methods: Sequence[MethodReason]) -> list[dict[str, str]]:
+    return [entry._asdict() for entry in methods]
 
 
 def _plain(value: Any) -> Any:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from lsqfront.arrays import Array, as_finite, as_finite_real, as_real, frozen
+from lsqfront.arrays import Array, as_finite, as_real
 from lsqfront.errors import ProblemError
-from lsqfront.ops.dynamics import Dynamics, apply_each, as_matrices, as_times
+from lsqfront.ops.dynamics import Dynamics, as_matrices, as_times
 from lsqfront.problem import Block, Equality, Problem, Term, naming
+from lsqfront.rows import per_time, reference_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +58,8 @@ def trajectory(
         terms["input"] = Term(dynamics.outputs(root, source="input"))
     if state_cost is not None:
         root = _square_root(state_cost, "state_cost", layout.steps + 1, layout.states)
-        if reference is not None:
-            rows = _rows(reference, "reference", layout.steps + 1, layout.states)
-            reference = frozen(apply_each(root, rows).ravel())
-        terms["state"] = Term(dynamics.outputs(root), reference)
+        outputs = dynamics.outputs(root)
+        terms["state"] = Term(outputs, reference_rows(reference, outputs))
     elif reference is not None:
         raise ProblemError("A reference needs a state_cost, which prices the distance from it.")
     named = {"targets": targets} if isinstance(targets, Target) else targets or {}
@@ -129,8 +128,8 @@ def _steering(
     layout = dynamics.layout
     whole_state = np.eye(layout.states)
     if drift is not None:
-        drift = _rows(drift, "drift", layout.steps, layout.states).ravel()
-    start = _rows(start, "start", 1, layout.states).ravel()
+        drift = per_time(drift, "drift", layout.steps, layout.states).ravel()
+    start = per_time(start, "start", 1, layout.states).ravel()
     constraints = {
         "dynamics": Equality(dynamics, drift, multipliers=False),
         "start": Equality(dynamics.outputs(whole_state, [0]), start, multipliers=False),
@@ -143,7 +142,7 @@ def _steering(
         with naming(f"Target {name!r}"):
             output = whole_state if target.output is None else np.atleast_2d(target.output)
             outputs = dynamics.outputs(output, as_times(target.times))
-            values = _rows(target.values, "values", outputs.count, outputs.C.shape[-2]).ravel()
+            values = per_time(target.values, "values", outputs.count, outputs.C.shape[-2]).ravel()
         if target.exact:
             constraints[name] = Equality(outputs, values)
         else:
@@ -155,23 +154,11 @@ def _steering(
     return Problem(terms, constraints, blocks=blocks)
 
 
-def _rows(values: Any, what: str, count: int, width: int) -> Array:
-    """A row for each time, from that, or from one row or one number that holds throughout."""
-    rows = as_finite_real(values, what)
-    if rows.ndim == 1 and width == 1:
-        rows = rows[:, None]
-    if rows.shape not in ((), (width,), (1, width), (count, width)):
-        raise ProblemError(
-            f"{what} has shape {np.shape(values)}; give it shape ({width},) or ({count}, {width})."
-        )
-    return np.broadcast_to(rows, (count, width))
-
-
 def _square_root(cost: Any, what: str, count: int, width: int) -> Array:
     """F with FᵀF = cost, for each time if the cost varies."""
     matrix = as_real(cost, what)
     if matrix.ndim < 2:
-        matrix = np.diag(_rows(matrix, what, 1, width)[0])
+        matrix = np.diag(per_time(matrix, what, 1, width)[0])
     matrix = as_matrices(matrix, what, count)
     if matrix.shape[-2:] != (width, width):
         raise ProblemError(f"{what} has shape {matrix.shape}; it must be {width} by {width}.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import queue
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any, cast
 
@@ -14,8 +14,8 @@ from lsqfront.jobs import Job
 from lsqfront.remote.conversation import Conversation, Session
 from lsqfront.remote.endpoint import Endpoint, Stubs
 from lsqfront.remote.failures import explaining
-from lsqfront.requests import Request
-from lsqfront.solution import Solution
+from lsqfront.requests import ExplainRequest, Request
+from lsqfront.solution import Explanation, Solution
 from lsqfront.solver import OnProgress, Solver
 from lsqfront.wire.schema import Evaluate
 
@@ -48,6 +48,10 @@ class RemoteSolver(Solver):
     def close(self) -> None:
         self._session.closed = True
         self._channel.close()
+
+    def _explanation(self, request: Callable[[], ExplainRequest]) -> Explanation:
+        (explanation,) = self.run(request())
+        return cast(Explanation, explanation)
 
 
 class _Answers(Generator[Solution, None, None]):

@@ -9,16 +9,15 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import grpc
 
 from lsqfront.arrays import Array
-from lsqfront.problem import Problem
 from lsqfront.remote.endpoint import RETRY_HINT, Endpoint
 from lsqfront.remote.failures import UNREACHABLE, explain_status, explained
-from lsqfront.requests import AnyProblem, Request, SweepRequest
+from lsqfront.remote.packing import SMALL_UNKNOWNS, Packer
+from lsqfront.requests import Request, SweepRequest
 from lsqfront.solution import Solution
 from lsqfront.solver import OnProgress
 from lsqfront.v1 import service_pb2 as pb
@@ -39,19 +38,10 @@ from lsqfront.wire.schema import MESSAGES, Evaluate
 FIRST_CONTACT_SECONDS = 2.0
 """A server that has never answered is more likely a wrong address than a restart."""
 BUSY_SECONDS = 600.0
-SMALL_UNKNOWNS = 1000
-INLINE_USES = 8
-ALWAYS_INLINE_BYTES = 16 << 10
 LARGE_UNKNOWNS = range(1 << 20, 1 << 26)
 """Sizes of x for which fresh memory is a good part of the time of delivery."""
 MAX_UPLOADS = 10
 """How often to upload again, with no answer in between, before giving up."""
-
-
-class _PackedProblem(NamedTuple):
-    serialized: bytes
-    """A request that holds only the problem. Serialized messages merge when they are joined."""
-    arrays: dict[str, Array]
 
 
 class Session:
@@ -62,34 +52,7 @@ class Session:
         self.endpoint = endpoint
         self.has_answered = False
         self.closed = False
-        self._uses: WeakKeyDictionary[AnyProblem, int] = WeakKeyDictionary()
-        self._packed: WeakKeyDictionary[AnyProblem, _PackedProblem] = WeakKeyDictionary()
-
-    def has_packed(self, problem: AnyProblem) -> bool:
-        return problem in self._packed
-
-    def packed(self, problem: AnyProblem) -> _PackedProblem:
-        """A problem cannot change, so it is hashed once.
-
-        A small one travels inline to spare an upload, until it has been sent so often that the
-        upload is the cheaper. Most are sent only once, and are not worth a copy in memory.
-        """
-        uses = self._uses[problem] = self._uses.get(problem, 0) + 1
-        is_small = problem.size <= SMALL_UNKNOWNS
-        if is_small and uses == INLINE_USES:
-            packed = _pack(problem, Parcel(content_hash, ALWAYS_INLINE_BYTES))
-        else:
-            packed = self._packed.get(problem) or _pack(problem, Parcel(content_hash))
-        if uses > 1 or packed.arrays or not is_small:
-            self._packed[problem] = packed
-        return packed
-
-
-def _pack(problem: AnyProblem, parcel: Parcel) -> _PackedProblem:
-    request = pb.SolveRequest()
-    message = request.problem if isinstance(problem, Problem) else request.nonlinear_problem
-    Encoder(parcel).write(message, problem)
-    return _PackedProblem(request.SerializeToString(), parcel.arrays)
+        self.packer = Packer()
 
 
 class Conversation:
@@ -97,12 +60,14 @@ class Conversation:
 
     def __init__(self, session: Session, request: Request, progress: OnProgress | None) -> None:
         self.method = type(request).__name__.removesuffix("Request")
-        self.callback = getattr(request.problem, "callback", None)
+        is_evaluated = self.method != "Explain"
+        self.callback = getattr(request.problem, "callback", None) if is_evaluated else None
         self._unknowns = math.prod(request.problem.x_shape)
         is_plain_solve = self.method == "Solve" and self.callback is None and progress is None
         self.is_small = self._unknowns <= SMALL_UNKNOWNS
         self.in_one_response = is_plain_solve and self.is_small
-        self.expects_bulk = self._unknowns in LARGE_UNKNOWNS and getattr(request, "solutions", True)
+        returns_x = is_evaluated and getattr(request, "solutions", True)
+        self.expects_bulk = returns_x and self._unknowns in LARGE_UNKNOWNS
         self.needs_upload = False
         self.finished = False
         """No more solutions are due, so an error in the rest of the call does not matter."""
@@ -135,16 +100,17 @@ class Conversation:
         if self._delivered and isinstance(request, SweepRequest):
             before = [] if request.delivered is None else request.delivered.tolist()
             request = replace(request, delivered=before + self._delivered)
-        problem, parcel = self._session.packed(request.problem), Parcel(content_hash)
+        problem, parcel = self._session.packer.packed(request.problem), Parcel(content_hash)
         message = MESSAGES[type(request).__name__]()
         Encoder(parcel).write(message, request, without="problem")
         message.delivery.raw_bytes = True
         message.delivery.progress = self._progress is not None
         self._arrays = problem.arrays | parcel.arrays
+        self.needs_upload |= self._session.packer.take_is_new(request.problem)
         if self.callback is None:
-            parts = problem.serialized, message.SerializeToString()
+            parts = *problem.pieces, message.SerializeToString()
             return as_first_field(*parts) if self.in_one_response else b"".join(parts)
-        message.MergeFromString(problem.serialized)
+        message.MergeFromString(b"".join(problem.pieces))
         return pb.ExchangeRequest(**{self.method.lower(): message}).SerializeToString()
 
     def prepare(self) -> None:
@@ -173,13 +139,17 @@ class Conversation:
             self._assembler.add(parse_chunk(reply))
             return None
         else:
-            response = pb.ExchangeResponse.FromString(reply)
+            events = pb.ExplainResponse if self.method == "Explain" else pb.ExchangeResponse
+            response = events.FromString(reply)
             if (kind := response.WhichOneof("event")) is None:
                 return None
         if kind == "solution":
             explain_status(response.solution)
         event = decode(getattr(response, kind), loader(self._assembler.take()))
         if kind == "evaluate":
+            return event
+        if kind == "explanation":
+            self.finished = True
             return event
         if kind == "solution":
             self._record(event)

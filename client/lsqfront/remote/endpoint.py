@@ -123,7 +123,7 @@ class Stubs:
     def __init__(self, channel: Any) -> None:
         self.streams = {
             name: channel.unary_stream(f"/{SERVICE}/{name}")
-            for name in ("Solve", "Sweep", "Choose")
+            for name in ("Solve", "Sweep", "Choose", "Explain")
         }
         self.solve_once = channel.unary_unary(f"/{SERVICE}/SolveOnce")
         self.exchange = channel.stream_stream(f"/{SERVICE}/Exchange")

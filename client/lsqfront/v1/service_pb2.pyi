@@ -66,6 +66,29 @@ class SolveRequest(_message.Message):
     weights: _containers.ScalarMap[str, float]
     def __init__(self, problem: _Optional[_Union[_problem_pb2.Problem, _Mapping]] = ..., nonlinear_problem: _Optional[_Union[_problem_pb2.NonlinearProblem, _Mapping]] = ..., options: _Optional[_Union[Options, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., weights: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
+class ExplainRequest(_message.Message):
+    __slots__ = ("problem", "nonlinear_problem", "options", "delivery", "weights", "sweep")
+    class WeightsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    NONLINEAR_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    DELIVERY_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    SWEEP_FIELD_NUMBER: _ClassVar[int]
+    problem: _problem_pb2.Problem
+    nonlinear_problem: _problem_pb2.NonlinearProblem
+    options: Options
+    delivery: Delivery
+    weights: _containers.ScalarMap[str, float]
+    sweep: bool
+    def __init__(self, problem: _Optional[_Union[_problem_pb2.Problem, _Mapping]] = ..., nonlinear_problem: _Optional[_Union[_problem_pb2.NonlinearProblem, _Mapping]] = ..., options: _Optional[_Union[Options, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., weights: _Optional[_Mapping[str, float]] = ..., sweep: bool = ...) -> None: ...
+
 class Axis(_message.Message):
     __slots__ = ("term", "weights")
     TERM_FIELD_NUMBER: _ClassVar[int]
@@ -247,6 +270,14 @@ class ChooseResponse(_message.Message):
     progress: _solution_pb2.Progress
     chunk: _array_pb2.Chunk
     def __init__(self, solution: _Optional[_Union[_solution_pb2.Solution, _Mapping]] = ..., progress: _Optional[_Union[_solution_pb2.Progress, _Mapping]] = ..., chunk: _Optional[_Union[_array_pb2.Chunk, _Mapping]] = ...) -> None: ...
+
+class ExplainResponse(_message.Message):
+    __slots__ = ("progress", "explanation")
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    EXPLANATION_FIELD_NUMBER: _ClassVar[int]
+    progress: _solution_pb2.Progress
+    explanation: _solution_pb2.Explanation
+    def __init__(self, progress: _Optional[_Union[_solution_pb2.Progress, _Mapping]] = ..., explanation: _Optional[_Union[_solution_pb2.Explanation, _Mapping]] = ...) -> None: ...
 
 class ExchangeResponse(_message.Message):
     __slots__ = ("solution", "progress", "chunk", "evaluate")

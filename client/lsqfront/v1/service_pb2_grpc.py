@@ -67,6 +67,11 @@ class SolverServiceStub(object):
                 request_serializer=lsqfront_dot_v1_dot_service__pb2.ChooseRequest.SerializeToString,
                 response_deserializer=lsqfront_dot_v1_dot_service__pb2.ChooseResponse.FromString,
                 _registered_method=True)
+        self.Explain = channel.unary_stream(
+                '/lsqfront.v1.SolverService/Explain',
+                request_serializer=lsqfront_dot_v1_dot_service__pb2.ExplainRequest.SerializeToString,
+                response_deserializer=lsqfront_dot_v1_dot_service__pb2.ExplainResponse.FromString,
+                _registered_method=True)
         self.Exchange = channel.stream_stream(
                 '/lsqfront.v1.SolverService/Exchange',
                 request_serializer=lsqfront_dot_v1_dot_service__pb2.ExchangeRequest.SerializeToString,
@@ -138,6 +143,13 @@ class SolverServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Explain(self, request, context):
+        """Streams exactly one explanation: the methods that a solve would try. It solves nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Exchange(self, request_iterator, context):
         """Solve, Sweep or Choose for a nonlinear problem whose residuals the client evaluates.
         """
@@ -195,6 +207,11 @@ def add_SolverServiceServicer_to_server(servicer, server):
                     servicer.Choose,
                     request_deserializer=lsqfront_dot_v1_dot_service__pb2.ChooseRequest.FromString,
                     response_serializer=lsqfront_dot_v1_dot_service__pb2.ChooseResponse.SerializeToString,
+            ),
+            'Explain': grpc.unary_stream_rpc_method_handler(
+                    servicer.Explain,
+                    request_deserializer=lsqfront_dot_v1_dot_service__pb2.ExplainRequest.FromString,
+                    response_serializer=lsqfront_dot_v1_dot_service__pb2.ExplainResponse.SerializeToString,
             ),
             'Exchange': grpc.stream_stream_rpc_method_handler(
                     servicer.Exchange,
@@ -343,6 +360,33 @@ class SolverService(object):
             '/lsqfront.v1.SolverService/Choose',
             lsqfront_dot_v1_dot_service__pb2.ChooseRequest.SerializeToString,
             lsqfront_dot_v1_dot_service__pb2.ChooseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Explain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/lsqfront.v1.SolverService/Explain',
+            lsqfront_dot_v1_dot_service__pb2.ExplainRequest.SerializeToString,
+            lsqfront_dot_v1_dot_service__pb2.ExplainResponse.FromString,
             options,
             channel_credentials,
             insecure,

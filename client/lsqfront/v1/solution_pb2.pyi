@@ -42,8 +42,22 @@ class Minimum(_message.Message):
     starts: int
     def __init__(self, x: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., cost: _Optional[float] = ..., starts: _Optional[int] = ...) -> None: ...
 
+class MethodReason(_message.Message):
+    __slots__ = ("method", "reason")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    reason: str
+    def __init__(self, method: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Explanation(_message.Message):
+    __slots__ = ("methods",)
+    METHODS_FIELD_NUMBER: _ClassVar[int]
+    methods: _containers.RepeatedCompositeFieldContainer[MethodReason]
+    def __init__(self, methods: _Optional[_Iterable[_Union[MethodReason, _Mapping]]] = ...) -> None: ...
+
 class Solution(_message.Message):
-    __slots__ = ("x", "status", "weights", "costs", "error", "method", "message", "multipliers", "conflicts", "blocks", "exchange_rate", "score", "rank", "null_space", "standard_errors", "covariance", "minima", "iterations", "seconds", "column_weights")
+    __slots__ = ("x", "status", "weights", "costs", "error", "method", "message", "multipliers", "conflicts", "blocks", "exchange_rate", "score", "rank", "null_space", "standard_errors", "covariance", "minima", "iterations", "seconds", "column_weights", "attempts")
     X_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +78,7 @@ class Solution(_message.Message):
     ITERATIONS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     COLUMN_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     x: _array_pb2.Array
     status: Status
     weights: _containers.RepeatedCompositeFieldContainer[NamedNumber]
@@ -84,7 +99,8 @@ class Solution(_message.Message):
     iterations: int
     seconds: float
     column_weights: _array_pb2.Array
-    def __init__(self, x: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., status: _Optional[_Union[Status, str]] = ..., weights: _Optional[_Iterable[_Union[NamedNumber, _Mapping]]] = ..., costs: _Optional[_Iterable[_Union[NamedNumber, _Mapping]]] = ..., error: _Optional[float] = ..., method: _Optional[str] = ..., message: _Optional[str] = ..., multipliers: _Optional[_Iterable[_Union[_problem_pb2.NamedArray, _Mapping]]] = ..., conflicts: _Optional[_Iterable[_Union[_problem_pb2.NamedArray, _Mapping]]] = ..., blocks: _Optional[_Iterable[_Union[_problem_pb2.Block, _Mapping]]] = ..., exchange_rate: _Optional[float] = ..., score: _Optional[float] = ..., rank: _Optional[int] = ..., null_space: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., standard_errors: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., covariance: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., minima: _Optional[_Iterable[_Union[Minimum, _Mapping]]] = ..., iterations: _Optional[int] = ..., seconds: _Optional[float] = ..., column_weights: _Optional[_Union[_array_pb2.Array, _Mapping]] = ...) -> None: ...
+    attempts: _containers.RepeatedCompositeFieldContainer[MethodReason]
+    def __init__(self, x: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., status: _Optional[_Union[Status, str]] = ..., weights: _Optional[_Iterable[_Union[NamedNumber, _Mapping]]] = ..., costs: _Optional[_Iterable[_Union[NamedNumber, _Mapping]]] = ..., error: _Optional[float] = ..., method: _Optional[str] = ..., message: _Optional[str] = ..., multipliers: _Optional[_Iterable[_Union[_problem_pb2.NamedArray, _Mapping]]] = ..., conflicts: _Optional[_Iterable[_Union[_problem_pb2.NamedArray, _Mapping]]] = ..., blocks: _Optional[_Iterable[_Union[_problem_pb2.Block, _Mapping]]] = ..., exchange_rate: _Optional[float] = ..., score: _Optional[float] = ..., rank: _Optional[int] = ..., null_space: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., standard_errors: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., covariance: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., minima: _Optional[_Iterable[_Union[Minimum, _Mapping]]] = ..., iterations: _Optional[int] = ..., seconds: _Optional[float] = ..., column_weights: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., attempts: _Optional[_Iterable[_Union[MethodReason, _Mapping]]] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("stage", "iteration", "cost", "x")

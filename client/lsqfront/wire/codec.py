@@ -12,7 +12,7 @@ from lsqfront.callback import Callback
 from lsqfront.errors import ProblemError
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.ops import Operator
-from lsqfront.solution import Status
+from lsqfront.solution import Explanation, MethodReason, Status
 from lsqfront.wire.arrays import Load, Store, read_array, read_sparse, write_array, write_sparse
 from lsqfront.wire.schema import CLASSES, MESSAGES, Field, Slot, slots
 
@@ -56,6 +56,8 @@ class Encoder:
         elif name == "Bounds":
             self.write(message.lower, value[0])
             self.write(message.upper, value[1])
+        elif name == "MethodReason":
+            message.method, message.reason = value
         elif name == "Callback":
             message.has_jacobian = value.has_jacobian
         elif name not in CLASSES:
@@ -125,6 +127,10 @@ class Decoder:
         if name == "Bounds":
             given = {field.name: self.read(side) for field, side in message.ListFields()}
             return given.get("lower"), given.get("upper")
+        if name == "MethodReason":
+            return MethodReason(message.method, message.reason)
+        if name == "Explanation":
+            return Explanation(map(self.read, message.methods))
         if name == "Callback":
             if self._callback is None:
                 raise ProblemError("A residual that is a function needs its client, in Exchange.")

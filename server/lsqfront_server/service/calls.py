@@ -35,7 +35,7 @@ Handler: TypeAlias = Callable[[Any, Caller], Awaitable[bytes | None]]
 """Takes the request or stream of requests."""
 
 _DETAIL_BYTES = 2000  # A status travels in a header, and clients refuse long ones.
-_STREAMING = frozenset({"Solve", "Sweep", "Choose", "Exchange"})
+_STREAMING = frozenset({"Solve", "Sweep", "Choose", "Explain", "Exchange"})
 
 log = structlog.get_logger()
 
@@ -55,6 +55,7 @@ class SolverService:
             "SolveOnce": (unary, self._solve_once),
             "Sweep": (streaming, partial(self._serve, pb.SweepRequest)),
             "Choose": (streaming, partial(self._serve, pb.ChooseRequest)),
+            "Explain": (streaming, partial(self._serve, pb.ExplainRequest)),
             "Exchange": (grpc.stream_stream_rpc_method_handler, self._exchange),
             "Upload": (grpc.stream_unary_rpc_method_handler, self._upload),
             "FindMissing": (unary, self._find_missing),

@@ -50,6 +50,8 @@ class Dispatcher:
         try:
             await self._complete_all(record)
         except LimitError as limit:
+            if order.job.method == "Explain":  # It has no solution whose status could say so.
+                raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, str(limit)) from None
             order.limit = with_id(str(limit), order.job.id)
             for frame in limit_frames(order, order.limit):
                 await order.outbox.put(frame)

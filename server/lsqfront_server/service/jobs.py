@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 PROBLEMS_KEPT = 32
-"""The most problems that a worker keeps decoded."""
+"""The most structures that a worker keeps decoded."""
 HEADER = struct.Struct("<BQ")
 """What goes before a frame's body on a socket: its kind and its length."""
 OUT_OF_TIME = "The job reached the server's limit on its time (--max-job-seconds)."
@@ -22,11 +22,12 @@ def with_id(message: str, job_id: str) -> str:
 class Kind(enum.IntEnum):
     """What a frame between the front end and a worker means."""
 
-    # From the worker. The body of these four is a serialized response, ready for the client.
+    # From the worker. The body of these five is a serialized response, ready for the client.
     CHUNK = enum.auto()
     SOLUTION = enum.auto()
     PROGRESS = enum.auto()
     QUESTION = enum.auto()
+    EXPLANATION = enum.auto()
     # From the worker, exactly one of them, last. The last three explain themselves in UTF-8.
     DONE = enum.auto()
     STOPPED = enum.auto()
@@ -62,9 +63,12 @@ class Job:
     id: str
     """The request's name in logs, errors and listings."""
     method: str
-    """"Solve", "Sweep" or "Choose"."""
+    """"Solve", "Sweep", "Choose" or "Explain"."""
+    tenant: str
     problem_key: str
     """The same for the same problem from the same token."""
+    structure_key: str
+    """The same, whatever its b and d."""
     request: bytes | memoryview
     """The serialized request."""
     small: bool = False

@@ -64,11 +64,13 @@ class Order:
         if sum(number in _PROBLEM_FIELDS for number, _ in fields(serialized)) > 1:
             serialized = request.SerializeToString()  # A later field may have replaced an earlier.
         has_callback = request.nonlinear_problem.HasField("callback")
-        if has_callback and replies is None:
-            raise ProblemError("A residual that is a function needs the Exchange call.")
         method = type(request).__name__.removesuffix("Request")
-        key = hashlib.sha256(f"{caller.tenant} {kind} ".encode())
-        key.update(nested(serialized, request.DESCRIPTOR.fields_by_name[kind].number))
+        if has_callback and replies is None and method != "Explain":
+            raise ProblemError("A residual that is a function needs the Exchange call.")
+        problem = nested(serialized, request.DESCRIPTOR.fields_by_name[kind].number)
+        key = structure_key = _key(caller.tenant, kind, problem)
+        if kind == "problem":
+            structure_key = _key(caller.tenant, kind, _without_data(request.problem))
         unknowns = min(survey.unknowns(request, arrays), survey.BEYOND_ANY_LIMIT)
         data_bytes = len(serialized) + sum(array.nbytes for array in arrays.values())
         small = (
@@ -77,9 +79,11 @@ class Order:
             and data_bytes <= SMALL_BYTES
             and request.options.starts <= 1
             and not has_callback
-            and (kind == "problem" or method == "Solve")
+            and (kind == "problem" or method in ("Solve", "Explain"))
         )
-        job = Job(secrets.token_hex(4), method, key.hexdigest(), serialized, small)
+        job = Job(
+            secrets.token_hex(4), method, caller.tenant, key, structure_key, serialized, small
+        )
         lane = Lane(caller.tenant, caller.context.peer(), small)
         points = survey.points(request, arrays)
         require_few_points(points or 0)
@@ -98,3 +102,19 @@ class Order:
         """The swept weights of a Solution message."""
         weights = {entry.name: entry.value for entry in solution.weights}
         return tuple(weights[axis.term] for axis in self.request.axes)
+
+
+def _key(tenant: str, kind: str, problem: bytes | memoryview) -> str:
+    digest = hashlib.sha256(f"{tenant} {kind} ".encode())
+    digest.update(problem)
+    return digest.hexdigest()
+
+
+def _without_data(problem: Any) -> bytes:
+    structure = type(problem)()
+    structure.CopyFrom(problem)
+    for term in structure.terms:
+        term.ClearField("b")
+    for constraint in structure.constraints:
+        constraint.ClearField("d")
+    return bytes(structure.SerializeToString())

@@ -116,7 +116,7 @@ class Run:
                 self.order.arrays.is_fetched = True
                 if frame.kind is Kind.SOLUTION:
                     self._note_solution(frame, attempt)
-                    between_points = True
+                between_points |= frame.kind in (Kind.SOLUTION, Kind.EXPLANATION)
                 if frame.kind is Kind.PROGRESS:
                     self.order.report = frame.body
                     if self.order.request.delivery.progress:

@@ -13,15 +13,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-from cachetools import LRUCache
 
-from lsqfront.arrays import Array, frozen
+from lsqfront.arrays import Array
 from lsqfront.callback import Callback
 from lsqfront.errors import ProblemError
-from lsqfront.requests import AnyProblem, Request, SweepRequest
+from lsqfront.requests import ExplainRequest, Request, SweepRequest
 from lsqfront.solution import Progress, Solution, Status
 from lsqfront.v1 import service_pb2 as pb
-from lsqfront.wire import Decoder, Encoder, decode
+from lsqfront.wire import Encoder, decode
 from lsqfront.wire.chunks import (
     LARGEST_INLINE,
     Assembler,
@@ -34,10 +33,11 @@ from lsqfront.wire.chunks import (
 from lsqfront.wire.schema import MESSAGES, Evaluate
 from lsqfront_server.engine import Engine
 from lsqfront_server.engine.backend.memory import lacked_bytes, usual_bytes
-from lsqfront_server.service.jobs import OUT_OF_TIME, PROBLEMS_KEPT, Frame, Job, Kind, with_id
+from lsqfront_server.service.jobs import OUT_OF_TIME, Frame, Job, Kind, with_id
 from lsqfront_server.service.limits import Limits
 from lsqfront_server.service.link import Cancelled, Link, Outgoing
 from lsqfront_server.service.memory import Ceiling
+from lsqfront_server.service.problems import DecodedProblems
 from lsqfront_server.shortage import NoRoomError, shortage_message
 
 REPORT_SECONDS = 0.25
@@ -49,15 +49,14 @@ _EVENTS = {Kind.SOLUTION: "solution", Kind.PROGRESS: "progress", Kind.QUESTION: 
 
 
 class Runner:
-    """Runs one job at a time. It keeps recent problems, as the engine knows them by identity."""
+    """Runs one job at a time."""
 
     def __init__(self, limits: Limits, ceiling: Ceiling) -> None:
         self.setting = limits.memory_setting
         self.engine = Engine(limits.memory_bytes, limits.cache_bytes, host=self)
         self._limits, self._ceiling = limits, ceiling
         self._was_short = False
-        self._problems: LRUCache[str, tuple[AnyProblem, int]]
-        self._problems = LRUCache(max(limits.cache_bytes // 2, 1), lambda entry: entry[1])
+        self._problems = DecodedProblems(limits)
 
     def run(self, job: Job, link: Link, threads: int) -> None:
         """Sends the job's frames, ending with a final one whatever happens."""
@@ -113,8 +112,14 @@ class Runner:
         is_capped = _cap_time_limit(message.options, job)
         client = _Client(link, message.delivery, self._limits, self._ceiling, job.small)
         request = _share(self._with_room(lambda: self._decoded(job, message, client)), job)
+        if isinstance(request, ExplainRequest):
+            response = pb.ExplainResponse()
+            response.explanation.SetInParent()
+            explanation = self._with_room(partial(self.engine.explain, request, job.tenant))
+            Encoder().write(response.explanation, explanation)
+            return [(Kind.EXPLANATION, [response.SerializeToString()]), (Kind.DONE, [])]
         self._ceiling.expect(usual_bytes(request.problem), is_retry=job.has_crashed)
-        with closing(self.engine.run(request, client.report, job.spent)) as found:
+        with closing(self.engine.run(request, client.report, job.spent, job.tenant)) as found:
             solutions = (_explained(solution, job, is_capped, self.setting) for solution in found)
             if not isinstance(request, SweepRequest):
                 (solution,) = solutions
@@ -127,25 +132,7 @@ class Runner:
         return [(Kind.DONE, [])]
 
     def _decoded(self, job: Job, message: Any, client: _Client) -> Request:
-        fetched: dict[str, Array] = {}
-
-        def load(handle: str) -> Array:
-            if handle not in fetched:
-                fetched[handle] = frozen(client.link.fetch(handle))
-            return fetched[handle]
-
-        decoder = Decoder(load, lambda exact: _Function(client, exact), self._limits.inspect)
-        request: Request
-        if kept := self._problems.get(job.problem_key):
-            request = decoder.read(message, problem=kept[0])
-            return request
-        request = decoder.read(message)
-        room = self._problems.maxsize
-        size = max(len(job.request) + sum(a.nbytes for a in fetched.values()), room / PROBLEMS_KEPT)
-        if getattr(request.problem, "callback", None) is None:
-            # A problem too large for the cache stays on alone: its next request is the likeliest.
-            self._problems[job.problem_key] = request.problem, int(min(size, room))
-        return request
+        return self._problems.request(job, message, client.link.fetch, partial(_Function, client))
 
 
 class _Client:

@@ -46,7 +46,7 @@ class Worker:
 
     def __init__(self, link: Line) -> None:
         self.link = link
-        self.problems: LRUCache[str, bool] = LRUCache(PROBLEMS_KEPT)
+        self.structures: LRUCache[str, bool] = LRUCache(PROBLEMS_KEPT)
         self._arrays: Mapping[str, Array] | None = None
         self._running = False
         self._is_retiring = False
@@ -54,7 +54,7 @@ class Worker:
 
     def begin(self, job: Job, arrays: Mapping[str, Array], threads: int) -> None:
         self._arrays, self._running = arrays, True
-        self.problems[job.problem_key] = True
+        self.structures[job.structure_key] = True
         fields = vars(job) | {"threads": threads}
         del fields["request"]
         self.link.send(Kind.JOB, json.dumps(fields).encode())
@@ -113,8 +113,8 @@ class Seat:
         return self.worker is not None and not self.worker.link.closing
 
     def merit(self, job: Job) -> int:
-        """Highest for a worker that knows the job's problem."""
-        return 0 if self.worker is None else 1 + (job.problem_key in self.worker.problems)
+        """Highest for a worker that knows the job's structure."""
+        return 0 if self.worker is None else 1 + (job.structure_key in self.worker.structures)
 
     async def ready(self) -> Worker:
         failures = self._failures

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from lsqfront.nonlinear import FIT
 from lsqfront.requests import pending_points
+from lsqfront.solution import unsolved
 from lsqfront.v1 import service_pb2 as pb
-from lsqfront.v1.solution_pb2 import STATUS_LIMIT
-from lsqfront.wire import decode
+from lsqfront.wire import Encoder, decode
 from lsqfront_server.service.jobs import Frame, Kind
 from lsqfront_server.service.order import Order
 
@@ -23,15 +22,8 @@ def limit_frames(order: Order, message: str) -> Iterator[Frame]:
         weights[term.name] = term.weight if term.HasField("weight") else 1.0
     weights |= request.weights if order.job.method == "Solve" else request.fixed
     for swept in _pending(order) if order.job.method == "Sweep" and order.points else [{}]:
-        response = pb.SolveResponse()
-        solution = response.solution
-        solution.status, solution.message = STATUS_LIMIT, message
-        solution.error, solution.method = math.inf, "none"
-        for name, weight in (weights | swept).items():
-            solution.weights.add(name=name, value=weight)
-            solution.costs.add(name=name, value=math.nan)
-        if len(swept) == 1:
-            (solution.exchange_rate,) = swept.values()
+        response, point = pb.SolveResponse(), weights | swept
+        Encoder().write(response.solution, unsolved(point, point, list(swept), message))
         yield Frame(Kind.SOLUTION, response.SerializeToString())
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.problem import Block, Problem
 from lsqfront.requests import Options
-from lsqfront.solution import Solution, Status
+from lsqfront.solution import MethodReason, Solution, Status
 from lsqfront_server.engine.backend.memory import data_rows
 from lsqfront_server.engine.linear.sides import CheckedSolver
 from lsqfront_server.engine.problem.lowering import Lowered
@@ -21,7 +21,11 @@ ROWS_NAMED = 10
 
 
 class LinearSession:
-    def __init__(self, problem: Problem, memory_bytes: int) -> None:
+    """`like` is a session on the same structure, whose model, plans and factors this one shares."""
+
+    def __init__(
+        self, problem: Problem, memory_bytes: int, like: LinearSession | None = None
+    ) -> None:
         rows = data_rows(problem)
         needed = 16 * (problem.size + rows) * (problem.columns or 1)
         if needed > memory_bytes:
@@ -32,9 +36,11 @@ class LinearSession:
                 vectors=needed,
             )
         self.problem = problem
-        self.lowered = Lowered(problem, memory_bytes)
+        self.lowered: Lowered = (
+            like.lowered.with_data(problem) if like else Lowered(problem, memory_bytes)
+        )
         self.model = self.lowered.model
-        self._sides = CheckedSolver(self.lowered)
+        self._sides: CheckedSolver = CheckedSolver(self.lowered, like._sides if like else None)
         self.driver = self._sides.driver
         columns = problem.columns
         self._blocks = {
@@ -43,11 +49,16 @@ class LinearSession:
         }
 
     @property
-    def nbytes(self) -> int:
+    def data_bytes(self) -> int:
+        return self._sides.data_bytes
+
+    @property
+    def structure_bytes(self) -> int:
+        """What it shares with the sessions that are like it, their bases included."""
         # Matrices are counted four times: as given, transposed, and their Gram matrix.
         stored = sum(48 * part.matrix.nnz for part in self.model.parts if "matrix" in vars(part))
         dense = sum(8 * part.operator.entries for part in self.model.parts if part.is_dense)
-        return int(stored + dense + self._sides.nbytes)
+        return int(stored + dense + self._sides.shared_bytes)
 
     def weights(self, named: Mapping[str, float], swept: Collection[str] = ()) -> Weights:
         """The weights in the model's order. A swept weight of 0 is the limit from above."""
@@ -108,6 +119,7 @@ class LinearSession:
             blocks=dict(self._blocks),
             rank=None if answer.rank is None else int(answer.rank) // lowered.width,
             iterations=int(answer.iterations),
+            attempts=tuple(map(MethodReason._make, answer.attempts)),
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -33,21 +34,37 @@ ILL_CONDITIONED = ("dense", "spectral", "kkt", "qr")
 
 
 class CheckedSolver:
-    def __init__(self, lowered: Lowered) -> None:
+    """`like` is a solver of the same `given_model`, whose driver this one shares."""
+
+    def __init__(self, lowered: Lowered, like: CheckedSolver | None = None) -> None:
         self._lowered, self._model = lowered, lowered.given_model
-        self.driver = ConvexDriver(lowered.model)
-        self._given = self.driver if lowered.model is self._model else ConvexDriver(self._model)
+        self._given: Driver = like._given if like else ConvexDriver(self._model)
+        self.driver = self._given if lowered.model is self._model else ConvexDriver(lowered.model)
         self._in_row_space: dict[tuple[tuple[bool, ...], int], bool] = {}
         self._columns: dict[bool, Columns] = {}
+        # Any thread may collect a solver while the driver is in use, so its data waits here.
+        self._abandoned: list[Lowered] = like._abandoned if like else []
+        weakref.finalize(self, self._abandoned.append, lowered).atexit = False
 
     @property
-    def nbytes(self) -> int:
+    def shared_bytes(self) -> int:
+        self._forget_abandoned()
+        return self._given.nbytes
+
+    @property
+    def data_bytes(self) -> int:
         lowered, offset = self._lowered, self._lowered.offset
         held = [*lowered.given_sides]
         if offset is not None:
             held += [*offset.sides, *offset.lost, offset.origin.high]
-        drivers = sum(driver.nbytes for driver in {self.driver, self._given})
-        return drivers + sum(2 * side.nbytes for side in held if side is not None)
+        own_driver = 0 if self.driver is self._given else self.driver.nbytes
+        return own_driver + sum(2 * side.nbytes for side in held if side is not None)
+
+    def _forget_abandoned(self) -> None:
+        while self._abandoned:
+            made = vars(self._abandoned.pop())
+            for rhs in (*made.get("rhs", ()), *made.get("given_rhs", ())):
+                self._given.forget(rhs)
 
     def solve(
         self, weights: Weights, goal: Goal, many: bool, forced: str | None, starts: Array | None
@@ -125,6 +142,7 @@ class CheckedSolver:
         error = answer.error * self._model.relative_error(step, np.asarray(answer.x))
         if answer.method in ILL_CONDITIONED and any(lost is not None for lost in offset.lost):
             change = self.driver.solve(weights, self._lost[column], Goal(0.1), many, answer.method)
+            self.driver.forget(self._lost[column])
             if change.x is not None and change.conflicts is None:
                 error += 2 * self._model.relative_error(change.x, np.asarray(answer.x))
         if not error <= goal.tol:

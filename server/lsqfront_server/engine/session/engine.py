@@ -5,8 +5,6 @@ from __future__ import annotations
 import gc
 import itertools
 import math
-import os
-import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
@@ -18,22 +16,23 @@ from lsqfront.errors import ProblemError
 from lsqfront.requests import (
     AnyProblem,
     ChooseRequest,
+    ExplainRequest,
     Options,
     Request,
     SolveRequest,
     SweepRequest,
 )
-from lsqfront.solution import Progress, Solution, Status
+from lsqfront.solution import Explanation, Progress, Solution, Status, unsolved
 from lsqfront_server import machine
 from lsqfront_server.engine.backend.memory import Room, as_memory_error, lacked_bytes, usual_bytes
 from lsqfront_server.engine.backend.monitor import TIME, Monitor
-from lsqfront_server.engine.linear.session import LinearSession
 from lsqfront_server.engine.planning.sorted_series import sorted_series
-from lsqfront_server.engine.session.job import Job, Session, unsolved
+from lsqfront_server.engine.session.cache import SessionCache
+from lsqfront_server.engine.session.explain import explain
+from lsqfront_server.engine.session.job import Job, Session
 from lsqfront_server.engine.sweep.ordering import visiting_order
 from lsqfront_server.shortage import NoRoomError, shortage_message
 
-MAX_CACHED_PROBLEMS = 32
 TRIMS_CACHE_FROM = 500_000
 """A new problem with this many unknowns first clears most of the cache, so peaks do not add up."""
 STRETCH = 4
@@ -65,38 +64,41 @@ class Engine:
     ) -> None:
         self._memory_bytes, self._host = memory_bytes or _machine_bytes() // 2, host
         default_cache = min(2 << 30, self._memory_bytes // 2)
-        self._cache_bytes = default_cache if cache_bytes is None else cache_bytes
-        self._cache: dict[AnyProblem, tuple[Session, int]] = {}
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._cache = SessionCache(default_cache if cache_bytes is None else cache_bytes)
 
     def run(
         self,
         request: Request,
         progress: Callable[[Progress], None] | None = None,
         spent: float = 0.0,
+        tenant: str = "",
     ) -> Generator[Solution, None, None]:
         """Yields each solution when it is ready. `spent` seconds of `time_limit` are gone.
+
+        A `tenant`'s requests reuse only what its own have left in the cache.
 
         A failed allocation may leave anything half built, so the work then starts again from the
         problem, for the points that are left, in a way that needs less.
         """
         series = sorted_series(request.problem)
         if series and (reduced := series.request(request)):
-            with closing(self.run(reduced, progress, spent)) as solutions:
+            with closing(self.run(reduced, progress, spent, tenant)) as solutions:
                 yield from map(series.restored, solutions)
             return
         began, report = time.monotonic() - spent, progress or (lambda _: None)
-        self._settle_after_fork()
-        with self._lock:
-            session = self._cache.get(request.problem, (None, 0))[0]
-            if session is None and request.problem.size >= TRIMS_CACHE_FROM:
-                self._trim(self._cache_bytes // 16)
-        room = session.room if session else Room(self._memory_bytes)
+        problem = request.problem
+        session = self._cache.own(problem, tenant)
+        similar = None if session else self._cache.similar(problem, tenant)
+        if not (session or similar) and problem.size >= TRIMS_CACHE_FROM:
+            self._cache.trim(self._cache.max_bytes // 16)
+        room = session.room if session else similar.room if similar else Room(self._memory_bytes)
         sent: list[Mapping[str, float]] = []
         for attempt in itertools.count():
             detail, has_run_out = "", False
             try:
-                session = session or Session(request.problem, room)
+                if similar is not None:
+                    session = similar.with_data(problem)
+                session, similar = session or Session(problem, room), None
                 for solution in _within(room, _solutions(session, request, report, began)):
                     if room.is_short and _is_failure(solution, request.options):
                         if self._may_stretch(room):
@@ -112,17 +114,17 @@ class Engine:
                     raise ProblemError(f"{refusal} That is beyond this machine's memory.") from None
                 room, detail = replace(room, wanted=refusal.needed or room.wanted), str(refusal)
             except KeyboardInterrupt:
-                session = None  # It may have been stopped between any two statements.
-                with self._lock:
-                    self._cache.pop(request.problem, None)
+                if stopped := session or similar:  # Perhaps between any two statements.
+                    self._cache.drop(stopped)
+                session = None
                 raise
             except MemoryError as shortage:
                 room, has_run_out = replace(room, lacked=lacked_bytes(shortage, room.limit)), True
                 has_shared, session = bool(session and session.longest_solve), None
             finally:
                 if session is not None:
-                    self._keep(session)
-            request, sent, session = _without(request, sent), [], None
+                    self._keep(problem, session, tenant)
+            request, sent, session, similar = _without(request, sent), [], None, None
             has_freed = self._free_caches() if has_run_out or self._may_stretch(room) else False
             # Caches give way first, then what the points share, then the method that ran out.
             culprit, room.culprit = room.culprit, None
@@ -140,10 +142,15 @@ class Engine:
                 break
         yield from _unsolved(request, self._shortage(request, room, detail))
 
+    def explain(self, request: ExplainRequest, tenant: str = "") -> Explanation:
+        series = sorted_series(request.problem)
+        if series and isinstance(reduced := series.request(request), ExplainRequest):
+            request = reduced
+        session = self._cache.own(request.problem, tenant)
+        return explain(session or Session(request.problem, Room(self._memory_bytes)), request)
+
     def clear(self) -> None:
-        self._settle_after_fork()
-        with self._lock:
-            self._cache.clear()
+        self._cache.clear()
 
     def warm_up(self) -> None:
         """Loads the compiled kernels, compiling them on the first run after an install."""
@@ -151,16 +158,6 @@ class Engine:
 
         for request in samples():
             solve_sample(request)
-
-    def _settle_after_fork(self) -> None:
-        """Forgets the problems that the parent's other threads had in hand."""
-        if self._process != os.getpid():
-            self._lock, self._process = threading.Lock(), os.getpid()
-            for problem, (session, _) in list(self._cache.items()):
-                if session.lock.acquire(blocking=False):
-                    session.lock.release()
-                else:
-                    del self._cache[problem]
 
     def _free_caches(self) -> bool:
         """Says whether that left more room than the job has had."""
@@ -181,24 +178,10 @@ class Engine:
         setting = self._host.setting if self._host else "memory_bytes"
         return shortage_message(needed, self._memory_bytes, setting, detail)
 
-    def _keep(self, session: Session) -> None:
+    def _keep(self, problem: AnyProblem, session: Session, tenant: str) -> None:
         is_hampered = session.room.exhausted or session.room.keeps_little
-        if is_hampered or not isinstance(session.solver, LinearSession):
-            return
-        with session.lock:
-            size = session.solver.nbytes
-        with self._lock:
-            cache = self._cache
-            cache.pop(session.problem, None)
-            if size <= self._cache_bytes:
-                cache[session.problem] = session, size
-            self._trim(self._cache_bytes)
-
-    def _trim(self, budget: int) -> None:
-        """Forgets the problems used longest ago."""
-        cache = self._cache
-        while len(cache) > MAX_CACHED_PROBLEMS or sum(size for _, size in cache.values()) > budget:
-            del cache[next(iter(cache))]
+        if session.linear is not None and not is_hampered:
+            self._cache.keep(problem, session, tenant)
 
 
 _machine_bytes = cache(machine.memory_bytes)
@@ -247,7 +230,7 @@ def _without(request: Request, sent: list[Mapping[str, float]]) -> Request:
 def _unsolved(request: Request, message: str) -> Iterator[Solution]:
     """Each point that is left. Where the solver was to pick the weights, one stands for all."""
     if isinstance(request, SolveRequest):
-        yield unsolved(request.problem, request.weights, (), message)
+        yield unsolved(request.problem.default_weights, request.weights, (), message)
         return
     swept = request.terms if isinstance(request, SweepRequest) else (request.term,)
     points = [[1.0]]
@@ -257,7 +240,7 @@ def _unsolved(request: Request, message: str) -> Iterator[Solution]:
         points = [[_unsent_weight(request)]]
     for point in points:
         weights = {**request.fixed, **dict(zip(swept, point, strict=True))}
-        yield unsolved(request.problem, weights, swept, message)
+        yield unsolved(request.problem.default_weights, weights, swept, message)
 
 
 def _unsent_weight(request: SweepRequest) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import threading
 import time
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 from lsqfront.arrays import Array
 from lsqfront.problem import Problem
 from lsqfront.requests import AnyProblem, Options
-from lsqfront.solution import Progress, Solution, Status
+from lsqfront.solution import Progress, Solution, Status, unsolved
 from lsqfront_server.engine.backend.memory import Room
 from lsqfront_server.engine.backend.monitor import Monitor, Throttled, limit_message
 from lsqfront_server.engine.linear.session import LinearSession
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Session:
-    """Threads that share a problem take turns, a point at a time."""
+    """Threads that share a structure take turns, a point at a time."""
 
     def __init__(self, problem: AnyProblem, room: Room) -> None:
         self.problem, self.room = problem, room
@@ -37,6 +38,23 @@ class Session:
             from lsqfront_server.engine.nonlinear import session
 
             self.solver = session.NonlinearSession(problem, room.limit)
+
+    @property
+    def linear(self) -> LinearSession | None:
+        return self.solver if isinstance(self.solver, LinearSession) else None
+
+    def takes_data_of(self, problem: Problem) -> bool:
+        """For a problem of this structure. Complex data may call for another model."""
+        return self.linear is not None and self.linear.lowered.takes_data_of(problem)
+
+    def with_data(self, problem: AnyProblem) -> Session:
+        """A session for the data of `problem`, with this one's operators, factors and lock."""
+        assert self.linear is not None and isinstance(problem, Problem)
+        other = copy.copy(self)
+        other.problem = self.linear.problem.with_right_hand_sides(problem.right_hand_sides)
+        with self.lock:
+            other.solver = LinearSession(other.problem, self.room.limit, like=self.linear)
+        return other
 
 
 @dataclass
@@ -70,8 +88,7 @@ class Job:
 
     @property
     def linear(self) -> LinearSession | None:
-        solver = self.session.solver
-        return solver if isinstance(solver, LinearSession) else None
+        return self.session.linear
 
     def named(self, point: Collection[float]) -> dict[str, float]:
         return {**self.fixed, **dict(zip(self.swept, map(float, point), strict=True))}
@@ -107,7 +124,9 @@ class Job:
     def unsolved(self, point: Collection[float]) -> Solution:
         """Stands for a point that `time_limit` left no time to begin."""
         message = "time_limit ran out before this point was begun."
-        return unsolved(self.session.problem, self.named(point), self.swept, message)
+        return unsolved(
+            self.session.problem.default_weights, self.named(point), self.swept, message
+        )
 
     def _neighbour(self, point: Collection[float]) -> Array | None:
         """The nonlinear minimum found at the nearest weights."""
@@ -120,23 +139,6 @@ class Job:
             self._minima[_logs(point)] = solution.x.copy()
             if len(self._minima) > 32:
                 del self._minima[next(iter(self._minima))]
-
-
-def unsolved(
-    problem: AnyProblem, weights: Mapping[str, float], swept: tuple[str, ...], message: str
-) -> Solution:
-    """Stands for a point that a limit left without any x."""
-    names = problem.default_weights
-    return Solution(
-        x=None,
-        status=Status.LIMIT,
-        weights={name: weights[name] for name in names},
-        costs=dict.fromkeys(names, math.nan),
-        error=math.inf,
-        method="none",
-        message=message,
-        exchange_rate=weights[swept[0]] if len(swept) == 1 else None,
-    )
 
 
 def _logs(point: Collection[float]) -> tuple[float, ...]:

@@ -1,0 +1,105 @@
+"""The problems that a worker keeps decoded, so that new data spares it their operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from cachetools import LRUCache
+
+from lsqfront.arrays import Array, frozen
+from lsqfront.callback import Callback
+from lsqfront.problem import Problem, naming
+from lsqfront.requests import AnyProblem
+from lsqfront.wire import Decoder
+from lsqfront_server.service.jobs import PROBLEMS_KEPT, Job
+from lsqfront_server.service.limits import Limits
+
+DATA_SETS_KEPT = 4
+"""Of one structure: as many as the engine keeps a basis for."""
+
+
+@dataclass
+class _Kept:
+    """The problems of one structure, by `Job.problem_key`. The latest comes last."""
+
+    nbytes: int
+    """Of the first, with its operators."""
+    problems: dict[str, AnyProblem] = field(default_factory=dict)
+    sides: dict[str, Array] = field(default_factory=dict)
+    """By handle, the bytes of each b and d of the latest."""
+
+    @property
+    def total_bytes(self) -> int:
+        others = [p for p in self.problems.values() if isinstance(p, Problem)][1:]
+        sides = {id(side): side for problem in others for side in problem.right_hand_sides}
+        return self.nbytes + sum(side.nbytes for side in sides.values() if side is not None)
+
+
+class DecodedProblems:
+    """Their keys differ from token to token, so no token gets at another's."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._kept: LRUCache[str, tuple[_Kept, int]]
+        self._kept = LRUCache(max(limits.cache_bytes // 2, 1), lambda entry: entry[1])
+
+    def clear(self) -> None:
+        self._kept.clear()
+
+    def request(
+        self,
+        job: Job,
+        message: Any,
+        fetch: Callable[[str], Array],
+        callback: Callable[[bool], Callback],
+    ) -> Any:
+        """Decodes the job's request, fetching only the uploads that the worker lacks."""
+        kept = self._kept.get(job.structure_key, (None, 0))[0]
+        arrays = dict(kept.sides) if kept else {}
+
+        def load(handle: str) -> Array:
+            if handle not in arrays:
+                arrays[handle] = frozen(fetch(handle))
+            return arrays[handle]
+
+        decoder = Decoder(load, callback, self._limits.inspect)
+        if kept is None:
+            request = decoder.read(message)
+            kept = _Kept(len(job.request) + sum(array.nbytes for array in arrays.values()))
+        else:
+            problem = kept.problems.get(job.problem_key) or self._with_data(kept, message, decoder)
+            request = decoder.read(message, problem=problem)
+        if getattr(request.problem, "callback", None) is None:
+            kept.sides = {h: arrays[h] for h in _side_handles(message.problem) if h in arrays}
+            self._keep(job, kept, request.problem)
+        return request
+
+    def _with_data(self, kept: _Kept, message: Any, decoder: Decoder) -> Problem:
+        """It refuses whatever decoding the whole would."""
+        known, sides = next(iter(kept.problems.values())), []
+        assert isinstance(known, Problem)
+        for term in message.problem.terms:
+            with naming(f"Term {term.name!r}"):
+                sides.append(decoder.read(term, A=known.terms[term.name].A, row_weights=None).b)
+        for part in message.problem.constraints:
+            with naming(f"Constraint {part.name!r}"):
+                sides.append(decoder.read(part, C=known.constraints[part.name].C).d)
+        problem = known.with_right_hand_sides(sides)
+        self._limits.inspect(problem)
+        return problem
+
+    def _keep(self, job: Job, kept: _Kept, problem: AnyProblem) -> None:
+        others = [pair for pair in kept.problems.items() if pair[0] != job.problem_key]
+        kept.problems = dict([*others[1 - DATA_SETS_KEPT :], (job.problem_key, problem)])
+        room = self._kept.maxsize
+        if kept.total_bytes > room:
+            kept.problems = {job.problem_key: problem}
+        # A problem too large for the cache stays on alone: its next request is the likeliest.
+        size = min(max(kept.total_bytes, room / PROBLEMS_KEPT), room)
+        self._kept[job.structure_key] = kept, int(size)
+
+
+def _side_handles(problem: Any) -> list[str]:
+    return [term.b.handle for term in problem.terms] + [c.d.handle for c in problem.constraints]
