@@ -9,9 +9,9 @@ import scipy.sparse as sp
 
 import lsqfront as lf
 from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.linalg import gradient
 from lsqfront_server.engine.linalg.factors import cholesky, suitesparse
 from lsqfront_server.engine.linalg.factors.library_factors import ByCholmod, lu, superlu_order
-from lsqfront_server.engine.solvers.direct import normal
 from tests.solvers.direct.common import assert_close, fit, grid_differences
 from tests.solvers.direct.test_properties import is_solved, random_case
 
@@ -19,7 +19,7 @@ from tests.solvers.direct.test_properties import is_solved, random_case
 @pytest.fixture
 def compiled(monkeypatch):
     monkeypatch.setattr(cholesky, "_COMPILED_FROM", 0)
-    monkeypatch.setattr(normal, "_COMPILED_FROM", 0)
+    monkeypatch.setattr(gradient, "_COMPILED_FROM", 0)
 
 
 def narrow_rows(kind, size=300):

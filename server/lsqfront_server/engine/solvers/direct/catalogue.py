@@ -9,10 +9,6 @@ from lsqfront_server.engine.solvers.contract import Method
 def build(name: str, model: Model) -> Method:
     """Prepares a method for a model, or raises `Unsuited`."""
     match name:
-        case "toeplitz":
-            from lsqfront_server.engine.solvers.direct.toeplitz import Toeplitz
-
-            return Toeplitz(model)
         case "spectral":
             from lsqfront_server.engine.solvers.direct.spectral import Spectral
 
@@ -21,10 +17,10 @@ def build(name: str, model: Model) -> Method:
             from lsqfront_server.engine.solvers.direct.dense import Dense
 
             return Dense(model)
-        case "cholesky":
+        case "cholesky" | "toeplitz":
             from lsqfront_server.engine.solvers.direct.cholesky import Cholesky
 
-            return Cholesky(model)
+            return Cholesky(model, matrix_free=name == "toeplitz")
         case "qr":
             from lsqfront_server.engine.solvers.direct.qr import SparseQR
 

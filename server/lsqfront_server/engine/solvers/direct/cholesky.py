@@ -1,30 +1,33 @@
 """Minimises Σ λ‖Ax − b‖² by Cholesky factors of the normal equations, sparse or dense.
 
 The pattern is analysed once for all weights. Forming AᵀA squares the condition number, so each
-factor is tested by inverse iteration, and each answer is refined against A itself with residuals
-in extended precision. A singular or too ill-conditioned system is declined, and so are
-constraints that do more than fix unknowns.
+factor is tested, and each answer is refined against A itself (Björck, 1996, chapters 2 and 6).
+A singular or too ill-conditioned system is declined, and so are constraints that do more than fix
+unknowns.
 """
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
-import scipy.linalg
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
+from lsqfront.ops import Lags
 from lsqfront_server.engine.backend import lapack
 from lsqfront_server.engine.backend.memory import require_fit
 from lsqfront_server.engine.backend.monitor import current
-from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.linalg.budget import SMALL
+from lsqfront_server.engine.linalg.condition import (
+    FACTOR_ERROR,
+    inherited_inverse_norm,
+    inverse_norm,
+)
 from lsqfront_server.engine.linalg.factors.border import Border, fills_in, grounded, long_row_length
 from lsqfront_server.engine.linalg.factors.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.linalg.factors.pattern import grows_as_a_solid
@@ -32,58 +35,84 @@ from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Method, Sharing
-from lsqfront_server.engine.solvers.direct.gram import Gram
-from lsqfront_server.engine.solvers.direct.normal import Normal
-from lsqfront_server.engine.solvers.direct.pins import Pins
+from lsqfront_server.engine.solvers.direct.fixed_unknowns import FixedUnknowns
+from lsqfront_server.engine.solvers.direct.normal import NormalEquations
 
 if TYPE_CHECKING:
     from lsqfront_server.engine.operators.sparse_products import SparseRows
 
 THREADED_FROM = 300_000
+"""Entries from which a product with a Gram matrix repays the threads."""
 SOLID_FROM = 50_000
-DEAR_ONCE, DEAR_IN_A_SWEEP = 15_000, 150_000
+"""Unknowns from which analysing a 3-D mesh takes longer than solving it by iteration."""
+EXPENSIVE_ONCE, EXPENSIVE_IN_A_SWEEP = 15_000, 150_000
 """Flops for each entry of the matrix beyond which, as on 3-D meshes, iteration is quicker."""
+QUICK_FLOPS = 2e9
+"""A factor of fewer takes under a tenth of a second, which iteration cannot much better."""
+LONG_SERIES = 100_000
+"""Lags of fewer entries are quick to form, and then each tap is refined to rounding level."""
+MAX_DENSE_CONTRACTION = 1e-3
+"""Beyond this, dense normal equations that only serve as a shortcut leave the problem to QR."""
+MAX_INHERITED_CONTRACTION = 1e-6
+"""A bound from other weights that is this low costs no extra step, and spares a probe."""
 
 
 class Cholesky(Method):
+    """`dense` stores the normal equations in full, and takes only well-conditioned ones.
+
+    So does `matrix_free`, the method `toeplitz`, which never forms the lags of a long series:
+    their Gram matrix is one correlation, and the residuals are convolutions.
+    """
+
     sharing = Sharing.FACTORS
     takes_columns = True
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, dense: bool = False, matrix_free: bool = False) -> None:
         super().__init__(model)
-        size = model.size
-        self._pins = pins = Pins(model)
+        size, self._is_shortcut = model.size, dense or matrix_free
+        entries = sum(term.operator.entries for term in model.terms)
+        if matrix_free:
+            lags = sum(t.operator.entries for t in model.terms if isinstance(t.operator, Lags))
+            if model.constraints or lags < LONG_SERIES:
+                raise Unsuited("it needs the lags of a long series, and no constraints")
+            self.sharing, self.takes_columns = Sharing.NONE, False
+            entries = size**2 * (len(model.terms) + 2) / 3
+        self._fixed = fixed = FixedUnknowns(model)
         if sum(part.rows for part in model.parts) < size:
             raise Unsuited("there are fewer rows than unknowns; use 'qr'")
-        if pins.columns.size == size:
+        if fixed.columns.size == size:
             raise Unsuited("every unknown is fixed; use 'kkt'")
-        require_fit(
-            24 * sum(term.operator.entries for term in model.terms),
-            model.memory_bytes,
-            "the matrices",
-        )
+        require_fit(24 * entries, model.memory_bytes, "the matrices")
         current().require_time(budget.gram_seconds(model.terms))
-        self._long = _long_rows(model) if size >= SMALL else [np.arange(0)] * len(model.terms)
+        has_border = size >= SMALL and not self._is_shortcut
+        self._long = _long_rows(model) if has_border else [np.arange(0)] * len(model.terms)
         pairs = list(zip(model.terms, self._long, strict=True))
-        self._long_rows = pins.freed(np.vstack([_rows(term, long) for term, long in pairs]).T).T
+        rows = [_rows(term, long) for term, long in pairs if long.size]
+        self._long_rows = fixed.zeroed(np.vstack([np.zeros((0, size)), *rows]).T).T
         self._long_weights = [t.weight_diagonal()[long] if long.size else long for t, long in pairs]
         with np.errstate(all="ignore"):
-            self._grams = [pins.uncoupled(_gram(term, long)) for term, long in pairs]
+            grams = [t.dense_gram() if self._is_shortcut else _gram(t, long) for t, long in pairs]
+            self._grams = list(map(fixed.uncoupled, grams))
+            self._gains = np.array(list(map(_gain, model.terms, grams))) if matrix_free else None
         self._diagonals = np.array([gram.diagonal() for gram in self._grams])
         self._is_sparse = all(sp.issparse(gram) for gram in self._grams)
         self._is_solid = self._is_sparse and size >= SOLID_FROM and grows_as_a_solid(self._grams)
         if not self._is_solid and self._analysis is not None and self._analysis.is_narrow:
             self.sharing = Sharing.NONE
-        self._probed: tuple[Array, float] | None = None
+        self._probed: tuple[float, Array] | None = None
+        """The latest estimate of ‖H⁻¹‖, and its weights."""
 
     @property
     def nbytes(self) -> int:
         return int(sum(24 * gram.size for gram in self._grams) + self._long_rows.nbytes)
 
-    def at(self, weights: Weights) -> Normal:
-        if weights.is_limit or not any(weights.values):
+    def at(self, weights: Weights) -> NormalEquations:
+        is_limit = weights.is_limit if self._gains is None else np.inf in weights.values
+        if is_limit or not any(weights.values):
             raise Unsuited("it takes only finite weights; use 'kkt'")
-        values, model = weights.array, self.model
+        values = weights.array
+        if self._gains is not None:
+            values /= values.max()  # This rounds, but no more than the convolutions do.
         with np.errstate(all="ignore"):
             row_weights = np.concatenate(list(map(np.multiply, values, self._long_weights)))
             rows = self._long_rows if row_weights.all() else self._long_rows[row_weights > 0]
@@ -97,24 +126,28 @@ class Cholesky(Method):
             if not (scale.min() > 1e-100 and scale.max() < 1e100):
                 raise Unsuited("the squares of the entries leave the range of float64")
             border, nbytes = self._factor(values, rows, row_weights, diagonal)
-            normal = Normal(model, self._pins, values, border, scale, nbytes + border.nbytes)
-            normal.test(self._probe, self._expected_contraction(normal))
-            is_dense = all(term.is_dense or term.rows <= SMALL for term in model.terms)
-            if is_dense and model.size <= SMALL and not model.constraints:
-                with suppress(Unsuited):
-                    normal.quick = Gram(model, weights)
-        return normal
+            estimate = self._inverse_norm(values, border, scale)
+            # The Gram matrix of lags rounds as their products do.
+            excess = 1 if self._gains is None else values @ self._gains / diagonal.min()
+            if self._is_shortcut and not FACTOR_ERROR * estimate * excess < MAX_DENSE_CONTRACTION:
+                raise Unsuited("the normal equations are too ill-conditioned")
+            system = NormalEquations(
+                self.model, values, self._fixed, border, scale, estimate, nbytes, self._gains
+            )
+            system.require_convergence(self._probe)
+        return system
 
     def quicker(self, many: bool) -> tuple[str, ...]:
         if self._is_solid and not many:
-            return ("cg",)  # The analysis alone would take longer.
+            return ("cg",)
         try:
             if self._analysis is None:
                 return ()
         except Unsuited:
             return ("cg",)
-        limit = (DEAR_IN_A_SWEEP if many else DEAR_ONCE) * self._analysis.pattern.structure.nnz
-        return ("cg",) if self._analysis.flops > max(limit, 2e9) else ()
+        limit = EXPENSIVE_IN_A_SWEEP if many else EXPENSIVE_ONCE
+        limit *= self._analysis.pattern.structure.nnz
+        return ("cg",) if self._analysis.flops > max(limit, QUICK_FLOPS) else ()
 
     def gram_product(self, term: int, x: Array) -> Array:
         if self._long[term].size:
@@ -138,26 +171,18 @@ class Cholesky(Method):
 
         return {k: SparseRows(g, None) for k, g in enumerate(self._grams) if sp.issparse(g)}
 
-    def _expected_contraction(self, normal: Normal) -> float:
-        """Rounding error over the least eigenvalue of the matrix scaled to a unit diagonal.
-
-        From one set of weights to another, that changes by no more than their ratios' spread.
-        """
+    def _inverse_norm(self, weights: Array, border: Border, scale: Array) -> float:
         if self._probed is not None:
-            weights, contraction = self._probed
-            used = (weights > 0) | (normal.weights > 0)
-            ratios = normal.weights[used] / weights[used]
-            if (inherited := float(contraction * ratios.max() / ratios.min())) < 1e-6:
-                return inherited
-        response = normal.correct(self._probe * normal.scale)[0] * normal.scale
-        length = np.float64(norm(response))
-        contraction = float(32 * EPS * max(length, length**2 / abs(dot(self._probe, response))))
-        self._probed = None if len(normal.border.rows) else (normal.weights, contraction)
-        return contraction
+            bound = inherited_inverse_norm(*self._probed, weights)
+            if FACTOR_ERROR * bound < MAX_INHERITED_CONTRACTION:
+                return bound
+        estimate = inverse_norm(lambda vector: border.solve(vector)[0], scale, self._probe)
+        self._probed = None if len(border.rows) else (estimate, weights)
+        return estimate
 
     @cached_property
     def _probe(self) -> Array:
-        return self._pins.freed(np.random.default_rng(0).standard_normal(self.model.size))
+        return self._fixed.zeroed(np.random.default_rng(0).standard_normal(self.model.size))
 
     def _factor(
         self, weights: Array, rows: Array, row_weights: Array, diagonal: Array
@@ -168,11 +193,13 @@ class Cholesky(Method):
             matrix = np.zeros((self.model.size, self.model.size))
             for weight, gram in zip(weights, self._grams, strict=True):
                 matrix += weight * gram
-            try:
-                triangle = lapack.cho_factor(np.asarray_chkfinite(matrix.T))
-            except ValueError:
-                raise NotDefinite from None
-            solve = partial(scipy.linalg.cho_solve, triangle, check_finite=False)
+            triangle, failed = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
+            if failed:
+                raise NotDefinite
+
+            def solve(vectors: Array) -> Array:
+                return np.asarray(lapack.dpotrs(triangle, vectors, lower=True)[0])
+
             return Border(solve, rows, row_weights), matrix.nbytes
         short = self._analysis.pattern.combine(weights)
         if len(rows):
@@ -204,6 +231,14 @@ def _row_lengths(term: WeightedOperator) -> Array:
 
 def _rows(term: WeightedOperator, rows: Array) -> Array:
     return np.asarray(term.dense()[rows] if term.is_dense else term.matrix[rows].toarray())
+
+
+def _gain(term: WeightedOperator, gram: Array) -> float:
+    """‖√W A‖², or more: a convolution rounds with the whole series, also where W leaves it out."""
+    gain = float(lapack.dlange("1", gram.T))
+    if isinstance(lags := term.operator, Lags):
+        return max(gain, float(lags.series @ lags.series * term.weight_diagonal().max()))
+    return gain
 
 
 def _gram(term: WeightedOperator, long: Array) -> Array | Sparse:

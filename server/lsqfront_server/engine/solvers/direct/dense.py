@@ -8,7 +8,7 @@ round, so that neither units nor weights sway the rank. Refinement is against th
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -30,7 +30,7 @@ from lsqfront_server.engine.problem.model import Model
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Method
 from lsqfront_server.engine.solvers.direct.attempts import Attempt, Attempts
-from lsqfront_server.engine.solvers.direct.gram import Gram
+from lsqfront_server.engine.solvers.direct.cholesky import Cholesky
 from lsqfront_server.engine.solvers.direct.rounds import Round, Rounds, State, saddle_for
 from lsqfront_server.engine.solvers.direct.rows import Rows, Tier
 from lsqfront_server.engine.solvers.direct.saddle import has_redundant_rows, leaves_x_free
@@ -66,11 +66,15 @@ class Dense(Method):
         current().require_time(budget.qr_seconds(rows, self.model.size) / 4)  # Or their Gram.
         return Attempts(self._builders(weights))
 
+    @cached_property
+    def _normal_equations(self) -> Cholesky:
+        return Cholesky(self.model, dense=True)
+
     def _builders(self, weights: Weights) -> Iterator[Callable[[], Attempt]]:
         if not self.model.constraints and not weights.is_limit:
             rows_in_all = sum(term.rows for term in self.model.terms)
             if self.model.size <= min(rows_in_all, SMALL):  # Larger ones have met `cholesky`.
-                yield partial(Gram, self.model, weights)
+                yield lambda: self._normal_equations.at(weights)
             if rows_in_all >= self.model.size:
                 yield partial(_plain, Rows(self.model, weights, dense=True, balance=False))
         rows = Rows(self.model, weights, dense=True)

@@ -11,9 +11,9 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.extended import Pair
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.linalg.gradient import extended_gradient
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
-from lsqfront_server.engine.solvers.direct.normal import exact_descent
 from lsqfront_server.engine.solvers.direct.pencil import (
     PROBE_CAUTION,
     PROBES,
@@ -119,8 +119,7 @@ class Diagonalised(System):
     def _descent(self, rhs: RightHandSide, x: Pair) -> tuple[Array, Array | None]:
         if not self._is_sharp:
             return self._model.descent(self._all_weights, rhs, x.high)
-        terms = zip(self._all_weights, self._model.terms, rhs.terms, strict=True)
-        return exact_descent([term for term in terms if term[0]], x.high, x.low), None
+        return extended_gradient(self._model, self._all_weights, rhs.terms, x).descent, None
 
     def _unrefined(self, coordinates: Array, rhs: RightHandSide, goal: Goal) -> Answer | None:
         """An answer with no pass over the matrices, if the decomposition's errors allow it.

@@ -1,158 +1,177 @@
-"""Answers from a tested factor of the normal equations, refined in extended precision."""
+"""Solves the normal equations H x = Σ λAᵀWb through a factor, with iterative refinement.
+
+Errors are measured on x times the square root of H's diagonal, where rounding spreads evenly.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.backend.extended import Pair, product
+from lsqfront_server.engine.backend.extended import Pair
 from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.linalg.budget import SMALL
+from lsqfront_server.engine.linalg.condition import FACTOR_ERROR
 from lsqfront_server.engine.linalg.factors.border import Border
-from lsqfront_server.engine.operators.part import WeightedOperator
+from lsqfront_server.engine.linalg.gradient import Gradient, extended_gradient
+from lsqfront_server.engine.linalg.refinement import Correction, Progress, refine
 from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.problem.products import error_within
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
-from lsqfront_server.engine.solvers.direct.gram import Gram
-from lsqfront_server.engine.solvers.direct.pins import Pins
+from lsqfront_server.engine.solvers.direct.fixed_unknowns import FixedUnknowns
 from lsqfront_server.engine.solvers.direct.rounds import is_polished
 from lsqfront_server.engine.solvers.direct.saddle import GONE
 
-MAX_PASSES = 30
 ACCURATE = 0.01
-"""A factor that may leave more than this of an error in a pass has to prove that it converges."""
-_COMPILED_FROM = 55_000
-"""Sparse entries from which a compiled gradient repays loading it."""
+"""A factor that may leave more than this of an error in a step has to prove that it converges."""
+TYPICAL_NOISE = 1 / 64
+"""The share of its bound that rounding usually reaches. Only the last digit of x rests on it."""
+SLOW = 1 / 3
+"""The contraction assumed for such a factor, which has shown at least 1/8 on a random error."""
+CAUTIOUS = 2 / 3
+"""The contraction assumed where none is known. Twice the last step then counts as the error."""
 
 
 @dataclass(eq=False)
-class Normal(System):
+class NormalEquations(System):
     model: Model
-    pins: Pins
     weights: Array
-    border: Border
+    fixed: FixedUnknowns
+    factor: Border
     scale: Array
-    """The square root of the matrix's diagonal."""
+    """The square root of H's diagonal."""
+    inverse_norm: float
+    """Of H scaled to a unit diagonal."""
     factor_bytes: int
-    contraction: float = 1.0
-    """The most that one pass through the factor leaves of an error; set by `test`."""
-    quick: Gram | None = None
-    """For a tall, dense matrix. It needs one pass and no compiled kernels, so it goes first."""
+    gains: Array | None = None
+    """Each ‖√W A‖². Where it is given, residuals come from the operators, in float64."""
+    contraction: float = CAUTIOUS
+    """The most that one step leaves of an error."""
 
     @property
     def nbytes(self) -> int:
-        return self.factor_bytes
+        return self.factor_bytes + self.factor.nbytes
 
     @property
     def rank(self) -> int:
         return self.model.size
 
-    def test(self, probe: Array, expected: float) -> None:
-        """Raises `Unsuited` unless errors die out. Where in doubt, it refines the random `probe`.
+    def require_convergence(self, probe: Array) -> None:
+        """Sets `contraction`. Unless that is surely small, the random error `probe` must die out.
 
-        A border is always in doubt: it loses digits where the rest of the matrix is weak.
+        So must it with a border, which loses digits where the rest of the matrix is weak.
         """
-        self.contraction = expected
-        if expected < ACCURATE and not len(self.border.rows):
+        if self.gains is not None:
             return
-        terms = self._terms((None,) * len(self.weights))
-        error, sizes = probe / self.scale, [norm(probe)]
-        while len(sizes) < 2 or GONE <= sizes[-1] < sizes[-2] / 8:
-            error = error + self.correct(exact_descent(terms, error, None))[0]
-            sizes.append(norm(error * self.scale))
-        if not sizes[-1] < min(GONE, sizes[-2] / 8):
-            raise Unsuited("the normal equations are singular or too ill-conditioned")
-        self.contraction = max(expected, 32 * sizes[1])
-        if not self.contraction < ACCURATE:
-            self.contraction = 0.5
+        expected = FACTOR_ERROR * self.inverse_norm
+        if not expected < ACCURATE or len(self.factor.rows):
+            error, progress = probe / self.scale, Progress(reduction=8)
+            progress.record(norm(probe))
+            while len(progress.sizes) == 1 or not (progress.is_over or progress.sizes[-1] < GONE):
+                error = error + self._solve(self._homogeneous_descent(error))
+                progress.record(norm(error * self.scale))
+            if progress.is_over:
+                raise Unsuited("the normal equations are singular or too ill-conditioned")
+            # The probe may hold only a thirtieth of the slowest direction.
+            expected = max(expected, 32 * progress.sizes[1])
+        self.contraction = expected if expected < ACCURATE else SLOW
 
     def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
-        return self._pass(gradient), self.pins.multipliers(gradient)
+        return self._solve(gradient), self.fixed.multipliers(gradient)
 
-    def solve_columns(self, pulls: Array) -> Array:
+    def solve_columns(self, columns: Array) -> Array:
         if self.contraction > ACCURATE:
-            raise Unsuited("one pass through its factor is too rough")
-        return self._pass(pulls)
+            raise Unsuited("one pass through its factor is too inaccurate")
+        return self._solve(columns)
 
     def inverse(self, columns: Array) -> Array:
-        """The inverse of the matrix times these columns, to about eight digits."""
-        result = self._pass(columns)
-        terms = self._terms((None,) * len(self.weights))
+        """H⁻¹ times these columns, to about eight digits."""
+        result = self._solve(columns)
         for _ in range(int(np.log(1e-7) / np.log(self.contraction))):
-            pulls = [exact_descent(terms, column, None) for column in result.T]
-            result += self._pass(columns + np.column_stack(pulls))
+            descents = list(map(self._homogeneous_descent, result.T))
+            result += self._solve(columns + np.column_stack(descents))
         return result
 
+    @np.errstate(all="ignore")
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
-        if self.quick and (answer := self.quick.solve(rhs, goal)).error <= goal.tol:
-            return answer
-        model, terms = self.model, self._terms(rhs.terms)
-        given = [b for b in (*(b for *_, b in terms), *rhs.constraints) if b is not None]
+        terms = zip(self.weights, self.model.terms, rhs.terms, strict=True)
+        data = [(weight, term, b) for weight, term, b in terms if weight and b is not None]
+        given = [b for b in (*(b for *_, b in data), *rhs.constraints) if b is not None]
         peak = max((max(b.max(initial=0.0), -b.min(initial=0.0)) for b in given), default=0)
         if peak and not 1e-100 < peak < 1e100:
-            raise Unsuited("the products of the entries leave the range of float64")
-        with np.errstate(all="ignore"):
-            x, low = self._first_pass(rhs), None
-            sizes = [np.inf]
-            while True:
-                step = self._pass(exact_descent(terms, x, low))
-                earlier, x = x, x + (step if low is None else step + low)
-                sizes.append(norm(step * self.scale))
-                stalled = not sizes[-1] < sizes[-2] / 4
-                # Rounding errors spread evenly over the components, once these are scaled.
-                remaining = sizes[-1] * (2.0 if stalled else self.contraction)
-                error = model.relative_error(remaining / self.scale, x)
-                polished = not goal.polish or is_polished(remaining, x * self.scale)
-                if stalled or (error <= goal.tol and polished) or len(sizes) == MAX_PASSES:
-                    break
-                x, low = _exact_sum(earlier, low, step)
-            answer = Answer(x, max(error, EPS), rank=model.size, iterations=len(sizes) - 1)
-            if model.constraints:
-                descent = exact_descent(terms, *_exact_sum(earlier, low, step))
-                answer.multipliers = self.pins.multipliers(descent)
+            message = "the products of the entries leave the range of float64"
+            return Answer(None, math.inf, message=message)
+        start = self.fixed.start(rhs)
+        if self.model.constraints:
+            start += self._solve(self._descent(rhs, Pair.of(start)))
+        elif data:
+            first, *others = (weight * term.weighted_adjoint(b) for weight, term, b in data)
+            start = self._solve(sum(others, first))
+        answer, x = self._refined(Pair.of(start), rhs, goal)
+        if self.model.constraints:
+            answer.multipliers = self.fixed.multipliers(self._descent(rhs, x))
         return answer
 
-    def _first_pass(self, rhs: RightHandSide) -> Array:
-        terms = self._terms(rhs.terms)
-        if self.model.constraints:
-            start = self.pins.start(rhs)
-            return start + self._pass(exact_descent(terms, start, None))
-        pulls = [weight * term.weighted_adjoint(b) for weight, term, b in terms if b is not None]
-        return self._pass(sum(pulls[1:], pulls[0])) if pulls else np.zeros(self.model.size)
+    def _refined(self, x: Pair, rhs: RightHandSide, goal: Goal) -> tuple[Answer, Pair]:
+        answer = Answer(None, math.inf, rank=self.rank)
 
-    def _pass(self, pulls: Array) -> Array:
-        return self.border.solve(self.pins.freed(pulls))[0]
+        def correct(gradient_at: Callable[[Pair], Gradient], x: Pair) -> Correction:
+            descent, residual_error, entry_errors, answer.costs = gradient_at(x)
+            step = self._solve(descent)
+            noise = math.sqrt(self.inverse_norm) * residual_error
+            if np.any(entry_errors):
+                noise += self.inverse_norm * norm(entry_errors / self.scale)
+            return Correction(step, norm(step * self.scale), noise)
 
-    def _terms(
-        self, rhs: Sequence[Array | None]
-    ) -> list[tuple[float, WeightedOperator, Array | None]]:
-        return [term for term in zip(self.weights, self.model.terms, rhs, strict=True) if term[0]]
+        def error(x: Array, remaining: float, noise: float) -> float:
+            from_steps = max(self.model.relative_error(remaining / self.scale, x), EPS)
+            return from_steps + (noise and error_within(self.model, noise, x, 1 / self.scale))
 
+        def is_accurate(x: Array, remaining: float, noise: float) -> bool:
+            answer.error = error(x, remaining, noise)
+            polishes = goal.polish and self.gains is None
+            return answer.error <= goal.tol and (
+                not polishes or is_polished(remaining + TYPICAL_NOISE * noise, x * self.scale)
+            )
 
-def _exact_sum(high: Array, low: Array | None, step: Array) -> tuple[Array, Array]:
-    total = (Pair.of(high) if low is None else Pair(high, low)) + step
-    return total.high, total.low
+        for gradient_at in self._gradients(rhs):
+            refined = refine(x, partial(correct, gradient_at), is_accurate, self.contraction)
+            answer.iterations += refined.steps
+            if refined.is_accurate:
+                break
+            # Slices overflow sooner than double-double products, which then start afresh.
+            x = refined.x if np.isfinite(refined.x.high).all() else x
+        answer.x = refined.x.high
+        return answer, refined.x
 
+    def _gradients(self, rhs: RightHandSide) -> Iterator[Callable[[Pair], Gradient]]:
+        """From the cheapest to the most precise. Each goes on where the last ran out of digits."""
+        if self.gains is not None:
+            yield partial(self._rounded_gradient, self.gains, rhs)
+            return
+        is_narrow = self.model.size <= SMALL and any(term.is_dense for term in self.model.terms)
+        for slices in (1, 2, 0) if is_narrow and not self.model.constraints else (0,):
+            yield partial(extended_gradient, self.model, self.weights, rhs.terms, slices=slices)
 
-def exact_descent(
-    terms: Sequence[tuple[float, WeightedOperator, Array | None]], high: Array, low: Array | None
-) -> Array:
-    """Σ λAᵀW(b − Ax) at x = high + low, computed in extended precision."""
-    parts = [term for _, term, _ in terms]
-    if not any(p.is_dense for p in parts) and sum(p.matrix.nnz for p in parts) >= _COMPILED_FROM:
-        from lsqfront_server.engine.solvers.direct.descent_kernels import descent
+    def _rounded_gradient(self, gains: Array, rhs: RightHandSide, x: Pair) -> Gradient:
+        """Convolutions round in proportion to x, and then to the residual."""
+        descent, costs = self.model.descent(self.weights, rhs, x.high)
+        residual_error = 4 * EPS * norm(x.high) * math.sqrt(self.weights @ gains)
+        entry_error = 4 * EPS * self.weights @ np.sqrt(gains * costs / descent.size)
+        return Gradient(descent, residual_error, entry_error, costs)
 
-        return descent(terms, high, low)
-    x, pulls = Pair.of(high) if low is None else Pair(high, low), []
-    for weight, term, target in terms:
-        matrix = term.dense_or_csr()
-        misfit = product(matrix, x)
-        if target is not None:
-            misfit += -target
-        if term.row_weights is not None:
-            misfit *= Pair.of(term.row_weights.astype(float))
-        pull = product(matrix, misfit, transposed=True)
-        pulls.append(pull if weight == 1 else pull * Pair(np.array(weight), np.array(0.0)))
-    return -sum(pulls[1:], pulls[0]).high
+    def _descent(self, rhs: RightHandSide, x: Pair) -> Array:
+        return extended_gradient(self.model, self.weights, rhs.terms, x).descent
+
+    def _homogeneous_descent(self, x: Array) -> Array:
+        """−Hx, from the terms and not from their rounded Gram matrices."""
+        return extended_gradient(self.model, self.weights, None, Pair.of(x)).descent
+
+    def _solve(self, vectors: Array) -> Array:
+        return self.factor.solve(self.fixed.zeroed(vectors))[0]

@@ -7,26 +7,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.backend import extended
+from lsqfront_server.engine.backend.extended import Pair, two_sum
 from lsqfront_server.engine.backend.extended_kernels import frozen, times
 from lsqfront_server.engine.backend.threads import exact_kernel, inlined, unsigned
 from lsqfront_server.engine.operators.part import WeightedOperator
 
-_two_sum = inlined(extended.two_sum)
+_two_sum = inlined(two_sum)
 _ABSENT = np.zeros(0)
 
 
 def descent(
-    terms: Sequence[tuple[float, WeightedOperator, Array | None]], high: Array, low: Array | None
+    terms: Sequence[tuple[float, WeightedOperator, Array | None]], x: Pair
 ) -> Array:
-    """At x = high + low."""
-    sums = np.zeros((2, high.size))
+    """Each term is given as its weight, its operator and its b."""
+    sums = np.zeros((2, x.high.size))
     for weight, term, target in terms:
         matrix = term.matrix
         row_weights = (
             None if term.row_weights is None else term.row_weights.astype(float, copy=False)
         )
-        given = matrix.indptr, matrix.indices, matrix.data, target, row_weights, high, low
+        given = matrix.indptr, matrix.indices, matrix.data, target, row_weights, x.high, x.low
         _add_term(
             tuple(frozen(_ABSENT if array is None else array) for array in given),
             float(weight),
@@ -44,7 +44,7 @@ def _add_term(given: tuple[Array, ...], weight: float, sums: Array, losses: Arra
         misfit, rest = target[row] if target.size else 0.0, 0.0
         for entry in entries:
             column = unsigned(indices[entry])
-            term, lost = times(-values[entry], high[column], low[column] if low.size else 0.0)
+            term, lost = times(-values[entry], high[column], low[column])
             misfit, carry = _two_sum(misfit, term)
             rest += carry + lost
         misfit, rest = times(weight, misfit, rest)

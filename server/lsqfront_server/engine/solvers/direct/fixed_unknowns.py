@@ -11,7 +11,7 @@ from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 
 
-class Pins:
+class FixedUnknowns:
     """Raises `Unsuited` unless each row is ±1 at its own unknown, so that x is exact there."""
 
     def __init__(self, model: Model) -> None:
@@ -30,18 +30,18 @@ class Pins:
                 x[matrix.indices] = matrix.data * values
         return x
 
-    def freed(self, pulls: Array) -> Array:
+    def zeroed(self, vectors: Array) -> Array:
         """With zeros in the rows of the fixed unknowns."""
         if self.columns.size:
-            pulls = pulls.copy(order="K")
-            pulls[self.columns] = 0.0
-        return pulls
+            vectors = vectors.copy(order="K")
+            vectors[self.columns] = 0.0
+        return vectors
 
     def uncoupled(self, gram: Array | Sparse) -> Array | Sparse:
         """Leaves the fixed unknowns only their diagonal entries."""
         if not self.columns.size:
             return gram
-        is_free = self.freed(np.ones(self._size))
+        is_free = self.zeroed(np.ones(self._size))
         free = sp.diags_array(is_free, format="csr")
         return free @ gram @ free + sp.diags_array((1 - is_free) * gram.diagonal(), format="csr")
 
