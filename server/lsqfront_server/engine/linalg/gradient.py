@@ -83,7 +83,7 @@ def _by_slices(
     # A sum of products of two slices must fit in 53 bits, with one to spare.
     bits = (52 - max(height, size).bit_length()) // 2
     # Only the products of what the slices leave are rounded. A sum of n errs by up to n^1.5 times.
-    roundoff = EPS * 2.0 ** (-bits * count)
+    roundoff = EPS * max(2.0 ** (-bits * count), EPS)
     total, residual_error, entry_errors = Pair.of(np.zeros(size)), 0.0, np.zeros(size)
     for first in range(0, len(matrix), height):
         rows = slice(first, first + height)

@@ -16,9 +16,7 @@ _two_sum = inlined(two_sum)
 _ABSENT = np.zeros(0)
 
 
-def descent(
-    terms: Sequence[tuple[float, WeightedOperator, Array | None]], x: Pair
-) -> Array:
+def descent(terms: Sequence[tuple[float, WeightedOperator, Array | None]], x: Pair) -> Array:
     """Each term is given as its weight, its operator and its b."""
     sums = np.zeros((2, x.high.size))
     for weight, term, target in terms:

@@ -156,7 +156,7 @@ class NormalEquations(System):
             yield partial(self._rounded_gradient, self.gains, rhs)
             return
         is_narrow = self.model.size <= SMALL and any(term.is_dense for term in self.model.terms)
-        for slices in (1, 2, 0) if is_narrow and not self.model.constraints else (0,):
+        for slices in (1, 2, 3, 0) if is_narrow and not self.model.constraints else (0,):
             yield partial(extended_gradient, self.model, self.weights, rhs.terms, slices=slices)
 
     def _rounded_gradient(self, gains: Array, rhs: RightHandSide, x: Pair) -> Gradient:
