@@ -179,3 +179,41 @@ def test_a_huge_empty_dataset_is_refused_only_when_it_is_picked(file, read):
     np.testing.assert_array_equal(read(), A)
     with pytest.raises(ProblemError, match="claims the shape"):
         read("huge")
+
+
+@pytest.mark.parametrize("answer", ["local"], indirect=True)
+def test_codes_for_gaps(saved, run, answer):
+    spelt = saved(A=A, b=[1.0, -9999, 2], M=np.where(A == 2.5, -1, A), upper=[9.0, 1e20])
+    np.save("b.npy", [1.0, -9999, 2])
+    sp.save_npz("A.npz", sp.csr_array(np.where(A == 2.5, -9999, A)))
+    for line, message in {
+        spelt("FILE"): "--missing -9999",
+        spelt("FILE") + " b.npy --missing -9999": "b.npy, entry (2): -9999 is a gap",
+        spelt("FILE:M 1 --missing -1"): "entry (3, 2): -1 is a gap",
+        "A.npz 1 --missing -9999": "entry (3, 2): -9999 is a gap",
+    }.items():
+        assert message in run(f"solve {line}", 2).stderr
+    x = np.linalg.lstsq(A, [1, -9999, 2])[0]
+    assert answer(spelt("solve FILE --missing none"))["x"] == pytest.approx(x)
+    assert answer(spelt("solve FILE 1 --upper FILE"))["x"] == pytest.approx([1, 0], abs=1e-6)
+    assert answer("solve A.npz 1")["status"] == "SOLVED"
+
+
+@pytest.mark.parametrize(("fill", "unwritten"), [(-9999, np.nan), (0, 0), (1, 1)])
+def test_what_was_never_written(file, read, fill, unwritten):
+    file.create_dataset("A", (3,), "f8", fillvalue=fill)[:2] = 5
+    np.testing.assert_array_equal(read(), [5, 5, unwritten])
+
+
+def test_matlabs_and_octaves_arrays_under_another_name(tmp_path):
+    save_v73(path := tmp_path / "f.h5", {"A": A, "S": sp.csc_array(A), "title": "abc"})
+    with h5py.File(path, "a") as file:
+        file["M/value"] = A.T
+        file["M"].attrs["OCTAVE_NEW_FORMAT"] = 1
+    for found in (read_array(path), read_array(path, "S").toarray(), read_array(path, "M/value")):
+        np.testing.assert_array_equal(found, A)
+
+
+def test_a_mat_file_of_text(run):
+    np.savetxt("A.mat", A)
+    assert "it is text" in run("solve A.mat 1", 2).stderr

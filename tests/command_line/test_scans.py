@@ -3,6 +3,7 @@ import json
 import h5py
 import numpy as np
 import pytest
+import scipy.io
 import tifffile
 from PIL import Image
 from skimage.transform import iradon
@@ -174,6 +175,92 @@ def test_an_unsolved_slice_writes_nothing(exchange, run, tmp_path):
     exchange()
     result = run("scan scan.h5 --slice all --time-limit 1e-6 -o x.npy", 1)
     assert "center: 25.4" in result.stdout and not (tmp_path / "x.npy").exists()
+
+
+@pytest.mark.parametrize("scales", [np.ones(12), np.linspace(0.5, 1, 12)])
+def test_a_stack_of_sinograms_is_not_taken_for_projections(run, scan, scales):
+    stack = np.multiply.outer(scales, SINOGRAM)
+    stack += np.random.default_rng(0).normal(0, 0.01, stack.shape)
+    for order, array in (("y:theta:x", stack), ("y:x:theta", stack.swapaxes(1, 2))):
+        np.save("s.npy", array)
+        assert f"--axes {order}" in run("scan s.npy", 2).stderr
+    np.save("s.npy", stack.swapaxes(0, 1) + np.linspace(0, 0.02, 60)[:, None, None])
+    assert error(scan("s.npy --slice 11")[0]) < 0.13
+
+
+@pytest.mark.parametrize("name", ["s.npz", "s.mat", "s.h5"])
+def test_angles_and_fields_beside_the_readings(scan, name):
+    arrays = {"data": counts(SINOGRAM)[::-1], "theta_deg": DEGREES[::-1]}
+    arrays |= {"Flats": FLAT[None], "dark": DARK[None]}
+    np.savez("s.npz", **arrays)
+    scipy.io.savemat("s.mat", {"scan": arrays})
+    with h5py.File("s.h5", "w") as file:
+        for key, values in arrays.items():
+            file[key] = values.T
+            file[key].attrs["MATLAB_class"] = "double"
+    assert error(scan(name)[0]) < 0.12
+
+
+@pytest.mark.parametrize("detector", ["", ":detector/data"])
+def test_nxtomo(scan, detector):
+    frames = np.vstack([DARK, FLAT, counts(SINOGRAM)[::-1], 7 * FLAT, FLAT])
+    with h5py.File("s.nxs", "w") as file:
+        file["entry/instrument/detector/data"] = frames[:, None]
+        file["entry/instrument/detector/image_key"] = [2, 1, *[0] * 60, 3, 1]
+        file["entry/sample/rotation_angle"] = [0, 0, *DEGREES[::-1], 0, 0]
+        for name in ("data", "image_key"):
+            file[f"entry/data/{name}"] = h5py.SoftLink(f"/entry/instrument/detector/{name}")
+    assert error(scan(f"s.nxs{detector}")[0]) < 0.12
+
+
+def test_blank_frames_and_unlit_bands_are_left_out(scan):
+    def noisy(frames):
+        wide = np.pad(frames - DARK, [(0, 0), (25, 15)]) + 100
+        return np.random.default_rng(len(frames)).poisson(wide)[:, None]
+
+    frames = counts(SINOGRAM)
+    frames[30] = DARK
+    flats, darks = noisy(np.array([FLAT, DARK, FLAT, FLAT])), noisy(np.tile(DARK, (3, 1)))
+    flats[3] = darks[1:] = 0
+    np.savez("s.npz", data=noisy(frames), flats=flats, darks=darks)
+    x, facts = scan(f"s.npz --size {WIDTH}")
+    assert error(x) < 0.12 and facts["center"] == pytest.approx(CENTER + 25, abs=0.1)
+    assert facts["missing_rays"] == 60 * 40 + WIDTH
+
+
+def test_the_dim_edges_of_a_beam_are_kept(scan):
+    flat = 1e5 * np.exp(-3.5 * np.linspace(-1, 1, WIDTH) ** 2)
+    np.savez("s.npz", data=np.random.default_rng(0).poisson(flat * np.exp(-SINOGRAM)), flat=flat)
+    assert scan("s.npz")[1]["missing_rays"] == 0
+
+
+def test_three_flat_frames_and_a_tilt_file(scan, run):
+    np.save("s.npy", np.stack([counts(SINOGRAM)] * 2, axis=1))
+    np.save("dark.npy", np.stack([DARK] * 2))
+    tifffile.imwrite("f.tif", np.tile(FLAT, (3, 2, 1)), photometric="rgb", planarconfig="separate")
+    np.savetxt("a.tlt", DEGREES)
+    assert error(scan("s.npy --flat f.tif --dark dark.npy --angles a.tlt")[0]) < 0.12
+    assert "are all 5" in run("scan s.npy --angles 5:5", 2).stderr
+
+
+@pytest.mark.parametrize(("beam", "dark", "flats"), [(60, 100, 5), (100, 0, 1)])
+def test_the_weight_at_a_low_dose(scan, beam, dark, flats):
+    rng = np.random.default_rng(0)
+    np.savez(
+        "s.npz",
+        data=rng.poisson(beam * np.exp(-SINOGRAM) + dark),
+        flat=rng.poisson(beam + dark, (flats, WIDTH)),
+    )
+    line = f"s.npz --dark {dark} --center {CENTER}"
+    best = min(error(scan(f"{line} --weight {w}")[0]) for w in (100, 400, 1600))
+    assert error(scan(line)[0]) < 1.2 * best
+
+
+def test_the_order_of_the_views_does_not_change_the_weight(scan):
+    order = np.random.default_rng(0).permutation(60)
+    np.savez("a.npz", data=SINOGRAM, theta=DEGREES)
+    np.savez("b.npz", data=SINOGRAM[order], theta=DEGREES[order])
+    assert scan("a.npz")[1]["weights"] == scan("b.npz")[1]["weights"]
 
 
 def test_the_tooth_agrees_with_filtered_back_projection(data, scan):

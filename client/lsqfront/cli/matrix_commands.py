@@ -12,7 +12,7 @@ import lsqfront as lf
 from lsqfront.cli.arguments import PICTURES, Output, bundle, table_options
 from lsqfront.cli.job import Job, Outcome
 from lsqfront.cli.job_options import job_options
-from lsqfront.cli.sources import Reader, Source, SourceType, vector
+from lsqfront.cli.sources import Reader, Source, SourceType
 from lsqfront.files import matrices
 from lsqfront.files.tables import TableFormat
 
@@ -46,8 +46,8 @@ class Matrices:
             f"constraint {number}": lf.Equality(*reader.system(matrix, target, "Cd"))
             for number, (matrix, target) in enumerate(self.constraints, start=1)
         }
-        lower = None if self.lower is None else vector(reader.read(self.lower, "lower"))
-        upper = None if self.upper is None else vector(reader.read(self.upper, "upper"))
+        lower = None if self.lower is None else reader.bound(self.lower, "lower")
+        upper = None if self.upper is None else reader.bound(self.upper, "upper")
         return lf.Problem(terms, constraints, (lower, upper))
 
     def run(self, job: Job, form: TableFormat, over: str | None, sweep: bool) -> Outcome:

@@ -83,9 +83,9 @@ def scan(
 ) -> None:
     """Reconstruct slices of a parallel-beam scan.
 
-    SCAN is a sinogram of angles × detectors or a stack of projections, in .npy, TIFF or HDF5. A
-    Data Exchange file brings its own angles and its flat and dark fields. The trade-off term is
-    'smooth'; without --weight or --choose, its weight comes from the noise in the sinogram.
+    SCAN is a sinogram of angles × detectors or a stack of projections, in .npy, TIFF, HDF5, .npz
+    or .mat. The last three may bring their own angles and flat and dark fields. The trade-off term
+    is 'smooth'; without --weight or --choose, its weight comes from the noise in the sinogram.
 
     \b
       lsqfront scan tooth.h5 -o tooth.png
@@ -139,7 +139,7 @@ def _geometry(
         raise click.UsageError(f"--center must be on the detector, from 0 to {width - 1}.")
     if factor is not None and factor > width // 2:
         raise click.UsageError(f"--bin {factor} leaves too few of the {width} detectors.")
-    is_in_view = sinograms.is_in_view(sinograms.filled(sinogram))
+    is_in_view = sinograms.is_in_view(sinograms.filled(sinograms.trimmed(sinogram)[1]))
     # A full turn about an axis near one end sees further than the detector is wide.
     is_widened = not is_in_view and np.ptp(degrees) > 270
     view = max(width, 2 * int(max(axis, width - 1 - axis))) if is_widened else width
@@ -156,8 +156,9 @@ def _geometry(
 
 def _weight(data: Scan, geometry: Geometry) -> float:
     """One weight for all slices, so that they look alike."""
-    binned = (detector.binned(s, data.degrees, geometry.factor)[0] for s in data.sinograms())
-    return float(np.median([sinograms.smoothing_weight(sinograms.filled(s)) for s in binned]))
+    binned = (detector.binned(s, data.degrees, geometry.factor) for s in data.sinograms())
+    weights = [sinograms.smoothing_weight(rows[np.argsort(angles)]) for rows, angles in binned]
+    return float(np.median(weights))
 
 
 def _write(path: Path, x: Array, is_png: bool) -> None:

@@ -21,7 +21,6 @@ from lsqfront.files.gaps import Missing, advice
 from lsqfront.models import detector, sinograms
 
 Span = tuple[float, ...]
-ANGLE_NAMES = ("theta", "angles", "rotation_angle")
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class ScanInput:
         if min(views, width) < 2:
             raise ProblemError(f"{data.label} has shape {data.shape}, too small for a scan.")
         rows = self._rows(height)
-        angles = self.angles or next(filter(None, map(data.beside, ANGLE_NAMES)), None)
+        angles = self.angles or data.beside("theta")
         degrees, origin = self._degrees(angles, data)
         fields = self._fields(data, rows, width)
         facts = {
@@ -126,6 +125,10 @@ class ScanInput:
                     else "Check --angles."
                 )
             )
+        if np.ptp(angles) == 0:
+            raise ProblemError(
+                f"The angles {origin} are all {angles[0]:g}. Give the true ones with --angles."
+            )
         if self.radians or units.startswith("rad"):
             if np.ptp(angles) > 16 * math.pi:
                 raise ProblemError(f"The angles {origin} span {np.ptp(angles):.4g}: not radians.")
@@ -144,7 +147,8 @@ class ScanInput:
             if given is not None and given.path is None:
                 return np.full((len(rows), width), given.number)
             frames = data.beside(usual) if given is None else self._stored(given, usual)
-            return None if frames is None else scans.field(frames, data, self.axes, rows)
+            is_flat = usual == "data_white"
+            return None if frames is None else scans.field(frames, data, self.axes, rows, is_flat)
 
         if self.line_integrals:
             if self.flat or self.dark:
@@ -161,6 +165,10 @@ class ScanInput:
         known = sinogram[np.isfinite(sinogram)]
         if scan.fields is None and (code := self.missing.suspect(known)) is not None:
             raise ProblemError(f"{data.label}: {code:.10g} {advice(code)}")
+        # A flat field with a pattern has the detector's shape, and so has confirmed the order.
+        is_order_open = not (self.axes or data.axes or (scan.fields and np.ptp(scan.fields[0])))
+        if is_order_open and len(data.shape) == 3:
+            _require_projections(data, scan.readings[len(scan.rows) // 2])
         if not (self.axes or data.axes) and detector.looks_transposed(sinogram):
             order = ":".join(data.order(None))
             swapped = "x:theta" if len(data.shape) == 2 else "with the right order"
@@ -175,6 +183,17 @@ class ScanInput:
             raise ProblemError(
                 f"{data.label} has no angles, and moves as in a full turn rather than the usual "
                 "half. Give --angles 0:360, or whatever they are."
+            )
+
+
+def _require_projections(data: scans.Stored, sinogram: Array) -> None:
+    """Refuses a stack whose middle page is far more like a sinogram than the supposed one is."""
+    page = data.read((data.shape[0] // 2, slice(None), slice(None)))
+    for order, other in (("y:theta:x", page), ("y:x:theta", page.T)):
+        if detector.is_likelier_sinogram(other, sinogram):
+            raise ProblemError(
+                f"{data.label} seems to be a stack of sinograms, not of projections. "
+                f"Give --axes {order}, or --axes theta:y:x if it is not."
             )
 
 

@@ -14,8 +14,9 @@ import scipy.sparse as sp
 
 from lsqfront.cli.arguments import Input
 from lsqfront.errors import ProblemError
-from lsqfront.files import archives, matrices
-from lsqfront.files.reading import reading
+from lsqfront.files import archives, matrices, tables
+from lsqfront.files.gaps import advice
+from lsqfront.files.reading import reading, suffix
 from lsqfront.files.tables import TableFormat
 
 
@@ -36,17 +37,19 @@ class Reader:
     """Reads the arrays of one command, and keeps those of each archive to one struct or group."""
 
     def __init__(self, form: TableFormat | None = None) -> None:
-        self._form = form
+        self._form = form or TableFormat()
         self._archives: dict[Path, archives.Archive] = {}
         self._first_names: dict[Path, str] = {}
 
-    def read(self, source: Source, usual: str) -> Any:
-        return self._read(source, usual, {})
+    def bound(self, source: Source, usual: str) -> Any:
+        """No number is suspect here, since 1e20 and its like stand for no bound."""
+        return vector(self._without_gaps(source, self._read(source, usual, {}), is_bound=True))
 
     def system(self, matrix: Source, target: Source, usual: str) -> tuple[Any, Any]:
         """A matrix and its right-hand side. `usual` holds their usual names in an archive."""
         names: dict[Path, str] = {}
-        left, right = self._read(matrix, usual[0], names), self._read(target, usual[1], names)
+        left = self._without_gaps(matrix, self._read(matrix, usual[0], names))
+        right = self._without_gaps(target, self._read(target, usual[1], names))
         if np.ndim(left) != 2:
             raise ProblemError(
                 f"{matrix.path or matrix.number} is not a matrix: its shape is {np.shape(left)}."
@@ -54,6 +57,26 @@ class Reader:
         # MATLAB files store a vector as a row as often as a column.
         is_vector = left.shape[0] > 1 or np.shape(right) == (1, 1)
         return left, vector(right) if is_vector else right
+
+    def _without_gaps(self, source: Source, array: Any, is_bound: bool = False) -> Any:
+        """Refuses what a table's reader refuses in its own cells."""
+        if source.path is None or suffix(source.path) in tables.READABLE:
+            return array
+        missing, is_dense = self._form.missing, not sp.issparse(array)
+        values = np.atleast_1d(array) if is_dense else array.tocoo().data
+        if values.dtype.kind not in "iufc":
+            return array
+        found, reason = missing.gaps(values), "is a gap. Fill it, or delete its row."
+        may_hold_codes = is_dense and not is_bound and values.dtype.kind != "c"
+        if may_hold_codes and not found.any() and (code := missing.suspect(values)) is not None:
+            found, reason = values == code, advice(code)
+        if found.any():
+            first = int(found.argmax())
+            coords = np.nonzero(found) if is_dense else [c[found] for c in array.tocoo().coords]
+            place = ", ".join(str(axis[0] + 1) for axis in coords)
+            name = f"{source.path}:{source.part}" if source.part else source.path
+            raise ProblemError(f"{name}, entry ({place}): {values.flat[first]:.10g} {reason}")
+        return array
 
     def _read(self, source: Source, usual: str, names: dict[Path, str]) -> Any:
         """`names` passes a matrix's file and full name on to its right-hand side."""

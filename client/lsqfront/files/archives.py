@@ -42,17 +42,17 @@ class Archive:
         wanted = name or usual
         found = [n for n in self.loaders if (self.separator + n).endswith(self.separator + wanted)]
         if beside is not None:
-            if (sibling := self._struct(beside) + wanted) in found:
+            if (sibling := self.struct(beside) + wanted) in found:
                 return sibling
             raise self._refusal(f"it has no array {wanted!r} beside {beside!r}, only")
         if not found:
             raise self._refusal(f"it has no array {wanted!r}, only")
         outermost = min(found, key=len)
-        if all(other.startswith(self._struct(outermost)) for other in found):
+        if all(other.startswith(self.struct(outermost)) for other in found):
             return outermost
         raise self._refusal(f"{wanted!r} could be any of", found)
 
-    def _struct(self, name: str) -> str:
+    def struct(self, name: str) -> str:
         return "".join(name.rpartition(self.separator)[:2])
 
     def _refusal(self, reason: str, choices: Iterable[str] = ()) -> ProblemError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,11 +16,12 @@ from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.files.entries import checked
 
-SUFFIXES = (".h5", ".hdf5", ".hdf", ".h5ad")
+SUFFIXES = (".h5", ".hdf5", ".hdf", ".h5ad", ".nxs", ".nx")
 MOST_UNBACKED_BYTES = 1 << 28
 BEST_COMPRESSION = 2000
 """Deflate reaches about half of this, on a constant array."""
 _SPARSE = {"csr": sp.csr_array, "csc": sp.csc_array}
+_MATLAB_NUMBERS = re.compile(r"double|single|logical|u?int\d+")
 
 
 class ElsewhereError(ProblemError):
@@ -55,32 +57,27 @@ def node(group: Any, name: str) -> Any:
     return group
 
 
-def loaders(
-    path: Path, is_array: Callable[[Any], bool], load: Callable[[Any], Any]
-) -> dict[str, Callable[[], Any]]:
+def arrays(path: Path) -> dict[str, Callable[[], Any]]:
     """For the name of each array, a function that reads it. Other arrays may be huge."""
 
     def read(name: str) -> Any:
         with opened(path) as file:
-            return load(node(file, name))
+            return _array(node(file, name))
 
     links: list[str] = []
     found: dict[str, Callable[[], Any]] = {}
     with opened(path) as file:
         file.visititems_links(lambda name, link: links.append(name))
-        for name in links:
+        # MATLAB keeps the contents of cells and objects apart.
+        for name in (link for link in links if not link.startswith(("#refs#", "#subsystem#"))):
             try:
                 item = node(file, name)
-                is_listed = item is not None and is_array(item)
+                is_listed = item is not None and _is_array(item)
             except ElsewhereError:
                 is_listed = True  # So that it is refused, and no other array taken for it.
             if is_listed and name.rpartition("/")[0] not in found:
                 found[name] = partial(read, name)
     return found
-
-
-def arrays(path: Path) -> dict[str, Callable[[], Any]]:
-    return loaders(path, lambda item: _sparse_kind(item) in _SPARSE or is_numeric(item), _array)
 
 
 def is_numeric(item: Any) -> bool:
@@ -96,7 +93,11 @@ def text(item: Any, attribute: str) -> str:
     return ":".join(w.decode() if isinstance(w, bytes) else str(w) for w in words).strip().lower()
 
 
-def values(dataset: Any, selection: Any = ()) -> Array:
+def shape(dataset: Any) -> tuple[int, ...]:
+    return tuple(dataset.shape[:: -1 if _is_column_major(dataset) else 1])
+
+
+def values(dataset: Any, selection: tuple[Any, ...] = ()) -> Array:
     """The numbers, unpacked as the netCDF conventions say, with NaN for each fill value."""
     if dataset.external or dataset.is_virtual:
         raise ElsewhereError(dataset.name)
@@ -105,18 +106,33 @@ def values(dataset: Any, selection: Any = ()) -> Array:
         raise ProblemError(
             f"{dataset.name!r} claims the shape {dataset.shape}, but holds only {held:,} bytes."
         )
-    stored, notes = np.asarray(dataset[selection]), dataset.attrs
+    stored = dataset[selection[::-1]].T if _is_column_major(dataset) else dataset[selection]
+    stored, notes = np.asarray(stored), dataset.attrs
     if stored.dtype.names:
         return np.asarray(stored["real"] + 1j * stored["imag"])
     numbers = stored
     if "scale_factor" in notes or "add_offset" in notes:
         scale, offset = notes.get("scale_factor", 1), notes.get("add_offset", 0)
         numbers = stored * np.squeeze(scale).astype(float) + np.squeeze(offset)
-    for name in {"_FillValue", "missing_value"} & set(notes):
-        codes = np.asarray(notes[name])
+    fills = [notes[name] for name in ("_FillValue", "missing_value") if name in notes]
+    # HDF5's own stands wherever nothing was written. A writer who picks 0 or 1 means that number.
+    fills += [] if dataset.fillvalue in (0, 1) else [dataset.fillvalue]
+    for codes in map(np.asarray, fills):
         gaps = np.isin(stored, codes.astype(stored.dtype) if stored.dtype.kind == "f" else codes)
-        numbers = np.where(gaps, np.nan, numbers)
+        numbers = np.where(gaps, np.nan, numbers) if gaps.any() else numbers
     return numbers
+
+
+def _is_column_major(dataset: Any) -> bool:
+    return "MATLAB_class" in dataset.attrs or "OCTAVE_NEW_FORMAT" in dataset.parent.attrs
+
+
+def _is_array(item: Any) -> bool:
+    kind = text(item, "MATLAB_class")
+    # MATLAB stores text as integers, and an empty array as the list of its dimensions.
+    if (kind and not _MATLAB_NUMBERS.fullmatch(kind)) or item.attrs.get("MATLAB_empty"):
+        return False
+    return is_numeric(item) or "MATLAB_sparse" in item.attrs or _sparse_kind(item) in _SPARSE
 
 
 def _sparse_kind(item: Any) -> str:
@@ -127,6 +143,16 @@ def _sparse_kind(item: Any) -> str:
 def _array(item: Any) -> Any:
     if is_numeric(item):
         return values(item)
+    if "MATLAB_sparse" in item.attrs:
+        return _matlab_sparse(item)
     parts = tuple(values(node(item, name)) for name in ("data", "indices", "indptr"))
-    shape = item.attrs["shape" if "shape" in item.attrs else "h5sparse_shape"]
-    return checked(_SPARSE[_sparse_kind(item)](parts, tuple(shape)))
+    sides = item.attrs["shape" if "shape" in item.attrs else "h5sparse_shape"]
+    return checked(_SPARSE[_sparse_kind(item)](parts, tuple(sides)))
+
+
+def _matlab_sparse(group: Any) -> Any:
+    # A matrix of zeros has only its column pointers.
+    parts = (node(group, name) for name in ("data", "ir", "jc"))
+    data, rows, pointers = (np.zeros(0) if p is None else values(p).ravel() for p in parts)
+    sides = np.asarray(group.attrs["MATLAB_sparse"]).item(), len(pointers) - 1
+    return checked(sp.csc_array((data, rows.astype(np.int64), pointers.astype(np.int64)), sides))

@@ -10,6 +10,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.files import archives, harwell_boeing, matrix_market, tables
+from lsqfront.files.compression import plain_name
 from lsqfront.files.reading import reading, suffix
 from lsqfront.files.tables import TableFormat
 from lsqfront.files.writing import TABLE_SUFFIXES, write_table
@@ -17,6 +18,11 @@ from lsqfront.output import atomic_bytes
 
 READABLE = (".mtx", ".npy", *archives.SUFFIXES, *tables.READABLE)
 WRITABLE = (".mtx", ".npy", ".npz", ".mat", ".h5", *TABLE_SUFFIXES)
+
+
+def is_readable(path: Path) -> bool:
+    is_matrix_market = suffix(plain_name(path)) == ".mtx"
+    return is_matrix_market or suffix(path) in READABLE or archives.is_archive(path)
 
 
 def read_array(
@@ -35,7 +41,7 @@ def read_array(
         if archives.is_archive(path):
             archive = archives.open_archive(path)
             return archive.loaders[archive.find(part, usual)]()
-        if kind not in READABLE:
+        if not is_readable(path):
             shown = [end for end in READABLE if end[1:] not in harwell_boeing.TYPES]
             raise ProblemError(
                 f"the name must end in one of {', '.join(shown)}, or in a Harwell-Boeing type "

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lsqfront.errors import ProblemError
+from lsqfront.files.compression import plain_name
 
 
 def suffix(path: Path) -> str:
-    """The file's format, in lower case: ".mtx" for both a.mtx and a.MTX.gz."""
-    name = path.name.lower()
-    return ".mtx" if name.endswith((".mtx.gz", ".mtx.bz2")) else Path(name).suffix
+    return path.suffix.lower()
 
 
 @contextmanager
@@ -25,4 +24,5 @@ def reading(path: Path) -> Iterator[None]:
     except ImportError:
         raise
     except Exception as error:  # The format libraries share no base class for a damaged file.
-        raise ProblemError(f"{path} cannot be read as {suffix(path)}: {error}") from error
+        kind = suffix(plain_name(path))
+        raise ProblemError(f"{path} cannot be read as {kind}: {error}") from error

@@ -1,10 +1,10 @@
-"""Projections, flat and dark fields and angles, from arrays, TIFF stacks and Data Exchange HDF5."""
+"""Projections, flat and dark fields and angles, from arrays, TIFF stacks and archives."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,15 @@ from lsqfront.files.reading import reading, suffix
 
 AXES = ("theta:x", "x:theta", "theta:y:x", "theta:x:y", "y:theta:x", "y:x:theta", "x:y:theta")
 """Orders of the angle, the detector's row and its column, as Data Exchange writes them."""
+NAMES = {
+    "theta": r"(thetas?|angles?|rotation_angle)(_?(deg|rad)[a-z]*)?",
+    "data_white": r"data_white|(flat|white)s?(_?fields?)?",
+    "data_dark": r"data_dark|darks?(_?fields?)?",
+    "image_key": "image_key",
+}
+"""What else the arrays that go with a scan may be called."""
+IMAGE_KEYS = {"data": 0, "data_white": 1, "data_dark": 2}
+"""How NXtomo marks each frame of its one stack."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class Stored:
     axes: str = ""
     units: str = ""
     beside: Callable[[str], Stored | None] = lambda name: None
-    """Finds another array of the same HDF5 group."""
+    """Finds the array of the same group or struct that has one of the `NAMES`."""
 
     def order(self, axes: str | None) -> list[str]:
         order = axes or self.axes or ("theta:x" if len(self.shape) == 2 else "theta:y:x")
@@ -58,27 +67,33 @@ class Stored:
 
 def stored(path: Path, part: str | None, usual: str, missing: Missing) -> Stored:
     """`usual` is the array's name in Data Exchange."""
-    if suffix(path) in hdf5.SUFFIXES:
+    if archives.is_archive(path):
         with reading(path):
-            archive, standard = archives.open_archive(path), f"exchange/{usual}"
-            name = archive.find(part or (standard if standard in archive.loaders else None), usual)
-        return _dataset(path, name, set(archive.loaders), missing)
+            archive = archives.open_archive(path)
+            standard = [
+                n for n in archive.loaders if re.fullmatch(rf"(exchange|.*/data)/{usual}", n)
+            ]
+            name = archive.find(part or (standard[0] if len(standard) == 1 else None), usual)
+        member = _member(path, archive, name, missing)
+        keys = member.beside("image_key") if usual == "data" else None
+        return member if keys is None else _nxtomo(member, keys.read(()).ravel())
     if suffix(path) == ".npy" and part is None:
         with reading(path):
             array = np.load(path, mmap_mode="r", allow_pickle=False)
     elif suffix(path) in images.TIFF and part is None:
-        picture = images.read_image(path)
+        picture = images.read_image(path, is_stack=True)
         if picture.samples > 1:
             raise ProblemError(f"{path} has {picture.samples} values a pixel; a scan has one.")
         array = _with_gaps(picture.pixels, picture.coded(missing))
+    elif suffix(path) in (".tlt", ".rawtlt"):  # IMOD's lists of angles.
+        with reading(path):
+            array = np.loadtxt(path, ndmin=1)
     else:
         array = matrices.read_array(path, part, usual)
-    if not isinstance(array, np.ndarray) or array.dtype.kind not in "iuf" or not array.size:
-        raise ProblemError(f"{path} holds no dense array of real numbers.")
-    return Stored(str(path), array.shape, lambda at: _with_gaps(array[at], missing.gaps(array[at])))
+    return _whole(str(path), array, missing)
 
 
-def field(frames: Stored, scan: Stored, axes: str | None, rows: range) -> Array:
+def field(frames: Stored, scan: Stored, axes: str | None, rows: range, is_flat: bool) -> Array:
     """The mean of a flat or dark field's frames, at these rows of the scan's detector."""
     _, height, width = scan.sizes(axes)
     order = scan.order(axes)
@@ -91,29 +106,80 @@ def field(frames: Stored, scan: Stored, axes: str | None, rows: range) -> Array:
     if len(frames.shape) > 1:
         own = frames.axes or (":".join(order) if len(frames.shape) == len(order) else None)
         if frames.sizes(own)[1:] == (height, width):
-            return np.ma.masked_invalid(frames.rows(own, rows)).mean(1, float).filled(np.nan)
+            return _mean_frame(frames.rows(own, rows), is_flat)
     raise ProblemError(
         f"{frames.label} has shape {frames.shape}, but the detector of {scan.label} is {height} × "
         f"{width}. If the scan's axes are not {':'.join(order)}, give --axes."
     )
 
 
-def _dataset(path: Path, name: str, names: set[str], missing: Missing) -> Stored:
+def _mean_frame(rows: Array, is_flat: bool) -> Array:
+    """Without the frames that were never written, or the flat ones that had no beam."""
+    frames = np.ma.masked_invalid(rows)
+    levels = np.ma.filled(abs(frames).mean(2, float, keepdims=True), 0)
+    brightest = levels.max(axis=1, keepdims=True)
+    is_blank = levels < brightest / 2 if is_flat else (levels == 0) & (brightest > 0)
+    frames[np.broadcast_to(is_blank, frames.shape)] = np.ma.masked
+    return np.asarray(frames.mean(1, float).filled(np.nan))
+
+
+def _member(path: Path, archive: archives.Archive, name: str, missing: Missing) -> Stored:
+    def beside(usual: str) -> Stored | None:
+        pattern = f"{re.escape(archive.struct(name))}({NAMES[usual]})"
+        if usual == "theta":  # NXtomo keeps them with the sample.
+            pattern += f"|{re.escape(name.partition('/')[0])}/sample/rotation_angle"
+        found = [n for n in archive.loaders if n != name and re.fullmatch(pattern, n, re.I)]
+        return _member(path, archive, min(found, key=len), missing) if found else None
+
+    if suffix(path) in hdf5.SUFFIXES:
+        return replace(_dataset(path, name, missing), beside=beside)
+    with reading(path):
+        array = archive.loaders[name]()
+    return replace(_whole(f"{path}:{name}", array, missing), beside=beside)
+
+
+def _nxtomo(stack: Stored, keys: Array) -> Stored:
+    """The projections of a stack that holds its flat and dark fields too."""
+
+    def picked(whole: Stored, usual: str) -> Stored:
+        if whole.shape[:1] != keys.shape:
+            raise ProblemError(
+                f"{whole.label} has shape {whole.shape}, but image_key marks {len(keys)} frames."
+            )
+        wanted = np.flatnonzero(keys == IMAGE_KEYS[usual])
+        return replace(
+            whole,
+            shape=(len(wanted), *whole.shape[1:]),
+            read=lambda at: whole.read((wanted[at[0]] if at else wanted, *at[1:])),
+        )
+
+    def beside(usual: str) -> Stored | None:
+        if usual in IMAGE_KEYS and IMAGE_KEYS[usual] in keys:
+            return picked(stack, usual)
+        other = stack.beside(usual)
+        return picked(other, "data") if other and usual == "theta" else other
+
+    return replace(picked(stack, "data"), beside=beside)
+
+
+def _whole(label: str, array: Any, missing: Missing) -> Stored:
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "iuf" or not array.size:
+        raise ProblemError(f"{label} holds no dense array of real numbers.")
+    return Stored(label, array.shape, lambda at: _with_gaps(array[at], missing.gaps(array[at])))
+
+
+def _dataset(path: Path, name: str, missing: Missing) -> Stored:
     def read(at: Any) -> Array:
         with reading(path), hdf5.opened(path) as file:
             values = hdf5.values(hdf5.node(file, name), at)
         return _with_gaps(values, missing.gaps(values))
-
-    def beside(other: str) -> Stored | None:
-        sibling = "".join(name.rpartition("/")[:2]) + other
-        return _dataset(path, sibling, names, missing) if sibling in names else None
 
     with reading(path), hdf5.opened(path) as file:
         item = hdf5.node(file, name)
         if not hdf5.is_numeric(item) or item.dtype.kind not in "iuf":
             raise ProblemError(f"{name!r} is no dense array of real numbers.")
         axes = ":".join(re.findall(r"\w+", re.sub(r"theta_\w+", "theta", hdf5.text(item, "axes"))))
-        return Stored(f"{path}:{name}", item.shape, read, axes, hdf5.text(item, "units"), beside)
+        return Stored(f"{path}:{name}", hdf5.shape(item), read, axes, hdf5.text(item, "units"))
 
 
 def _with_gaps(values: Array, gaps: Array) -> Array:

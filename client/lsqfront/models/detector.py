@@ -6,10 +6,15 @@ import numpy as np
 import scipy
 
 from lsqfront.arrays import Array
-from lsqfront.models.sinograms import filled
+from lsqfront.models.sinograms import filled, noise
 
 DEAD = 0.1
-"""A pixel with less than this share of its neighbours' response to the open beam is dead."""
+"""A pixel with less than this share of its neighbours' response to the open beam is dead.
+
+A frame with less than this share of the usual counts had its shutter closed.
+"""
+STRAY = 0.01
+"""The share of the full beam that may reach pixels behind a slit."""
 VIEWS_PER_PIXEL = 1.5
 """About π/2 views of a half turn for each pixel across sample an image fully."""
 
@@ -19,7 +24,12 @@ def attenuation(counts: Array, flat: Array, dark: Array) -> Array:
     beam = np.broadcast_to(np.subtract(flat, dark, dtype=float), counts.shape[1:])
     usual = scipy.ndimage.median_filter(np.nan_to_num(beam), 9, mode="mirror")
     passed = np.subtract(counts, dark, dtype=float)
-    is_measured = (passed > 0) & (beam > np.maximum(DEAD * usual, 0))
+    # Behind a slit the beam is lost in the noise, or is only stray light. Dim edges still measure.
+    scatter = np.ma.masked_invalid(np.diff(passed, axis=0)).std(axis=0).filled(0)
+    least = np.clip(4 * scatter, STRAY * usual.max(), DEAD * usual.max())
+    is_lit = beam > np.maximum(np.maximum(DEAD * usual, least), 0)
+    exposures = np.nansum(passed[:, is_lit], axis=1, keepdims=True)
+    is_measured = (passed > 0) & is_lit & (exposures > DEAD * np.quantile(exposures, 0.75))
     return -np.log(np.divide(passed, beam, out=np.full(counts.shape, np.nan), where=is_measured))
 
 
@@ -55,6 +65,24 @@ def looks_transposed(sinogram: Array) -> bool:
     values = filled(sinogram)
     rows, columns = (values.mean(axis=axis).std() for axis in (1, 0))
     return bool(rows > 0.1 * abs(values.mean()) and rows > 5 * columns)
+
+
+def is_likelier_sinogram(section: Array, rival: Array) -> bool:
+    """Whether its rows change but keep their sum, as projections do, far better than `rival`'s."""
+
+    def changes(values: Array) -> tuple[float, float]:
+        """Of the rows' sums, and of the rows."""
+        centred = values - values.mean(axis=0)
+        return centred.mean(axis=1).std(), centred.std()
+
+    section, rival = filled(section), filled(rival)
+    if min(*section.shape, *rival.shape) < 8:
+        return False
+    (sums, rows), (rival_sums, rival_rows) = changes(section), changes(rival)
+    # Rows that never change count as white noise, whose sums change this much.
+    is_still = rival_rows <= 1e-6 * rows
+    bar = rival.shape[1] ** -0.5 if is_still else rival_sums / rival_rows
+    return bool(rows > 2 * noise(section) and 3 * sums < bar * rows)
 
 
 def view_groups(degrees: Array, detectors: int, factor: int) -> Array:

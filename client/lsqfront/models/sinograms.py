@@ -18,6 +18,8 @@ WIDEST_SEAM = 13.0
 MOST_PAIRS = 90
 LEAST_WEIGHT = 0.15
 """For each view. Less brings out moiré, since a sample is not made of squares, and is slow."""
+HEAVIEST = 9.0
+"""The most that the noise's variance is taken to exceed the one that its median implies."""
 
 
 class Estimate(NamedTuple):
@@ -35,14 +37,15 @@ def rotation_axis(sinogram: Any, degrees: Any) -> float:
     matching opposite projections. Raises `ProblemError` if neither fixes it to about a detector.
     """
     readings, angles = as_sinogram(sinogram, degrees)
+    first, readings = trimmed(readings)
     is_seen = np.isfinite(readings).mean(axis=1) > 0.5
     readings, angles = filled(readings[is_seen]), angles[is_seen]
     allowed = max(0.7, readings.shape[1] / 800)
     if len(angles) > 3 and readings.shape[1] > 8 and np.ptp(readings) > 0:
         if is_in_view(readings) and (found := centre_of_mass(readings, angles)).error < allowed:
-            return found.center
+            return first + found.center
         if (found := _mirror_axis(readings, angles)).error < allowed:
-            return found.center
+            return first + found.center
     raise ProblemError(
         "The sinogram does not tell where the axis of rotation is: its centre of mass and its "
         "opposite projections fix no one place. Check the angles, or give the center."
@@ -57,6 +60,13 @@ def as_sinogram(sinogram: Any, degrees: Any) -> tuple[Array, Array]:
             "one row of readings for each angle (transpose a sinogram from scikit-image)."
         )
     return readings, angles
+
+
+def trimmed(sinogram: Array) -> tuple[int, Array]:
+    """The first detector that has a reading, and the sinogram from there to the last such."""
+    is_read = np.isfinite(sinogram).any(axis=0)
+    first = int(is_read.argmax())
+    return first, sinogram[:, first : len(is_read) - is_read[::-1].argmax()]
 
 
 def filled(sinogram: Array) -> Array:
@@ -111,24 +121,47 @@ def turns_fully(sinogram: Array) -> bool:
 
 
 def smoothing_weight(sinogram: Array) -> float:
-    """The weight of `smooth` with the least expected error in the image. No gaps.
+    """The weight of `smooth` with the least expected error in the image. Sort rows by angle.
 
     With N views of a half turn, the reconstruction passes f cycles a pixel with the gain
     1 / (1 + 4π³f³·weight / N). By the Fourier slice theorem the rows have the image's own spectrum.
     So the loss of detail and the noise let through are both known, and no solve is needed.
     """
+    # Gaps are bridged from view to view where they can be, which keeps the noise in a row white.
+    sinogram = trimmed(sinogram)[1].copy()
+    sinogram[:, np.isfinite(sinogram).any(axis=0)] = filled(sinogram.T).T
+    sinogram = filled(sinogram)
     views, width = sinogram.shape
     f = np.fft.rfftfreq(width)
     window = scipy.signal.windows.tukey(width, 0.25)
     centred = sinogram - _ends(sinogram).mean()
     power = (np.abs(np.fft.rfft(centred * window)) ** 2).mean(axis=0) / (window @ window)
-    variance = noise(sinogram) ** 2
+    variance, stripes = _noise_variances(sinogram, power[f >= 0.25].mean())
     # A ring of the spectrum has πf·width independent samples, among which the views are shared.
     passed = variance * np.minimum(np.pi * f * width / views, 1)
     weights = views * np.geomspace(LEAST_WEIGHT, 1e3, 60)
     gains = 1 / (1 + 4 * (np.pi * f) ** 3 * weights[:, None] / views)
-    errors = ((1 - gains) ** 2 * (power - variance) + gains**2 * passed) @ f
+    errors = ((1 - gains) ** 2 * (power - variance - stripes) + gains**2 * (passed + stripes)) @ f
     return float(f"{weights[errors.argmin()]:.2g}")
+
+
+def _noise_variances(sinogram: Array, finest: float) -> tuple[float, float]:
+    """Of the noise that is new in each view, and of the flat field's, which all views share.
+
+    `finest` is the rows' mean power in the upper half of their spectrum. No gaps.
+    """
+    if min(sinogram.shape) < 5:
+        return 0.0, 0.0
+    # Noise is far stronger behind the thick parts, which a median misses. A mean square also
+    # counts the sharp edges of a clean scan, so it is held to a multiple of the median.
+    rough = np.diff(np.diff(sinogram, 2, axis=0), 2, axis=1) / 6
+    variance = min(np.mean(rough**2), HEAVIEST * noise(sinogram) ** 2)
+    # Fourth differences leave little of the sample, and 70 times the variance of white noise.
+    shared = (np.median(np.abs(np.diff(sinogram.mean(axis=0), 4))) / 0.6745) ** 2 / 70
+    total = variance + max(shared - variance / len(sinogram), 0)
+    # Noise that is missed would pass for detail. So fine power within these estimates' own
+    # error, about 30%, is noise too.
+    return variance, np.clip(finest, total, 1.3 * total) - variance
 
 
 def _end_width(sinogram: Array) -> int:
