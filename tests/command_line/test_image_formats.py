@@ -161,6 +161,7 @@ def test_white_stays_white_at_any_depth(bits, zero_is_white):
     assert_allclose(read_image(TIF).pixels[0], full * shades, atol=0.5)
 
 
+@pytest.mark.filterwarnings("ignore:.*its white")
 @pytest.mark.parametrize("white", [15, 255, 1000, 65535])
 @pytest.mark.parametrize("kind", [2, 3, 5, 6])
 def test_netpbm_with_any_maximum(kind, white):

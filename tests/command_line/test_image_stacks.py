@@ -172,3 +172,58 @@ def test_nothing_is_overwritten(run, pair, line, message):
     os.link("b.tif", "linked/a.png")
     assert message in run(f"image {line}", code=2).stderr
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("last", [np.array([[-1.0, 2]]), np.array([[0.0, 0.9]])])
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_channel_that_cannot_be_alpha_is_a_band(run, last, count):
+    np.save("in.npy", np.dstack([last] * count))
+    run("image in.npy --weight 1 -o out.npy")
+    expected = last.mean() + (last - last.mean()) / 3
+    assert_allclose(np.load("out.npy"), np.dstack([expected] * count), atol=1e-12)
+
+
+def test_alpha_is_kept_in_an_array_and_missed_in_a_jpeg(run):
+    Image.fromarray(np.uint8([[[10, 255], [99, 0], [30, 255]]])).save("in.png")
+    run("image in.png --weight 1e-6 -o a.npy")
+    run("image a.npy --weight 1e-6 -o b.npy")
+    assert_allclose(np.load("b.npy"), [[[10, 255], [20, 0], [30, 255]]], atol=1e-3)
+    assert "transparency" in run("image in.png --weight 1 -o out.jpg").stderr
+
+
+@pytest.mark.parametrize("count", [3, 4])
+def test_planes_that_tifffile_called_colours(run, count):
+    labels = {"photometric": "rgb", "planarconfig": "separate"}
+    stack, holes = np.float32([WAVE[0]] * count), np.zeros((count, 6, 8), "u1")
+    tifffile.imwrite("in.tif", stack, **labels)
+    for options in ("", "--frames", "--volume"):
+        run(f"image in.tif {options} --weight 2 -o out.tif")
+        assert_allclose(tifffile.imread("out.tif"), [damped(np.inf, 1, 1)[0]] * count, atol=1e-6)
+    holes[1, 2, 3] = 255
+    tifffile.imwrite("holes.tif", holes, **labels)
+    found = json.loads(run("image in.tif --volume --holes holes.tif --weight 2 --json").stdout)
+    assert (found["slices"], found["known_pixels"]) == (count, stack.size - 1)
+
+
+def test_a_grey_array_of_four_axes(run):
+    np.save("in.npy", [WAVE, -WAVE])
+    run("image in.npy --weight 2 -o out.npy")
+    assert_allclose(np.load("out.npy"), [damped(1, 1, 1), -damped(1, 1, 1)], atol=1e-6)
+
+
+@pytest.mark.parametrize("count", [2, 5])
+def test_an_empty_frame_is_kept(run, count):
+    gap = np.where(np.arange(count) == 1, np.nan, 0)[:, None, None]
+    np.save("in.npy", WAVE[:count] + gap)
+    run("image in.npy --frames --keep-gaps --weight 2 -o out.npy")
+    assert_allclose(np.load("out.npy"), damped(np.inf, 1, 1)[:count] + gap, atol=1e-6)
+    found = json.loads(run("image in.npy --frames --keep-gaps --json").stdout)
+    assert count == 2 or [w > 0 for w in found["frame_weights"]] == [1, 0, 1, 1, 1]
+    assert "frame or channel 2" in run("image in.npy --frames", 2).stderr
+
+
+@pytest.mark.parametrize("kind", [{}, {"imagej": True, "metadata": {"unit": "um"}}])
+def test_pixels_that_are_not_square(run, kind):
+    tifffile.imwrite("in.tif", WAVE[0], resolution=(1, 4), **kind)
+    run("image in.tif --weight 2 -o out.tif")
+    assert_allclose(tifffile.imread("out.tif"), damped(np.inf, 1, 4)[0], atol=1e-6)

@@ -1,5 +1,7 @@
 """Gaps and calibration on their way through `lsqfront image`."""
 
+import zlib
+
 import numpy as np
 import pytest
 import tifffile
@@ -127,12 +129,85 @@ def test_a_pngs_text_and_gamma_survive(run):
         assert found.info["xmp"] == b'<rdf:Description xmp:Rating="5"/>'
 
 
-def test_imagej_false_colours_stay_a_table(run):
-    table = np.outer([256, 0, 128], np.arange(256)).astype("u2")
-    tifffile.imwrite("in.tif", GREY, imagej=True, colormap=table)
+RAMP = np.outer([256, 256, 256], np.arange(256)).astype("u2")
+HILO = np.column_stack([[0, 0, 65280], RAMP[:, 1:-1], [65280, 0, 0]]).astype("u2")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "table"),
+    [("u1", RAMP // np.uint16([[1], [9], [2]])), ("u1", HILO), ("u1", RAMP & 0xC000), ("u2", HILO)],
+)
+def test_imagej_false_colours_stay_a_table(run, dtype, table):
+    tifffile.imwrite("in.tif", GREY.astype(dtype), imagej=True, colormap=table)
     run("image in.tif --weight 1e-9 -o out.tif")
     assert_array_equal(tifffile.imread("out.tif"), GREY)
     assert_array_equal(tags("out.tif")[320], table)
+    assert "lookup table" in run("image in.tif --weight 1 -o out.png").stderr
+
+
+def test_imagejs_indexed_colour_is_looked_up(run):
+    table = np.random.default_rng(0).integers(256, size=(3, 256), dtype="u2")
+    tifffile.imwrite("in.tif", GREY, imagej=True, colormap=256 * table)
+    run("image in.tif --weight 1e-9 -o out.tif")
+    assert_array_equal(tifffile.imread("out.tif"), table.T[GREY])
+
+
+def test_imagejs_inverted_table_keeps_the_numbers(run):
+    text = "ImageJ=1.54f\ncf=0\nc0=0\nc1=2\nvunit=K\n"
+    tifffile.imwrite("in.tif", GREY, photometric="miniswhite", description=text, metadata=None)
+    run("image in.tif --weight 1e-9 -o out.tif")
+    assert_array_equal(tifffile.imread("out.tif"), GREY)
+    assert tags("out.tif")[262] == 0 and text in tags("out.tif")[270]
+
+
+def test_palettes_keep_their_depth_and_their_greys(run):
+    deep = np.tile(np.arange(2**16, dtype="u2"), (3, 1))
+    for table, indices, expected in (
+        (RAMP[:, ::-1], GREY, 255 - GREY),
+        (deep, wide := GREY.astype("u2"), wide),
+        (deep * np.uint16([[1], [0], [1]]), wide, np.dstack([wide, 0 * wide, wide])),
+    ):
+        tifffile.imwrite("in.tif", indices, photometric="palette", colormap=table)
+        run("image in.tif --weight 1e-9 -o out.tif")
+        assert_array_equal(tifffile.imread("out.tif"), expected, strict=True)
+
+
+def test_each_page_may_have_its_own_nodata(run):
+    def write(*pages):
+        with tifffile.TiffWriter("in.tif") as file:
+            for stored, code in pages:
+                file.write(flat(stored, "i2"), metadata=None, extratags=[(42113, "s", 0, code)])
+
+    write((-5, "-5"), (-1, "-1"))
+    run("image in.tif --frames --weight 1 --keep-gaps -o kept.tif")
+    for line in ("in.tif --frames", "kept.tif --page 2"):
+        run(f"image {line} --weight 1 -o out.tif")
+        assert_array_equal(tifffile.imread("out.tif"), 500)
+    write((-5, "-5"), (-5, "-1"))
+    assert "page 2 has its own" in run("image in.tif", 2).stderr
+
+
+@pytest.mark.parametrize("top", [32767, 65535])
+def test_highlights_are_no_codes(run, top):
+    sky = np.random.default_rng(0).poisson(500, (24, 24))
+    hot, hole = sky.copy(), sky.copy()
+    hot[3::7, 2::9] = hot[:, 13] = hole[5:8, 5:8] = top
+    squares = ((np.indices(sky.shape) - 11.5) ** 2).sum(axis=0)
+    star = np.minimum(sky + 2 * top * np.exp(-squares), top)
+    for pixels, code in ((hot, 0), (star, 0), (hole, 2)):
+        tifffile.imwrite("in.tif", pixels.astype("u2"))
+        assert (f"--missing {top}" in run("image in.tif --weight 1", code).stderr) == bool(code)
+
+
+def test_a_scale_that_is_lost_is_named(run, tmp_path):
+    Image.fromarray(GREY).save(png := tmp_path / "in.png")
+    content, chunk = png.read_bytes(), b"sCAL\x011e-6\x001e-6"
+    whole = (10).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4)
+    png.write_bytes(content[:33] + whole + content[33:])
+    assert "sCAL" in run("image in.png --weight 1 -o out.tif").stderr
+    assert not run("image in.png --weight 1 -o out.png").stderr
+    (tmp_path / "in.pgm").write_text("P2 2 1 4095 7 9")
+    assert "4095, becomes 65535" in run("image in.pgm --weight 1").stderr
 
 
 @pytest.mark.parametrize("planes", ["contig", "separate"])

@@ -148,5 +148,5 @@ def _restore(
     if item.output:
         restoration.write(item.output, np.asarray(solution.x))
     if solution.column_weights is not None:
-        details["frame_weights"] = solution.column_weights
+        details["frame_weights"] = restoration.spread(np.asarray(solution.column_weights))
     return outcome, details

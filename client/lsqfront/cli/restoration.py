@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy
 import scipy.sparse as sp
 
 import lsqfront as lf
@@ -16,6 +17,9 @@ from lsqfront.files import images, matrices
 from lsqfront.files.gaps import Missing, advice
 from lsqfront.files.images import Picture
 from lsqfront.files.reading import suffix
+
+SATURATED = (32767, 65535)
+"""Usual codes for a gap, but also what a camera of 15 or 16 bits reads at its limit."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Restoration:
         self._has_columns = len(self._grid) < picture.pixels.ndim
         self._coded = picture.coded(options.missing)
         self._known = self._known_samples()
+        self._solved = self._solved_columns()
         self._voxel = self._voxel_size()
 
     @property
@@ -71,6 +76,7 @@ class Restoration:
     def write(self, path: Path, x: Array) -> None:
         picture, axes = self.picture, range(len(self._grid))
         shape = np.moveaxis(picture.pixels, self._smoothed, axes).shape
+        x = x if self._solved.all() else self.spread(x.reshape(*self._grid, -1))
         values = np.ascontiguousarray(np.moveaxis(x.reshape(shape), axes, self._smoothed))
         if self._options.keep_gaps:
             values = np.where(self._coded, picture.pixels, values)
@@ -78,6 +84,12 @@ class Restoration:
         images.write_image(path, values, like)
         for sidecar in images.sidecars(self._source):
             warnings.warn(f"{sidecar} may hold map coordinates, and is not copied.", stacklevel=1)
+
+    def spread(self, values: Array) -> Array:
+        """From an entry for each solved frame to one for each frame, with 0 for the empty ones."""
+        whole = np.zeros((*values.shape[:-1], len(self._solved)), values.dtype)
+        whole[..., self._solved] = values
+        return whole
 
     def details(self) -> dict[str, Any]:
         picture = self.picture
@@ -88,6 +100,8 @@ class Restoration:
             details[name] = details.get(name, 1) * side
         if self._voxel or "slices" in details:
             details["voxel_size"] = np.array(self._voxel or (1, 1, 1))
+        if picture.alpha is not None:
+            details["alpha"] = "the last channel, which is not smoothed"
         known = self._known.all(axis=-1) if "S" in picture.axes else self._known
         return details | {"known_pixels": int(known.sum())}
 
@@ -102,7 +116,8 @@ class Restoration:
 
     def _on_grid(self, samples: Array) -> Array:
         moved = np.moveaxis(samples, self._smoothed, range(len(self._grid)))
-        return moved.reshape(*self._grid, -1) if self._has_columns else moved
+        columns = moved.reshape(*self._grid, -1) if self._has_columns else moved
+        return columns if self._solved.all() else columns[..., self._solved]
 
     def _known_samples(self) -> Array:
         picture, options, known = self.picture, self._options, ~self._coded
@@ -113,19 +128,27 @@ class Restoration:
             by_pixel &= self._mask(options.known)[..., None]
         if options.holes:
             by_pixel &= ~self._mask(options.holes)[..., None]
-        if not (has_data := known.any(axis=tuple(self._smoothed)).ravel()).all():
-            part = f"frame or channel {has_data.argmin() + 1} of " if has_data.any() else ""
-            raise lf.ProblemError(
-                f"No pixel of {part}{self._source} is known: all are masked or missing."
-            )
         if (code := _suspect(picture, known, options.missing)) is not None:
             raise lf.ProblemError(f"{self._source}: {code:.10g} {advice(code)}")
         return known
 
+    def _solved_columns(self) -> Array:
+        """All frames and channels, less those of nothing but gaps that are to be kept."""
+        axes = tuple(self._smoothed)
+        has_data = self._known.any(axis=axes).ravel()
+        is_kept = self._coded.all(axis=axes).ravel() & self._options.keep_gaps & has_data.any()
+        if not (is_usable := has_data | is_kept).all():
+            part = f"frame or channel {is_usable.argmin() + 1} of " if has_data.any() else ""
+            raise lf.ProblemError(
+                f"No pixel of {part}{self._source} is known: all are masked or missing."
+            )
+        return has_data
+
     def _mask(self, path: Path) -> Array:
         """One for each pixel of the stack, of the volume, or of a page."""
         whole = self.picture.pixels.shape[: self.picture.axes.index("X") + 1]
-        mask = images.read_image(path, is_stack=len(whole) > 2 and whole[-1] <= 4)
+        is_stack = len(whole) > 2 and (whole[-1] <= 4 or suffix(path) != ".npy")
+        mask = images.read_image(path, is_stack=is_stack)
         if mask.metadata.true_is_black:
             mask = replace(mask, pixels=~mask.pixels)
         shades = _shades(mask)
@@ -140,9 +163,9 @@ class Restoration:
     def _kernel(self) -> Array | None:
         if (path := self._options.psf) is None:
             return None
-        if suffix(path) in matrices.READABLE:
+        if matrices.is_readable(path):
             kernel = matrices.read_array(path, usual="psf")
-        elif (shades := _shades(images.read_image(path))).sum() > 0:
+        elif (shades := _shades(images.read_image(path, is_stack=len(self._grid) > 2))).sum() > 0:
             kernel = shades / shades.sum()
         else:
             raise lf.ProblemError(f"{path} is black; a blur needs at least one bright pixel.")
@@ -158,8 +181,13 @@ class Restoration:
     def _voxel_size(self) -> tuple[float, ...] | None:
         given, axes = self._options.voxel_size, len(self._grid)
         if given is None:
-            is_depth = self.picture.axes[self._smoothed[0]] != "T"
-            return self.picture.metadata.voxel if axes == 3 and is_depth else None
+            metadata = self.picture.metadata
+            if metadata.voxel and axes == 3 and self.picture.axes[self._smoothed[0]] != "T":
+                return metadata.voxel
+            across, down = metadata.resolution or (1, 1)
+            sides = metadata.voxel[1:] if metadata.voxel else (1 / down, 1 / across)
+            # A resolution is rounded, and so may differ a little for square pixels.
+            return None if max(sides) < 1.01 * min(sides) else (min(sides), *sides)[-axes:]
         if len(given) < axes:
             raise lf.ProblemError(f"{self._source} is a volume, so --voxel-size needs Z,Y,X.")
         return given[-axes:]
@@ -174,7 +202,24 @@ def _suspect(picture: Picture, known: Array, missing: Missing) -> float | None:
     # A camera's hot pixel may have any value, but two will not share a long code by chance.
     if is_count and code is not None and (code < 9999 or np.count_nonzero(values == code) < 2):
         return None
+    if code in SATURATED and not _is_cut_out(picture, known & (pixels == code), known):
+        return None
     return code
+
+
+def _is_cut_out(picture: Picture, marked: Array, known: Array) -> bool:
+    """Whether the marks make patches with no glow around them, unlike hot pixels and highlights."""
+    square = np.ones([2 if axis in "YX" else 1 for axis in picture.axes], bool)
+    patches = scipy.ndimage.binary_opening(marked, square)
+    near, far = (
+        scipy.ndimage.maximum_filter(patches, reach * (np.array(square.shape) - 1) + 1)
+        for reach in (2, 4)
+    )
+    inner, outer = (picture.pixels[ring & known & ~marked] for ring in (near, far & ~near))
+    if not (inner.size and outer.size):
+        return bool(patches.any())
+    # Optics spread well over 1% of a highlight into the next pixel.
+    return bool(inner.mean() - outer.mean() < 0.01 * picture.pixels[patches].max())
 
 
 def _shades(picture: Picture) -> Array:

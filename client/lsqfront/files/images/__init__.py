@@ -6,6 +6,7 @@ The format modules import their libraries, so each is itself imported on first u
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront.files.images import netpbm
 from lsqfront.files.images.metadata import Metadata
-from lsqfront.files.images.picture import Picture, from_samples, picked, rounded, stretched
+from lsqfront.files.images.picture import Picture, ends_in_alpha, from_samples, picked, rounded
 from lsqfront.files.reading import reading, suffix
 from lsqfront.output import atomic_bytes
 
@@ -28,7 +29,7 @@ _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 def read_image(path: Path, page: int | None = None, is_stack: bool = False) -> Picture:
     """All pages, or the one that has this number, counting from 1.
 
-    `is_stack` says that a .npy of shape (a, b, 1 to 4) is no colour image.
+    `is_stack` says that an array is no colour image, where only its shape suggests one.
     """
     with reading(path):
         if suffix(path) == ".npy":
@@ -39,9 +40,9 @@ def read_image(path: Path, page: int | None = None, is_stack: bool = False) -> P
         if magic in _TIFF_MAGIC:
             from lsqfront.files.images import tiff_pages
 
-            return tiff_pages.read(path, page)
+            return tiff_pages.read(path, page, is_stack)
         if magic.startswith(netpbm.MAGIC):
-            return netpbm.read(content, page)
+            return netpbm.read(content, page, path.name)
         from lsqfront.files.images import photos
 
         return photos.read(content, page)
@@ -74,7 +75,7 @@ def write_image(path: Path, values: Array, like: Picture) -> None:
     require_storable(path, like)
     with atomic_bytes(path) as file:
         if suffix(path) == ".npy":
-            np.save(file, values)
+            np.save(file, replace(like, pixels=values).with_alpha())
         elif suffix(path) in TIFF:
             from lsqfront.files.images import tiff_writing
 
@@ -84,14 +85,21 @@ def write_image(path: Path, values: Array, like: Picture) -> None:
 
             write = photos.write_jpeg if suffix(path) in JPEG else photos.write_png
             write(file, rounded(values, like))
-    if lost := _lost_calibrations(suffix(path), like.metadata):
-        warnings.warn(f"{path} cannot hold the {' or the '.join(lost)}; .tif can.", stacklevel=2)
+    losses = {
+        ".tif": [] if suffix(path) in TIFF else _lost_outside_tiff(suffix(path), like),
+        ".png": [] if suffix(path) == ".png" else like.metadata.png_only,
+    }
+    for other, lost in losses.items():
+        if lost:
+            names = " or the ".join(lost)
+            warnings.warn(f"{path} cannot hold the {names}; {other} can.", stacklevel=2)
 
 
-def _lost_calibrations(kind: str, metadata: Metadata) -> list[str]:
-    if kind in TIFF:
-        return []
+def _lost_outside_tiff(kind: str, like: Picture) -> list[str]:
+    metadata = like.metadata
     lost = [*metadata.tiff_only, *([] if metadata.nodata is None else ["code for no data"])]
+    if kind in JPEG and like.alpha is not None and like.alpha.min() < 255:
+        lost.append("transparency")
     # These resolutions are only defaults.
     if metadata.dpi and {round(dpi) for dpi in metadata.dpi} - {1, 72, 96} and kind not in JPEG:
         from lsqfront.files.images.photos import png_holds_resolution
@@ -101,14 +109,15 @@ def _lost_calibrations(kind: str, metadata: Metadata) -> list[str]:
 
 
 def _from_array(array: Array, page: int | None, is_stack: bool) -> Picture:
-    has_samples = array.ndim == 4 or (array.ndim == 3 and array.shape[2] <= 4 and not is_stack)
-    if array.ndim not in (2, 3, 4) or not array.size or (has_samples and array.shape[-1] > 4):
+    if array.ndim not in (2, 3, 4) or not array.size:
         raise ProblemError(f"shape {array.shape} is no grey or colour image, nor a stack of them.")
     if array.dtype.kind not in "biufc":
         raise ProblemError(f"it holds {array.dtype}, not numbers.")
-    samples = stretched(array, 1) if array.dtype == bool else array
+    has_samples = array.shape[-1] <= 4 and array.ndim > (3 if is_stack else 2)
+    samples = array * np.uint8(255) if array.dtype == bool else array
     samples = samples if has_samples else samples[..., None]
-    wanted = picked(len(samples) if samples.ndim == 4 else 1, page)
-    if samples.ndim == 4 and page is not None:
-        (samples,) = samples[wanted]
-    return from_samples(samples, "Z" * (samples.ndim - 3), Metadata())
+    if page is not None:
+        pages = samples.reshape(-1, *samples.shape[-3:])
+        (samples,) = pages[picked(len(pages), page)]
+    stack = ("", "Z", "TZ")[samples.ndim - 3]
+    return from_samples(samples, stack, Metadata(), ends_in_alpha(samples))

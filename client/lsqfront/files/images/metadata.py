@@ -51,6 +51,8 @@ class Metadata:
     exif: Mapping[int, Mapping[int, Any]] = field(default_factory=dict)
     xmp: bytes | None = None
     png_chunks: bytes = b""
+    png_only: tuple[str, ...] = ()
+    """Names for the calibrations among those."""
     tiff_tags: tuple[tuple[Any, ...], ...] = ()
     """As tifffile's `extratags`."""
     tiff_options: Mapping[str, Any] = field(default_factory=dict)

@@ -15,7 +15,7 @@ MAGIC = (b"P2", b"P3", b"P5", b"P6")
 _HEADER = re.compile(rb"\s*P([2356])" + rb"(?:\s|#[^\r\n]*+)+(\d+)" * 3 + rb"\s")
 
 
-def read(content: bytes, page: int | None) -> Picture:
+def read(content: bytes, page: int | None, name: str) -> Picture:
     pages, start = [], 0
     while header := _HEADER.match(content, start):
         kind, width, height, white = map(int, header.groups())
@@ -31,7 +31,7 @@ def read(content: bytes, page: int | None) -> Picture:
             start = len(content)
         if samples.max(initial=0) > white:
             raise ProblemError(f"it holds {samples.max()}, above its own maximum of {white}.")
-        pages.append(stretched(samples.reshape(shape), white))
+        pages.append(stretched(samples.reshape(shape), white, name))
     if not pages or content[start:].strip():
         raise ProblemError("its header is damaged, or does not match its length.")
     pages = pages[picked(len(pages), page)]

@@ -21,6 +21,7 @@ FORMATS = ("PNG", "JPEG", "MPO", "GIF", "BMP", "WEBP", "PPM", "TGA", "PCX", "QOI
 _PNG_DEPTH, _PNG_HEADER_END = 24, 33
 _KEPT_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"cICP", b"pCAL")
 _UNTURNED_CHUNKS = (b"sCAL", b"oFFs")
+_CALIBRATIONS = {b"sCAL": "pixel size (sCAL)", b"pCAL": "scale of values (pCAL)"}
 _NOT_TEXT = ("XML:com.adobe.xmp", "Raw profile type", "Thumb::", "exif:", "tiff:")
 
 
@@ -127,6 +128,8 @@ def _metadata(image: Any, content: bytes, orientation: int) -> Metadata:
         text |= {name: str(v) for name, v in image.text.items() if not name.startswith(_NOT_TEXT)}
         kept = _KEPT_CHUNKS + (_UNTURNED_CHUNKS if orientation == 1 else ())
         chunks = b"".join(chunk for kind, chunk in _chunks(content) if kind in kept)
+        names = (_CALIBRATIONS[kind] for kind, _ in _chunks(content) if kind in _CALIBRATIONS)
+        metadata = replace(metadata, png_only=tuple(names))
     # For a JPEG whose header has none, Pillow gives that of EXIF or makes one up.
     is_given = image.format not in ("JPEG", "MPO") or info.get("jfif_unit") in (1, 2)
     if is_given and min(dpi := info.get("dpi", (0, 0))) > 0:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -72,6 +73,16 @@ def from_samples(
     return Picture(pixels[..., 0] if pixels.shape[-1] == 1 else pixels, alpha, stack, metadata)
 
 
+def ends_in_alpha(samples: Array) -> bool:
+    """For an array with no labels. Alpha is never negative, and is opaque over much of an image."""
+    last = samples[..., -1]
+    if samples.shape[-1] not in (2, 4) or samples.dtype.kind == "c":
+        return False
+    is_on_scale = last.min() >= 0 and float(last.max()) in (1, 255, 65535)
+    is_often_opaque = is_on_scale and (last == last.max()).sum() > np.count_nonzero(last) / 4
+    return bool(samples.dtype == np.uint8 or is_often_opaque)
+
+
 def upright(samples: Array, orientation: int) -> Array:
     """Undoes an EXIF or TIFF orientation, which says where the first row and column belong."""
     if orientation in (5, 6, 7, 8):
@@ -81,12 +92,14 @@ def upright(samples: Array, orientation: int) -> Array:
     return samples[..., ::-1, :] if orientation in (2, 3, 6, 7) else samples
 
 
-def stretched(samples: Array, white: int) -> Array:
-    """Shades from 0 to `white`, on the full scale of 8 or 16 bits."""
+def stretched(samples: Array, white: int, name: str) -> Array:
+    """Shades from 0 to `white`, on the full scale of 8 or 16 bits. `name` is the file's."""
     dtype = np.min_scalar_type(white)
-    if white == np.iinfo(dtype).max:
+    if white == (full := np.iinfo(dtype).max):
         return samples.astype(dtype, copy=False)
-    return as_type(samples * (np.iinfo(dtype).max / white), dtype)
+    if white > 1:
+        warnings.warn(f"{name} is rescaled: its white, {white}, becomes {full}.", stacklevel=1)
+    return as_type(samples * (full / white), dtype)
 
 
 def as_type(values: Array, dtype: np.dtype) -> Array:

@@ -20,6 +20,7 @@ _COPIED = {286, 287, 33723}
 """The place on the page, and IPTC. Unknown tags may hold offsets, so of those only text is kept."""
 _ELECTRON_MICROSCOPES = {34118, 34680, 34682, 50431}
 _IMAGEJ = {50838, 50839}
+_COLOUR_MAP = 320
 _STATISTICS = re.compile(rb'\s*<Item name="STATISTICS_.*?</Item>', re.DOTALL)
 
 
@@ -43,20 +44,25 @@ def read(file: Any, page: Any, axes: str, shape: tuple[int, ...], is_whole: bool
         copied.add(ORIENTATION)
     # The copied tags keep their bytes, and so need their byte order.
     options: dict[str, Any] = {"byteorder": file.byteorder}
-    if model(page) == "PALETTE" and not is_recoded(page):
+    has_table = file.is_imagej and not is_recoded(page)
+    has_table &= model(page) == "MINISWHITE" or _COLOUR_MAP in codes
+    if has_table and model(page) == "PALETTE":
         options |= {"photometric": "palette", "colormap": page.colormap}
-    is_rgb = model(page) in ("RGB", "YCBCR", "PALETTE")
-    if page.planarconfig == 2 and not is_rgb:
+    elif has_table:
+        options["photometric"] = page.photometric
+        copied.add(_COLOUR_MAP)
+    if page.planarconfig == 2:
         options["planarconfig"] = "separate"
     calibrations = {
         "map coordinates": bool(codes & MAP_TAGS),
+        "lookup table": has_table,
         "GDAL metadata": GDAL_METADATA in codes,
         "microscope's settings": bool(codes & _ELECTRON_MICROSCOPES),
     }
     metadata = replace(
         metadata,
         nodata=None if is_recoded(page) else nodata(page),
-        is_rgb=is_rgb,
+        is_rgb=model(page) in ("RGB", "YCBCR", "PALETTE"),
         true_is_black=file.is_shaped and page.dtype == bool and model(page) == "MINISWHITE",
         profile=_content(page.tags[PROFILE]) if PROFILE in codes else None,
         xmp=_content(page.tags[XMP]) if XMP in codes else None,
@@ -92,10 +98,19 @@ def nodata(page: Any) -> str | None:
 
 def is_recoded(page: Any) -> bool:
     """Whether the pixels get other values than the stored ones, by a palette or as a negative."""
-    if model(page) == "PALETTE" and page.parent.is_imagej and page.colormap is not None:
-        # ImageJ shows measured intensities through a smooth table of false colours.
-        return bool(np.abs(np.diff(page.colormap.astype(int))).max() > 2**13)
-    return model(page) in ("PALETTE", "MINISWHITE")
+    if not page.parent.is_imagej or (model(page) == "PALETTE" and page.colormap is None):
+        return model(page) in ("PALETTE", "MINISWHITE")
+    if model(page) != "PALETTE" or "cf" in page.parent.imagej_metadata:
+        return False
+    # ImageJ shows intensities through a table that changes smoothly or in bands. Only in its
+    # "8-bit Color", where the numbers mean nothing, does one jump follow another.
+    jumps = np.abs(np.diff(page.colormap.astype(int))).max(axis=0) > 2**13
+    return bool((jumps[1:] & jumps[:-1]).sum() > 2)
+
+
+def may_be_frames(page: Any) -> bool:
+    """Unless told otherwise, tifffile labels a stack of three or four frames as planar RGB."""
+    return bool(page.parent.is_shaped and page.planarconfig == 2 and model(page) == "RGB")
 
 
 def holds_measurements(page: Any) -> bool:

@@ -18,7 +18,7 @@ from lsqfront.files.images.picture import Picture, from_samples, picked, require
 logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in record.getMessage())
 
 
-def read(path: Path, page: int | None) -> Picture:
+def read(path: Path, page: int | None, is_stack: bool) -> Picture:
     with tifffile.TiffFile(path) as file:
         pages, masks = _full_pages(file)
         # One directory may stand for a whole stack, as in ImageJ's large files.
@@ -29,6 +29,9 @@ def read(path: Path, page: int | None) -> Picture:
         first, series = pages[0], None if picks_directory else _declared_series(file, pages)
         axes, shape = _stack(series, pages)
         samples, has_alpha = tiff_samples.read(pages, masks, series)
+        if is_stack and not axes and tiff_metadata.may_be_frames(first):
+            samples, has_alpha = samples.swapaxes(0, -1), False
+            axes, shape = "Z", samples.shape[:1]
         if page is not None and not picks_directory:
             samples, axes, shape, series = samples[picked(len(samples), page)], "", (), None
         metadata = tiff_metadata.read(file, first, axes, shape, is_whole=series is not None)

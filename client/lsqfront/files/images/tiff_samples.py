@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -10,11 +9,12 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
+from lsqfront.files.gaps import Missing
 from lsqfront.files.images import tiff_metadata
 from lsqfront.files.images.metadata import ORIENTATION
-from lsqfront.files.images.picture import as_type, stretched, upright
+from lsqfront.files.images.picture import as_type, ends_in_alpha, stretched, upright
 
-PREMULTIPLIED = 1
+PREMULTIPLIED, STRAIGHT = 1, 2
 JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
 LERC = 34887
 
@@ -32,6 +32,11 @@ def read(pages: list[Any], masks: list[Any], series: Any) -> tuple[Array, bool]:
     has_alpha = is_rgba or any(page.extrasamples)
 
     samples = _stored(pages, series)
+    _unify_nodata(samples, pages)
+    # tifffile labels the last of any four samples or frames as alpha.
+    is_unsure = tiff_metadata.may_be_frames(page) or samples.dtype.kind != "u"
+    if page.parent.is_shaped and is_unsure and model == "RGB" and page.extrasamples == (STRAIGHT,):
+        has_alpha = ends_in_alpha(samples)
     hidden = np.zeros(samples.shape[:-1], bool)
     if tiff_metadata.is_recoded(page) and (code := tiff_metadata.nodata(page)) is not None:
         hidden = samples[..., 0] == float(code)
@@ -44,7 +49,7 @@ def read(pages: list[Any], masks: list[Any], series: Any) -> tuple[Array, bool]:
     else:
         samples = _full_scale(samples, page)
     colours = samples[..., : -1 if has_alpha else None]
-    if model == "MINISWHITE":
+    if model == "MINISWHITE" and tiff_metadata.is_recoded(page):
         if samples.dtype.kind != "u":
             raise ProblemError(f"0 is its white, but {samples.dtype} has no value for black.")
         np.invert(colours, out=colours)
@@ -84,6 +89,20 @@ def _stored(pages: list[Any], series: Any) -> Array:
     return planes.reshape(-1, height, width, page.samplesperpixel)
 
 
+def _unify_nodata(samples: Array, pages: list[Any]) -> None:
+    """Gives the gaps of every page the first page's code, which is the stack's."""
+    code = tiff_metadata.nodata(pages[0])
+    for number, (plane, page) in enumerate(zip(samples, pages, strict=False), 1):
+        if (own := tiff_metadata.nodata(page)) not in (None, code):
+            gaps = Missing((str(own),)).gaps(plane)
+            if code is None or Missing((code,)).gaps(plane[~gaps]).any():
+                raise ProblemError(
+                    f"page {number} has its own GDAL_NODATA, {own}, and cannot share that of "
+                    "page 1. Pick one with --page."
+                )
+            plane[gaps] = float(code)
+
+
 def _from_ycbcr(pages: list[Any]) -> Array:
     """libtiff knows the subsampling, the coefficients and the reference levels."""
     page = pages[0]
@@ -104,15 +123,17 @@ def _by_libtiff(pages: list[Any], **options: Any) -> Array:
 
 
 def _looked_up(indices: Array, pages: list[Any]) -> Array:
-    planes = []
-    for number, plane in enumerate(indices):
-        palette = pages[min(number, len(pages) - 1)].colormap
-        if palette is None:
-            raise ProblemError("its palette is missing.")
-        # Some writers put 8-bit colours where 16 bits belong.
-        colours = (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)
-        planes.append(np.dstack([colours.T[plane[..., 0].astype(int)], plane[..., 1:]]))
-    return np.stack(planes).astype(np.uint8)
+    if any(page.colormap is None for page in pages):
+        raise ProblemError("its palette is missing.")
+    palettes, is_deep = np.stack([page.colormap.T for page in pages]), indices.itemsize > 1
+    # Some writers put 8-bit colours where 16 bits belong.
+    if not is_deep and palettes.max() > 255:
+        palettes >>= 8
+    if (palettes == palettes[..., :1]).all():
+        palettes = palettes[..., :1]
+    own = np.minimum(np.arange(len(indices)), len(pages) - 1)[:, None, None]
+    colours = palettes.astype(np.uint16 if is_deep else np.uint8)[own, indices[..., 0].astype(int)]
+    return np.concatenate([colours, indices[..., 1:]], axis=-1)
 
 
 def _full_scale(samples: Array, page: Any) -> Array:
@@ -122,9 +143,4 @@ def _full_scale(samples: Array, page: Any) -> Array:
         return samples
     if tiff_metadata.holds_measurements(page):
         return samples.astype(np.uint8) if samples.dtype == bool else samples
-    samples = stretched(samples, white := 2**bits - 1)
-    if bits > 1:
-        full = np.iinfo(samples.dtype).max
-        name = page.parent.filename
-        warnings.warn(f"{name} has {bits} bits; its white, {white}, becomes {full}.", stacklevel=1)
-    return samples
+    return stretched(samples, 2**bits - 1, page.parent.filename)

@@ -54,7 +54,9 @@ def _tags(metadata: Metadata) -> list[tuple[Any, ...]]:
     text = {code: metadata.text.get(name) for code, name in TEXT_TAGS.items()}
     text |= {270: None, 305: None, GDAL_NODATA: metadata.nodata}  # tifffile writes those two.
     tags = [*metadata.tiff_tags]
-    tags += [(code, "s", 0, value.encode(), True) for code, value in text.items() if value]
+    tags += [
+        (code, "s", 0, value.encode(), code != GDAL_NODATA) for code, value in text.items() if value
+    ]
     for code, kind, content in ((PROFILE, 7, metadata.profile), (XMP, 1, metadata.xmp)):
         tags += [(code, kind, len(content), content, code == XMP)] if content else []
     return tags + [(code - 1, "I", 1, 0, True) for code in metadata.exif]
