@@ -177,3 +177,21 @@ def test_many_weak_directions_do_not_add_up_to_a_null_vector(local):
         solution = local.solve(fit(matrix, matrix @ x), method="least-norm", tol=1e-4)
         assert solution.rank in (None, x.size - 4)
         assert_close(solution.x, x, 1e-4)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("levels", [(1200, 60), (1200, 60, 7, 3)])
+def test_fixed_effects_of_very_different_sizes_take_few_iterations(local, levels, transposed):
+    """Every factor after the first adds a null vector, which involves all the columns of two."""
+    random, rows = np.random.default_rng(0), 20_000
+    picks = [np.append(np.arange(n), n * random.random(rows - n) ** 3) for n in levels]
+    picks = [random.permutation(pick).astype(int) for pick in picks]
+    A = sp.hstack([sp.eye_array(p.max() + 1, format="csr")[p] for p in picks], format="csr")
+    values, vectors = scipy.linalg.eigh((A.T @ A).toarray())
+    values, vectors = values[len(levels) - 1 :], vectors[:, len(levels) - 1 :]
+    b = noise(A.shape[transposed])
+    x = vectors @ ((b if transposed else A.T @ b) @ vectors / values)
+    solution = local.solve(fit(A.T if transposed else A, b), method="cgls")
+    assert solution.rank == values.size
+    assert solution.iterations < 60
+    assert_close(solution.x, A @ x if transposed else x, 1e-8)

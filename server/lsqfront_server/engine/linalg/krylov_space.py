@@ -1,12 +1,16 @@
 """A Lanczos basis, which solves (K + λ)u = b at every λ for a symmetric K.
 
-Rounding makes each new vector lean towards the first ones, at a rate set by their size in K. The
-later ones matter much less often. So a random sum of each group of vectors measures the leaning,
-and only as much of the basis is read as needs to be (after Simon, Mathematics of Computation,
-1984).
+A shift changes no Krylov space, so the smallest λ pays for all the others (Frommer and Maass, SIAM
+Journal on Scientific Computing, 1999). Rounding makes each new vector lose its orthogonality to the
+first ones, and much less often to the later ones. So a random sum of each group of vectors measures
+the loss, and only as much of the basis is read as needs to be (partial reorthogonalisation, after
+Simon, Mathematics of Computation, 1984).
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy.linalg import solve_banded
@@ -15,11 +19,16 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.memory import with_row
 from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
+from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.cg import Map
+from lsqfront_server.engine.problem.model import RightHandSide
 
+STRIDE = 8
+"""Steps between looks at the residual, each of which is a tridiagonal solve."""
 GROUP = 32
-LEANING = 1e-10
-"""The most that is let pass. A smaller relative residual takes a `correction`."""
+"""Vectors to a random sum, so that the sums cost 3% of a pass over the basis."""
+ORTHOGONALITY = 1e-10
+"""The largest loss that is let pass. A smaller relative residual takes a `correction`."""
 KERNELS_FROM = 300_000
 """A basis of fewer entries stays in the cache, and all of it is used at every step."""
 
@@ -27,43 +36,48 @@ KERNELS_FROM = 300_000
 class KrylovSpace:
     """An orthonormal basis in which K is tridiagonal, grown from b as far as it is needed."""
 
-    def __init__(self, b: Array, capacity: int) -> None:
-        self.length = norm(b)
+    def __init__(self, b: Array, capacity: int, reorthogonalises: bool = True) -> None:
+        self.length, self._reorthogonalises = norm(b), reorthogonalises
         self._vectors = with_row(np.zeros((0, b.size)), 0, capacity + 1)
         self._sums = np.zeros((capacity // GROUP + 1, b.size))
         self._signs = np.random.default_rng(0).choice([-1.0, 1.0], capacity)
         self._vectors[0] = b / (self.length or 1.0)
-        self._diagonal, self._beside = np.zeros(capacity), np.zeros(capacity)
+        self._diagonal, self._subdiagonal = np.zeros(capacity), np.zeros(capacity)
         self.steps, self.capacity = 0, capacity if self.length else 0
+        self.is_invariant = False
 
     @property
     def nbytes(self) -> int:
         return int(self._vectors[: self.steps + 1].nbytes)
 
-    def grow(self, product: Map, steps: int, used: int = 0) -> int:
-        """How many of `steps` vectors a solve may use, when it has counted `used` already.
+    def solve(
+        self, product: Map, shift: float, allowed: Callable[[Array], float], used: int = 0
+    ) -> tuple[Array, float]:
+        """u's coefficients y and the norm of its residual, once that is within `allowed(y)`.
 
-        `product` multiplies by K, and returns a new array. Vectors from earlier solves count as
-        iterations too, so that `max_iterations` gives the same x with them or without.
+        It takes more than `used` vectors, and stops short at the capacity or a limit. `product`
+        multiplies by K, and returns a new array. Vectors from earlier solves count as iterations
+        too, so that `max_iterations` gives the same x with them or without.
         """
         monitor = current()
-        while used < min(steps, self.capacity) and monitor.step():
-            if used == self.steps:
-                self._append(product)
-            used += 1
-        return used
+        while True:
+            # Vectors that exist already cost little, so they are taken in longer strides.
+            wanted = max(used + STRIDE, min(used * 5 // 4, self.steps))
+            while used < min(wanted, self.capacity) and monitor.step():
+                if used == self.steps:
+                    self._append(product)
+                used += 1
+            if not used:
+                return np.zeros(0), self.length
+            y = self._solved(shift, np.eye(1, used)[0] * self.length)
+            residual = float(abs(self._subdiagonal[used - 1] * y[-1]))
+            if residual <= allowed(y) or used == self.capacity or monitor.limit:
+                return y, residual
 
-    def coefficients(self, weight: float, steps: int) -> tuple[Array, float]:
-        """u in the first vectors of the basis, and the norm that its residual should have."""
-        if not steps:
-            return np.zeros(0), self.length
-        y = self._solved(weight, np.eye(1, steps)[0] * self.length)
-        return y, float(abs(self._beside[steps - 1] * y[-1]))
-
-    def correction(self, weight: float, steps: int, residual: Array) -> Array:
-        """The change to u that mends what rounding and the leaning left in its true residual."""
+    def correction(self, shift: float, steps: int, residual: Array) -> Array:
+        """The change to u that removes what rounding left of its true residual in this space."""
         along = np.einsum("ki,i->k", self._vectors[:steps], residual)
-        return self.combined(self._solved(weight, along))
+        return self.combined(self._solved(shift, along))
 
     def combined(self, coefficients: Array) -> Array:
         vectors = self._vectors[: len(coefficients)]
@@ -79,24 +93,28 @@ class KrylovSpace:
         fresh = product(latest)
         size = norm(fresh)
         if k:
-            fresh -= self._beside[k - 1] * self._vectors[k - 1]
+            fresh -= self._subdiagonal[k - 1] * self._vectors[k - 1]
         self._diagonal[k] = dot(fresh, latest)
         fresh -= self._diagonal[k] * latest
-        self._straighten(fresh)
-        self._beside[k] = norm(fresh)
+        if self._reorthogonalises:
+            self._reorthogonalise(fresh)
+        self._subdiagonal[k] = norm(fresh)
         self._sums[k // GROUP] += self._signs[k] * latest
         self.steps += 1
-        if self._beside[k] <= 1e3 * EPS * size:
-            self.capacity = self.steps  # The space is invariant.
+        if self._subdiagonal[k] <= 1e3 * EPS * size:
+            self.capacity, self.is_invariant = self.steps, True
         else:
-            np.divide(fresh, self._beside[k], out=self._vectors[k + 1])
+            np.divide(fresh, self._subdiagonal[k], out=self._vectors[k + 1])
 
-    def _solved(self, weight: float, side: Array) -> Array:
-        beside = self._beside[: side.size]
-        bands = [np.roll(beside, 1), self._diagonal[: side.size] + weight, beside]
-        return np.asarray(solve_banded((1, 1), bands, side, check_finite=False))
+    def _solved(self, shift: float, side: Array) -> Array:
+        subdiagonal = self._subdiagonal[: side.size]
+        bands = [np.roll(subdiagonal, 1), self._diagonal[: side.size] + shift, subdiagonal]
+        try:
+            return np.asarray(solve_banded((1, 1), bands, side, check_finite=False))
+        except ValueError:
+            raise Unsuited("its iteration broke down") from None
 
-    def _straighten(self, fresh: Array) -> None:
+    def _reorthogonalise(self, fresh: Array) -> None:
         """Makes the next vector orthogonal to the basis, nearly enough."""
         k, earlier = self.steps, self._vectors[: self.steps + 1]
         if earlier.size < KERNELS_FROM:
@@ -105,12 +123,12 @@ class KrylovSpace:
         from lsqfront_server.engine.operators.product_kernels import add_projections
         from lsqfront_server.engine.operators.sparse_products import SHARES, accumulate
 
-        leanings = abs(np.einsum("gi,i->g", self._sums[: k // GROUP + 1], fresh))
-        groups = np.flatnonzero(leanings > LEANING * norm(fresh))
+        losses = abs(np.einsum("gi,i->g", self._sums[: k // GROUP + 1], fresh))
+        groups = np.flatnonzero(losses > ORTHOGONALITY * norm(fresh))
         if not groups.size:
             return
-        # The groups just after those would soon follow. The latest vector is straightened too,
-        # or the recurrence would bring its leaning back.
+        # The groups just after those would soon follow. The latest vector is treated too,
+        # or the recurrence would bring its loss back.
         fours = min(GROUP * (2 * int(groups[-1]) + 1), k) // 4
         latest, parts = self._vectors[k], np.zeros((2, fresh.size))
         accumulate(
@@ -120,3 +138,28 @@ class KrylovSpace:
         )
         fresh -= parts[0]
         latest -= parts[1]
+
+
+class KrylovSpaces:
+    """A space for each right-hand side that is still in use, within a share of the memory."""
+
+    def __init__(self, max_steps: int, memory_bytes: int, reorthogonalises: bool) -> None:
+        self._max_steps, self._memory_bytes = max_steps, memory_bytes
+        self._reorthogonalises = reorthogonalises
+        self.kept: WeakKeyDictionary[RightHandSide, KrylovSpace] = WeakKeyDictionary()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(space.nbytes for space in self.kept.values())
+
+    def of(self, rhs: RightHandSide, b: Callable[[], Array]) -> KrylovSpace:
+        if rhs not in self.kept:
+            if self.nbytes > self._memory_bytes / 4:
+                self.kept.clear()
+            self.kept[rhs] = self.new(b())
+        return self.kept[rhs]
+
+    def new(self, b: Array) -> KrylovSpace:
+        """A space that is not kept. It may fill half of the memory left, as growing copies it."""
+        room = (self._memory_bytes - self.nbytes) // (16 * b.size)
+        return KrylovSpace(b, max(min(self._max_steps, room), 1), self._reorthogonalises)

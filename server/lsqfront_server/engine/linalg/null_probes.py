@@ -24,6 +24,7 @@ GONE = 1e-5
 NULL = 4 * EPS
 """A vector that the balanced matrix shrinks this much is null, given its rounded entries."""
 EXACTLY_NULL = NULL / 300
+"""A probe that gets this far can hold so little of a weak direction only by a rare chance."""
 LOCAL_COLUMNS, LOCAL_WORK = 300, 3e8
 """Up to these, a dense QR of the columns in a null space costs only a few iterations."""
 
@@ -56,8 +57,8 @@ def probed_nullity(
             return 0, None
         if is_expensive and shrinkage <= decisive:
             return None, null
-        found.append(null / norm(null))
-    spread = np.linalg.svd(np.transpose(found), compute_uv=False)
+        found.append(null)
+    spread = np.linalg.svd([null / norm(null) for null in found], compute_uv=False)
     count = int(np.count_nonzero(spread > 1e-11))
     return count if count < probes and spread[count - 1] > 1e-6 else None, found[0]
 
@@ -70,35 +71,67 @@ def counted_nulls(growth: Array, shift_growth: float) -> int | None:
     return round(count) if abs(count - round(count)) < 0.25 else None
 
 
-class LocalNullSpace:
-    """An orthonormal basis of a null space that involves few columns, such as repeated ones.
+class NullSpace:
+    """An orthonormal basis of the null space of T, which involves only some of its columns.
 
-    `least` is the least singular value that is not zero, with the columns scaled to length 1.
+    `vectors` are orthonormal rows that T shrinks to `residual`, and `least` is T's least singular
+    value that is not zero: all with the columns of T divided by their `lengths`.
     """
 
-    def __init__(self, tall: Sparse, lengths: Array, null: Array, least: float) -> None:
-        sizes = abs(null * lengths)
-        self._columns = np.flatnonzero(sizes > 1e-13 * norm(sizes))
-        if self._columns.size > LOCAL_COLUMNS or isinstance(tall, np.ndarray):
-            raise Unsuited("the null space is spread over too many columns")
-        lengths, block = lengths[self._columns], tall[:, self._columns]
-        block = block[np.diff(block.indptr) > 0]
-        if block.shape[0] * lengths.size**2 > LOCAL_WORK:
-            raise Unsuited("the null space is spread over too many rows")
-        square = np.linalg.qr(np.vstack([block.toarray() / lengths, 0 * np.diag(lengths)]), "r")
-        _, values, vectors = np.linalg.svd(square)
-        is_null = values <= 8 * NULL * values[0]
-        if not is_null.any() or (values[~is_null] < least / 2).any():
-            raise Unsuited("the null space reaches beyond these columns")
-        self._basis = np.linalg.qr((vectors[is_null] / lengths).T)[0]
-        self.dimension = int(is_null.sum())
-        self.error = float(8 * NULL * values[0] / least * lengths.max() / lengths.min())
-        """The relative error of `removed_from`."""
+    def __init__(
+        self, columns: Array, lengths: Array, vectors: Array, residual: float, least: float
+    ) -> None:
+        self._columns, self._basis = columns, np.linalg.qr((vectors / lengths).T)[0]
+        self.dimension = len(vectors)
+        self.error = float(residual / least * lengths.max() / lengths.min())
+        """The relative error of `removed_from`, by the sin θ theorem (Wedin, BIT, 1972)."""
 
     def removed_from(self, vector: Array) -> Array:
         result = vector.copy()
         result[self._columns] -= self._basis @ (vector[self._columns] @ self._basis)
         return result
+
+
+def local_null_space(tall: Sparse, lengths: Array, null: Array, least: float) -> NullSpace | None:
+    """By a dense SVD, if a random null vector involves few columns, such as repeated ones."""
+    sizes = abs(null * lengths)
+    columns = np.flatnonzero(sizes > 1e-13 * norm(sizes))
+    if columns.size > LOCAL_COLUMNS or isinstance(tall, np.ndarray):
+        return None
+    lengths, block = lengths[columns], tall[:, columns]
+    block = block[np.diff(block.indptr) > 0]
+    if block.shape[0] * lengths.size**2 > LOCAL_WORK:
+        return None
+    square = np.linalg.qr(np.vstack([block.toarray() / lengths, 0 * np.diag(lengths)]), "r")
+    _, values, vectors = np.linalg.svd(square)
+    is_null = values <= (rounding := 8 * NULL * values[0])
+    if not is_null.any() or (values[~is_null] < least / 2).any():
+        return None  # The null space goes beyond these columns.
+    return NullSpace(columns, lengths, vectors[is_null], rounding, least)
+
+
+def small_null_space(
+    tall: Sparse, lengths: Array, null: Array, least: float, fit: Fit, most: int
+) -> NullSpace | None:
+    """By a probe for each null vector, if there are at `most` so many, as with fixed effects.
+
+    Each probe starts orthogonal to the vectors found, so the first to die out shows that they are
+    all. That needs a `fit` that is least in the scaled columns, and a rank known to be clear.
+    """
+    # The null part of white noise has a χ² length, whose mean is the nullity.
+    if norm(null * lengths) ** 2 > most + 4 * math.sqrt(2 * most):
+        return None
+    balancing, random = _Balancing(tall, lengths, lengths), np.random.default_rng(1)
+    found = [null * lengths]
+    while len(found) <= most:
+        vectors = np.linalg.qr(np.transpose(found))[0].T
+        noise = random.standard_normal(lengths.size)
+        further, _ = balancing.null_part(noise - vectors @ noise @ vectors, fit, NULL)
+        if further is None:
+            residual = norm((tall @ (vectors / lengths).T).ravel()) + 8 * NULL
+            return NullSpace(np.arange(lengths.size), lengths, vectors, residual, least)
+        found.append(further * lengths)
+    return None
 
 
 def row_lengths(matrix: Array | Sparse, divisors: Array | None = None) -> Array:
@@ -129,13 +162,13 @@ class _Balancing:
             if (size := norm(probe.high * self._columns)) < GONE:
                 return None, 1.0
             image = product(self._tall, probe).high if aim < NULL else self._tall @ probe.high
-            missed = norm(image / self._rows)
-            shrinkage, is_stalled = missed / min(size, 3 * start), not missed < previous / 4
+            residual = norm(image / self._rows)
+            shrinkage, is_stalled = residual / min(size, 3 * start), not residual < previous / 4
             if shrinkage <= (NULL if is_stalled else aim):
                 return probe.high, shrinkage
             if is_stalled:
                 raise Unsuited("it is too ill-conditioned to decide the rank")
-            share, previous = aim, missed
+            share, previous = aim, residual
 
     @cached_property
     def _rows(self) -> Array:

@@ -116,6 +116,10 @@ class Products:
         """AᵀW(Ax − b) as a new array, and the cost."""
         return self.add_gradient(None, 1.0, x, target, False)
 
+    def gram_product(self, x: Array) -> Array:
+        """AᵀWAx as a new array."""
+        return self.gradient(x)[0]
+
     @may_overflow
     def cost(self, x: Array, target: Array | None) -> float:
         misfit = self._misfit(x, target)
@@ -246,7 +250,7 @@ def weighted_gradient(
     rhs: RightHandSide | None = None,
     is_rough: bool = False,
 ) -> tuple[Array, Array]:
-    """Σ λAᵀW(Ax − b), and the costs of the terms that have any weight, as some must.
+    """Σ λAᵀW(Ax − b), and the costs of the terms that have any weight.
 
     Without `rhs` it is only the product with H, and the costs are not to be used.
     """
@@ -255,8 +259,7 @@ def weighted_gradient(
         target = rhs.terms[index] if rhs else None
         rough = rhs is None or (is_rough and target is not None)
         total, costs[index] = terms[index].add_gradient(total, weights[index], x, target, rough)
-    assert total is not None
-    return total, costs
+    return np.zeros(x.size) if total is None else total, costs
 
 
 def term_forces(terms: Sequence[Products], weights: Array, costs: Array) -> Array:

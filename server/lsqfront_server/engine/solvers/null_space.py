@@ -1,4 +1,8 @@
-"""An infinite weight on differences, which leaves a constant for each group, or a polynomial."""
+"""An infinite weight on differences, by the null-space method for the constraint that it sets.
+
+The null space holds a constant for each connected group of unknowns, or the polynomials of low
+degree (Lawson and Hanson, Solving Least Squares Problems, chapter 20).
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
-from lsqfront_server.engine.problem.products import Products, error_within
+from lsqfront_server.engine.problem.products import Products, error_within, products_of
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, System
 
@@ -26,24 +30,33 @@ BASIS_CONDITION = 100.0
 """The most for polynomials at the positions, whose orthonormal basis errs by that times ε."""
 
 
+def reduced_at_infinity(kind: type[Method], model: Model, weights: Weights) -> System | None:
+    """None unless a weight is infinite, and the null space of its term is known."""
+    if math.inf not in weights.values:
+        return None
+    index = weights.values.index(math.inf)
+    basis = flat_directions(products_of(model)[index])
+    return None if basis is None else NullSpaceReduction(kind, model, weights, index, basis)
+
+
 class NullSpaceReduction(System):
-    """Solves for y in x = Ny, where N spans what the term at `index` cannot see."""
+    """Solves for y in x = Ny, where N spans the null space of the term at `index`."""
 
     def __init__(
-        self, kind: type[Method], model: Model, weights: Weights, index: int, flat: Sparse
+        self, kind: type[Method], model: Model, weights: Weights, index: int, basis: Sparse
     ) -> None:
         def reduced(part: WeightedOperator) -> WeightedOperator:
-            if flat.shape[1] <= FEW_DIRECTIONS:
-                columns = map(part.operator.apply, np.ascontiguousarray(flat.toarray().T))
+            if basis.shape[1] <= FEW_DIRECTIONS:
+                columns = map(part.operator.apply, np.ascontiguousarray(basis.toarray().T))
                 return replace(part, operator=Matrix(np.column_stack(list(columns))))
             if isinstance(part.operator, Matrix):
-                return replace(part, operator=Matrix(part.operator.values @ flat))
-            return replace(part, operator=Product(part.operator, Matrix(flat)))
+                return replace(part, operator=Matrix(part.operator.values @ basis))
+            return replace(part, operator=Product(part.operator, Matrix(basis)))
 
-        self._index, self._flat = index, flat
+        self._index, self._basis = index, basis
         terms, constraints = (tuple(map(reduced, p)) for p in (model.terms, model.constraints))
-        smaller = Model(flat.shape[1], terms, constraints, memory_bytes=model.memory_bytes)
-        self._rounding = BASIS_CONDITION * EPS / _visibility(model, smaller, weights)
+        smaller = Model(basis.shape[1], terms, constraints, memory_bytes=model.memory_bytes)
+        self._rounding = BASIS_CONDITION * EPS / _relative_curvature(model, smaller, weights)
         rest = tuple(0.0 if weight == math.inf else weight for weight in weights.values)
         self._system = kind(smaller).at(replace(weights, values=rest))
         self._model = model
@@ -55,32 +68,29 @@ class NullSpaceReduction(System):
         answer = self._system.solve(rhs, replace(goal, start=None))
         if answer.conflicts is not None or answer.x is None:
             raise Unsuited("the constraints keep the term of infinite weight from zero")
-        x = self._flat @ answer.x
+        x = self._basis @ answer.x
         answer.error = max(answer.error, error_within(self._model, answer.error * norm(x), x))
-        if self._flat.nnz > x.size:  # Unlike a group's constant, a polynomial is rounded.
+        if self._basis.nnz > x.size:  # Unlike a group's constant, a polynomial is rounded.
             answer.error += self._rounding
-        answer.x, answer.rank = x, x.size if answer.rank == self._flat.shape[1] else None
+        answer.x, answer.rank = x, x.size if answer.rank == self._basis.shape[1] else None
         return answer
 
 
-def _visibility(model: Model, smaller: Model, weights: Weights) -> float:
-    """The terms' least curvature in the flat directions, over their usual one.
+def _relative_curvature(model: Model, smaller: Model, weights: Weights) -> float:
+    """The next level's least curvature in the null space, over its usual one.
 
     Declines where that is only rounding error.
     """
     noise = np.random.default_rng(0).standard_normal(model.size)
-    tier, nothing = (
-        sum(weights.lexicographic_levels()[1:2], np.zeros(len(model.terms))),
-        (None,) * len(model.terms),
-    )
-    usual = tier @ model.costs(RightHandSide(nothing), noise) / model.size
-    flat = tier @ smaller.costs(RightHandSide(nothing), noise[: smaller.size]) / smaller.size
+    level = sum(weights.lexicographic_levels()[1:2], np.zeros(len(model.terms)))
+    zero = RightHandSide((None,) * len(model.terms))
+    usual, least = (level @ m.costs(zero, noise[: m.size]) / m.size for m in (model, smaller))
     if smaller.size <= FEW_DIRECTIONS and not model.constraints:
         grams = [term.dense_gram() for term in smaller.terms]
-        flat = np.linalg.eigvalsh(np.tensordot(tier, grams, 1))[0]
-    if flat < 1e-12 * usual:
+        least = np.linalg.eigvalsh(np.tensordot(level, grams, 1))[0]
+    if least < 1e-12 * usual:
         raise Unsuited("no term sees a constant or polynomial x, so x is not unique")
-    return float(flat / usual) if usual else 1.0
+    return float(least / usual) if usual else 1.0
 
 
 def flat_directions(term: Products) -> Sparse | None:

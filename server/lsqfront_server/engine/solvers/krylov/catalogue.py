@@ -17,14 +17,10 @@ def build(name: str, model: Model) -> Method:
             from lsqfront_server.engine.solvers.krylov.cgls import CGLS
 
             return CGLS(model)
-        case "lsqr":
+        case "lsqr" | "lsmr":
             from lsqfront_server.engine.solvers.krylov.lsqr import LSQR
 
-            return LSQR(model)
-        case "lsmr":
-            from lsqfront_server.engine.solvers.krylov.lsmr import LSMR
-
-            return LSMR(model)
+            return LSQR(model, is_lsmr=name == "lsmr")
         case "lanczos":
             from lsqfront_server.engine.solvers.krylov.lanczos import Lanczos
 

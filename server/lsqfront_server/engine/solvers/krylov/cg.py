@@ -1,10 +1,11 @@
 """Minimises Σ λₖ‖Aₖx − bₖ‖² subject to Cx = d by conjugate gradients on the normal equations.
 
-It needs only products with each Aₖ, and iterates in the null space of C. The preconditioner M
-comes from the operators' structure. An error can hide from the residual in any direction that
-M⁻¹H shrinks, so before an answer is trusted a solve with a random right-hand side measures the
-smallest eigenvalue of M⁻¹H, unless a diagonal term bounds it. Where that solve fails x may not be
-unique, and the method declines. It also declines once a factor would have been quicker.
+It needs only products with each Aₖ, and iterates in the null space of C by projection (Gould,
+Hribar and Nocedal, SIAM Journal on Scientific Computing, 2001). The preconditioner M comes from the
+operators' structure. An error can hide from the residual in any direction that M⁻¹H shrinks, so
+before an answer is trusted a solve with a random right-hand side measures the smallest eigenvalue
+of M⁻¹H, unless a diagonal term bounds it. Where that solve fails x may not be unique, and the
+method declines. It also declines once a factor would have been quicker.
 """
 
 from __future__ import annotations
@@ -41,9 +42,10 @@ from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, Sharing, System
 from lsqfront_server.engine.solvers.krylov.drafts import needs_draft
 from lsqfront_server.engine.solvers.krylov.fourier import Fourier, grid_of
+from lsqfront_server.engine.solvers.krylov.limits import leading_weights
 from lsqfront_server.engine.solvers.krylov.preconditioning import Algebraic, Preconditioner
 from lsqfront_server.engine.solvers.krylov.probes import Probes
-from lsqfront_server.engine.solvers.null_space import NullSpaceReduction, flat_directions
+from lsqfront_server.engine.solvers.null_space import reduced_at_infinity
 
 OVERSHOOT = 0.2
 """A start that fails goes this far below the tolerance, which spares its neighbours."""
@@ -72,18 +74,12 @@ class ConjugateGradients(Method):
 
     @may_overflow
     def at(self, weights: Weights) -> System:
-        tiers = weights.lexicographic_levels()
-        if not tiers:
+        if reduced := reduced_at_infinity(ConjugateGradients, self.model, weights):
+            return reduced
+        first, _ = leading_weights(self.model, weights)  # It declines unless these fix x.
+        if not first.any():
             raise Unsuited("no term has any weight")
-        if math.inf in weights.values:
-            index = weights.values.index(math.inf)
-            flat = flat_directions(self.terms[index])
-            if flat is not None:
-                return NullSpaceReduction(ConjugateGradients, self.model, weights, index, flat)
-        if weights.is_limit and self.feasible.rows and math.inf in weights.values:
-            raise Unsuited("it cannot find the multipliers at an infinite weight")
-        # Where the first tier alone fixes x, the later ones have no say.
-        return _Iterated(self, tiers[0], budget.iteration_limit(self.model, weights))
+        return _Iterated(self, first, budget.iteration_limit(self.model, weights))
 
     @property
     def nbytes(self) -> int:
@@ -153,11 +149,11 @@ class _Iterated(System):
                 gradient = self._balanced(gradient, goal.tol)
                 if current().limit:  # The multipliers are part of the answer.
                     return Answer(answer.x, math.inf, costs)
-                forces = term_forces(self._method.terms, self._weights, costs)
-                if spoils_multipliers(
-                    400 * EPS * forces.max(initial=0), gradient, forces, goal.tol
-                ):
-                    raise Unsuited("rounding in a stiff term's force would drown the multipliers")
+                sizes = term_forces(self._method.terms, self._weights, costs)
+                if spoils_multipliers(400 * EPS * sizes.max(initial=0), gradient, sizes, goal.tol):
+                    raise Unsuited(
+                        "rounding in a stiff term's gradient would swamp the multipliers"
+                    )
             answer.multipliers = self._feasible.multipliers(-self._unit * gradient)
         return answer
 
@@ -256,9 +252,9 @@ class _Iterated(System):
             is_in_range = 1e-280 < cost < 1e280
             misfit = math.sqrt(cost) if is_in_range else term.misfit_norm(x, rhs.terms[index])
             spread = np.sqrt(self._inverse.diagonals[index] / max(term.observed_rows, 1))
-            pull = self._weights[index] * misfit * spread
-            has_underflowed |= misfit > 0 and np.max(pull) < TINY
-            noise = noise + 4 * EPS * pull + TINY
+            gradient_size = self._weights[index] * misfit * spread
+            has_underflowed |= misfit > 0 and np.max(gradient_size) < TINY
+            noise = noise + 4 * EPS * gradient_size + TINY
         if not gradient.any() and not x.any():
             return math.inf if has_underflowed else 0.0
         change = np.broadcast_to(noise * self._inverse.gain, x.shape)

@@ -1,9 +1,10 @@
 """The least-norm minimiser of Σ λ‖Ax − b‖² for wide or rank-deficient terms, with no factor.
 
-With B the stacked rows, independent rows give x = Bᵀu with BBᵀu = b (Craig's method), and
-otherwise conjugate gradients on BᵀB reach the least-norm x from zero. Random probes first find the
-least singular value that is not zero, which turns a residual into a bound on the error. A null
-space on a few columns is removed explicitly, which leaves the iteration free to scale them all.
+With B the stacked rows, independent rows give x = Bᵀu with BBᵀu = b (Craig, 1955), and otherwise
+conjugate gradients on BᵀB reach the least-norm x from zero (Hestenes and Stiefel, 1952). Random
+probes first find the least singular value that is not zero, which turns a residual into a bound on
+the error. Scaling the columns speeds the iteration but changes which minimiser it reaches, so at
+low rank it is done only if the null space can be found and then removed from x.
 """
 
 from __future__ import annotations
@@ -15,14 +16,19 @@ from contextlib import suppress
 import numpy as np
 import scipy.sparse as sp
 
-from lsqfront.arrays import Array
+from lsqfront.arrays import Array, Sparse
 from lsqfront.ops import Matrix
 from lsqfront_server.engine.backend import lapack
 from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.cg import Map, Outcome, PlainIteration, conjugate_gradients
-from lsqfront_server.engine.linalg.null_probes import LocalNullSpace, probed_nullity
+from lsqfront_server.engine.linalg.null_probes import (
+    NullSpace,
+    local_null_space,
+    probed_nullity,
+    small_null_space,
+)
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import Products
@@ -40,6 +46,11 @@ from lsqfront_server.engine.solvers.krylov.stack import (
 
 LEAST_EIGENVALUE = 1e-10
 """Of the Gram matrix scaled to a unit diagonal. A smaller one may be the rounding error of zero."""
+SCALED_FROM, MOST_PROBES = 8.0, 16
+"""Unscaled columns slow CG by up to the ratio of their lengths, and a null vector costs two solves.
+
+So from this ratio on, half as many null vectors are sought, up to this number.
+"""
 COUNTED_UP_TO = 3500
 """Up to this size, the dense factor that counts the rank takes a fraction of a second."""
 
@@ -77,7 +88,7 @@ class Iterated(StackSystem):
 
     @np.errstate(all="ignore")
     def __init__(self, stack: Stack, limit: int) -> None:
-        self._tall, self._limit = Products(WeightedOperator("stack", Matrix(stack.tall))), limit
+        self._tall, self._limit = _products(stack.tall), limit
         self._lengths, self._gains = stack.lengths, stack.lengths**-2.0
         self._smallest: float | None = None
         """The least eigenvalue that is not zero, of the Gram matrix scaled to a unit diagonal."""
@@ -87,29 +98,39 @@ class Iterated(StackSystem):
             )
         assert self._smallest is not None
         self._least: float = math.sqrt(self._smallest)
-        self._local: LocalNullSpace | None = None
-        if null is not None:
-            with suppress(Unsuited):
-                self._local = LocalNullSpace(stack.tall, stack.lengths, null, self._least)
-                nullity = self._local.dimension
-        super().__init__(stack, nullity)
+        self._null: NullSpace | None = None if null is None else self._null_space(stack.tall, null)
+        super().__init__(stack, self._null.dimension if self._null else nullity)
+
+    def _null_space(self, tall: Sparse, null: Array) -> NullSpace | None:
+        given, ratio = (
+            (tall, self._lengths, null, self._least),
+            self._lengths.max() / self._lengths.min(),
+        )
+        if (local := local_null_space(*given)) or ratio < SCALED_FROM:
+            return local
+        with suppress(Unsuited), current().probing():
+            return small_null_space(*given, self._fit, min(int(ratio / 2), MOST_PROBES))
+        return None
 
     def find(self, b: Array, tol: float, polish: bool) -> Found:
-        least, local, weakest = self._least, self._local, self._least * self._lengths.min()
+        least, null, weakest = self._least, self._null, self._least * self._lengths.min()
         if self.nullity == 0:
             return (self._by_rows if self.stack.is_wide else self._by_columns)(b, tol, least)
-        if local is None:
+        if null is None:
             return self._at_low_rank(b, tol, weakest)
         if self.stack.is_wide:
-            reachable = local.removed_from(b)
-            found = self._by_rows(reachable, tol, least)
-            found.bound += local.error / weakest
-            found.bound += rounding_bound(self._lengths.max(), weakest, 0.0, norm(b - reachable))
+            in_range = null.removed_from(b)
+            found = self._by_rows(in_range, tol, least)
+            found.bound += null.error / weakest
+            found.bound += rounding_bound(self._lengths.max(), weakest, 0.0, norm(b - in_range))
         else:
             found = self._by_columns(b, tol / 4, least)
-            found.bound += local.error * norm(found.y)
-            found.y = local.removed_from(found.y)
-        return found
+            found.bound += null.error * norm(found.y)
+            found.y = null.removed_from(found.y)
+        if found.bound <= tol * norm(found.y) or current().limit:
+            return found
+        # The error of the null space can be the larger part, and the slow way has none.
+        return min(found, self._at_low_rank(b, tol, weakest), key=lambda either: either.bound)
 
     def count_nullity(self) -> int | None:
         """By pivoted Cholesky, whose last true pivot is at least the least eigenvalue over n."""
@@ -127,7 +148,7 @@ class Iterated(StackSystem):
             squared = dot(u, b)  # ‖y‖², once u is near.
             return least * norm(step * self._lengths) / squared**0.5 if squared > 0 else math.inf
 
-        run = self._run(np.zeros(b.size), lambda u: b - self._gram(u), size, tol)
+        run = self._run(np.zeros(b.size), lambda u: b - self._tall.gram_product(u), size, tol)
         y, unit = self._tall.quick.apply(run.x), norm(b / self._lengths) or 1.0
         bound = run.error * norm(y) + unit * rounding_bound(1.0, least, norm(y) / unit, 0.0)
         return Found(y, bound, 1 / least, run.x, run.iterations)
@@ -147,13 +168,9 @@ class Iterated(StackSystem):
     def _at_low_rank(self, b: Array, tol: float, least: float) -> Found:
         """Scaling would change which minimiser has the least norm, so this has none."""
         stack, peak = self.stack, self._lengths.max()
-        rows = (
-            Products(WeightedOperator("stack", Matrix(stack.tall.T)))
-            if stack.is_wide
-            else self._tall
-        )
+        rows = _products(stack.tall.T) if stack.is_wide else self._tall
         iteration = PlainIteration(
-            lambda y: rows.gradient(y)[0], lambda r: r, lambda y: -rows.gradient(y, b)[0], _ratio
+            rows.gram_product, lambda r: r, lambda y: -rows.gradient(y, b)[0], _ratio
         )
         start = np.zeros(rows.part.operator.shape[1])
         run = conjugate_gradients(iteration, start, tol, least**2, self._limit)
@@ -176,11 +193,14 @@ class Iterated(StackSystem):
     def _run(
         self, start: Array, residual: Map, size: Callable[[Array, Array], float], tol: float
     ) -> Outcome:
-        iteration = PlainIteration(self._gram, lambda r: self._gains * r, residual, size)
+        iteration = PlainIteration(
+            self._tall.gram_product, lambda r: self._gains * r, residual, size
+        )
         return conjugate_gradients(iteration, start, tol, self._smallest, self._limit)
 
-    def _gram(self, x: Array) -> Array:
-        return self._tall.gradient(x)[0]
+
+def _products(matrix: Array | Sparse) -> Products:
+    return Products(WeightedOperator("stack", Matrix(matrix)))
 
 
 def _ratio(step: Array, x: Array) -> float:

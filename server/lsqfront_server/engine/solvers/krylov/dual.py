@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,8 +11,9 @@ from lsqfront.arrays import Array
 from lsqfront.ops import Rays
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.linalg.krylov_space import KrylovSpace
-from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.linalg.budget import traced_bytes
+from lsqfront_server.engine.linalg.krylov_space import KrylovSpaces
+from lsqfront_server.engine.problem.model import Model
 from lsqfront_server.engine.problem.products import products_of
 from lsqfront_server.engine.solvers.krylov.penalties import CosinePenalty, FactoredPenalty, Penalty
 
@@ -24,9 +24,8 @@ FACTOR_SHARE = 20
 class DualOperator:
     """K and its factors, for one mixture R of the penalties. A includes the roots of W."""
 
-    def __init__(self, model: Model, fit: int, roots: Array, shares: Array) -> None:
-        self.shares, self._size = shares, model.size
-        self.spaces: WeakKeyDictionary[RightHandSide, KrylovSpace] = WeakKeyDictionary()
+    def __init__(self, model: Model, fit: int, roots: Array, shares: Array, max_steps: int) -> None:
+        self.shares, self.roots, self._size = shares, roots, model.size
         terms = products_of(model)
         self._fit = terms[fit]
         mixture = [(shares[index], terms[index]) for index in np.flatnonzero(shares)]
@@ -38,35 +37,42 @@ class DualOperator:
             if isinstance(self._fit.core, Rays)
             else FactoredPenalty(mixture, affordable)
         )
-        self.roots = roots
+        room = model.memory_bytes - traced_bytes(model) - self.penalty.nbytes
+        self.spaces = KrylovSpaces(
+            min(max_steps, roots.size, model.size), room, reorthogonalises=True
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return self.penalty.nbytes + self.spaces.nbytes
 
     @cached_property
-    def flat(self) -> Array:
-        """The image of a constant."""
-        flat = self.forward(np.ones(self._size))
-        if not flat.any():
+    def constant_image(self) -> Array:
+        image = self.forward(np.ones(self._size))
+        if not image.any():
             raise Unsuited("the fit cannot see a constant")
-        return flat
+        return image
 
     @cached_property
-    def _levelling(self) -> Array:
-        return self.flat / dot(self.flat, self.flat)
+    def _constant_fit(self) -> Array:
+        return self.constant_image / dot(self.constant_image, self.constant_image)
 
     @cached_property
-    def reach(self) -> float:
+    def error_gain(self) -> float:
         """The largest ‖e‖ for eᵀRe = 1."""
-        reach = math.sqrt(self.penalty.gain)
+        gain = math.sqrt(self.penalty.gain)
         if not self.penalty.is_singular:
-            return reach
-        pulled = self._fit.quick.adjoint(self.roots * self.flat)
-        return reach * math.sqrt(pulled.size) * norm(pulled) / norm(self.flat) / norm(self.flat)
+            return gain
+        gradient = self._fit.quick.adjoint(self.roots * self.constant_image)
+        length = norm(self.constant_image)
+        return gain * math.sqrt(gradient.size) * norm(gradient) / length / length
 
     def rounding(self, x: Array, u: Array) -> float:
         """The error that x takes from rounding in R⁺Aᵀu, which the residual of u cannot show."""
         crossings = self._fit.factor**2 * self._fit.core.entries / self._size
         noise = 10 * EPS * norm(self.roots * u) * math.sqrt(crossings / self._fit.observed_rows)
-        slip = self.penalty.slip(x, lambda: self._fit.quick.adjoint(self.roots * u))
-        return self.reach * (noise * math.sqrt(self.penalty.total_gain) + slip)
+        unsolved = self.penalty.error_bound(x, lambda: self._fit.quick.adjoint(self.roots * u))
+        return self.error_gain * (noise * math.sqrt(self.penalty.total_gain) + unsolved)
 
     def forward(self, x: Array) -> Array:
         return np.asarray(self.roots * self._fit.quick.apply(x))
@@ -76,12 +82,12 @@ class DualOperator:
         return self.penalty.inverse(self._fit.quick.adjoint(self.roots * u))
 
     def product(self, u: Array) -> Array:
-        """Ku. Deflating both sides keeps K symmetric, and its basis from leaning."""
+        """Ku. Deflating both sides keeps K symmetric, and its basis orthogonal."""
         return self.deflated(self.forward(self.backward(self.deflated(u))))
 
-    def level(self, rows: Array) -> float:
+    def best_constant(self, rows: Array) -> float:
         """The constant whose image is nearest to these rows, if R leaves it free."""
-        return dot(self._levelling, rows) if self.penalty.is_singular else 0.0
+        return dot(self._constant_fit, rows) if self.penalty.is_singular else 0.0
 
     def deflated(self, rows: Array) -> Array:
-        return rows - self.level(rows) * self.flat
+        return rows - self.best_constant(rows) * self.constant_image

@@ -23,6 +23,7 @@ from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Postponed, Unsuited
 from lsqfront_server.engine.linalg.budget import require_room, traced_bytes
+from lsqfront_server.engine.linalg.cg import least_eigenvalue
 from lsqfront_server.engine.linalg.feasible import FeasibleSet
 from lsqfront_server.engine.linalg.krylov_space import KrylovSpace
 from lsqfront_server.engine.problem.model import Model, RightHandSide
@@ -31,12 +32,10 @@ from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, Sharing, System
 from lsqfront_server.engine.solvers.krylov.drafts import by_products, drafted_first
 from lsqfront_server.engine.solvers.krylov.dual import DualOperator
-from lsqfront_server.engine.solvers.krylov.shifts import least_eigenvalue
+from lsqfront_server.engine.solvers.krylov.limits import as_shift
 
 MAX_STEPS = 3000
 """Each step is orthogonalised against all the earlier ones, so their cost is quadratic."""
-STRIDE = 10
-"""Steps between looks at the residual."""
 FEW_RAYS, MOST_RAYS = 0.8, 3.0
 """For each cell. Between these, CG is quicker unless some directions are missing."""
 WEAK_UP_TO = 0.002
@@ -65,26 +64,21 @@ class Lanczos(Method):
         self._last_shares = np.zeros(len(self.terms))
 
     def at(self, weights: Weights) -> System:
-        tiers, model = weights.lexicographic_levels(), self.model
-        is_exact_fit = len(tiers) == 2 and np.flatnonzero(tiers[0]).tolist() == [self.fit]
-        build = partial(self._system, weights, is_exact_fit)
-        if self.rays or not is_exact_fit:
+        shift, shares = as_shift(weights, self.fit)
+        build = partial(self._system, shift, shares)
+        if self.rays or shift:
             return build()
-        draft = by_products(model, tiers[0], FeasibleSet(model), MAX_STEPS)
-        return drafted_first(model, MAX_STEPS, draft, build)
+        fit_alone = np.eye(len(shares))[self.fit]
+        draft = by_products(self.model, fit_alone, FeasibleSet(self.model), MAX_STEPS)
+        return drafted_first(self.model, MAX_STEPS, draft, build)
 
-    def _system(self, weights: Weights, is_exact_fit: bool) -> System:
-        tiers = weights.lexicographic_levels()
-        values = tiers[1] if is_exact_fit else weights.array
-        others = np.delete(values, self.fit)
-        is_ridge = all(self.model.terms[k].ridge_weight for k in np.flatnonzero(values))
-        if is_exact_fit and not is_ridge and self.least_singular_value:  # Else `cgls` is quicker.
-            weight = 0.0
-        elif weights.is_limit or not values[self.fit] or not others.any():
-            raise Unsuited("it needs finite weights on the fit and on a penalty")
-        elif not 0 < (weight := float(others.max() / values[self.fit])) < math.inf:
-            raise Unsuited("the weights are too far apart")
-        return _Shifted(self, np.insert(others / others.max(), self.fit, 0.0), weight)
+    def _system(self, shift: float, shares: Array) -> System:
+        if not 0 < shift < math.inf:
+            # The exact fit of least norm is quicker by `cgls`.
+            is_ridge = all(self.model.terms[k].ridge_weight for k in np.flatnonzero(shares))
+            if shift or is_ridge or not self.least_singular_value:
+                raise Unsuited("it needs finite weights on the fit and on a penalty")
+        return _Shifted(self, shares, shift)
 
     def dual_for(self, shares: Array, is_forced: bool) -> DualOperator:
         if self.dual is None or not np.allclose(shares, self.dual.shares, 4 * EPS, 0):
@@ -93,7 +87,7 @@ class Lanczos(Method):
             is_new = not np.allclose(shares, previous, 4 * EPS, 0)
             if np.count_nonzero(shares) > 1 and is_new and not is_forced:
                 raise Postponed("the penalties changed their proportions")
-            self.dual = DualOperator(self.model, self.fit, self.roots, shares)
+            self.dual = DualOperator(self.model, self.fit, self.roots, shares, MAX_STEPS)
         return self.dual
 
     @cached_property
@@ -136,9 +130,7 @@ class Lanczos(Method):
 
     @property
     def nbytes(self) -> int:
-        spaces = self.dual.spaces.values() if self.dual else ()
-        factor = self.dual.penalty.nbytes if self.dual else 0
-        return traced_bytes(self.model) + factor + sum(space.nbytes for space in spaces)
+        return traced_bytes(self.model) + (self.dual.nbytes if self.dual else 0)
 
     def _fitness(self, index: int) -> tuple[bool, float]:
         """The fit is the term of rays, or else the one with the longest rows."""
@@ -147,23 +139,23 @@ class Lanczos(Method):
 
 
 class _Shifted(System):
-    def __init__(self, method: Lanczos, shares: Array, weight: float) -> None:
+    def __init__(self, method: Lanczos, shares: Array, shift: float) -> None:
         self._method, self._model = method, method.model
-        self._shares, self._weight = shares, weight
+        self._shares, self._shift = shares, shift
 
     @property
     def _magnification(self) -> float:
         dual = self._dual
-        if self._weight:
-            return dual.reach / (2 * math.sqrt(self._weight))
-        return dual.reach * math.sqrt(dual.penalty.peak) / self._method.least_singular_value
+        if self._shift:
+            return dual.error_gain / (2 * math.sqrt(self._shift))
+        return dual.error_gain * math.sqrt(dual.penalty.peak) / self._method.least_singular_value
 
     @property
     def _suits_cg(self) -> bool:
         method = self._method
         if method.rays is None or method.evenness < EVEN_FROM:
             return False
-        return self._weight * self._dual.penalty.peak >= WEAK_UP_TO * method.ray_strength
+        return self._shift * self._dual.penalty.peak >= WEAK_UP_TO * method.ray_strength
 
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
         self._dual = self._method.dual_for(self._shares, goal.is_forced)
@@ -173,18 +165,22 @@ class _Shifted(System):
             raise Unsuited("a penalty has a right-hand side")
         readings = rhs.terms[fit]
         b = dual.roots * (0.0 if readings is None else readings)
-        space, steps, error = self._space(rhs, b, goal), 0, math.inf
-        size = norm(b) / norm(dual.flat) * math.sqrt(self._model.size)  # A first guess at ‖x‖.
-        for _ in range(4):
+        if goal.polish and not goal.is_forced and rhs not in dual.spaces.kept and self._suits_cg:
+            raise Postponed("conjugate gradients are quicker at one weight")
+        space, steps, error = dual.spaces.of(rhs, lambda: dual.deflated(b)), 0, math.inf
+        size = (
+            norm(b) / norm(dual.constant_image) * math.sqrt(self._model.size)
+        )  # A first guess at ‖x‖.
+        for _ in range(4):  # Each pass knows ‖x‖ better, and so which residual will do.
             wanted, previous = 0.7 * goal.tol * size / self._magnification, error
             y, claimed = self._converged(space, steps, wanted)
-            x, miss, residual, error = self._formed(space, y, claimed, b, goal.tol)
+            x, misfit, residual, error = self._formed(space, y, claimed, b, goal.tol)
             is_stuck = len(y) == steps or residual > 2 * claimed or error > previous / 2
             if error <= goal.tol or is_stuck or current().limit:
                 break
             steps, size = len(y), size * goal.tol / error / 3
         costs = [
-            dot(miss, miss)
+            dot(misfit, misfit)
             if index == fit and self._method.rays
             else term.cost(x, rhs.terms[index])
             for index, term in enumerate(self._method.terms)
@@ -202,42 +198,21 @@ class _Shifted(System):
             step = dual.deflated(step)
             u += step
             x += dual.backward(step)
-            miss = b - dual.forward(x)
-            x += dual.level(miss)
-            miss = dual.deflated(miss)
-            residual = miss - self._weight * u
+            misfit = b - dual.forward(x)
+            x += dual.best_constant(misfit)
+            misfit = dual.deflated(misfit)
+            residual = misfit - self._shift * u
             floor = dual.rounding(x, u) + 100 * EPS * norm(x)
             error = error_within(self._model, self._magnification * norm(residual) + floor, x)
             can_improve = norm(residual) > 1.2 * claimed and floor < tol * norm(x)
             if error <= tol or not (can_improve and corrections_left and y.size):
                 break
-            if self._weight:
-                step = space.correction(self._weight, y.size, residual)
+            if self._shift:
+                step = space.correction(self._shift, y.size, residual)
             else:  # The rounding outside the space matters too, and no quick method follows.
-                fresh = KrylovSpace(residual, self._capacity(b.size))
-                step = fresh.combined(
-                    self._converged(fresh, 0, norm(residual) * tol / error / 4)[0]
-                )
-        return x, miss, norm(residual), error
-
-    def _space(self, rhs: RightHandSide, b: Array, goal: Goal) -> KrylovSpace:
-        dual = self._dual
-        if rhs not in dual.spaces:
-            if goal.polish and not goal.is_forced and self._suits_cg:
-                raise Postponed("conjugate gradients are quicker at one weight")
-            dual.spaces[rhs] = KrylovSpace(dual.deflated(b), self._capacity(b.size))
-        return dual.spaces[rhs]
-
-    def _capacity(self, rows: int) -> int:
-        room = (self._model.memory_bytes - self._method.nbytes) // (16 * rows)
-        return max(min(MAX_STEPS, rows, self._model.size, room), 1)
+                fresh, wanted = dual.spaces.new(residual), norm(residual) * tol / error / 4
+                step = fresh.combined(self._converged(fresh, 0, wanted)[0])
+        return x, misfit, norm(residual), error
 
     def _converged(self, space: KrylovSpace, steps: int, residual: float) -> tuple[Array, float]:
-        """`KrylovSpace.coefficients` of the fewest steps beyond `steps` to reach this residual."""
-        while True:
-            # Steps that exist already cost little, so they are taken in longer strides.
-            wanted = max(steps + STRIDE, min(steps * 5 // 4, space.steps))
-            steps = space.grow(self._dual.product, wanted, steps)
-            y, reached = space.coefficients(self._weight, steps)
-            if reached <= residual or steps == space.capacity or current().limit:
-                return y, reached
+        return space.solve(self._dual.product, self._shift, lambda _: residual, steps)

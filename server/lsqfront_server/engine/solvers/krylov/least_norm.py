@@ -38,7 +38,7 @@ from lsqfront_server.engine.solvers.krylov.stack import (
 )
 
 SHIFT = 256 * EPS
-"""Relative to the norm of TᵀT."""
+"""Relative to the norm of TᵀT: enough that rounding leaves every pivot positive."""
 DENSE_UP_TO = 1000
 """A dense factor of this size is cheap, and gives the rank."""
 WORTH_ITERATING, ITERATED_FROM = 250, 5000
@@ -99,7 +99,7 @@ class _Shifted(StackSystem):
             raise Unsuited("it is too ill-conditioned for its shift")
         super().__init__(stack, nullity)
 
-    def solve_columns(self, pulls: Array) -> Array:
+    def solve_columns(self, gradients: Array) -> Array:
         """Tᵀ or T comes last, which keeps null vectors out of the result."""
         if self._shift > 1e-7 * self._smallest**2:
             raise Unsuited("it is too ill-conditioned to take many right-hand sides at once")
@@ -114,7 +114,7 @@ class _Shifted(StackSystem):
             cleaned = wide @ (tall @ solve(columns))
             return np.asarray(wide @ (tall @ solve(solve(cleaned))))
 
-        return self.stack.on_unknowns(inverse, pulls)
+        return self.stack.on_unknowns(inverse, gradients)
 
     @property
     def nbytes(self) -> int:
@@ -124,14 +124,14 @@ class _Shifted(StackSystem):
         peak, u = self.stack.lengths.max(), None
         share = min(tol / 4, 1e-13 if polish else 1.0)
         if self.stack.is_wide:
-            reachable, slip = self._range_part(b, share * self._smallest / peak)
+            in_range, range_error = self._range_part(b, share * self._smallest / peak)
             u = np.zeros(b.size)
-            y, bound = _refined(self._preimages(reachable, u), share)
-            bound, misfit = bound + slip / self._smallest, norm(b - reachable)
+            y, bound = _refined(self._preimages(in_range, u), share)
+            bound, misfit = bound + range_error / self._smallest, norm(b - in_range)
         else:
             fitted, bound = _refined(self._fits(b), share)
-            y, slip = self._range_part(fitted, share)
-            bound, misfit = bound + slip, norm(b - self._tall @ fitted)
+            y, range_error = self._range_part(fitted, share)
+            bound, misfit = bound + range_error, norm(b - self._tall @ fitted)
         bound += rounding_bound(peak, self._smallest, norm(y), misfit)
         return Found(y, bound, peak / self._smallest, u)
 

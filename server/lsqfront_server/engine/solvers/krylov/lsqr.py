@@ -1,18 +1,20 @@
 """Minimises Σ λₖ‖Aₖx − bₖ‖² subject to Cx = d by LSQR on the stacked rows √λₖAₖ.
 
-Paige and Saunders, ACM Transactions on Mathematical Software, 1982. It reaches the least-norm
-minimiser from zero, so a start is ignored. Its own stopping rule says nothing of the error in x, so
-every run goes on to rounding level, and the error is bounded from a measured least singular value.
+Paige and Saunders, ACM Transactions on Mathematical Software, 1982; or by LSMR, Fong and Saunders,
+SIAM Journal on Scientific Computing, 2011. Both reach the least-norm minimiser from zero, so a
+start is ignored. Their stopping rules say nothing of the error in x, so every run goes on to
+rounding level, and the error is bounded from a measured least singular value. Unlike `cgls`, they
+need no entries of A and do not square its condition number.
 """
 
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator, lsqr
+from scipy.sparse.linalg import LinearOperator, lsmr, lsqr
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.monitor import LimitReached, current
@@ -27,10 +29,12 @@ from lsqfront_server.engine.problem.products import (
     products_of,
     spoils_multipliers,
     term_forces,
+    weighted_gradient,
 )
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, System
 from lsqfront_server.engine.solvers.krylov.drafts import by_products, drafted_first
+from lsqfront_server.engine.solvers.krylov.limits import leading_weights
 
 BACKWARD_ERROR = 4 * EPS
 """Going lower would let rounding errors feed the null space of a singular matrix."""
@@ -48,23 +52,24 @@ class Run(NamedTuple):
 
 
 class LSQR(Method):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, is_lsmr: bool = False) -> None:
         super().__init__(model)
+        self._iterate = lsmr if is_lsmr else lsqr
         require_room(model)
         self.terms = products_of(model)
         self.feasible = FeasibleSet(model)
 
     def at(self, weights: Weights) -> System:
-        if math.inf in weights.values and self.feasible.rows:
-            raise Unsuited("it cannot find the multipliers at an infinite weight")
-        if not (tiers := weights.lexicographic_levels()) or self.feasible.is_point:
-            return _Bidiagonalised(self, weights)
         model, limit = self.model, iteration_limit(self.model, weights)
-        draft = by_products(model, tiers[0], self.feasible, limit)
-        return drafted_first(model, limit, draft, lambda: _Bidiagonalised(self, weights))
+        first, later = leading_weights(model, weights)
+        build = partial(_Bidiagonalised, self, first, bool(later), limit)
+        if not first.any() or self.feasible.is_point:
+            return build()
+        return drafted_first(model, limit, by_products(model, first, self.feasible, limit), build)
 
     def run(self, matrix: LinearOperator, b: Array, limit: int) -> Run:
-        result = lsqr(matrix, b, 0, BACKWARD_ERROR, BACKWARD_ERROR, conlim=0, iter_lim=limit)
+        """With no damping, and no limit on the condition number."""
+        result = self._iterate(matrix, b, 0, BACKWARD_ERROR, BACKWARD_ERROR, 0, limit)
         return Run(result[0], result[1] == RAN_OUT, result[5])
 
     @property
@@ -87,7 +92,7 @@ class _Stacked:
         self._cuts = np.cumsum([part.rows for part in self._parts])
         self._noise = np.random.default_rng(0).standard_normal(scales.size)
         power = self._noise
-        for _ in range(3):
+        for _ in range(3):  # The power method, for a rough norm.
             image = self._forward(power / (norm(power) or 1.0))
             power = self._backward(image / (norm(image) or 1.0))
         self._roots = [root / (norm(power) or 1.0) for root in self._roots]
@@ -101,7 +106,7 @@ class _Stacked:
         self.ran_out, self.matrix_norm = False, 1.0
         """Of the probes, which are the same for every right-hand side."""
 
-    def misses(self, x: Array, rhs: RightHandSide) -> Array:
+    def residual(self, x: Array, rhs: RightHandSide) -> Array:
         """b − Ax, weighted."""
         triples = zip(self._used, self._parts, self._roots, strict=True)
         return np.concatenate([-root * p.misfit(x, rhs.terms[k]) for k, p, root in triples])
@@ -129,33 +134,34 @@ class _Stacked:
         return run.y
 
     @cached_property
-    def unseen(self) -> Array:
+    def unrecovered(self) -> Array:
         """The part of a random y that cannot be recovered from its image: a null vector."""
         planted = self._method.feasible.project(self._noise)
         return np.asarray(planted - self._probe(self.matrix @ planted))
 
     @property
     def is_singular(self) -> bool:
-        return norm(self.unseen) > 1e-4
+        """A null direction holds about 1 of the noise, and under 1e-4 once in 10⁴ draws."""
+        return norm(self.unrecovered) > 1e-4
 
     @cached_property
     def null(self) -> Array:
-        """`unseen`, refined once."""
-        return np.asarray(self.unseen - self._probe(self.matrix @ self.unseen))
+        """`unrecovered`, refined once."""
+        return np.asarray(self.unrecovered - self._probe(self.matrix @ self.unrecovered))
 
     @property
     def has_clear_rank(self) -> bool:
-        """Whether the unseen direction is null to rounding, and not merely very weak."""
-        change, size = norm(self.null - self.unseen), norm(self.unseen)
+        """Whether that direction is null to rounding, and not merely very weak."""
+        change, size = norm(self.null - self.unrecovered), norm(self.unrecovered)
         return change <= 1e-7 * size and norm(self.matrix @ self.null) <= BACKWARD_ERROR * size
 
     @cached_property
     def condition(self) -> float:
         """One over the smallest singular value that is not zero, by inverse iteration."""
-        seen = self._method.feasible.project(self._noise) - self.unseen
-        if norm(self.matrix @ seen) == 0:
+        recovered = self._method.feasible.project(self._noise) - self.unrecovered
+        if norm(self.matrix @ recovered) == 0:
             return 1.0
-        rows = self._probe(seen, transposed=True)
+        rows = self._probe(recovered, transposed=True)
         return 2 * norm(self._probe(rows)) / (norm(rows) or 1.0)
 
     def _forward(self, y: Array) -> Array:
@@ -169,14 +175,12 @@ class _Stacked:
 
 
 class _Bidiagonalised(System):
-    def __init__(self, method: LSQR, weights: Weights) -> None:
-        self._model, self._feasible = method.model, method.feasible
-        tiers = weights.lexicographic_levels()
-        self._weights = tiers[0] if tiers else np.zeros(len(method.terms))
+    def __init__(self, method: LSQR, weights: Array, has_later_terms: bool, limit: int) -> None:
+        self._model, self._feasible, self._terms = method.model, method.feasible, method.terms
+        self._weights = weights
         self._rows: _Stacked | None = None
-        if not tiers or self._feasible.is_point:
+        if not weights.any() or self._feasible.is_point:
             return
-        limit = iteration_limit(self._model, weights)
         pairs = zip(self._weights / self._weights.max(), method.terms, strict=True)
         with np.errstate(over="ignore"):
             lengths = np.sqrt(sum(weight * term.diagonal for weight, term in pairs if weight))
@@ -188,7 +192,7 @@ class _Bidiagonalised(System):
         self._rows = _Stacked(method, self._weights, scales if is_scaled else ones, limit)
         if not self._rows.is_singular:
             return
-        if len(tiers) > 1:
+        if has_later_terms:
             raise Unsuited("it cannot find this limit, where the leading terms leave x open")
         if self._rows.ran_out:
             return
@@ -200,7 +204,7 @@ class _Bidiagonalised(System):
             self._rows = _Stacked(method, self._weights, ones, limit)
         # Under constraints the columns were never scaled, so uneven ones may hide a direction.
         if spread > (10 if self._feasible.rows else 1e8) or not all(
-            self._is_blind(method.terms[k]) for k in np.flatnonzero(tiers[0])
+            self._annihilates_null(method.terms[k]) for k in np.flatnonzero(weights)
         ):
             raise Unsuited("its rows or columns differ too much in size to decide the rank")
 
@@ -215,25 +219,27 @@ class _Bidiagonalised(System):
         answer.error += self._feasible.error
         if self._model.constraints:
             assert answer.x is not None
-            gradient, costs = self._model.descent(self._weights, rhs, answer.x)
+            gradient, costs = weighted_gradient(self._terms, self._weights, answer.x, rhs)
             if goal.wants_multipliers(self._model) and answer.error <= goal.tol:
-                stray = norm(self._feasible.project(gradient))
-                forces = term_forces(products_of(self._model), self._weights, costs)
-                if spoils_multipliers(stray, gradient, forces, goal.tol) and len(forces) > 1:
-                    raise Unsuited("a stiff term's force would drown the multipliers")
-            answer.multipliers = self._feasible.multipliers(gradient)
+                unbalanced = norm(self._feasible.project(gradient))
+                sizes = term_forces(self._terms, self._weights, costs)
+                if spoils_multipliers(unbalanced, gradient, sizes, goal.tol) and len(sizes) > 1:
+                    raise Unsuited(
+                        "rounding in a stiff term's gradient would swamp the multipliers"
+                    )
+            answer.multipliers = self._feasible.multipliers(-gradient)
         return answer
 
     def _minimised(self, rows: _Stacked, x: Array, rhs: RightHandSide, tol: float) -> Answer:
-        b = rows.misses(x, rhs)
-        if not x.any() and not self._descent(x, rhs).any():
+        b = rows.residual(x, rhs)
+        if not x.any() and not weighted_gradient(self._terms, self._weights, x, rhs)[0].any():
             return Answer(x, 0.0)
         monitor, matrix_norm = current(), 1.0
         for _ in range(MAX_ROUNDS):
             # An interrupted run loses its iterate, so it is told beforehand where to stop.
             left = monitor.max_iterations - monitor.iterations
             try:
-                run = rows.solve(rows.misses(x, rhs), int(np.clip(left, 1, rows.limit)))
+                run = rows.solve(rows.residual(x, rhs), int(np.clip(left, 1, rows.limit)))
             except LimitReached:
                 return Answer(x, math.inf)
             step = rows.scales * self._feasible.project(run.y)
@@ -260,11 +266,11 @@ class _Bidiagonalised(System):
         lost = BACKWARD_ERROR * max(matrix_norm, rows.matrix_norm) + self._feasible.error
         size = norm(x / rows.scales)
         bound = condition * ((lost if rows.is_singular else EPS) * size + EPS * norm(b))
-        bound += condition**2 * lost * norm(rows.misses(x, rhs))
+        bound += condition**2 * lost * norm(rows.residual(x, rhs))
         error += error_within(self._model, bound, x, rows.scales)
         return Answer(x, error)
 
-    def _is_blind(self, term: Products) -> bool:
+    def _annihilates_null(self, term: Products) -> bool:
         """Whether the supposed null vector is one for this term, whatever its weights."""
         assert self._rows is not None
         part, null = term.part, self._rows.null
@@ -272,6 +278,3 @@ class _Bidiagonalised(System):
         noise = np.random.default_rng(2).standard_normal(null.size)
         usual = norm(observed * part.operator.apply(noise)) / norm(noise)
         return norm(observed * part.operator.apply(null)) <= 32 * EPS * usual * norm(null)
-
-    def _descent(self, x: Array, rhs: RightHandSide) -> Array:
-        return self._model.descent(self._weights, rhs, x)[0]

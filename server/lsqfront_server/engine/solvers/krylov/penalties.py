@@ -1,4 +1,4 @@
-"""The pseudoinverse of a penalty R = Σ share × AᵀWA that is blind to at most a constant."""
+"""The pseudoinverse of a penalty R = Σ share × AᵀWA whose null space is at most the constants."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from lsqfront_server.engine.problem.products import Products
 from lsqfront_server.engine.solvers.krylov.fourier import cosine_filtered
 
 MAX_CONDITION = 1e10
+"""Beyond this, rounding in the factor of R leaves too few digits to refine."""
 ALWAYS_AFFORDABLE = 3000
 """Up to this size even a full factor is small, and SuperLU's are all predicted to be full."""
 Mixture = list[tuple[float, Products]]
@@ -34,11 +35,11 @@ class Penalty(ABC):
     nbytes = 0
 
     @abstractmethod
-    def inverse(self, pull: Array) -> Array:
-        """R⁺ pull."""
+    def inverse(self, gradient: Array) -> Array:
+        """R⁺ gradient."""
 
-    def slip(self, x: Array, pull: Callable[[], Array]) -> float:
-        """√(eᵀRe) for e = x − R⁺ pull, where `inverse` may err by more than its input does."""
+    def error_bound(self, x: Array, gradient: Callable[[], Array]) -> float:
+        """√(eᵀRe) for e = x − R⁺ gradient, where `inverse` may err by more than its input does."""
         return 0.0
 
 
@@ -52,16 +53,16 @@ class CosinePenalty(Penalty):
             is_grid = isinstance(core, GridDifferences) and core.grid == grid and not core.diagonals
             if not (is_even and (is_grid or isinstance(core, Identity))):
                 raise Unsuited(f"the cosine transform does not diagonalise {term.part.name!r}")
-            waves = core.spectrum() if isinstance(core, GridDifferences) else 1.0
-            spectrum += share * term.strength * waves
+            eigenvalues = core.spectrum() if isinstance(core, GridDifferences) else 1.0
+            spectrum += share * term.strength * eigenvalues
         if np.count_nonzero(spectrum) < max(spectrum.size - 1, 1):
             raise Unsuited("the penalties are zero")
         self._gains = 1 / np.where(spectrum > 0, spectrum, np.inf)
         self.is_singular, self.peak = spectrum.flat[0] == 0, float(spectrum.max())
         self.gain, self.total_gain = float(self._gains.max()), float(self._gains.sum())
 
-    def inverse(self, pull: Array) -> Array:
-        return cosine_filtered(self._gains, pull)
+    def inverse(self, gradient: Array) -> Array:
+        return cosine_filtered(self._gains, gradient)
 
 
 class FactoredPenalty(Penalty):
@@ -82,21 +83,21 @@ class FactoredPenalty(Penalty):
         if analysis.entries > max_entries and size > ALWAYS_AFFORDABLE:
             raise Unsuited("the penalties are too full to factor")
         self._factor, self.nbytes = analysis.factor(gram), analysis.nbytes
-        wave = np.random.default_rng(0).standard_normal(size)
-        trace = abs(dot(wave, self.inverse(wave)))
-        for _ in range(10):
-            wave = self.inverse(wave / norm(wave))
-        self.gain = 1.5 * norm(wave)
+        vector = np.random.default_rng(0).standard_normal(size)
+        trace = abs(dot(vector, self.inverse(vector)))
+        for _ in range(10):  # Inverse iteration, which the margin below completes.
+            vector = self.inverse(vector / norm(vector))
+        self.gain = 1.5 * norm(vector)
         self.total_gain = self.gain + trace
         if not self.gain * self.peak < MAX_CONDITION:
-            raise Unsuited("the penalties are blind to more than a constant, or nearly so")
+            raise Unsuited("the penalties leave more than a constant free, or nearly so")
 
-    def inverse(self, pull: Array) -> Array:
+    def inverse(self, gradient: Array) -> Array:
         if not self.is_singular:
-            return self._factor.solve(pull)
-        x = self._factor.solve(pull - pull.mean())
+            return self._factor.solve(gradient)
+        x = self._factor.solve(gradient - gradient.mean())
         return np.asarray(x - x.mean())
 
-    def slip(self, x: Array, pull: Callable[[], Array]) -> float:
-        missed = pull() - sum(share * term.gradient(x)[0] for share, term in self._mixture)
-        return math.sqrt(abs(dot(missed, self.inverse(missed))))
+    def error_bound(self, x: Array, gradient: Callable[[], Array]) -> float:
+        residual = gradient() - sum(share * term.gradient(x)[0] for share, term in self._mixture)
+        return math.sqrt(abs(dot(residual, self.inverse(residual))))

@@ -23,9 +23,10 @@ from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.linalg.null_probes import NULL, row_lengths
 from lsqfront_server.engine.problem.model import Model, RightHandSide
-from lsqfront_server.engine.problem.products import error_within
+from lsqfront_server.engine.problem.products import error_within, products_of, weighted_gradient
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
+from lsqfront_server.engine.solvers.krylov.limits import leading_weights
 
 
 def require_stackable(model: Model) -> None:
@@ -48,9 +49,8 @@ class Stack:
 
     def __init__(self, model: Model, weights: Weights) -> None:
         self.model = model
-        self._weights, *later = weights.lexicographic_levels() or [np.zeros(len(model.terms))]
+        self._weights, self._tie_breakers = leading_weights(model, weights)
         self._used = np.flatnonzero(self._weights).tolist()
-        self._tie_breakers = [index for tier in later for index in np.flatnonzero(tier)]
         if not self._used or not all(model.terms[k].ridge_weight for k in self._tie_breakers):
             raise Unsuited("it cannot find this limit of the weights")
         self.is_projection = _is_projection(model)
@@ -59,7 +59,7 @@ class Stack:
         self._stacked_terms = [] if self.is_projection else self._used
         self._parts = [*model.constraints, *(model.terms[k] for k in self._stacked_terms)]
         self._constraint_ends = np.cumsum([0, *(part.rows for part in model.constraints)])
-        self._roots, self._units = self._scales(weights)
+        self._roots, self._units = self._scales()
         """What the rows and columns are multiplied by. x is `_units` times y."""
         try:
             with np.errstate(under="raise"):
@@ -104,7 +104,8 @@ class Stack:
         sides = [*rhs.constraints, *(rhs.terms[index] for index in self._stacked_terms)]
         given = zip(self._parts, sides, strict=True)
         if self.is_projection:
-            origin = model.descent(self._weights, rhs, origin)[0] * self._units**2
+            gradient, _ = weighted_gradient(products_of(model), self._weights, origin, rhs)
+            origin = -gradient * self._units**2
             pieces = [-part.misfit(origin, d) for part, d in given]
         else:
             pieces = [np.zeros(part.rows) if b is None else b for part, b in given]
@@ -117,21 +118,21 @@ class Stack:
         bound = length * found.bound + 4 * NULL * found.condition * norm(origin / self._units)
         error = error_within(self.model, bound, x, self._units * self._columns)
         answer = Answer(x, max(error, EPS), iterations=found.iterations)
-        forces = np.zeros(self._constraint_ends[-1])
+        multipliers = np.zeros(self._constraint_ends[-1])
         if self.is_projection and found.u is not None:
-            forces = -length * self._roots * found.u
-        answer.multipliers = tuple(np.split(forces, self._constraint_ends[1:])[:-1])
+            multipliers = -length * self._roots * found.u
+        answer.multipliers = tuple(np.split(multipliers, self._constraint_ends[1:])[:-1])
         return answer
 
-    def on_unknowns(self, inverse: Callable[[Array], Array], pulls: Array) -> Array:
+    def on_unknowns(self, inverse: Callable[[Array], Array], gradients: Array) -> Array:
         """(Σ λAᵀWA)⁺ times some columns, given a way to multiply by (BᵀB)⁺."""
         if self.needs_full_rank:
             raise Unsuited("it takes one right-hand side at a time")
-        result = np.zeros(pulls.shape)
-        result[self._columns] = inverse(pulls[self._columns]) / self.weight
+        result = np.zeros(gradients.shape)
+        result[self._columns] = inverse(gradients[self._columns]) / self.weight
         return result
 
-    def _scales(self, weights: Weights) -> tuple[Array, Array]:
+    def _scales(self) -> tuple[Array, Array]:
         model = self.model
         used = [(self._weights[index], model.terms[index]) for index in self._used]
         if not model.constraints:
@@ -146,7 +147,7 @@ class Stack:
             observed_rows = [part.weight_diagonal() > 0 for part in self._parts]
             return 1.0 * np.concatenate(observed_rows), np.ones(model.size)
         curvature = np.sum([weight * term.curvature for weight, term in used], axis=0)
-        if math.inf in weights.values or not 1e-100 < curvature.min() <= curvature.max() < 1e100:
+        if not 1e-100 < curvature.min() <= curvature.max() < 1e100:
             raise Unsuited("beside constraints, it needs a moderate weight on every unknown")
         return np.ones(self._constraint_ends[-1]), curvature**-0.5
 
