@@ -30,8 +30,8 @@ class Weights:
         return bool(self.vanishing) or math.inf in self.values
 
     def lexicographic_levels(self) -> list[Array]:
-        """Finite weights for each round of minimisation, first round first; none is all zero."""
+        """Finite weights for each level, which is minimised among the earlier ones' minimisers."""
         first = [value == math.inf for value in self.values]
         finite = [0.0 if value == math.inf else value for value in self.values]
         last = [index in self.vanishing for index in range(len(self.values))]
-        return [np.array(tier, dtype=float) for tier in (first, finite, last) if any(tier)]
+        return [np.array(level, dtype=float) for level in (first, finite, last) if any(level)]

@@ -91,9 +91,9 @@ class System(ABC):
         """
         raise Unsuited("it has no preconditioner")
 
-    def restoring_step(self, misses: RightHandSide) -> Array | None:
+    def restoring_step(self, residuals: RightHandSide) -> Array | None:
         """The cheapest x with Cx = d and every b zero, to about a tenth; None if there is none."""
-        return self.solve(misses, Goal(tol=0.1)).x
+        return self.solve(residuals, Goal(tol=0.1)).x
 
     def solve_columns(self, gradients: Array) -> Array:
         """H⁺ times each column, as a new array, for a method that `takes_columns`.

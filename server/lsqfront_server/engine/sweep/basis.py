@@ -20,6 +20,7 @@ from lsqfront_server.engine.problem.products import products_of
 from lsqfront_server.engine.solvers.contract import Method
 
 MAX_VECTORS = 1000
+"""Beyond this the projected problem is no longer small."""
 SINGLE_PRECISION_BELOW = 1e6
 """A correction within this many times `tol` of x loses nothing by being kept to seven digits."""
 
@@ -68,8 +69,8 @@ class Basis:
         self._catch_up(active, method)
         shares = weights / weights.max()
         gram = sum(shares[index] * self._terms[index].gram for index in active)
-        pull = sum(shares[index] * self._terms[index].pull for index in active)
-        x = self._vectors.combination(_solve_semidefinite(np.asarray(gram), np.asarray(pull)))
+        right_side = sum(shares[index] * self._terms[index].right_side for index in active)
+        x = self._vectors.combination(_solve_semidefinite(np.asarray(gram), np.asarray(right_side)))
         if self._origin is not None:
             x += self._origin
         return x
@@ -78,8 +79,8 @@ class Basis:
         for index in active:
             if index not in self._terms:
                 self._terms[index] = _ProjectedTerm(self._gradient_at_origin(index))
-        for known in range(min(len(self._terms[index].pull) for index in active), self.count):
-            behind = [index for index in active if len(self._terms[index].pull) == known]
+        for known in range(min(len(self._terms[index].right_side) for index in active), self.count):
+            behind = [index for index in active if len(self._terms[index].right_side) == known]
             vector = self._vectors[known]
             products = [method.gram_product(index, vector) for index in behind]
             rows = self._vectors.inner_products(products, known + 1)
@@ -99,14 +100,14 @@ class _ProjectedTerm:
     def __init__(self, gradient: Array | None) -> None:
         self._gradient = gradient
         self.gram = np.zeros((0, 0))
-        self.pull = np.zeros(0)
+        self.right_side = np.zeros(0)
 
     def extend(self, vector: Array, row: Array) -> None:
         gram = np.empty((len(row), len(row)))
         gram[:-1, :-1] = self.gram
         gram[-1] = gram[:, -1] = row
-        pull = 0.0 if self._gradient is None else dot(vector, self._gradient)
-        self.gram, self.pull = gram, np.append(self.pull, pull)
+        right_side = 0.0 if self._gradient is None else dot(vector, self._gradient)
+        self.gram, self.right_side = gram, np.append(self.right_side, right_side)
 
 
 def _solve_semidefinite(matrix: Array, vector: Array) -> Array:

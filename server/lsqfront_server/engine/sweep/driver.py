@@ -10,11 +10,13 @@ from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, Sharing, System
 from lsqfront_server.engine.sweep.basis import Basis
-from lsqfront_server.engine.sweep.poles import REACH, Pole
+from lsqfront_server.engine.sweep.poles import MAX_RATIO, Pole
 
 MAX_POLES = 8
-LARGE_BASIS = 40
-VECTORS_PER_ITERATION = 12
+"""Each serves three decades, so these cover any useful range of one weight."""
+LARGE_BASIS, VECTORS_PER_ITERATION = 40, 12
+"""A basis larger than the first takes a vector only if it saves more than it adds to each
+projection. A pass over the second many vectors costs about one iteration."""
 POLISH_UP_TO = 10_000
 """Up to this many unknowns a factor is cheap, so a single solve makes its own and polishes."""
 
@@ -85,7 +87,7 @@ class Driver(Chain):
         if nearest is not None and (nearest.weights == values).all():
             return nearest.system.solve(rhs, goal)
         own_factor = basis.is_empty or (goal.polish and self.model.size <= POLISH_UP_TO)
-        near = nearest is not None and nearest.distance(values) <= REACH
+        near = nearest is not None and nearest.distance(values) <= MAX_RATIO
         if nearest is not None and near and not own_factor:
             answer = nearest.solve(basis, values, rhs, goal)
             if answer is not None:

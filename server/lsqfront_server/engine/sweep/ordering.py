@@ -1,4 +1,4 @@
-"""The order in which a sweep visits its points."""
+"""The order in which a sweep visits its points: rational Leja order (Bagby, 1969)."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.solvers.contract import Sharing
-from lsqfront_server.engine.sweep.poles import REACH
+from lsqfront_server.engine.sweep.poles import MAX_RATIO
 
 LEJA_POINTS = 64
+"""More than a basis usually needs."""
 EARLY_POINTS = 5
+"""Enough to show the shape of the curve."""
 
 
 def visiting_order(points: Array, sharing: Sharing) -> Array:
@@ -26,7 +28,7 @@ def visiting_order(points: Array, sharing: Sharing) -> Array:
         stage = np.full(len(values), np.inf)
         stage[finite] = _leja_stages(values[finite])
         if sharing is Sharing.FACTORS and finite.any():
-            stage[np.flatnonzero(finite)[_anchor_places(values[finite])]] = -1
+            stage[np.flatnonzero(finite)[_pole_places(values[finite])]] = -1
         if sharing.iterates:
             # Heavy weights iterate least, so taking them first brings the first points sooner.
             early = np.flatnonzero(stage < EARLY_POINTS)
@@ -52,10 +54,10 @@ def _leja_stages(values: Array) -> Array:
     return np.asarray(stages)
 
 
-def _anchor_places(values: Array) -> Array:
+def _pole_places(values: Array) -> Array:
     """The fewest evenly spread weights whose factors reach all the others."""
     logs = np.log(values)
     span = logs[-1] - logs[0]
-    count = max(1, math.ceil(span / (2 * math.log(REACH))))
+    count = max(1, math.ceil(span / (2 * math.log(MAX_RATIO))))
     centres = logs[0] + span * (np.arange(count) + 0.5) / count
     return np.asarray(np.abs(logs[:, None] - centres).argmin(axis=0))

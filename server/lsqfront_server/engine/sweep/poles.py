@@ -1,4 +1,4 @@
-"""Solves at one weight with the factor from another: a rational Krylov method.
+"""Solves at one weight with the factor from another: a rational Krylov method (Ruhe, 1984).
 
 Each step projects on the basis, measures the true gradient there, and sends it through the
 factor. The result bounds the error and is also the next basis vector.
@@ -24,10 +24,12 @@ from lsqfront_server.engine.problem.products import (
 from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, System
 from lsqfront_server.engine.sweep.basis import Basis
 
-REACH = 40.0
+MAX_RATIO = 40.0
 """A factor serves weights within this ratio of its own."""
-MAX_STEPS = 60
-STALL_STEPS = 8
+MAX_STEPS, STALL_STEPS = 60, 8
+"""At that ratio CG gains a digit in eight steps, so eight that do not halve it have stalled."""
+NOISE = 1e-13
+"""A step this small is rounding error, and would only clutter the basis."""
 CAUTION = 2.0
 """The bound from the factor holds in its energy norm; this covers the way to the 2-norm."""
 PROBES = 4
@@ -66,13 +68,12 @@ class Pole:
                 return Answer(x, max(error, EPS), costs, iterations=len(errors))
             step, multipliers = self.system.correct(gradient)
             error = amplification * model.relative_error(step, x)
-            # A step near rounding level is noise, and would only clutter the basis.
-            grew = error > 1e-13 and basis.add(step)
+            grew = error > NOISE and basis.add(step)
             is_done = error <= goal.tol
             if is_done and goal.wants_multipliers(model):
-                stray = norm(weighted_gradient(self._terms, self.weights, step)[0])
+                imbalance = norm(weighted_gradient(self._terms, self.weights, step)[0])
                 forces = term_forces(self._terms, weights, found)
-                is_done = not spoils_multipliers(stray, gradient, forces, goal.tol)
+                is_done = not spoils_multipliers(imbalance, gradient, forces, goal.tol)
             if is_done:
                 self._checks_passed += 1
                 error += self._drift_from_constraints(rhs, x)
@@ -106,8 +107,8 @@ class Pole:
         """The relative size of the step back to Cx = d, which the gradient does not show."""
         model = self.method.model
         pairs = zip(model.constraints, rhs.constraints, strict=True)
-        misses = tuple(part.misfit(x, d) for part, d in pairs)
-        if not any(miss.any() for miss in misses):
+        residuals = tuple(part.misfit(x, d) for part, d in pairs)
+        if not any(residual.any() for residual in residuals):
             return 0.0
-        step = self.system.restoring_step(RightHandSide((None,) * len(model.terms), misses))
+        step = self.system.restoring_step(RightHandSide((None,) * len(model.terms), residuals))
         return math.inf if step is None else CAUTION * model.relative_error(step, x)
