@@ -9,8 +9,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront.ops import Lags, Matrix, Operator, Scaled
+from lsqfront.ops import Identity, Lags, Matrix, Operator, Scaled
+from lsqfront.ops.base import Composition
 from lsqfront_server.engine.backend import background
+from lsqfront_server.engine.operators.canonical import Tags, band_stencils, is_moderate, tags_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,26 @@ class WeightedOperator:
     @property
     def rows(self) -> int:
         return self.operator.shape[0]
+
+    @cached_property
+    def tags(self) -> Tags:
+        """A in canonical form, which says what structure it has however it was written."""
+        return tags_of(self.operator)
+
+    @cached_property
+    def stencils(self) -> Array | None:
+        """The core's rows as `band_stencils` gives them, if it is a sparse matrix of that form."""
+        core = self.tags.core
+        is_sparse = isinstance(core, Matrix) and not core.is_dense
+        return band_stencils(core.to_sparse()) if is_sparse else None
+
+    @cached_property
+    def acts_on_single_unknowns(self) -> bool:
+        """Whether each row has at most one entry, as in a diagonal or a selection."""
+        core = self.tags.core
+        if not isinstance(core, Matrix | Composition) or core.entries > self.rows:
+            return isinstance(core, Identity)
+        return bool((np.diff(self.matrix.indptr) <= 1).all()) and is_moderate(self.matrix.data)
 
     @cached_property
     def is_dense(self) -> bool:

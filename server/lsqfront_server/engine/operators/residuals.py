@@ -11,6 +11,7 @@ from lsqfront.arrays import Array
 from lsqfront.ops import (
     Channels,
     Convolution,
+    Diagonal,
     Differences,
     GridDifferences,
     Identity,
@@ -49,6 +50,8 @@ def _image(operator: Operator, x: Pair) -> Pair:
             return x
         case Matrix():
             return product(operator.values, x)
+        case Diagonal(is_complex=False):
+            return x * Pair.of(operator.values)
         case Scaled():
             return _image(operator.operator, x) * Pair.of(np.array(operator.factor))
         case Product() if not operator.is_complex:

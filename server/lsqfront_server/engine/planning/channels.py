@@ -16,6 +16,7 @@ from lsqfront.arrays import Array, frozen
 from lsqfront.ops import Channels, Identity
 from lsqfront_server.engine.backend.monitor import LimitReached, current
 from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.operators.canonical import Tags
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.planning.chain import Chain
 from lsqfront_server.engine.problem.model import Model, RightHandSide
@@ -26,8 +27,8 @@ from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, System
 class SeparateChannels(Method):
     def __init__(self, model: Model, chain: type[Chain]) -> None:
         super().__init__(model)
-        others = [term.operator for term in model.terms if not isinstance(term.operator, Identity)]
-        counts = {other.count if isinstance(other, Channels) else 0 for other in others}
+        cores = [term.tags.core for term in model.terms if not isinstance(term.tags.core, Identity)]
+        counts = {core.count if isinstance(core, Channels) else 0 for core in cores}
         if model.constraints or model.blocks or len(counts) != 1 or 0 in counts:
             raise Unsuited("it needs terms on the same channels, and no constraints or blocks")
         self.count = counts.pop()
@@ -60,17 +61,17 @@ class SeparateChannels(Method):
 
     def _model_of(self, channel: int) -> Model:
         model, size = self.model, self.model.size // self.count
-        terms = tuple(
-            WeightedOperator(
-                term.name,
-                term.operator.operator if isinstance(term.operator, Channels) else Identity(size),
-                self.share(term.row_weights, channel),
-            )
-            for term in model.terms
-        )
+        terms = []
+        for term in model.terms:
+            whole = term.tags
+            core = whole.core.operator if isinstance(whole.core, Channels) else Identity(size)
+            tags = Tags(core, whole.scale, self.share(whole.row_scales, channel))
+            weights = self.share(term.row_weights, channel)
+            terms.append(WeightedOperator(term.name, tags.operator(), weights))
         own = slice(channel, None, self.count)
         bounds = model.bounds and (model.bounds[0][own].copy(), model.bounds[1][own].copy())
-        return Model(size, terms, bounds=bounds, memory_bytes=model.memory_bytes // self.count)
+        memory_bytes = model.memory_bytes // self.count
+        return Model(size, tuple(terms), bounds=bounds, memory_bytes=memory_bytes)
 
 
 class _EachChannel(System):

@@ -27,6 +27,8 @@ class Lowered:
     vector of twice the length, which holds each real part beside its imaginary part. Where
     an operator takes only real x, just the rows that are complex are doubled.
 
+    Every operator is put in canonical form, which leaves its rows and so its costs unchanged.
+
     `model` and `rhs` state the problem in x − x₀, where x₀ is the data's `offset` or else
     zero. `given_model` and `given_rhs` state it in x.
     """
@@ -58,6 +60,8 @@ class Lowered:
         parts += [
             WeightedOperator(name, c.C, None, c.multipliers) for name, c in constraints.items()
         ]
+        keeps_matrices = not _is_structured(parts[: len(terms)])
+        parts = [_canonical(p, keeps_matrices or k >= len(terms)) for k, p in enumerate(parts)]
         parts = [self._real(*pair) for pair in zip(parts, self.heights, strict=True)]
         return Model(
             size=self.width * problem.size,
@@ -142,6 +146,20 @@ def _doubling(problem: Problem) -> tuple[int, list[int]]:
         width = 1 + any(A.is_complex for A, _ in given)
         return width, [width] * len(given)
     return 1, [1 + (A.is_complex or (b is not None and np.iscomplexobj(b))) for A, b in given]
+
+
+def _is_structured(terms: Sequence[WeightedOperator]) -> bool:
+    """Whether some term joins unknowns, and none that does is a general matrix."""
+    cores = [term.tags.core for term in terms if not term.acts_on_single_unknowns]
+    return bool(cores) and not any(isinstance(core, Matrix) for core in cores)
+
+
+def _canonical(part: WeightedOperator, keeps_matrices: bool) -> WeightedOperator:
+    """Among general matrices a stored one stays as it is, since their methods want its entries."""
+    operator = part.operator
+    if part.tags.core is operator or (keeps_matrices and part.is_sparse_matrix):
+        return part
+    return replace(part, operator=part.tags.operator())
 
 
 def _filled(bound: Array, size: int) -> Array:

@@ -89,7 +89,8 @@ def find_offset(model: Model, sides: Sequence[Array | None]) -> Offset | None:
         if isinstance(term.part.operator, Identity):
             shifted.append(_shifted(term.part, side, origin))
         else:
-            fitted = None if trends.are_null_for(term.core) else _image(term, basis, coefficients)
+            is_null = trends.are_null_for(term.part.tags.core)
+            fitted = None if is_null else _image(term, basis, coefficients)
             shifted.append(_shifted(term.part, side, fitted))
     if not all(side is None or np.isfinite(side.high).all() for side in shifted):
         return None

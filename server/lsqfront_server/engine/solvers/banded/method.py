@@ -26,7 +26,8 @@ from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import error_within
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.banded import band_kernels, smoother_kernels
-from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, System
+from lsqfront_server.engine.solvers.contract import Answer, Goal, System
+from lsqfront_server.engine.solvers.tagged import TaggedMethod
 
 MAX_CONDITION = 3e13
 """Beyond this a step of refinement may gain less than a digit."""
@@ -59,9 +60,10 @@ class _Curve(NamedTuple):
     roughness_error: float = math.nan
 
 
-class Banded(Method):
+class Banded(TaggedMethod):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
+        model = self.cores
         others = [k for k, t in enumerate(model.terms) if not isinstance(t.operator, Identity)]
         operator = model.terms[others[0]].operator if len(others) == 1 else None
         if model.constraints or not isinstance(operator, Differences):
@@ -80,7 +82,7 @@ class Banded(Method):
         self._samples: _Samples | None = None
         self.spare: list[tuple[Array, Array, Array]] = []
 
-    def at(self, weights: Weights) -> System:
+    def cores_at(self, weights: Weights) -> System:
         tiers = weights.lexicographic_levels()
         fitting = [k for k, tier in enumerate(tiers) if np.delete(tier, self.rough).any()]
         smoothing = [k for k, tier in enumerate(tiers) if tier[self.rough]]
@@ -100,7 +102,7 @@ class Banded(Method):
 
     def padded(self, *columns: int) -> Array:
         """An array with a row for each sample, between `order` rows of zeros."""
-        array = np.empty((self.model.size + 2 * self.order, *columns))
+        array = np.empty((self.cores.size + 2 * self.order, *columns))
         array[: self.order] = array[-self.order :] = 0.0
         return array
 
@@ -126,13 +128,13 @@ class Banded(Method):
 
     @property
     def nbytes(self) -> int:
-        return 3 * self.stencils.nbytes + 8 * (self.order + 5) * self.model.size
+        return super().nbytes + 3 * self.stencils.nbytes + 8 * (self.order + 5) * self.cores.size
 
     def _merged(self, shares: tuple[float, ...]) -> _Samples:
         samples = self._samples
         if samples is None or samples.shares != shares:
-            weights = np.zeros(self.model.size)
-            for share, term in zip(shares, self.model.terms, strict=True):
+            weights = np.zeros(self.cores.size)
+            for share, term in zip(shares, self.cores.terms, strict=True):
                 if share:
                     weights += share * (1.0 if term.row_weights is None else term.row_weights)
             scale = float(weights.max()) or 1.0
@@ -148,7 +150,7 @@ class _Smoother(System):
     def __init__(self, method: Banded, samples: _Samples, stiffness: float, unit: float) -> None:
         self.method, self.samples, self.stiffness = method, samples, stiffness
         self.unit = unit * samples.scale
-        self.model = method.model
+        self.model = method.cores
         self.least_stiffness = NEGLIGIBLE * samples.lightest / method.stiffest
 
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:

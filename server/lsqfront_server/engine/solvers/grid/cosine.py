@@ -35,10 +35,8 @@ class Spectrum:
 
     def __init__(self, term: WeightedOperator) -> None:
         self._operator = operator = term.operator
-        weights = term.row_weights
-        if weights is not None and weights.size and weights.min() != weights.max():
+        if term.row_weights is not None:
             raise Unsuited(f"the rows of {term.name!r} differ in weight")
-        self.row_weight = float(weights[0]) if weights is not None and weights.size else 1.0
         self.uncertainty = 0.0
         """The absolute error of a value. Zero means that each is right to rounding."""
         if isinstance(operator, Convolution):

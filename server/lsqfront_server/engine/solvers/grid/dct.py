@@ -25,8 +25,9 @@ from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.weights import Weights
-from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, System
+from lsqfront_server.engine.solvers.contract import Answer, Goal, System
 from lsqfront_server.engine.solvers.grid.cosine import TRANSFORM_ERROR, Filtered, Spectrum
+from lsqfront_server.engine.solvers.tagged import TaggedMethod
 
 if TYPE_CHECKING:
     from lsqfront_server.engine.solvers.grid.denoising import Denoiser
@@ -49,9 +50,10 @@ class _Data:
     """The part of the cost that no x changes."""
 
 
-class CosineTransform(Method):
+class CosineTransform(TaggedMethod):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
+        model = self.cores
         gridded = GridDifferences, Convolution
         grids = {term.operator.grid for term in model.terms if isinstance(term.operator, gridded)}
         if model.constraints or len(grids) != 1:
@@ -59,26 +61,25 @@ class CosineTransform(Method):
         require_fit(8 * model.size * (2 * len(model.terms) + 2), model.memory_bytes, "the spectra")
         self.grid = grids.pop()
         self.spectra = list(map(Spectrum, model.terms))
-        self.row_weights = np.array([spectrum.row_weight for spectrum in self.spectra])
         self._denoisers: WeakKeyDictionary[RightHandSide, Denoiser] = WeakKeyDictionary()
-        self._data: WeakKeyDictionary[RightHandSide, list[_Data | None]] = WeakKeyDictionary()
+        self._transforms: WeakKeyDictionary[RightHandSide, list[_Data | None]] = WeakKeyDictionary()
 
-    def at(self, weights: Weights) -> System:
+    def cores_at(self, weights: Weights) -> System:
         return _Filter(self, weights)
 
     @property
     def nbytes(self) -> int:
         arrays = len(self._denoisers) + sum(spectrum.is_stored for spectrum in self.spectra)
-        arrays += sum(data is not None for held in self._data.values() for data in held)
-        return 8 * self.model.size * arrays
+        arrays += sum(data is not None for held in self._transforms.values() for data in held)
+        return super().nbytes + 8 * self.cores.size * arrays
 
     def data(self, rhs: RightHandSide) -> list[_Data | None]:
-        if rhs not in self._data:
-            self._data[rhs] = [
+        if rhs not in self._transforms:
+            self._transforms[rhs] = [
                 None if target is None else self._transformed(term, target)
                 for term, target in enumerate(rhs.terms)
             ]
-        return self._data[rhs]
+        return self._transforms[rhs]
 
     def filtered(
         self, rhs: RightHandSide, roles: tuple[int, int], fit_weight: float, size_weight: float
@@ -87,10 +88,10 @@ class CosineTransform(Method):
         from lsqfront_server.engine.solvers.grid import deconvolving, denoising
 
         fit, smooth = roles
-        if isinstance(self.model.terms[fit].operator, Identity):
+        if isinstance(self.cores.terms[fit].operator, Identity):
             if rhs not in self._denoisers:
                 image = np.asarray(rhs.terms[fit]).reshape(self.grid)
-                differences = self.model.terms[smooth].operator
+                differences = self.cores.terms[smooth].operator
                 assert isinstance(differences, GridDifferences)
                 self._denoisers[rhs] = denoising.Denoiser(image, differences.spacing)
             return self._denoisers[rhs].solve(fit_weight, size_weight), self._denoisers[rhs].cells
@@ -109,7 +110,7 @@ class CosineTransform(Method):
         return np.asarray(waves).ravel()
 
     def _transformed(self, term: int, target: Array) -> _Data:
-        operator = self.model.terms[term].operator
+        operator = self.cores.terms[term].operator
         if isinstance(operator, GridDifferences):
             # With D = U S Vᵀ, the waves are Uᵀb = S⁻¹VᵀDᵀb.
             inverse = np.r_[0.0, 1 / np.asarray(self.spectra[term].values)[1:]]
@@ -127,9 +128,7 @@ class CosineTransform(Method):
 class _Filter(System):
     def __init__(self, method: CosineTransform, weights: Weights) -> None:
         self._method = method
-        self._tiers = [
-            _centred(_centred(tier) * method.row_weights) for tier in weights.lexicographic_levels()
-        ]
+        self._tiers = list(map(_centred, weights.lexicographic_levels()))
 
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
         answer = self._compiled(rhs, goal)
@@ -140,16 +139,14 @@ class _Filter(System):
             *_, stiffness, inverse = self._balance(span)
             return float(np.sum(_others(dict(enumerate(stiffness)), term) * inverse))
 
-        model = self._method.model
-        if not self._method.row_weights[term]:
-            return 0.0
+        model = self._method.cores
         return model.terms[term].rows - model.size + sum(_over_chunks(unexplained, model.size))
 
     def _compiled(self, rhs: RightHandSide, goal: Goal) -> Answer | None:
         """A quicker way for the usual terms at finite weights: a fit, differences and ‖x‖²."""
-        method, terms = self._method, self._method.model.terms
+        method, terms = self._method, self._method.cores.terms
         roles = _fit_and_smooth(terms, rhs)
-        if method.model.size <= CHUNK or len(self._tiers) != 1 or roles is None:
+        if method.cores.size <= CHUNK or len(self._tiers) != 1 or roles is None:
             return None
         (weights,), (fit, smooth) = self._tiers, roles
         fit_weight, stiffness = float(weights[fit]), float(weights[smooth])
@@ -161,12 +158,12 @@ class _Filter(System):
             return None
         costs = np.full(len(terms), found.size)
         costs[fit], costs[smooth] = found.fit, found.roughness
-        x = cells(found.waves) if goal.needs_x or method.model.blocks else None
+        x = cells(found.waves) if goal.needs_x or method.cores.blocks else None
         error = self._relative(found.slip, math.sqrt(found.size), x)
-        return Answer(x, error, costs * method.row_weights, rank=method.model.size)
+        return Answer(x, error, costs, rank=method.cores.size)
 
     def _general(self, rhs: RightHandSide, goal: Goal) -> Answer:
-        method, model = self._method, self._method.model
+        method, model = self._method, self._method.cores
         data, waves = method.data(rhs), np.empty(model.size)
         chunks = _over_chunks(lambda span: self._filter(span, data, waves[span]), model.size)
         costs, sizes, noises, doubts, ranks = zip(*chunks, strict=True)
@@ -175,11 +172,11 @@ class _Filter(System):
         slip = TRANSFORM_ERROR * (len(data) * max(noises) + size) + math.hypot(*doubts)
         x = method.cells(waves) if goal.needs_x or model.blocks else None
         error, total = self._relative(slip, size, x), np.sum([*costs, unreachable], axis=0)
-        return Answer(x, error, total * method.row_weights, rank=sum(ranks))
+        return Answer(x, error, total, rank=sum(ranks))
 
     def _relative(self, slip: float, size: float, x: Array | None) -> float:
         if x is not None:
-            size = min((norm(x[block]) for block in self._method.model.blocks), default=size)
+            size = min((norm(x[block]) for block in self._method.cores.blocks), default=size)
         return 0.0 if slip == 0 else slip / size if 0 < size < math.inf else math.inf
 
     def _filter(

@@ -22,7 +22,7 @@ from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.weights import Weights
-from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, System
+from lsqfront_server.engine.solvers.contract import Answer, Goal, System
 from lsqfront_server.engine.solvers.riccati.doubling import Doubling
 from lsqfront_server.engine.solvers.riccati.knots import KnotSystem
 from lsqfront_server.engine.solvers.riccati.leftovers import Leftovers
@@ -32,6 +32,7 @@ from lsqfront_server.engine.solvers.riccati.reach import Reach
 from lsqfront_server.engine.solvers.riccati.refinement import refine
 from lsqfront_server.engine.solvers.riccati.stepwise import Stepwise
 from lsqfront_server.engine.solvers.riccati.structure import Structure
+from lsqfront_server.engine.solvers.tagged import TaggedMethod
 
 FILTER_FROM = 1000
 """Knots times states, or states squared, from which the filter repays loading it."""
@@ -42,14 +43,14 @@ STEP_SECONDS, FILL_SECONDS = 2e-8, 5e-8
 """Measured: for a pair of states in a step of the filter, and for filling in an entry of x."""
 
 
-class Riccati(Method):
+class Riccati(TaggedMethod):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self.structure = Structure(model)
+        self.structure = Structure(self.cores)
         self._independent: dict[bytes, Array] = {}
         self._doubling: tuple[Array, Doubling] | None = None
 
-    def at(self, weights: Weights) -> System:
+    def cores_at(self, weights: Weights) -> System:
         return Steering(self, weights)
 
     def pieces(self, weights: Array, rhs: RightHandSide) -> Pieces:
@@ -71,7 +72,7 @@ class Riccati(Method):
     def seconds(self, rhs: RightHandSide, needs_x: bool) -> float:
         layout = self.structure.layout
         steps = min(layout.steps, STEPS_PER_KNOT * self._knots(rhs))
-        return STEP_SECONDS * steps * layout.states**2 + FILL_SECONDS * needs_x * self.model.size
+        return STEP_SECONDS * steps * layout.states**2 + FILL_SECONDS * needs_x * self.cores.size
 
     def _knots(self, rhs: RightHandSide) -> int:
         is_uniform = self.structure.is_uniform(rhs)
@@ -98,7 +99,7 @@ class Steering(System):
     def __init__(self, method: Riccati, weights: Weights) -> None:
         self._method = method
         self._structure = structure = method.structure
-        terms = len(method.model.terms)
+        terms = len(method.cores.terms)
         tiers = [np.append(tier, 0.0) for tier in weights.lexicographic_levels()] + [
             np.eye(terms + 1)[terms]
         ]
@@ -131,7 +132,7 @@ class Steering(System):
 
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
         if goal.needs_x:
-            require_fit(8 * self._method.model.size, self._method.model.memory_bytes, "x")
+            require_fit(8 * self._method.cores.size, self._method.cores.memory_bytes, "x")
         current().require_time(self._method.seconds(rhs, goal.needs_x))
         # An unstable state may overflow, which the error estimate reports.
         with np.errstate(all="ignore"):
@@ -141,7 +142,7 @@ class Steering(System):
             return self._at_knots(rhs, goal)
 
     def residual_dof(self, term: int) -> float | None:
-        structure, model = self._structure, self._method.model
+        structure, model = self._structure, self._method.cores
         owned = structure.owners[self._active] == term
         if not owned.any() or not self._weights[term]:
             return None
@@ -156,7 +157,7 @@ class Steering(System):
     def _system(self, rhs: RightHandSide) -> KnotSystem:
         pieces = self._method.pieces(self._weights, rhs)
         rows, slack = self._structure.rows[self._active], self._slack[self._active]
-        return KnotSystem(pieces, rows, slack, self._method.model.memory_bytes)
+        return KnotSystem(pieces, rows, slack, self._method.cores.memory_bytes)
 
     def _by_filter(self, rhs: RightHandSide, goal: Goal) -> Answer:
         from lsqfront_server.engine.solvers.riccati.filtering import by_filter
@@ -204,7 +205,7 @@ class Steering(System):
         return answer
 
     def _costs(self, rhs: RightHandSide, running: Array, values: Array, misses: Array) -> Array:
-        structure, terms = self._structure, self._method.model.terms
+        structure, terms = self._structure, self._method.cores.terms
         owners = [cost.term for cost in structure.running]
         costs = np.bincount(owners, running)[:-1]  # The last is ‖x‖².
         for index, places in structure.places.items():
@@ -216,7 +217,7 @@ class Steering(System):
     def _multipliers(
         self, first_costate: Array, costates: Callable[[], Array], z: Array
     ) -> tuple[Array | None, ...]:
-        structure, model = self._structure, self._method.model
+        structure, model = self._structure, self._method.cores
 
         def of(index: int) -> Array:
             if index == structure.dynamics_part:

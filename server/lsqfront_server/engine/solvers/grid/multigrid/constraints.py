@@ -13,8 +13,9 @@ from lsqfront_server.engine.backend import lapack
 from lsqfront_server.engine.backend.extended import two_product
 from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.operators.canonical import is_moderate
 from lsqfront_server.engine.problem.model import Model, RightHandSide
-from lsqfront_server.engine.solvers.grid.multigrid.field import Field, is_moderate
+from lsqfront_server.engine.solvers.grid.multigrid.field import Field
 from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout
 
 FEW_ROWS, MAX_ROWS = 64, 2500
@@ -45,7 +46,7 @@ class GridConstraints:
         self._single, joint = np.flatnonzero(counts == 1), np.flatnonzero(counts != 1)
         if joint.size > FEW_ROWS and joint.size > min(MAX_ROWS, 6 * counts[joint].mean()):
             raise Unsuited("too many of the constraints' rows involve several cells")
-        if not counts.all() or not is_moderate(matrix):
+        if not counts.all() or not is_moderate(matrix.data):
             raise Unsuited("the constraints have empty rows, or entries of extreme size")
         if counts.size == 1 and abs(matrix.sum()) > 1e-3 * abs(matrix).sum():
             self.only_row_sum = float(matrix.sum())

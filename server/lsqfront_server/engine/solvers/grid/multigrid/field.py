@@ -9,11 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lsqfront.arrays import Array, Sparse, frozen
-from lsqfront.ops import Identity
+from lsqfront.arrays import Array, frozen
 from lsqfront_server.engine.backend.extended import two_product
 from lsqfront_server.engine.backend.norms import EPS, norm
-from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout
 
 IMMOVABLE = 1e40
@@ -98,28 +96,10 @@ class Sums(NamedTuple):
     size: float
 
 
-def acts_on_single_cells(term: WeightedOperator) -> bool:
-    if isinstance(term.operator, Identity):
-        return True
-    if term.operator.entries > term.rows:
-        return False
-    return bool((np.diff(term.matrix.indptr) <= 1).all()) and is_moderate(term.matrix)
-
-
-def is_moderate(matrix: Sparse) -> bool:
-    """Whether the entries can be squared and weighted without leaving the range of floats."""
-    sizes = np.abs(matrix.data[matrix.data != 0])
-    return bool(sizes.min(initial=1.0) > 1e-50 and sizes.max(initial=1.0) < 1e50)
-
-
-def field_of(term: WeightedOperator, target: Array | None, layout: GridLayout) -> Field:
-    """The field of a term that acts on single cells. Their costs differ by a constant."""
-    weights, size = term.row_weights, term.operator.shape[1]
-    if not isinstance(term.operator, Identity):
-        weights = term.matrix.power(2).T @ term.weight_diagonal()
-        if target is not None:
-            target = term.weighted_adjoint(target) / np.where(weights > 0, weights, np.inf)
-    elif target is not None and weights is not None:
+def field_of(weights: Array | None, target: Array | None, layout: GridLayout) -> Field:
+    """The field of an identity term with these row weights."""
+    size = math.prod(layout.shape)
+    if target is not None and weights is not None:
         target = target * (weights > 0)
     return Field(
         layout.spread(np.ones(size, bool) if weights is None else weights),

@@ -19,34 +19,34 @@ from lsqfront_server.engine.backend.memory import require_fit
 from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.cg import EigenvalueMemory, Outcome
-from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import error_within
 from lsqfront_server.engine.problem.weights import Weights
-from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, Sharing, System
+from lsqfront_server.engine.solvers.contract import Answer, Goal, Sharing, System
 from lsqfront_server.engine.solvers.grid.multigrid.constraints import GridConstraints
 from lsqfront_server.engine.solvers.grid.multigrid.field import (
     Equation,
     Field,
     Sums,
-    acts_on_single_cells,
     field_of,
     merged,
     overlaid,
 )
 from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout
 from lsqfront_server.engine.solvers.grid.multigrid.solver import Found, GridSolver, Solve
+from lsqfront_server.engine.solvers.tagged import TaggedMethod
 
 BYTES_PER_CELL = 200
 MULTIPLIER_SLACK = 10
 """Each constraint's multipliers are within this many times `tol`, wherever x's error lies."""
 
 
-class Multigrid(Method):
+class Multigrid(TaggedMethod):
     remembers = True
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
+        model = self.cores
         self.smooth, differences = _find_differences(model)
         self.layout = GridLayout(differences)
         self.constraints = GridConstraints(model, self.layout)
@@ -55,26 +55,28 @@ class Multigrid(Method):
         self.eigenvalues = EigenvalueMemory()
         self._fields: WeakKeyDictionary[RightHandSide, dict[int, Field]] = WeakKeyDictionary()
 
-    def at(self, weights: Weights) -> System:
+    def cores_at(self, weights: Weights) -> System:
         return _GridSystem(self, weights)
 
     def gram_product(self, term: int, x: Array) -> Array:
+        return self.rescaled(term, self.core_product(term, x))
+
+    def core_product(self, term: int, x: Array) -> Array:
         if term == self.smooth:
             return self.layout.unit * self.layout.flatten(self.layout.bends(self.layout.spread(x)))
-        part = self.model.terms[term]
-        if isinstance(part.operator, Identity):
-            return part.weigh(x)
-        return super().gram_product(term, x)
+        return self.cores.terms[term].weigh(x)
 
     @property
     def nbytes(self) -> int:
-        fields = 8 * self.model.size * sum(map(len, self._fields.values()))
-        return self.solver.nbytes + self.constraints.nbytes + fields
+        fields = 8 * self.cores.size * sum(map(len, self._fields.values()))
+        return super().nbytes + self.solver.nbytes + self.constraints.nbytes + fields
 
     def field(self, term: int, rhs: RightHandSide) -> Field:
         fields = self._fields.setdefault(rhs, {})
         if term not in fields:
-            fields[term] = field_of(self.model.terms[term], rhs.terms[term], self.layout)
+            fields[term] = field_of(
+                self.cores.terms[term].row_weights, rhs.terms[term], self.layout
+            )
         return fields[term]
 
 
@@ -102,7 +104,7 @@ class _GridSystem(System):
                 closer = self._answer(self._found(solve, answer.x, tol), rhs, goal)
                 closer.iterations += answer.iterations
                 return closer if closer.error < answer.error else answer
-        if found.sums is not None and not method.model.constraints:
+        if found.sums is not None and not method.cores.constraints:
             answer.costs = self._costs(found.sums, posed.field, rhs, found.outcome.x)
         return answer
 
@@ -111,7 +113,7 @@ class _GridSystem(System):
         return self._weights.values[self._method.smooth] == math.inf
 
     def _reports_multipliers(self, goal: Goal) -> bool:
-        return goal.needs_x and any(c.reports_multipliers for c in self._method.model.constraints)
+        return goal.needs_x and any(c.reports_multipliers for c in self._method.cores.constraints)
 
     def _posed(self, rhs: RightHandSide) -> Equation | Array | float:
         """The equation, or x itself where that is a weighted mean of the data."""
@@ -130,7 +132,7 @@ class _GridSystem(System):
 
         if pins is None and field is None:
             later = (self._merged(tier, rhs)[0] for tier in tiers)
-            field = next(filter(None, later), None) or self._towards_zero()
+            field = next(filter(None, later), None) or field_of(None, None, method.layout)
         elif pins is not None and pins.weights.all():
             return pins.target
         elif pins is not None and field is not None:
@@ -150,17 +152,12 @@ class _GridSystem(System):
         pairs = [(field, weight) for field, weight in pairs if field.total > 0]
         return merged(pairs) if pairs else (None, 0.0)
 
-    def _towards_zero(self) -> Field:
-        return field_of(
-            WeightedOperator("norm", Identity(self._method.model.size)), None, self._method.layout
-        )
-
     def _source(self, rhs: RightHandSide) -> Array | None:
         """Dᵀc, unless that is zero."""
         method = self._method
         slopes = rhs.terms[method.smooth]
         source = (
-            None if slopes is None else method.model.terms[method.smooth].weighted_adjoint(slopes)
+            None if slopes is None else method.cores.terms[method.smooth].weighted_adjoint(slopes)
         )
         if source is None or not source.any():
             return None
@@ -176,7 +173,7 @@ class _GridSystem(System):
 
     def _answer(self, found: Found, rhs: RightHandSide, goal: Goal) -> Answer:
         """With exact pins, and the error of x, its worst block or its multipliers."""
-        model, outcome = self._method.model, found.outcome
+        model, outcome = self._method.cores, found.outcome
         x = self._method.constraints.with_pins(outcome.x, rhs)
         answer = Answer(x, outcome.error, iterations=outcome.iterations)
         answer.out_of_iterations = outcome.out_of_iterations
@@ -208,14 +205,14 @@ class _GridSystem(System):
             # The differences' forces sum to zero, so one row bears all that the others pull.
             masses = sum(w * method.field(k, rhs).weight_norm for k, w in enumerate(weights) if w)
             if self._is_rigid or masses / abs(row_sum) < sensitivities.max():
-                pull, costs = method.model.descent(weights, rhs, x)
-                rows = [part.rows for part in method.model.constraints]
+                pull, costs = method.cores.descent(weights, rhs, x)
+                rows = [part.rows for part in method.cores.constraints]
                 multipliers = tuple(np.full(count, pull.sum() / row_sum) for count in rows)
                 return multipliers, np.array(rows) * masses / abs(row_sum), costs
         weights[np.isinf(weights)], weights[method.smooth] = 0.0, stiffness
-        pull, costs = method.model.descent(weights, rhs, x)
+        pull, costs = method.cores.descent(weights, rhs, x)
         if (lacking := constraints.pin_rounding(rhs)) is not None:
-            pull -= sum(w * method.gram_product(k, lacking) for k, w in enumerate(weights) if w)
+            pull -= sum(w * method.core_product(k, lacking) for k, w in enumerate(weights) if w)
         forces = stiffness * method.layout.unit * found.forces
         return constraints.multipliers(pull, forces), sensitivities, costs
 
@@ -223,8 +220,8 @@ class _GridSystem(System):
         """Takes what it can from the sums of the last residual."""
         method = self._method
         costs = np.zeros(len(rhs.terms))
-        for index, (term, target) in enumerate(zip(method.model.terms, rhs.terms, strict=True)):
-            is_plain, is_identity = target is None, isinstance(term.operator, Identity)
+        for index, (term, target) in enumerate(zip(method.cores.terms, rhs.terms, strict=True)):
+            is_plain, is_identity = target is None, index != method.smooth
             if index == method.smooth and is_plain:
                 costs[index] = method.layout.unit * sums.roughness
             elif is_identity and is_plain and term.row_weights is None:
@@ -249,7 +246,7 @@ def _assumed_eigenvalue(layout: GridLayout) -> float:
 
 def _find_differences(model: Model) -> tuple[int, GridDifferences]:
     """The one term that joins cells, if the model has the form that this method solves."""
-    others = [k for k, term in enumerate(model.terms) if not acts_on_single_cells(term)]
+    others = [k for k, term in enumerate(model.terms) if not isinstance(term.operator, Identity)]
     term = model.terms[others[0]] if len(others) == 1 else None
     if term is None or not isinstance(term.operator, GridDifferences):
         raise Unsuited("it needs one term of grid differences, and the rest on single cells")
