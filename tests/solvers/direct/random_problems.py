@@ -1,6 +1,7 @@
 """Small random problems over shape, rank, units, conditioning, weights and constraints."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import scipy.sparse as sp
@@ -21,7 +22,9 @@ class Case:
     description: str
 
 
-def random_case(seed):
+@cache
+def random_case(seed, is_ridge=False):
+    """`is_ridge` makes the penalty the identity, and leaves out constraints."""
     rng = np.random.default_rng(seed)
     size, condition = int(rng.integers(1, 11)), 10.0 ** rng.choice([0, 1, 2, 4, 6, 8, 9.5, 11, 13])
     A, condition = _matrix(rng, int(rng.integers(1, 2 * size + 3)), size, condition)
@@ -35,7 +38,10 @@ def random_case(seed):
     terms = {"fit": (A * units, b * magnitude, 1.0, row_weights)}
 
     kind = rng.choice(["none", "none", "ridge", "differences", "random"])
-    if kind != "none" and size > 2:
+    if is_ridge:
+        kind = "identity"
+        terms["penalty"] = np.eye(size), np.zeros(size), rng.choice(WEIGHTS), np.ones(size)
+    elif kind != "none" and size > 2:
         penalty = {
             "ridge": np.eye(size),
             "differences": np.diff(np.eye(size), rng.integers(1, 3), axis=0),
@@ -50,7 +56,7 @@ def random_case(seed):
     ]
     constraints = {}
     layout = sp.csr_array if rng.random() < 0.5 else np.asarray
-    if rng.random() < 0.35:
+    if rng.random() < 0.35 and not is_ridge:
         C = _integers(rng, int(rng.integers(1, size + 2)), size)
         C *= _powers(rng, len(C), rng.choice([0, 40]))[:, None]
         d = C @ rng.integers(-5, 6, size) * 2.0 ** np.round(np.log2(magnitude))
