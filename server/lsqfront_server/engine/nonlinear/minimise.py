@@ -92,17 +92,21 @@ class _Search:
             elif has_ended or best.steps <= _PATIENCE + _TRIAL_STEPS:
                 self._rescue(degeneracy)
             if self.best is best and has_ended and not self.finding:
-                self._check_curvature()
+                self._check_curvature(degeneracy)
             if self.best is best and has_ended:
                 is_failure = self.finding or self._has_stalled(best)
                 return self._failure() if is_failure else self._success(degeneracy)
 
-    def _check_curvature(self) -> None:
+    def _check_curvature(self, degeneracy: Degeneracy) -> None:
         """Leaves a saddle. At a minimum that the undamped step misjudges, finds the true error."""
         setting, best = self._setting, self.best
         if not may_be_saddle(setting, best) or self._has_stalled(best):
             return
-        is_vague = best.error > _VAGUE and best.x.size <= SMALL
+        # A difference that is lost in rounding gives a zero step, which says nothing of the error.
+        is_blind = degeneracy.kind is Kind.SINGULAR and not setting.callback.has_jacobian
+        is_vague = (best.error > _VAGUE or (is_blind and not best.norms.all())) and (
+            best.x.size <= SMALL
+        )
         curvature = Curvature(setting, best, is_complete=is_vague)
         if (lower := curvature.lower_point()) is not None:
             self.finding = diagnosis.SADDLE
