@@ -188,6 +188,14 @@ def test_a_stack_of_sinograms_is_not_taken_for_projections(run, scan, scales):
     assert error(scan("s.npy --slice 11")[0]) < 0.13
 
 
+@pytest.mark.parametrize("tilt", [0, 0.3])
+def test_a_rod_in_a_drifting_beam_is_not_taken_for_sinograms(run, tilt):
+    angles, y, x = np.meshgrid(np.radians(DEGREES), range(12), range(WIDTH), indexing="ij")
+    offsets = x - CENTER - (3 + tilt * y) * np.cos(angles)
+    np.save("s.npy", 0.1 * np.sqrt(np.maximum(100 - offsets**2, 0)) + 0.02 * angles)
+    assert "SOLVED" in run(f"scan s.npy --center {CENTER}").stdout
+
+
 @pytest.mark.parametrize("name", ["s.npz", "s.mat", "s.h5"])
 def test_angles_and_fields_beside_the_readings(scan, name):
     arrays = {"data": counts(SINOGRAM)[::-1], "theta_deg": DEGREES[::-1]}

@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 from lsqfront.arrays import Array
-from lsqfront.models.sinograms import filled, noise
+from lsqfront.models.sinograms import air_levels, filled, is_in_view, noise
 
 DEAD = 0.1
 """A pixel with less than this share of its neighbours' response to the open beam is dead.
@@ -73,16 +73,18 @@ def is_likelier_sinogram(section: Array, rival: Array) -> bool:
     def changes(values: Array) -> tuple[float, float]:
         """Of the rows' sums, and of the rows."""
         centred = values - values.mean(axis=0)
-        return centred.mean(axis=1).std(), centred.std()
+        sums, air = centred.mean(axis=1), air_levels(centred).mean(axis=1)
+        # A beam that drifts adds as much to the air as to the sample.
+        return min(sums.std(), (sums - air * is_in_view(values)).std()), centred.std()
 
     section, rival = filled(section), filled(rival)
     if min(*section.shape, *rival.shape) < 8:
         return False
     (sums, rows), (rival_sums, rival_rows) = changes(section), changes(rival)
     # Rows that never change count as white noise, whose sums change this much.
-    is_still = rival_rows <= 1e-6 * rows
-    bar = rival.shape[1] ** -0.5 if is_still else rival_sums / rival_rows
-    return bool(rows > 2 * noise(section) and 3 * sums < bar * rows)
+    rounding = 1e-6 * np.abs(section).max()
+    bar = rival.shape[1] ** -0.5 if rival_rows <= rounding else rival_sums / rival_rows
+    return bool(rows > 2 * noise(section) + rounding and 3 * sums < bar * rows)
 
 
 def view_groups(degrees: Array, detectors: int, factor: int) -> Array:

@@ -86,7 +86,7 @@ def noise(sinogram: Array) -> float:
 
 def is_in_view(sinogram: Array) -> bool:
     """Whether both ends of the detector see only air, at every angle. No gaps."""
-    ends = _ends(sinogram)
+    ends = air_levels(sinogram)
     span = max(len(sinogram) // 20, 1)
     steady = scipy.ndimage.uniform_filter1d(ends, span, axis=0)
     scatter = 4 * noise(sinogram) / math.sqrt(span * _end_width(sinogram))
@@ -96,7 +96,7 @@ def is_in_view(sinogram: Array) -> bool:
 def centre_of_mass(sinogram: Array, degrees: Array) -> Estimate:
     """The middle of the sinusoid on which the projections' centre of mass moves. No gaps."""
     # A flat field that has drifted leaves a level in the air, which would draw the centre inwards.
-    mass = sinogram - _ends(sinogram).mean()
+    mass = sinogram - air_levels(sinogram).mean()
     positions, radians = np.arange(mass.shape[1]), np.radians(degrees)
     waves = np.stack([np.ones_like(radians), np.cos(radians), np.sin(radians)], axis=1)
     design, moments = waves * mass.sum(axis=1, keepdims=True), mass @ positions
@@ -134,7 +134,7 @@ def smoothing_weight(sinogram: Array) -> float:
     views, width = sinogram.shape
     f = np.fft.rfftfreq(width)
     window = scipy.signal.windows.tukey(width, 0.25)
-    centred = sinogram - _ends(sinogram).mean()
+    centred = sinogram - air_levels(sinogram).mean()
     power = (np.abs(np.fft.rfft(centred * window)) ** 2).mean(axis=0) / (window @ window)
     variance, stripes = _noise_variances(sinogram, power[f >= 0.25].mean())
     # A ring of the spectrum has πf·width independent samples, among which the views are shared.
@@ -168,7 +168,8 @@ def _end_width(sinogram: Array) -> int:
     return max(sinogram.shape[1] // 50, 1)
 
 
-def _ends(sinogram: Array) -> Array:
+def air_levels(sinogram: Array) -> Array:
+    """For each view, the mean reading at either end of the detector."""
     width = _end_width(sinogram)
     return np.stack([sinogram[:, :width].mean(axis=1), sinogram[:, -width:].mean(axis=1)], axis=1)
 
