@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import solveh_banded
-from scipy.sparse.linalg import cg, splu
+from scipy.sparse.linalg import cg, lsmr, splu
 from scipy.spatial import Delaunay
 
 import lsqfront as lf
@@ -177,9 +177,32 @@ def shapes(solver, size=40_000):
         yield from race(solver, f"{work}, {problem.size:,} unknowns", problem, *peer)
 
 
+def fixed_effects(solver, size=1_000_000):
+    """Two factors, whose columns both add up to a constant. The peer is told that null vector."""
+    warm(solver)
+    random, levels = np.random.default_rng(3), (size // 10, size // 200)
+    dummies = [sp.eye_array(n, format="csr")[random.integers(0, n, size)] for n in levels]
+    A = sp.hstack(dummies, format="csr")
+    b = A @ random.standard_normal(sum(levels)) + random.standard_normal(size)
+
+    def scaled_lsmr():
+        counts = A.sum(axis=0)
+        scales = counts.clip(1) ** -0.5
+        x = scales * lsmr(A @ sp.diags_array(scales), b, atol=1e-10, btol=1e-10)[0]
+        null = np.repeat([1, -1], levels) * (counts > 0)
+        return x - null * (null @ x) / (null @ null)
+
+    ours, solution = timed(partial(solver.solve, lf.Problem({"fit": lf.Term(A, b)})))
+    theirs, x = timed(scaled_lsmr)
+    work = f"Fixed effects, {size:,} rows, {sum(levels):,} levels"
+    peer = "SciPy's lsmr on scaled columns, told the null space; unchecked"
+    yield Row(work, peer, ours, theirs, relative_error(solution.x, x), None, 0.5, AGREEMENT)
+
+
 CASES = {
     "sparse-grid": grid_sweep,
     "sparse-mesh": mesh_sweep,
     "sparse-single": single_solve,
     "sparse-shapes": shapes,
+    "fixed-effects": fixed_effects,
 }

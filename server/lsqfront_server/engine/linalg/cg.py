@@ -22,8 +22,6 @@ from lsqfront_server.engine.backend.norms import EPS, dot, norm
 
 Map = Callable[[Array], Array]
 
-KERNELS_FROM = 100_000
-"""Shorter vectors stay in the cache between the passes that NumPy makes."""
 CAUTION = 2.0
 """Covers a Ritz value that is still too large, and M⁻¹H not being symmetric in the 2-norm."""
 
@@ -47,7 +45,7 @@ class Iteration(ABC):
 
     @abstractmethod
     def turn(self, beta: float) -> float:
-        """Sets p = z + beta p, where beta is 0 after a restart. Returns pᵀHp."""
+        """Sets the direction p = z + beta p, where beta is 0 after a restart. Returns pᵀHp."""
 
     @abstractmethod
     def advance(self, alpha: float) -> None:
@@ -99,32 +97,18 @@ class PlainIteration(Iteration):
         return energy, self._measured[1] * math.sqrt(energy / self._measured[0])
 
     def turn(self, beta: float) -> float:
-        _blend(beta, self._p, 1.0, self._z)
+        self._p *= beta
+        self._p += self._z
         self._q = self._product(self._p)
         return dot(self._p, self._q)
 
     def advance(self, alpha: float) -> None:
-        _blend(1.0, self._correction, alpha, self._p)
-        _blend(1.0, self._r, -alpha, self._q)
+        self._correction += alpha * self._p
+        self._r -= alpha * self._q
         self._steps += 1
 
     def corrected(self) -> Array:
-        return _blend(1.0, self._start.copy(), self._unit, self._correction)
-
-
-def _blend(kept: float, out: Array, added: float, other: Array) -> Array:
-    """out = kept × out + added × other."""
-    if out.size >= KERNELS_FROM:
-        from lsqfront_server.engine.operators.product_kernels import blend, on_all_cores
-
-        on_all_cores(
-            blend, out.size, out.size, kept, out, added, np.ascontiguousarray(other, float)
-        )
-        return out
-    if kept != 1:
-        out *= kept
-    out += other if added == 1 else added * other
-    return out
+        return self._start + self._unit * self._correction
 
 
 @dataclass
@@ -167,12 +151,24 @@ def conjugate_gradients(
             break
         lanczos = _Lanczos(smallest)
         steps_left = max_iterations - iterations
-        claim = _descend(iteration, lanczos, energy, size, overshoot * tol, steps_left)
+        claim = _iterate(iteration, lanczos, energy, size, overshoot * tol, steps_left)
         if not lanczos.steps:
             break
         x, smallest, previous = iteration.corrected(), lanczos.smallest(), size
         iterations += lanczos.steps
     return Outcome(x, error, smallest, iterations, error > tol and is_spent)
+
+
+def unpreconditioned(
+    product: Map, residual: Map, start: Array, tol: float, smallest: float | None, limit: int
+) -> Outcome:
+    """`conjugate_gradients` with M = I, which adds no null vector of H to the start."""
+    iteration = PlainIteration(product, lambda r: r, residual, relative_size)
+    return conjugate_gradients(iteration, start, tol, smallest, limit)
+
+
+def relative_size(step: Array, x: Array) -> float:
+    return norm(step) / size if (size := norm(x)) else math.inf
 
 
 def probe_smallest(
@@ -185,7 +181,7 @@ def probe_smallest(
     """The smallest eigenvalue of M⁻¹H from a random right-hand side.
 
     The covariance of `noise` must be about M. It costs about one solve. The result is 0 if the
-    iterations run out or H is singular. `risk` is about the chance that the noise is too faint
+    iterations run out or H is singular. `risk` is about the chance that the noise is too small
     along a lone eigenvector to show it.
     """
     iteration = PlainIteration(product, precondition, lambda _: noise, lambda *_: math.inf)
@@ -195,7 +191,7 @@ def probe_smallest(
     iteration.reach = risk / math.sqrt(max(energy * dot(noise, noise), noise.size))
     lanczos = _Lanczos(None)
     with current().probing():
-        claim = _descend(iteration, lanczos, energy, size, 0.0, max_iterations)
+        claim = _iterate(iteration, lanczos, energy, size, 0.0, max_iterations)
     return 0.0 if claim is None else lanczos.smallest()
 
 
@@ -255,14 +251,14 @@ class _Lanczos:
         alphas, betas = np.array(self._alphas), np.array(self._betas[1:])
         diagonal = 1 / alphas
         diagonal[1:] += betas / alphas[:-1]
-        beside = np.sqrt(betas) / alphas[:-1]
+        subdiagonal = np.sqrt(betas) / alphas[:-1]
         ritz = diagonal[0]
-        if beside.size:  # SciPy's wrapper would take ten times as long as the bisection.
-            ritz = lapack.dstebz(diagonal, beside, 2, 0.0, 0.0, 1, 1, 0.0, "E")[1][0]
+        if subdiagonal.size:  # SciPy's wrapper would take ten times as long as the bisection.
+            ritz = lapack.dstebz(diagonal, subdiagonal, 2, 0.0, 0.0, 1, 1, 0.0, "E")[1][0]
         return max(0.0, min(float(ritz), math.inf if self.known is None else self.known))
 
 
-def _descend(
+def _iterate(
     iteration: Iteration, lanczos: _Lanczos, energy: float, size: float, tol: float, max_steps: int
 ) -> float | None:
     """Iterates until the recurrence claims `tol`, and returns the error that it claims.

@@ -1,6 +1,8 @@
-"""Equality constraints by projection, for methods that never factor the terms."""
+"""Equality constraints by orthogonal projection, for methods that never factor the terms."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
@@ -11,10 +13,12 @@ from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.factors.cholesky import factorize
 from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.problem.products import Products, weighted_gradient
 
 SHIFT = 1e-12
 """Lets redundant rows be factored; refinement takes it out again."""
 MAX_PASSES = 8
+"""Each leaves `SHIFT` over CCᵀ's least eigenvalue of the error, so that may be down to 1e-10."""
 
 
 class Conflict(Exception):  # noqa: N818 - an outcome, not a fault
@@ -42,7 +46,7 @@ class FeasibleSet:
     def project(self, vector: Array) -> Array:
         """The nearest vector with C vector = 0."""
         for _ in range(self._passes if self.rows else 0):
-            vector = vector - self._lift(self._matrix @ vector)
+            vector = vector - self._pseudoinverse(self._matrix @ vector)
         return vector
 
     def nearest(self, x: Array, rhs: RightHandSide) -> Array:
@@ -52,14 +56,14 @@ class FeasibleSet:
         pairs = zip(self._parts, rhs.constraints, strict=True)
         d = self._scales * np.concatenate([np.zeros(p.rows) if t is None else t for p, t in pairs])
         for _ in range(self._passes + 1):
-            x = x + self._lift(d - self._matrix @ x)
-        miss = d - self._matrix @ x
-        if norm(miss) > 1e-12 * (norm(d) + norm(abs(self._matrix) @ abs(x))):
-            for _ in range(3):  # Inverse iteration leaves what no x can mend.
-                miss = SHIFT * self._factor.solve(miss)
-            if norm(self._matrix.T @ miss) >= 1e-12 * norm(miss):
+            x = x + self._pseudoinverse(d - self._matrix @ x)
+        violation = d - self._matrix @ x
+        if norm(violation) > 1e-12 * (norm(d) + norm(abs(self._matrix) @ abs(x))):
+            for _ in range(3):  # Inverse iteration leaves the part outside the range of C.
+                violation = SHIFT * self._factor.solve(violation)
+            if norm(self._matrix.T @ violation) >= 1e-12 * norm(violation):
                 raise Unsuited("its constraints are too nearly dependent to project on")
-            involved = np.split(abs(miss) > 1e-6 * abs(miss).max(), self._cuts)
+            involved = np.split(abs(violation) > 1e-6 * abs(violation).max(), self._cuts)
             raise Conflict(tuple(np.flatnonzero(rows) for rows in involved))
         return x
 
@@ -72,7 +76,7 @@ class FeasibleSet:
             z += self._factor.solve(self._matrix @ (gradient - self._matrix.T @ z))
         return tuple(np.split(self._scales * z, self._cuts))
 
-    def _lift(self, rows: Array) -> Array:
+    def _pseudoinverse(self, rows: Array) -> Array:
         return np.asarray(self._matrix.T @ self._factor.solve(rows))
 
     def _factorize(self, model: Model) -> None:
@@ -96,7 +100,7 @@ class FeasibleSet:
         noise = np.random.default_rng(2).standard_normal(self.rows)
         looks_redundant = SHIFT * norm(self._factor.solve(noise)) > 1e-4
         sizes = abs(self._matrix).max(axis=0).data
-        # Rows may differ only in columns so feeble that CCᵀ rounds them away.
+        # Rows may differ only in columns so small that CCᵀ rounds them away.
         if looks_redundant and (sizes[sizes > 0] < 1e-6).any():
             raise Unsuited("its constraints' columns differ too much in size to decide their rank")
         self.nbytes = self._factor.nbytes + 12 * matrix.nnz
@@ -105,14 +109,33 @@ class FeasibleSet:
         """Finds how many passes take a random vector to the constraints' null space."""
         noise = np.random.default_rng(1).standard_normal(size)
         vector, rounding = noise, 20 * EPS * norm(abs(self._matrix) @ abs(noise))
-        weakest = self._lift(self._factor.solve(self._matrix @ noise))
-        weakest = self._lift(self._matrix @ weakest)
+        weakest = self._pseudoinverse(self._factor.solve(self._matrix @ noise))
+        weakest = self._pseudoinverse(self._matrix @ weakest)
         gain = norm(weakest) / (norm(self._matrix @ weakest) or 1.0)  # About ‖C⁺‖.
         for passes in range(1, MAX_PASSES + 1):
-            vector = vector - self._lift(self._matrix @ vector)
+            vector = vector - self._pseudoinverse(self._matrix @ vector)
             if passes > 1 and norm(self._matrix @ vector) <= rounding:
                 self._passes = passes
                 self.is_point = norm(vector) < 1e-7
                 self.error = 10 * EPS * max(gain, 1.0)
                 return
         raise Unsuited("its constraints are too nearly dependent to project on")
+
+
+@dataclass(frozen=True)
+class NormalEquations:
+    """Hx = g for H = Σ λAᵀWA, projected on the null space of the constraints."""
+
+    terms: list[Products]
+    weights: Array
+    feasible: FeasibleSet
+
+    def gradient(self, x: Array, rhs: RightHandSide | None = None) -> tuple[Array, Array]:
+        """Before the projection; with the costs."""
+        return weighted_gradient(self.terms, self.weights, x, rhs)
+
+    def product(self, x: Array) -> Array:
+        return self.feasible.project(self.gradient(x)[0])
+
+    def residual(self, x: Array, rhs: RightHandSide) -> Array:
+        return -self.feasible.project(self.gradient(x, rhs)[0])

@@ -36,7 +36,7 @@ class DirectBlur(Convolution):
     def _taps(self) -> tuple[Array, Array]:
         strides = np.cumprod([1, *self._padded_shape[:0:-1]])[::-1]
         shifts = (np.argwhere(self.kernel) - np.array(self.kernel.shape) // 2) @ strides
-        spare = (0, 4 - len(shifts) % 4)
+        spare = (0, 4 - len(shifts) % 4)  # The kernel takes four at a time.
         return np.pad(shifts, spare), np.pad(self.kernel[self.kernel != 0], spare)
 
 

@@ -19,6 +19,7 @@ from lsqfront_server.engine.backend.threads import (
 )
 
 LANES = 8
+"""One for each symmetry of a square, and a whole cache line of doubles."""
 
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _VALUES = types.Array(types.float64, 1, "C", readonly=True)
@@ -143,9 +144,9 @@ def add_row_gradients(
         misfit = _row_times(first, stop, columns, values, x)
         if target.size:
             misfit -= target[row]
-        pull = misfit * row_weights[row] if row_weights.size else misfit
-        cost += pull * misfit
-        _add_row(first, stop, columns, values, weight * pull, out)
+        weighted = misfit * row_weights[row] if row_weights.size else misfit
+        cost += weighted * misfit
+        _add_row(first, stop, columns, values, weight * weighted, out)
     return cost
 
 
@@ -218,14 +219,6 @@ def add_differences(
                 for k in range(own.size):
                     sums[k] += weight * (own[k] - behind[k])
     return cost
-
-
-@_compiled(types.void(*_RANGE, types.float64, _OUT, types.float64, _VALUES))
-def blend(first: int, stop: int, kept: float, out: Array, added: float, other: Array) -> None:
-    """out = kept × out + added × other."""
-    sums, values = out[first:stop], other[first:stop]
-    for k in range(sums.size):
-        sums[k] = kept * sums[k] + added * values[k]
 
 
 @_compiled(types.void(*_RANGE, types.intp[::1], _VALUES, _VALUES, _OUT))

@@ -25,7 +25,7 @@ LONGEST = 4
 """The copies are traced on a square, which would dwarf a strip of a higher aspect ratio."""
 TILE = 8
 """Cells are visited by tiles, so that the turned copies also read whole cache lines."""
-TURNING_SECONDS = 5e-8
+TRANSPOSE_SECONDS = 5e-8
 """To move one entry from its row to its column."""
 
 
@@ -42,7 +42,7 @@ class SymmetricRays:
         by_tile = np.lexsort(places[::-1] // TILE)
         traced = distinct.to_sparse()
         matrix = background.call(
-            TURNING_SECONDS * traced.nnz, lambda: sp.csc_array(traced)[:, by_tile]
+            TRANSPOSE_SECONDS * traced.nnz, lambda: sp.csc_array(traced)[:, by_tile]
         )
         crossed = np.flatnonzero(np.diff(matrix.indptr))
         self._pointers = np.append(matrix.indptr[crossed], matrix.nnz).astype(np.uint32)

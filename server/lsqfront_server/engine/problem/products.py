@@ -26,12 +26,13 @@ if TYPE_CHECKING:
 KERNELS_FROM = 100_000
 """An operator with fewer entries is multiplied quickly enough without threads or numba."""
 CELLS_FROM = 10_000
-"""The same for a grid."""
+"""The same for the cells of a grid, each of which has several entries."""
 FEW_TAPS = 125
 """Up to this many, a blur is quicker tap by tap than by Fourier transforms."""
 BLUR_GRAM_FROM = 150_000
 """On fewer cells, its extra transforms along the faces cost more than it saves."""
 SAMPLES = 16
+"""Random products that estimate a diagonal, to √(2/16) of each entry: enough to precondition."""
 
 may_overflow = np.errstate(over="ignore", invalid="ignore", divide="ignore")
 """Decorates work in which a result beyond float64 ends as an infinite cost or error."""
@@ -50,7 +51,6 @@ class Products:
         self.part = part
         self.core: Operator = part.operator
         self.factor = 1.0
-        self._pulled: tuple[Array, Array, float] | None = None
         while isinstance(self.core, Scaled):
             self.factor *= self.core.factor
             self.core = self.core.operator
@@ -88,13 +88,9 @@ class Products:
 
     @may_overflow
     def add_gradient(
-        self, total: Array | None, weight: float, x: Array, target: Array | None, is_rough: bool
+        self, total: Array | None, weight: float, x: Array, target: Array | None, ignores_cost: bool
     ) -> tuple[Array, float]:
-        """`total`, which may be overwritten, plus `weight` times the gradient; and the cost.
-
-        `is_rough` allows a quicker way, which rounds in proportion to x and b, not the misfit.
-        Without a target, the cost may then be all rounding error.
-        """
+        """`total`, which may be overwritten, plus `weight` times the gradient; and the cost."""
         operator, row_weights = self.part.operator, self.part.row_weights
         if self._sparse_rows is not None:
             total = np.zeros(x.size) if total is None else total
@@ -107,7 +103,8 @@ class Products:
         ):
             total = np.zeros(x.size) if total is None else total
             return total, _add_differences(operator.grid, total, weight, x)
-        gradient, cost = self._by_blur_gram(x, target, is_rough) or self._by_misfit(x, target)
+        by_gram = self._by_blur_gram(x, ignores_cost) if target is None else None
+        gradient, cost = by_gram or self._by_misfit(x, target)
         if weight != 1:
             gradient *= weight
         return gradient if total is None else np.add(total, gradient, out=total), cost
@@ -118,7 +115,7 @@ class Products:
 
     def gram_product(self, x: Array) -> Array:
         """AᵀWAx as a new array."""
-        return self.gradient(x)[0]
+        return self.add_gradient(None, 1.0, x, None, True)[0]
 
     @may_overflow
     def cost(self, x: Array, target: Array | None) -> float:
@@ -172,27 +169,17 @@ class Products:
 
     def _by_misfit(self, x: Array, target: Array | None) -> tuple[Array, float]:
         misfit = self._misfit(x, target)
-        pull = self.part.weigh(misfit)
-        return self.quick.adjoint(pull), dot(pull, misfit)
+        weighted = self.part.weigh(misfit)
+        return self.quick.adjoint(weighted), dot(weighted, misfit)
 
-    def _by_blur_gram(
-        self, x: Array, target: Array | None, is_rough: bool
-    ) -> tuple[Array, float] | None:
-        """None where the cost is a small difference of large numbers."""
-        if self._blur_gram is None or not (target is None or is_rough):
+    def _by_blur_gram(self, x: Array, ignores_cost: bool) -> tuple[Array, float] | None:
+        """None where the cost is wanted, and is a small difference of large numbers."""
+        if self._blur_gram is None:
             return None
         gradient = self._blur_gram(x)
-        cost, energy = dot(x, gradient), 0.0
-        if target is None and is_rough:
-            return gradient, cost
-        if target is not None:
-            if self._pulled is None or self._pulled[0] is not target:
-                self._pulled = target, self.part.weighted_adjoint(target), dot(target, target)
-            _, pulled, energy = self._pulled
-            gradient -= pulled
-            cost += energy - 2 * dot(x, pulled)
-        largest = max(energy, self._blur_gram.peak * dot(x, x))
-        return (gradient, cost) if 1e-5 * largest < cost < math.inf else None
+        cost = dot(x, gradient)
+        is_accurate = ignores_cost or 1e-5 * self._blur_gram.peak * dot(x, x) < cost < math.inf
+        return (gradient, cost) if is_accurate else None
 
     @cached_property
     def _symmetric_rays(self) -> Multiplier | None:
@@ -248,7 +235,6 @@ def weighted_gradient(
     weights: Array,
     x: Array,
     rhs: RightHandSide | None = None,
-    is_rough: bool = False,
 ) -> tuple[Array, Array]:
     """Σ λAᵀW(Ax − b), and the costs of the terms that have any weight.
 
@@ -257,8 +243,7 @@ def weighted_gradient(
     total, costs = None, np.zeros(len(terms))
     for index in np.flatnonzero(weights).tolist():
         target = rhs.terms[index] if rhs else None
-        rough = rhs is None or (is_rough and target is not None)
-        total, costs[index] = terms[index].add_gradient(total, weights[index], x, target, rough)
+        total, costs[index] = terms[index].add_gradient(total, weights[index], x, target, not rhs)
     return np.zeros(x.size) if total is None else total, costs
 
 
@@ -268,12 +253,12 @@ def term_forces(terms: Sequence[Products], weights: Array, costs: Array) -> Arra
     return np.array([w * math.sqrt(c * t.diagonal.mean()) for t, w, c in each if w > 0 and c > 0])
 
 
-def spoils_multipliers(stray: float, gradient: Array, forces: Array, tol: float) -> bool:
-    """Whether a force that nothing accounts for matters beside the constraints' or any term's.
+def spoils_multipliers(unbalanced: float, gradient: Array, sizes: Array, tol: float) -> bool:
+    """Whether a gradient that no multiplier balances matters beside the whole or any term's.
 
-    A stiff term turns an error that is too small to show in x into a large force.
+    A stiff term turns an error that is too small to show in x into a large gradient.
     """
-    return stray > 1000 * tol * max(norm(gradient), forces.min(initial=math.inf))
+    return unbalanced > 1000 * tol * max(norm(gradient), sizes.min(initial=math.inf))
 
 
 def error_within(model: Model, bound: float, x: Array, scales: Array | None = None) -> float:

@@ -28,7 +28,7 @@ from lsqfront_server.engine.linalg.cg import (
     conjugate_gradients,
     probe_smallest,
 )
-from lsqfront_server.engine.linalg.feasible import Conflict, FeasibleSet
+from lsqfront_server.engine.linalg.feasible import Conflict, FeasibleSet, NormalEquations
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import (
     error_within,
@@ -36,7 +36,6 @@ from lsqfront_server.engine.problem.products import (
     products_of,
     spoils_multipliers,
     term_forces,
-    weighted_gradient,
 )
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, Sharing, System
@@ -97,6 +96,7 @@ class _Iterated(System):
         rows = sum(self._method.terms[index].observed_rows for index in self._used)
         if rows + self._feasible.rows < self._model.size:
             raise Unsuited("there are fewer rows than unknowns, so x is not unique")
+        self._equations = NormalEquations(method.terms, self._weights, method.feasible)
         self._limit = limit
         self._smallest = 0.0
         """A lower bound on the smallest eigenvalue of M⁻¹H, once `_prepare` has chosen M."""
@@ -118,12 +118,9 @@ class _Iterated(System):
         start = drafts[-1]
         smallest, limit = self._smallest, self._limit
         latest: list[Array] = []
-        means = [np.mean(diagonal) for diagonal in self._inverse.diagonals]
-        magnified = np.max(self._inverse.gain) * np.max(self._weights * means) / smallest
-        is_rough = bool(1e4 * EPS * magnified < goal.tol)
 
         def residual(x: Array) -> Array:
-            latest[:] = self._gradient(x, rhs, is_rough)
+            latest[:] = self._equations.gradient(x, rhs)
             return -self._feasible.project(latest[0])
 
         if self._feasible.is_point:
@@ -151,9 +148,7 @@ class _Iterated(System):
                     return Answer(answer.x, math.inf, costs)
                 sizes = term_forces(self._method.terms, self._weights, costs)
                 if spoils_multipliers(400 * EPS * sizes.max(initial=0), gradient, sizes, goal.tol):
-                    raise Unsuited(
-                        "rounding in a stiff term's gradient would swamp the multipliers"
-                    )
+                    raise Unsuited("a stiff term's rounding would swamp the multipliers")
             answer.multipliers = self._feasible.multipliers(-self._unit * gradient)
         return answer
 
@@ -164,7 +159,7 @@ class _Iterated(System):
             return gradient
 
         def after(step: Array) -> Array:
-            return gradient + self._gradient(step)[0]
+            return gradient + self._equations.gradient(step)[0]
 
         iteration = self._iteration(lambda step: -self._feasible.project(after(step)))
         start, reduction = np.zeros(gradient.size), wanted / unbalanced
@@ -175,22 +170,14 @@ class _Iterated(System):
     def _iteration(self, residual: Map) -> PlainIteration:
         leakage = self._inverse.leakage if self._inverse.mismatch else None
         return PlainIteration(
-            self._product, self._precondition, residual, self._relative_size, leakage
+            self._equations.product, self._precondition, residual, self._relative_size, leakage
         )
-
-    def _gradient(
-        self, x: Array, rhs: RightHandSide | None = None, is_rough: bool = False
-    ) -> tuple[Array, Array]:
-        return weighted_gradient(self._method.terms, self._weights, x, rhs, is_rough)
-
-    def _product(self, x: Array) -> Array:
-        return self._feasible.project(self._gradient(x)[0])
 
     def _precondition(self, residual: Array) -> Array:
         return self._feasible.project(self._inverse.apply(residual))
 
     def _prepare(self, goal: Goal, rhs: RightHandSide, drafts: list[Array]) -> None:
-        """Takes the first preconditioner that a probe here or nearby finds sound.
+        """Takes the first preconditioner that a probe here or nearby accepts.
 
         `drafts` holds the start. Where a probe might meet a limit, a better x is added first.
         """
@@ -204,7 +191,7 @@ class _Iterated(System):
         for inverse in self._method.preconditioners.at(self._weights):
             self._inverse: Preconditioner = inverse
             self._scales = np.sqrt(inverse.gain) if isinstance(inverse.gain, np.ndarray) else None
-            allowed = min(limit, inverse.patience)
+            allowed = min(limit, inverse.max_iterations)
             if (smallest := self._known_smallest(allowed)) is None:
                 if needs_draft(self._model, allowed):
                     drafts.append(self._draft(drafts[0], rhs, goal.tol, allowed))
@@ -218,7 +205,7 @@ class _Iterated(System):
 
     def _draft(self, start: Array, rhs: RightHandSide, tol: float, limit: int) -> Array:
         """Stops by its own Ritz values, which are too large if an eigenvalue is hidden."""
-        iteration = self._iteration(lambda x: -self._feasible.project(self._gradient(x, rhs)[0]))
+        iteration = self._iteration(lambda x: self._equations.residual(x, rhs))
         return conjugate_gradients(iteration, start, tol, 1.0, limit, OVERSHOOT).x
 
     def _known_smallest(self, limit: int) -> float | None:
@@ -238,7 +225,9 @@ class _Iterated(System):
         inverse, probes = self._inverse, self._method.probes[self._inverse.kind]
         noise = inverse.root(np.random.default_rng(0).standard_normal(self._model.size))
         noise = self._feasible.project(noise)
-        smallest = probe_smallest(self._product, self._precondition, noise, limit, inverse.risk)
+        smallest = probe_smallest(
+            self._equations.product, self._precondition, noise, limit, inverse.risk
+        )
         smallest = smallest if smallest >= inverse.least else 0.0
         probes.record(self._weights, smallest / inverse.slack, limit)
         return smallest

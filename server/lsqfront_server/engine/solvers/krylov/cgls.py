@@ -22,7 +22,14 @@ from lsqfront_server.engine.backend import lapack
 from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.linalg.cg import Map, Outcome, PlainIteration, conjugate_gradients
+from lsqfront_server.engine.linalg.cg import (
+    Map,
+    Outcome,
+    PlainIteration,
+    conjugate_gradients,
+    relative_size,
+    unpreconditioned,
+)
 from lsqfront_server.engine.linalg.null_probes import (
     NullSpace,
     local_null_space,
@@ -34,7 +41,7 @@ from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import Products
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Method, System
-from lsqfront_server.engine.solvers.krylov.drafts import Draft, drafted_first, unchecked
+from lsqfront_server.engine.solvers.krylov.drafts import DRAFT_TOL, Draft, drafted_first
 from lsqfront_server.engine.solvers.krylov.stack import (
     Found,
     Stack,
@@ -72,12 +79,9 @@ class CGLS(Method):
 
 def draft(stack: Stack, limit: int) -> Draft:
     def iterated(rhs: RightHandSide) -> Array | None:
-        rows = stack.tall.T if stack.is_wide else stack.tall
         b, origin = stack.target(rhs)
-        start = np.zeros(rows.shape[1])
-        y = unchecked(
-            lambda y: rows.T @ (rows @ y), lambda y: rows.T @ (b - rows @ y), start, limit
-        )
+        rows = _products(stack.tall.T if stack.is_wide else stack.tall)
+        y = _unscaled(rows, b, DRAFT_TOL, None, limit).x
         return stack.answer(Found(y, math.inf, 1.0), 1.0, origin).x
 
     return iterated
@@ -102,10 +106,8 @@ class Iterated(StackSystem):
         super().__init__(stack, self._null.dimension if self._null else nullity)
 
     def _null_space(self, tall: Sparse, null: Array) -> NullSpace | None:
-        given, ratio = (
-            (tall, self._lengths, null, self._least),
-            self._lengths.max() / self._lengths.min(),
-        )
+        given = tall, self._lengths, null, self._least
+        ratio = self._lengths.max() / self._lengths.min()
         if (local := local_null_space(*given)) or ratio < SCALED_FROM:
             return local
         with suppress(Unsuited), current().probing():
@@ -127,9 +129,11 @@ class Iterated(StackSystem):
             found = self._by_columns(b, tol / 4, least)
             found.bound += null.error * norm(found.y)
             found.y = null.removed_from(found.y)
-        if found.bound <= tol * norm(found.y) or current().limit:
+        # The error of the null space can be what fails, and the slow way has none.
+        size = norm(found.y)
+        floor = rounding_bound(self._lengths.max(), weakest, size, 1.0)
+        if not floor < tol * size < found.bound or current().limit:
             return found
-        # The error of the null space can be the larger part, and the slow way has none.
         return min(found, self._at_low_rank(b, tol, weakest), key=lambda either: either.bound)
 
     def count_nullity(self) -> int | None:
@@ -158,7 +162,7 @@ class Iterated(StackSystem):
         run = self._run(
             np.zeros(self.stack.size),
             lambda y: -self._tall.gradient(y, b)[0],
-            lambda step, y: _ratio(step * self._lengths, y) / unit,
+            lambda step, y: relative_size(step * self._lengths, y) / unit,
             tol,
         )
         misfit = norm(b - self._tall.quick.apply(run.x))
@@ -169,11 +173,7 @@ class Iterated(StackSystem):
         """Scaling would change which minimiser has the least norm, so this has none."""
         stack, peak = self.stack, self._lengths.max()
         rows = _products(stack.tall.T) if stack.is_wide else self._tall
-        iteration = PlainIteration(
-            rows.gram_product, lambda r: r, lambda y: -rows.gradient(y, b)[0], _ratio
-        )
-        start = np.zeros(rows.part.operator.shape[1])
-        run = conjugate_gradients(iteration, start, tol, least**2, self._limit)
+        run = _unscaled(rows, b, tol, least**2, self._limit)
         bound = run.error * norm(run.x) + rounding_bound(peak, least, norm(run.x), 1.0)
         return Found(run.x, bound, peak / least, None, run.iterations)
 
@@ -203,5 +203,6 @@ def _products(matrix: Array | Sparse) -> Products:
     return Products(WeightedOperator("stack", Matrix(matrix)))
 
 
-def _ratio(step: Array, x: Array) -> float:
-    return norm(step) / size if (size := norm(x)) else math.inf
+def _unscaled(rows: Products, b: Array, tol: float, smallest: float | None, limit: int) -> Outcome:
+    start, residual = np.zeros(rows.core.shape[1]), lambda y: -rows.gradient(y, b)[0]
+    return unpreconditioned(rows.gram_product, residual, start, tol, smallest, limit)

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.monitor import LimitReached, current
-from lsqfront_server.engine.backend.norms import norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg import budget
-from lsqfront_server.engine.linalg.cg import Map, PlainIteration, conjugate_gradients
-from lsqfront_server.engine.linalg.feasible import Conflict, FeasibleSet
+from lsqfront_server.engine.linalg.cg import unpreconditioned
+from lsqfront_server.engine.linalg.feasible import Conflict, FeasibleSet, NormalEquations
 from lsqfront_server.engine.problem.model import Model, RightHandSide
-from lsqfront_server.engine.problem.products import products_of, weighted_gradient
+from lsqfront_server.engine.problem.products import products_of
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
 
 DRAFT_TOL = 1e-4
@@ -37,28 +37,16 @@ def drafted_first(model: Model, limit: int, draft: Draft, build: Callable[[], Sy
     return _Deferred(draft, build) if needs_draft(model, limit) else build()
 
 
-def unchecked(product: Map, residual: Map, start: Array, limit: int) -> Array:
-    """By CG with no preconditioner, which from zero stays clear of the null space."""
-    iteration = PlainIteration(
-        product, lambda r: r, residual, lambda step, x: norm(step) / (norm(x) or math.nan)
-    )
-    return conjugate_gradients(iteration, start, DRAFT_TOL, None, limit).x
-
-
 def by_products(model: Model, weights: Array, feasible: FeasibleSet, limit: int) -> Draft:
-    terms, weights = products_of(model), weights / weights.max()
+    equations = NormalEquations(products_of(model), weights / weights.max(), feasible)
 
     def draft(rhs: RightHandSide) -> Array | None:
         try:
             start = feasible.nearest(np.zeros(model.size), rhs)
         except Conflict:
             return None
-        return unchecked(
-            lambda x: feasible.project(weighted_gradient(terms, weights, x)[0]),
-            lambda x: -feasible.project(weighted_gradient(terms, weights, x, rhs)[0]),
-            start,
-            limit,
-        )
+        residual = partial(equations.residual, rhs=rhs)
+        return unpreconditioned(equations.product, residual, start, DRAFT_TOL, None, limit).x
 
     return draft
 

@@ -4,7 +4,8 @@ No one transform diagonalises a lopsided blur with a boundary, and at small weig
 along the edge costs hundreds of iterations. So each axis is cut into two ends and a middle, whose
 windows W have squares that add up to 1, and M⁻¹ = Σ W H⁻¹ W over the patches that they make. A
 patch is taken as periodic on each axis where it lies in the middle. A Fourier transform along
-those axes leaves one band matrix for each frequency, over the other axes.
+those axes leaves one band matrix for each frequency, over the other axes. This is an overlapping
+additive Schwarz method (Toselli and Widlund, Domain Decomposition Methods, 2005).
 """
 
 from __future__ import annotations
@@ -59,8 +60,8 @@ class _Zone:
         else:
             side = min(self.side, count + 2 * taps)
             first = 0 if self.cells.start is None else side - count
-            reach = (taps - 1) // 2, taps // 2
-            read = np.pad(np.arange(1, side + 1), reach, PAD_MODES[boundary]) - 1 - first
+            extent = (taps - 1) // 2, taps // 2
+            read = np.pad(np.arange(1, side + 1), extent, PAD_MODES[boundary]) - 1 - first
             own, other = (read[np.arange(side) + taps - 1 - tap] for tap in (a, b))
             is_kept = (np.minimum(own, other) >= 0) & (np.maximum(own, other) < count)
         pairs = np.broadcast_to(a * taps + b, own.shape)[is_kept]
@@ -146,9 +147,9 @@ class _Patch:
 def _stencils(kernel: Array, boundary: str, zones: list[_Zone], widest: list[int]) -> Array:
     """A filter's Gram matrix, by the periodic zones' offsets, the others' cells, their offsets."""
     pairs, shape = np.kron(kernel, kernel), []
-    for zone, taps, reach in zip(zones, kernel.shape, widest, strict=True):
-        pairs = pairs.reshape(taps**2, -1).T @ zone.couplings(taps, boundary, reach)
-        shape += [zone.count, 2 * reach - 1]
+    for zone, taps, extent in zip(zones, kernel.shape, widest, strict=True):
+        pairs = pairs.reshape(taps**2, -1).T @ zone.couplings(taps, boundary, extent)
+        shape += [zone.count, 2 * extent - 1]
     cut, end = 2 * sum(zone.period > 0 for zone in zones), len(shape)
     return pairs.reshape(shape).transpose(*range(cut), *range(cut, end, 2), *range(cut + 1, end, 2))
 

@@ -2,7 +2,7 @@
 
 The core is the matrix nearest to H among those that the cosine transform diagonalises (T. Chan,
 SIAM Journal on Scientific and Statistical Computing, 1988). It is poor where H is far from
-shift-invariant: along the edge of a blurred image, which `Edges` mends, and in holes that no
+shift-invariant: along the edge of a blurred image, which `Edges` corrects, and in holes that no
 reading covers, which get a multigrid cycle of their own.
 """
 
@@ -45,13 +45,14 @@ CLOSE_SPREAD, LOOSE_SPREAD = 1.6, 3.0
 FIRST_EDGES = 2.5
 """The first factor of the edges takes as long as this many, with their Gram matrices."""
 HOLE = 0.25
-"""A cell lies in a hole if the readings cover it less than this share of the average."""
+"""Cells with less than this share of the mean coverage are holes. The rest slow CG up to twice."""
 
 
 def grid_of(model: Model) -> tuple[int, ...] | None:
     """The grid that x lies on, if some term spreads each cell too widely for a sparse method."""
     operators = list(model.operators())
     grids = [op.grid for op in operators if isinstance(op, Convolution | Rays | GridDifferences)]
+    # With over 30 entries to a column, AᵀA is too full for a factor or for multigrid.
     is_wide = any(
         isinstance(op, Convolution | Rays) or op.entries > 30 * model.size for op in operators
     )
@@ -59,11 +60,11 @@ def grid_of(model: Model) -> tuple[int, ...] | None:
 
 
 def cosine_filtered(gains: Array, x: Array) -> Array:
-    """Multiplies each cosine wave of a flat x by its gain. The gains have the grid's shape."""
+    """Multiplies the cosine coefficients of a flat x by gains that have the grid's shape."""
     options = {"norm": "ortho", "workers": fft_workers(x.size)}
-    waves = scipy.fft.dctn(x.reshape(gains.shape), **options)
-    waves *= gains
-    return np.asarray(scipy.fft.idctn(waves, overwrite_x=True, **options)).ravel()
+    coefficients = scipy.fft.dctn(x.reshape(gains.shape), **options)
+    coefficients *= gains
+    return np.asarray(scipy.fft.idctn(coefficients, overwrite_x=True, **options)).ravel()
 
 
 class Fourier:
@@ -89,8 +90,8 @@ class Fourier:
     def at(self, weights: Array) -> Iterator[Preconditioner]:
         condition = self._balanced_condition(weights > 0)
         if not condition < 1e13:
-            raise Unsuited("some waves are all but invisible to every term")
-        spectrum = self._combined(self._stiffened(weights))
+            raise Unsuited("some frequencies are all but lost in every term")
+        spectrum = self._combined(self._with_more_smoothing(weights))
         gains, peak = 1 / spectrum, float(spectrum.max())
         inverse = Preconditioner(
             "cosine",
@@ -134,10 +135,10 @@ class Fourier:
 
         return replace(inverse, apply=apply)
 
-    def _stiffened(self, weights: Array) -> Array:
-        """Weights with enough smoothing to blunt projections from too few angles.
+    def _with_more_smoothing(self, weights: Array) -> Array:
+        """Weights with enough smoothing to precondition projections from too few angles.
 
-        Such rays see some short waves strongly and others not at all. Their mean spectrum then
+        Such rays see some high frequencies strongly and others not at all. Their mean spectrum then
         suits neither, and M serves best if smoothing dominates it there.
         """
         wanted = sum(
@@ -169,8 +170,8 @@ class Fourier:
             return term.strength * core.spectrum()
         if isinstance(core, Convolution) and core.grid == self._grid:
             return term.strength * _blur_spectrum(core)
-        waves = (scipy.fft.dctn(s.reshape(self._grid), norm="ortho") for s in term.samples())
-        return np.asarray(uniform_filter(sum(wave**2 for wave in waves) / SAMPLES, 5)).clip(0)
+        samples = (scipy.fft.dctn(s.reshape(self._grid), norm="ortho") for s in term.samples())
+        return np.asarray(uniform_filter(sum(each**2 for each in samples) / SAMPLES, 5)).clip(0)
 
     def _are_edges_quicker(self, local: float, wide: float) -> bool:
         # Measured: the cosine transform's iterations grow as the cube root of the blur's lead.
@@ -228,7 +229,7 @@ class Fourier:
 
 
 def _blur_spectrum(blur: Convolution) -> Array:
-    """The squared gain at each frequency, averaged over the mirror images of its wave."""
+    """The squared gain at each frequency, averaged over its mirror images."""
     lengths = [2 * taps - 1 for taps in blur.kernel.shape]
     values = scipy.fft.ifftn(abs(scipy.fft.fftn(blur.kernel, lengths)) ** 2).real
     for length, side in zip(lengths, blur.grid, strict=True):

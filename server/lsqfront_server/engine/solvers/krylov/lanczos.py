@@ -1,9 +1,8 @@
 """Minimises ‖Ax − b‖² + λ xᵀRx at every λ from one Krylov space, for rays or a wide matrix A.
 
 The cosine transform or one sparse factor inverts R. The minimiser is x = R⁺Aᵀu with (K + λ)u = b
-and K = AR⁺Aᵀ. A Lanczos basis of K is the same for every λ, so the smallest weight pays for all
-the others. If R cannot see a constant, that is fitted separately and its image is projected out of
-K and b (Eldén, BIT, 1982).
+and K = AR⁺Aᵀ, and one Lanczos basis of K serves every λ. If R is zero on constants, the constant is
+fitted separately and its image is projected out of K and b (Eldén, BIT, 1982).
 
 With ρ the residual of u, the error has eᵀRe ≤ ‖ρ‖²/4λ, which R's least eigenvalue turns into a
 bound on ‖e‖. So the check needs no estimate of the condition number, except in the limit λ → 0,
@@ -52,7 +51,7 @@ class Lanczos(Method):
         super().__init__(model)
         require_room(model)
         self.terms = products_of(model)
-        self.fit = max(range(len(self.terms)), key=self._fitness)
+        self.fit = max(range(len(self.terms)), key=self._rank_as_fit)
         fit = self.terms[self.fit]
         if model.constraints or not isinstance(fit.core, Rays | Matrix):
             raise Unsuited("it needs a term of rays or a matrix, and no constraints")
@@ -132,7 +131,7 @@ class Lanczos(Method):
     def nbytes(self) -> int:
         return traced_bytes(self.model) + (self.dual.nbytes if self.dual else 0)
 
-    def _fitness(self, index: int) -> tuple[bool, float]:
+    def _rank_as_fit(self, index: int) -> tuple[bool, float]:
         """The fit is the term of rays, or else the one with the longest rows."""
         core = self.terms[index].core
         return isinstance(core, Rays), core.entries / max(core.shape[0], 1)
@@ -144,7 +143,8 @@ class _Shifted(System):
         self._shares, self._shift = shares, shift
 
     @property
-    def _magnification(self) -> float:
+    def _error_gain(self) -> float:
+        """The largest ‖e‖ for ‖ρ‖ = 1."""
         dual = self._dual
         if self._shift:
             return dual.error_gain / (2 * math.sqrt(self._shift))
@@ -163,16 +163,15 @@ class _Shifted(System):
         given = [rhs.terms[index] for index in np.flatnonzero(dual.shares)]
         if any(target is not None and target.any() for target in given):
             raise Unsuited("a penalty has a right-hand side")
-        readings = rhs.terms[fit]
-        b = dual.roots * (0.0 if readings is None else readings)
+        target = rhs.terms[fit]
+        b = dual.roots * (0.0 if target is None else target)
         if goal.polish and not goal.is_forced and rhs not in dual.spaces.kept and self._suits_cg:
             raise Postponed("conjugate gradients are quicker at one weight")
         space, steps, error = dual.spaces.of(rhs, lambda: dual.deflated(b)), 0, math.inf
-        size = (
-            norm(b) / norm(dual.constant_image) * math.sqrt(self._model.size)
-        )  # A first guess at ‖x‖.
+        # A first guess at ‖x‖.
+        size = norm(b) / norm(dual.constant_image) * math.sqrt(self._model.size)
         for _ in range(4):  # Each pass knows ‖x‖ better, and so which residual will do.
-            wanted, previous = 0.7 * goal.tol * size / self._magnification, error
+            wanted, previous = 0.7 * goal.tol * size / self._error_gain, error
             y, claimed = self._converged(space, steps, wanted)
             x, misfit, residual, error = self._formed(space, y, claimed, b, goal.tol)
             is_stuck = len(y) == steps or residual > 2 * claimed or error > previous / 2
@@ -203,7 +202,7 @@ class _Shifted(System):
             misfit = dual.deflated(misfit)
             residual = misfit - self._shift * u
             floor = dual.rounding(x, u) + 100 * EPS * norm(x)
-            error = error_within(self._model, self._magnification * norm(residual) + floor, x)
+            error = error_within(self._model, self._error_gain * norm(residual) + floor, x)
             can_improve = norm(residual) > 1.2 * claimed and floor < tol * norm(x)
             if error <= tol or not (can_improve and corrections_left and y.size):
                 break

@@ -42,7 +42,7 @@ SHIFT = 256 * EPS
 DENSE_UP_TO = 1000
 """A dense factor of this size is cheap, and gives the rank."""
 WORTH_ITERATING, ITERATED_FROM = 250, 5000
-"""A factor of this cost in iterations and this size, as on a 3-D mesh, waits until they fail."""
+"""A factor that costs so many iterations at this size, as on a 3-D mesh, waits till CG fails."""
 
 
 class LeastNorm(Method):
@@ -78,7 +78,7 @@ def _factored(stack: Stack, gram: Sparse, analysis: Analysis | None) -> System:
     try:
         return _Shifted(stack, gram, analysis)
     except Unsuited:
-        if stack.lengths.max() < 16 * stack.lengths.min():
+        if stack.lengths.max() < 16 * stack.lengths.min():  # Scaling would not help.
             raise
     stack.balance()
     gram = _gram(stack)

@@ -224,9 +224,7 @@ class _Bidiagonalised(System):
                 unbalanced = norm(self._feasible.project(gradient))
                 sizes = term_forces(self._terms, self._weights, costs)
                 if spoils_multipliers(unbalanced, gradient, sizes, goal.tol) and len(sizes) > 1:
-                    raise Unsuited(
-                        "rounding in a stiff term's gradient would swamp the multipliers"
-                    )
+                    raise Unsuited("a stiff term's rounding would swamp the multipliers")
             answer.multipliers = self._feasible.multipliers(-gradient)
         return answer
 

@@ -23,11 +23,13 @@ from lsqfront_server.engine.problem.model import Model
 from lsqfront_server.engine.problem.products import Products
 
 MULTIGRID_FROM = 2000
+"""With fewer unknowns, the diagonal converges before a hierarchy could be built."""
 COARSEST, MAX_LEVELS = 300, 9
+"""A level this small is factored at no cost. The cap is for a matrix that will not coarsen."""
 MULTIGRID_SHIFT = 1e-10
 """Keeps M definite, so that a null vector of H shows as a tiny eigenvalue of M⁻¹H."""
 MULTIGRID_SPREAD = 4.0
-"""A hierarchy serves weights whose ratios are within this factor of its own."""
+"""A hierarchy serves weights within this spread, which at worst doubles the iterations."""
 DIAGONAL_TRIAL = 130
 """If a probe with the diagonal needs more iterations, multigrid repays its set-up."""
 
@@ -44,25 +46,25 @@ class Preconditioner:
     """Each term's diagonal, or its mean; 0 for a term that is not in use."""
     least: float = 1e-12
     """A smaller eigenvalue of M⁻¹H may be the rounding error of zero."""
-    patience: int = 10**9
+    max_iterations: int = 10**9
     """Needing more iterations than this shows that it does not suit H."""
     slack: float = 1.0
     """Its set-up is for nearby weights, which may change an eigenvalue by this factor."""
     floor: float = 0.0
     """A proven lower bound on the eigenvalues of M⁻¹H."""
     risk: float = 1e-3
-    """What `probe_smallest` may run."""
+    """The chance of missing an eigenvalue that `probe_smallest` may take."""
     mismatch: float = 0.0
     """The size of the terms that M only approximates, where `gain` is one number."""
 
     def leakage(self, own_gain: float) -> float:
-        """How much a step may grow as those terms pass it on to waves that M magnifies more."""
+        """How much a step may grow as those terms move it to frequencies that M magnifies more."""
         passed_on = self.mismatch / max(self.mismatch * own_gain, 1.0)
         return math.sqrt(max(float(self.gain) * passed_on, 1.0))
 
 
 def multigrid_cycle(matrix: Sparse) -> Map:
-    """One symmetric V-cycle of smoothed aggregation."""
+    """One symmetric V-cycle of smoothed aggregation (Vaněk, Mandel and Brezina, 1996)."""
     import pyamg
 
     coarse = sp.csr_array(matrix + MULTIGRID_SHIFT * sp.diags_array(matrix.diagonal()))
@@ -124,17 +126,14 @@ class Algebraic:
         if not total.all() or self._constant_costs is None:
             yield plain
             return
-        # Scaled by its diagonal, H has an eigenvalue no larger than a constant vector's quotient.
+        # A constant's Rayleigh quotient bounds the least eigenvalue of the scaled H from above.
         quotient = (weights @ self._constant_costs) / total.sum()
         is_stiff = 1e3 * EPS < quotient < (1e-3 if self._model.has_high_fill_in else 0.01)
-        if not (
-            is_stiff
-            or (self._has_bare_regions(weights, total) and not self._model.has_high_fill_in)
-        ):
+        if not is_stiff and (self._model.has_high_fill_in or not self._has_holes(weights, total)):
             yield plain
             return
         if quotient > 1e-3:
-            yield replace(plain, patience=DIAGONAL_TRIAL)
+            yield replace(plain, max_iterations=DIAGONAL_TRIAL)
         near = self._cycles.at(weights, MULTIGRID_SPREAD, self._new_cycle)
         cycle, scale = near.value, near.scale
         noise = np.random.default_rng(0).standard_normal(total.size)
@@ -145,15 +144,15 @@ class Algebraic:
             gain=norm(roots * cycle(roots * noise)) / norm(noise) / scale * gains,
             least=1e-4,
             floor=0.0,
-            patience=500,
+            max_iterations=500,
             slack=near.slack,
         )
 
-    def _has_bare_regions(self, weights: Array, diagonal: Array) -> bool:
-        """Whether many unknowns are held only by their neighbours, as in a hole."""
+    def _has_holes(self, weights: Array, diagonal: Array) -> bool:
+        """Whether many unknowns are only in differences with their neighbours, as in a hole."""
         pairs = zip(weights, self._row_sums, strict=True)
-        is_bare = abs(sum(w * sums for w, sums in pairs)) < 1e-3 * diagonal
-        return bool(0.05 < is_bare.mean() < 1)
+        is_in_hole = abs(sum(w * sums for w, sums in pairs)) < 1e-3 * diagonal
+        return bool(0.05 < is_in_hole.mean() < 1)
 
     @cached_property
     def _row_sums(self) -> list[Array]:

@@ -49,12 +49,12 @@ class Stack:
 
     def __init__(self, model: Model, weights: Weights) -> None:
         self.model = model
-        self._weights, self._tie_breakers = leading_weights(model, weights)
+        self._weights, self._later_terms = leading_weights(model, weights)
         self._used = np.flatnonzero(self._weights).tolist()
-        if not self._used or not all(model.terms[k].ridge_weight for k in self._tie_breakers):
+        if not self._used or not all(model.terms[k].ridge_weight for k in self._later_terms):
             raise Unsuited("it cannot find this limit of the weights")
         self.is_projection = _is_projection(model)
-        self.is_unique = self.is_projection or bool(self._tie_breakers)
+        self.is_unique = self.is_projection or bool(self._later_terms)
         """Whether terms outside B fix x, whatever its rank."""
         self._stacked_terms = [] if self.is_projection else self._used
         self._parts = [*model.constraints, *(model.terms[k] for k in self._stacked_terms)]
@@ -99,7 +99,7 @@ class Stack:
     def target(self, rhs: RightHandSide) -> tuple[Array, Array]:
         """b, and the x for which y is zero."""
         model, origin = self.model, np.zeros(self.model.size)
-        if any(np.any(rhs.terms[index]) for index in self._tie_breakers):
+        if any(np.any(rhs.terms[index]) for index in self._later_terms):
             raise Unsuited("a term that breaks ties has a right-hand side")
         sides = [*rhs.constraints, *(rhs.terms[index] for index in self._stacked_terms)]
         given = zip(self._parts, sides, strict=True)
@@ -242,4 +242,7 @@ def _scaled(matrix: Array | Sparse, rows: Array, columns: Array) -> Array | Spar
 def _occupied(matrix: Array | Sparse, axis: int) -> Array:
     if isinstance(matrix, np.ndarray):
         return np.asarray(matrix.any(axis))
-    return np.asarray(abs(matrix).sum(axis) > 0)
+    if not matrix.data.all():  # Stored zeros are rare, and this way is slow.
+        return np.asarray(abs(matrix).sum(axis) > 0)
+    counts = np.diff(matrix.indptr) if axis else np.bincount(matrix.indices, None, matrix.shape[1])
+    return np.asarray(counts > 0)
