@@ -130,3 +130,32 @@ def test_a_dense_sweep_ends_at_the_best_polynomial(local, order, is_blind):
     np.testing.assert_allclose(end.x, basis @ np.linalg.lstsq(A @ basis, b)[0], atol=1e-10)
     assert end.status is lf.Status.SOLVED
     assert (end.method == "spectral") != is_blind
+
+
+@pytest.mark.parametrize(("repeated", "offset"), [(1, 1e-3), (1, 1e-12), (30, 1e-9)])
+def test_positions_that_nearly_repeat_are_smoothed_as_well_as_any(local, repeated, offset):
+    times = np.arange(30) / 5
+    times = np.sort(np.r_[times, times[-repeated:] + offset / 5])
+    excesses = []
+    for noise in np.random.default_rng(0).normal(0, 0.2, (3, times.size)):
+        problem = lf.models.smooth(np.sin(times) + noise, positions=times)
+        points = list(local.sweep(problem, "smooth"))
+        assert sum(1e-5 < point.weights["smooth"] < 10 for point in points) > 30
+        chosen = [local.choose(problem, "smooth", rule()) for rule in (lf.Auto, lf.GCV, lf.Knee)]
+        errors = [np.std(point.x - np.sin(times)) for point in chosen + points]
+        assert min(errors) < 0.12
+        excesses.append(errors[:3] / min(errors))
+    # With so few samples, single draws mislead a rule at any positions.
+    assert (np.median(excesses, axis=0) < 1.5).all()
+
+
+@pytest.mark.parametrize("rule", [lf.GCV(), lf.Auto()])
+@pytest.mark.parametrize("bounds", [None, ([0] + [-np.inf] * 5, None)])
+@pytest.mark.parametrize("radius", [15, 60])
+def test_columns_of_very_different_sizes_do_not_end_the_search_early(local, rule, bounds, radius):
+    u = np.linspace(-1, 1, 31)
+    y = 5 + 10 * u + 4 * u**2 - 3 * u**3 + 0.3 * np.random.default_rng(0).standard_normal(31)
+    powers = np.vander(radius * u, 6, increasing=True)
+    terms = {"fit": lf.Term(powers, y), "size": lf.Term(np.eye(6)[1:])}
+    chosen = local.choose(lf.Problem(terms, bounds=bounds), "size", rule)
+    assert chosen.costs["fit"] < 1.2 * np.polyfit(u, y, 5, full=True)[1].item()

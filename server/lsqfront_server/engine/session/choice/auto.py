@@ -26,7 +26,7 @@ from lsqfront_server.engine.session.choice.freedom import Freedom
 from lsqfront_server.engine.session.choice.layout import core_of, layout_of
 from lsqfront_server.engine.session.choice.noise import Noise, estimate_noise, passed_power
 from lsqfront_server.engine.session.choice.picard import amplification_onset
-from lsqfront_server.engine.session.choice.posterior import posterior_errors
+from lsqfront_server.engine.session.choice.posterior import posterior_errors, resolved_modes
 from lsqfront_server.engine.session.choice.risk import Risk, column_costs, cross_validation
 from lsqfront_server.engine.session.choice.scan import Scan
 
@@ -68,11 +68,11 @@ class AutoChoice:
         if self._rule.sigma == 0:
             list(scan.walk(-1, until=lambda: scan.has_saturated(-1)))
             return self._unsmoothed()
-        with Freedom(scan.job, self._fit, seed=0) as freedom:
-            if (found := self._posterior(freedom)) is not None:
+        with Freedom(scan, self._fit, seed=0) as freedom:
+            risk = Risk(scan, self._fit, freedom, self._estimate, self._groups > 1)
+            if (found := self._posterior(freedom, risk)) is not None:
                 weights, errors, variances = found
                 return self._described(self._at(weights[errors.argmin(axis=0)]), variances, 1.0)
-            risk = Risk(scan, self._fit, freedom, self._estimate, self._groups > 1)
             if self._groups > 1 and len(grid := risk.bracket()) > 1:
                 weights = self._column_weights(risk, grid)
                 shares = np.array([risk.shares[w][k] for k, w in enumerate(weights)])
@@ -117,7 +117,7 @@ class AutoChoice:
         """Means over the real columns of each group, per reading."""
         return self._parts * values.reshape(*values.shape[:-1], self._groups, -1).mean(axis=-1)
 
-    def _posterior(self, freedom: Freedom) -> tuple[Array, Array, Array] | None:
+    def _posterior(self, freedom: Freedom, risk: Risk) -> tuple[Array, Array, Array] | None:
         scan, sigma = self._scan, self._rule.sigma
         problem, fixed = self._linear.problem, scan.job.fixed
         others = [problem.terms[scan.term].b, *(c.d for c in problem.constraints.values())]
@@ -128,6 +128,7 @@ class AutoChoice:
         if (
             is_measured
             or self._is_guarded
+            or scan.is_clustered
             or not is_plain
             or self._data is None
             or freedom.pencil is None
@@ -137,7 +138,14 @@ class AutoChoice:
         found = posterior_errors(
             freedom.pencil, self._part, fixed[self._fit], self._data, sigma, scan.weight(0)
         )
-        return found and (found[0], self._grouped(found[1]), self._grouped(found[2]))
+        if found is None:
+            return None
+        weights, errors, variances = found[0], self._grouped(found[1]), self._grouped(found[2])
+        # Signal in directions that the Gram matrix has lost would pass for noise.
+        has_lost = not resolved_modes(freedom.pencil).all()
+        if has_lost and (plain := risk.unpenalised) and variances.mean() > cross_validation(*plain):
+            return None
+        return weights, errors, variances
 
     def _estimate(self, residuals: Array, share: Array) -> Array:
         """Of the mean squared error in predicting a new reading."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Self, TypeAlias
 
@@ -16,13 +17,13 @@ import numpy as np
 import scipy.linalg
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.backend.norms import dot, norm
+from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.budget import eigenvector_seconds, gram_seconds
 from lsqfront_server.engine.problem.model import RightHandSide
 from lsqfront_server.engine.problem.products import products_of
 from lsqfront_server.engine.problem.weights import Weights
-from lsqfront_server.engine.session.job import Job
+from lsqfront_server.engine.session.choice.scan import Scan
 from lsqfront_server.engine.solvers.contract import Goal, Sharing
 from lsqfront_server.engine.solvers.direct.pencil import Pencil
 
@@ -33,6 +34,9 @@ PROBED_ENTRIES, MAX_PROBES = 100_000, 24
 does (Girard, Numer. Math. 56, 1989), so more are taken only where they are cheap."""
 PROBE_TOL = 1e-3
 """pᵀHp is a minimum of the probe's own objective, so its error is the square of that in x."""
+RESOLVED_DECADES, TRACE_ERROR = 10, 0.05
+"""This near the balance, rounding in a pencil's eigenvalues cannot show in the trace. Further out
+it may move the trace by this much, which is far less than the scatter of the probes."""
 BOUNDED_PROBES, NUDGE = 4, 1e-3
 """Under bounds each probe is a whole solve, of data moved by this share of their size."""
 
@@ -41,7 +45,8 @@ Probe: TypeAlias = tuple[Array, RightHandSide]
 
 
 class Freedom:
-    def __init__(self, job: Job, fit: str, seed: int) -> None:
+    def __init__(self, scan: Scan, fit: str, seed: int) -> None:
+        job, self._balance = scan.job, scan.balance
         assert job.linear is not None
         self._job, self._linear, self._seed = job, job.linear, seed
         self._model = job.linear.model
@@ -64,8 +69,8 @@ class Freedom:
         """
         weights = self._linear.weights(self._job.named((weight,)))
         with self._job.session.lock:
-            left = self._from_structure(weights)
-            if left is None and self._from_pencil is not None:
+            left = self._from_structure(weights, weight)
+            if left is None and self._from_pencil is not None and self._is_resolved(weight):
                 left = self._from_pencil(weight)
             if left is not None:
                 return np.array([left / self._observed])
@@ -94,14 +99,29 @@ class Freedom:
         pencil.vectors = free @ pencil.vectors
         return pencil
 
-    def _from_structure(self, weights: Weights) -> float | None:
-        driver = self._linear.driver
-        for _, method in driver.methods(True, self._job.options.method):
+    def _is_resolved(self, weight: float) -> bool:
+        """Whether the eigenvalues that matter at this weight survive in Gram matrices."""
+        if abs(math.log10(weight) - self._balance) <= RESOLVED_DECADES or self.pencil is None:
+            return True
+        values = self.pencil.values * [[1.0], [weight]]
+        errors = EPS * values.max(axis=1, keepdims=True, initial=0)
+        values = values[:, np.argsort(-values[0])[: self._observed]]
+        low, high = np.maximum(values - errors, 0), values + errors
+        spread = high[1] / (low[0] + high[1]) - low[1] / (high[0] + low[1])
+        return bool(spread.sum() <= TRACE_ERROR)
+
+    def _from_structure(self, weights: Weights, weight: float) -> float | None:
+        driver, is_passed_on = self._linear.driver, False
+        for name, method in driver.methods(True, self._job.options.method):
             if method.sharing is not Sharing.NONE or self._model.bounds is not None:
                 break
-            try:
-                return driver.system(method, weights).residual_dof(self._fit)
-            except Unsuited:
+            if name == "spectral" and not self._is_resolved(weight):
+                is_passed_on = True
+                continue
+            with suppress(Unsuited):
+                if (left := driver.system(method, weights).residual_dof(self._fit)) is not None:
+                    return left
+            if not is_passed_on:
                 break
         return None
 

@@ -23,6 +23,11 @@ SPAN = 3
 """The decades on either side of μ in which the weight is sought."""
 
 
+def resolved_modes(pencil: Pencil) -> Array:
+    """Those in which the data term stands above rounding."""
+    return np.asarray(pencil.values[0] > 10.0 ** -(DECADES + 1) * pencil.values[0].max(initial=0))
+
+
 def posterior_errors(
     pencil: Pencil,
     fit: WeightedOperator,
@@ -37,7 +42,7 @@ def posterior_errors(
     `balance` is a weight at which the two terms are about equal.
     """
     first, second = pencil.values
-    is_seen = first > 10.0 ** -(DECADES + 1) * first.max(initial=0)
+    is_seen = resolved_modes(pencil)
     is_free = is_seen & (first > 10.0**DECADES * balance * second)
     matrix = fit.dense_or_csr()
 

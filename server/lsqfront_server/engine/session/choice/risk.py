@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -29,6 +30,8 @@ FLAT, SLOWLY_FALLING = 1e-7, 1e-3
 """A fall of less than this share a step has ended: where points are quick, and where not."""
 CLOSE = 1.1
 """Beside an estimate this near the least, a lower one may lie."""
+OVERDETERMINED = 0.2
+"""With this share of the rows to spare, the residual at weight 0 is a fair measure of the noise."""
 GCV_PRECISION, ROUGH_PRECISION = 5e-3, 0.1
 """In the logarithm of the weight. The second costs under 0.1% in error, and is as much as an
 estimated trace can tell."""
@@ -112,7 +115,22 @@ class Risk:
             return True
         if (last < (1 - (FLAT if self._is_quick else SLOWLY_FALLING)) * before).any():
             return False
-        return scan.has_ended(direction) or (direction < 0 and not self._is_quick)
+        if not (scan.has_ended(direction) or (direction < 0 and not self._is_quick)):
+            return False
+        # Columns of very different sizes make a staircase, with a local minimum on each step.
+        unpenalised = self.unpenalised if direction < 0 else None
+        return unpenalised is None or bool(least.mean() <= self._estimate(*unpenalised).mean())
+
+    @cached_property
+    def unpenalised(self) -> tuple[Array, Array] | None:
+        """The residuals and the least share at weight 0, for a small, overdetermined problem."""
+        rows, scan = self._problem.terms[self._fit].observed_rows, self._scan
+        share = 1 - self._problem.size / rows
+        if share < OVERDETERMINED or not scan.is_small:
+            return None
+        point = scan.job.solve((0.0,), False, scan.allowance)
+        residuals = point.costs[self._fit] / (self._problem.columns or 1) / rows
+        return (np.array([residuals]), np.array([share])) if point.status.ok else None
 
     def _record(self, point: Solution) -> None:
         """Keeps its mean squared residuals, while its x is at hand."""
@@ -161,7 +179,7 @@ def column_costs(term: Term, x: Array) -> Array:
 
 
 def cross_validate(scan: Scan, fit: str, seed: int) -> Solution:
-    with Freedom(scan.job, fit, seed) as freedom:
+    with Freedom(scan, fit, seed) as freedom:
         risk = Risk(scan, fit, freedom, cross_validation)
         if not (grid := risk.bracket()):
             message = "GCV is undefined here: every weight fits the data to rounding level."

@@ -9,7 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
+from lsqfront.arrays import Array
 from lsqfront.errors import SolveError
+from lsqfront.ops import Differences
 from lsqfront.solution import Progress, Solution, Status
 from lsqfront.tradeoff.curve import STEEP, Curve, rest_cost
 from lsqfront.tradeoff.front import cost_scales
@@ -35,6 +37,11 @@ FEW_ITERATIONS, MANY_ITERATIONS, MAX_ITERATIONS = 100, 800, 1500
 """After a point with many, a side goes on only for a rule that needs it; after the most, never."""
 LEAST_SECONDS, ORDINARY_ITERATIONS = 1.0, 200
 """A far point may always take as long as an ordinary one, since the rest may have been cached."""
+CLUSTERED, CLUSTER_SIZE = 2, 8
+"""Positions are clustered if their shortest steps stiffen the penalty by this many decades. The
+typical step is measured over this many samples, to pass over clusters of up to as many."""
+INTERPOLATING = 3
+"""This many decades below the centre, x meets the mean of each cluster to a thousandth."""
 
 LIMITS = {-1: 0.0, +1: math.inf}
 
@@ -57,7 +64,10 @@ class Scan:
         self.abandoned: set[float] = set()
         """The weights that outlasted the `allowance`."""
         with job.session.lock:
-            self.centre = _balancing_decade(job)
+            self.balance = _balancing_decade(job)
+        clustering = _clustering_decades(job)
+        self.is_clustered = clustering >= CLUSTERED
+        self.centre = self.balance + clustering * self.is_clustered
         self.candidate = self.weight(0)
         """What a choice settles for if it is cut short."""
 
@@ -178,7 +188,7 @@ class Scan:
     def visit_limits(self, needs_x: bool = False) -> Iterator[Solution]:
         """Those not yet tried; that at 0 only if the curve is seen to approach it."""
         for direction, limit in LIMITS.items():
-            is_wanted = direction > 0 or self.has_saturated(direction)
+            is_wanted = direction > 0 or (self.has_saturated(direction) and not self.is_clustered)
             if self.has_limit(direction) and limit not in self.points and is_wanted:
                 yield self.visit_limit(direction, needs_x)
 
@@ -200,7 +210,13 @@ class Scan:
 
     def has_ended(self, direction: int) -> bool:
         """Whether x would no longer change usefully beyond the points so far."""
+        if direction < 0 and self.is_clustered:
+            return self._has_reached_clusters
         return self.has_saturated(direction) or (direction < 0 and self.amplifies_noise())
+
+    @property
+    def _has_reached_clusters(self) -> bool:
+        return self.is_clustered and min(self.points) <= self.weight(-INTERPOLATING)
 
     def has_saturated(self, direction: int) -> bool:
         """Whether the cost that grows in this direction has all but reached its limit."""
@@ -246,6 +262,8 @@ class Scan:
         if not weights:
             return ""
         beyond = f"Weights {'above' if direction > 0 else 'below'} {weights[-1]:.3g} are left out"
+        if direction < 0 and self._has_reached_clusters:
+            return f"{beyond}: they only separate samples at nearly the same position."
         if self.has_saturated(direction):
             if self.is_solved(limit) or not self.has_limit(direction):
                 return ""
@@ -259,12 +277,35 @@ def _is_decade(weight: float) -> bool:
     return abs(math.remainder(math.log10(weight), 1)) < 1e-9
 
 
+def _clustering_decades(job: Job) -> int:
+    """By how much the swept differences are stiffer than those at the typical step.
+
+    A few short steps set the norm of the operator, but not the weight at which it smooths.
+    """
+    operators = [] if job.linear is None else [job.linear.problem.terms[job.swept[0]].A]
+    while operators and not isinstance(operators[0], Differences):
+        operators = list(operators[0].parts[:1])
+    given = operators[0] if operators else None
+    if not isinstance(given, Differences) or given.positions is None or not given.shape[0]:
+        return 0
+    span = min(CLUSTER_SIZE, given.size // 2)
+    step = np.median(given.positions[span:] - given.positions[:-span]) / span
+    probe = _probe(given.size)
+    ratio = norm(given.apply(probe)) / norm(np.diff(probe, given.order))
+    decades = 2 * (np.log10(ratio) + given.order * np.log10(step))
+    return round(decades) if np.isfinite(decades) else 0
+
+
+def _probe(size: int) -> Array:
+    return np.random.default_rng(0).random(size) - 0.5
+
+
 def _balancing_decade(job: Job) -> int:
     """The power of ten at which the swept term and the rest stretch a random vector alike."""
     if job.linear is None:
         return 0
     model = job.linear.model
-    probe = np.random.default_rng(0).random(model.size) - 0.5
+    probe = _probe(model.size)
     sizes = {}
     for part, products in zip(model.terms, products_of(model), strict=True):
         if 0 < job.fixed.get(part.name, 1.0) < math.inf:
