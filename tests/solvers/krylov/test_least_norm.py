@@ -195,3 +195,14 @@ def test_fixed_effects_of_very_different_sizes_take_few_iterations(local, levels
     assert solution.rank == values.size
     assert solution.iterations < 60
     assert_close(solution.x, A @ x if transposed else x, 1e-8)
+
+
+def test_a_null_space_too_rough_to_remove_leaves_the_columns_unscaled(local):
+    random = np.random.default_rng(286)
+    size, nullity = random.integers(10, 60), random.integers(1, 7)
+    core = random.integers(-4, 5, (3 * size, size))
+    A = np.hstack([core, core @ random.integers(-1, 2, (size, nullity))])
+    spread = random.integers(1, 7)
+    A = A * 2.0 ** random.integers(-spread, spread, size + nullity)
+    x = A.T @ random.integers(-3, 4, len(A))
+    assert_close(local.solve(fit(A, A @ x), method="cgls").x, x, 1e-8)

@@ -130,9 +130,9 @@ class Iterated(StackSystem):
             found.bound += null.error * norm(found.y)
             found.y = null.removed_from(found.y)
         # The error of the null space can be what fails, and the slow way has none.
-        size = norm(found.y)
-        floor = rounding_bound(self._lengths.max(), weakest, size, 1.0)
-        if not floor < tol * size < found.bound or current().limit:
+        allowed = 2 * tol * norm(found.y)  # The caller asks for half of what will do.
+        floor = rounding_bound(self._lengths.max(), weakest, norm(found.y), 1.0)
+        if not floor < allowed < found.bound or current().limit:
             return found
         return min(found, self._at_low_rank(b, tol, weakest), key=lambda either: either.bound)
 
