@@ -1,10 +1,10 @@
-"""LDLᵀ of W + λDᵀD, with W diagonal and D banded, and its refinement.
+"""LDLᵀ of W + λDᵀRD, with W and R diagonal and D banded, and its refinement.
 
 `band` is a tuple of `order` zeros: its length is part of its type, so the inner loops unroll.
-`stencils` has D's entries for each row, or once for all. Every array but the data has `order`
-rows of zeros at each end, which spares the loops their edge cases. Row i of `factor` holds
-L[i, i − order : i], and then 1 / pivot. Each recurrence keeps its latest value in a variable,
-since reading it back from memory would take longer than the arithmetic.
+`stencils` and `row_weights` have D and R for each row, or once for all.
+Every array but the data has `order` rows of zeros at each end, which spares the loops their edge
+cases. Row i of `factor` holds L[i, i − order : i], and then 1 / pivot. Each recurrence keeps its
+latest value in a variable, since reading it back from memory would take longer than the arithmetic.
 """
 
 from __future__ import annotations
@@ -25,13 +25,17 @@ def _entry(stencils: Array, rows: int, row: int | np.uint64, column: int) -> flo
 
 
 @inlined
-def _gram(stencils: Array, order: int, size: int, i: int, back: int) -> float:
-    """(DᵀD)[i, i − back]."""
-    total = 0.0
+def _weight(row_weights: Array, row: int | np.uint64) -> float:
+    return float(row_weights[min(unsigned(row), unsigned(len(row_weights) - 1))])
+
+
+@inlined
+def _gram(stencils: Array, row_weights: Array, order: int, size: int, i: int, back: int) -> float:
+    """(DᵀRD)[i, i − back]."""
+    total, rows = 0.0, size - order
     for k in range(back, order + 1):
-        total += _entry(stencils, size - order, i - k, k) * _entry(
-            stencils, size - order, i - k, k - back
-        )
+        weighted = _weight(row_weights, i - k) * _entry(stencils, rows, i - k, k)
+        total += weighted * _entry(stencils, rows, i - k, k - back)
     return total
 
 
@@ -39,6 +43,7 @@ def _gram(stencils: Array, order: int, size: int, i: int, back: int) -> float:
 def factor_and_solve(
     band: Band,
     stencils: Array,
+    row_weights: Array,
     stiffness: float,
     weights: Array,
     samples: Array,
@@ -57,9 +62,9 @@ def factor_and_solve(
     inverse = latest = latest_probe = 0.0
     for start in range(size):
         i = start + order
-        if len(stencils) > 1 or start <= order or i >= size:
+        if len(stencils) + len(row_weights) > 2 or start <= order or i >= size:
             for k in range(order + 1):
-                gram[k] = stiffness * _gram(stencils, order, size, start, order - k)
+                gram[k] = stiffness * _gram(stencils, row_weights, order, size, start, order - k)
         pivot = weights[start] + gram[order]
         value = weights[start] * samples[start]
         probed = pivot * (1.0 + (slope * start) ** 2)
@@ -98,6 +103,7 @@ def factor_and_solve(
 def refine(
     band: Band,
     stencils: Array,
+    row_weights: Array,
     stiffness: float,
     weights: Array,
     samples: Array,
@@ -105,24 +111,26 @@ def refine(
     x: Array,
     step: Array,
     rows: Array,
-    bends: Array,
+    targets: Array,
 ) -> tuple[float, float]:
     """Adds a Newton `step` to x, and returns the weighted misfit and the roughness after it.
 
-    `bends` is the target of Dx, or empty for zero.
+    `targets` is the target of Dx, or empty for zero.
     The gradient goes through D and then Dᵀ: through DᵀD it would be no better than the factor.
     Both costs take in the step before x is rounded, so they hold where they are tiny.
     """
     order, size, latest = len(band), len(samples), 0.0
     for start in range(size):
         i = start + order
-        difference, pull = -bends[start] if start < len(bends) else 0.0, 0.0
+        difference, gradient = -targets[start] if start < len(targets) else 0.0, 0.0
         for k in range(order + 1):
             difference += _entry(stencils, size, start, k) * x[i + k]
         rows[i] = difference if i < size else 0.0
         for k in range(order + 1):
-            pull += _entry(stencils, size, start + k - order, order - k) * rows[start + k]
-        value = weights[start] * (samples[start] - x[i]) - stiffness * pull
+            earlier = start + k - order
+            weighted = _weight(row_weights, earlier) * rows[start + k]
+            gradient += _entry(stencils, size, earlier, order - k) * weighted
+        value = weights[start] * (samples[start] - x[i]) - stiffness * gradient
         for k in range(order):
             value -= factor[i, k] * (latest if k == order - 1 else step[start + k])
         step[i] = latest = value
@@ -138,7 +146,8 @@ def refine(
             difference += _entry(stencils, size - order, first, order - k) * ahead
         step[row] = latest = value
         misfit += weights[first] * ((x[row] - samples[first]) + value) ** 2
-        roughness += (difference + _entry(stencils, size - order, first, 0) * value) ** 2
+        difference += _entry(stencils, size - order, first, 0) * value
+        roughness += _weight(row_weights, first) * difference**2
         x[row] += value
     return misfit, roughness
 

@@ -1,8 +1,9 @@
-"""Minimises Σ wᵢ(xᵢ − yᵢ)² + λ‖Dx − c‖², for differences D along one axis, in linear time.
+"""Minimises Σ wᵢ(xᵢ − yᵢ)² + λ Σ rᵢ(Dx − c)ᵢ² for a banded D, in linear time.
 
-A banded LDLᵀ factor with refinement serves while the normal equations are well enough
-conditioned. A large weight or a long gap goes to a state-space smoother, whose answer is checked
-against a second run along the reversed series.
+With differences for D this is the Whittaker smoother (Eilers, Anal. Chem. 75, 2003). A banded LDLᵀ
+factor with refinement serves while the normal equations are well enough conditioned. A large
+weight or a long gap goes to a state-space smoother, which takes only differences, and whose answer
+is checked against a second run along the reversed series.
 """
 
 from __future__ import annotations
@@ -36,6 +37,13 @@ NEGLIGIBLE = 1e-20
 SHORT = 4000
 """Many series of up to this length are solved together; longer ones are quicker one by one."""
 COMPLEX_STEP = 1e-20
+"""So small that its square is lost, which makes the imaginary part an exact derivative."""
+ERROR_GROWTH = 16
+"""A solve errs by up to this many roundings times the estimate of the condition number."""
+MAX_REFINEMENTS = 10
+"""Each gains at least a digit below `MAX_CONDITION`, and the rounding there leaves nine."""
+HARMLESS_CONDITION = 1e6
+"""An upper bound this low costs no extra step of refinement, so it needs no better estimate."""
 
 
 @dataclass(eq=False)
@@ -45,7 +53,7 @@ class _Samples:
     shares: tuple[float, ...]
     weights: Array
     scale: float
-    observed: int
+    fix_curve: bool
     lightest: float
     values: WeakKeyDictionary[RightHandSide, tuple[Array, float]] = field(
         default_factory=WeakKeyDictionary
@@ -65,36 +73,45 @@ class Banded(TaggedMethod):
         super().__init__(model)
         model = self.cores
         others = [k for k, t in enumerate(model.terms) if not isinstance(t.operator, Identity)]
-        operator = model.terms[others[0]].operator if len(others) == 1 else None
-        if model.constraints or not isinstance(operator, Differences):
-            raise Unsuited("it needs identity terms, one term of differences and no constraints")
-        self.rough = others[0]
-        if model.terms[self.rough].row_weights is not None or operator.shape[0] == 0:
-            raise Unsuited("it needs differences with equal row weights")
-        require_fit(8 * model.size * (4 * operator.order + 12), model.memory_bytes, "the bands")
-        self.differences, self.order = operator, operator.order
+        term = model.terms[others[0]] if len(others) == 1 else None
+        if model.constraints or term is None or not term.rows:
+            raise Unsuited("it needs identity terms, one banded term and no constraints")
+        self.rough, self.order = others[0], model.size - term.rows
+        self.differences = term.operator if isinstance(term.operator, Differences) else None
+        if self.differences is None and term.stencils is None:
+            raise Unsuited(f"{term.name!r} is not a band with a row for each run of samples")
+        require_fit(8 * model.size * (4 * self.order + 12), model.memory_bytes, "the bands")
         self.takes_columns = model.size <= SHORT
         self.band = (0,) * self.order
-        self.stencils = operator.stencils()[: 1 if operator.positions is None else None].copy()
-        self.stiffest = float(np.einsum("ij,ij->i", self.stencils, self.stencils).max())
+        if (differences := self.differences) is None:
+            self.stencils = np.asarray(term.stencils)
+        else:
+            is_even = differences.positions is None
+            self.stencils = differences.stencils()[: 1 if is_even else None].copy()
+        self.row_weights = np.ones(1) if term.row_weights is None else term.weight_diagonal()
+        self.is_plain = differences is not None and term.row_weights is None
+        """Whether only smooth curves cost little."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            self._squares = np.einsum("ij,ij->i", self.stencils, self.stencils)
+            self.stiffest = float((self.row_weights * self._squares).max())
         if not 1e-250 < self.stiffest < 1e250:
-            raise Unsuited("the spacing of the positions is too extreme; rescale them")
+            raise Unsuited(f"the rows of {term.name!r} are too extreme in size; rescale them")
         self._samples: _Samples | None = None
         self.spare: list[tuple[Array, Array, Array]] = []
 
     def cores_at(self, weights: Weights) -> System:
-        tiers = weights.lexicographic_levels()
-        fitting = [k for k, tier in enumerate(tiers) if np.delete(tier, self.rough).any()]
-        smoothing = [k for k, tier in enumerate(tiers) if tier[self.rough]]
+        levels = weights.lexicographic_levels()
+        fitting = [k for k, level in enumerate(levels) if np.delete(level, self.rough).any()]
+        smoothing = [k for k, level in enumerate(levels) if level[self.rough]]
         if len(fitting) != 1 or not smoothing:
             raise Unsuited(
                 "it needs the differences, and identity terms that are minimised at once"
             )
-        shares = tiers[fitting[0]].copy()
+        shares = levels[fitting[0]].copy()
         stiffness, shares[self.rough] = float(shares[self.rough]), 0.0
         largest = float(shares.max())
         samples = self._merged(tuple(shares / largest))
-        if samples.observed < self.order:
+        if not samples.fix_curve:
             raise Unsuited("too few samples are known to fix the curve")
         if smoothing[0] < fitting[0]:
             return _Smoother(self, samples, math.inf, largest)
@@ -117,6 +134,7 @@ class Banded(TaggedMethod):
     def spacings(self) -> tuple[Array, Array]:
         """For the series and its reverse. Steps beyond the end only need a sensible size."""
         levels = range(1, self.order + 1)
+        assert self.differences is not None
         if self.differences.positions is None:
             return np.ones((1, self.order)), np.ones((1, self.order))
         steps = [np.asarray(self.differences.spacing(level)) for level in levels]
@@ -125,6 +143,39 @@ class Banded(TaggedMethod):
             for way in (1, -1)
         )
         return forwards, backwards
+
+    def row_weights_along(self, way: int) -> Array:
+        """For each sample of the series (0) or its reverse (1), or one for all."""
+        if self.is_plain:
+            return self.row_weights
+        return np.pad(self.row_weights[:: 1 - 2 * way], (0, self.order), constant_values=1.0)
+
+    def input_variances(self, way: int, stiffness: float, lightest: float) -> Array:
+        """A row without weight gets one that is negligible, and not the same both ways."""
+        weights = self.row_weights_along(way)
+        weakest = min(stiffness * weights[weights > 0].min(), lightest / self._squares.max())
+        with np.errstate(all="ignore"):
+            return 1 / np.where(weights > 0, stiffness * weights, NEGLIGIBLE**2 * weakest * 2**way)
+
+    @cached_property
+    def gram_diagonal(self) -> Array:
+        """Of DᵀRD."""
+        diagonal, rows = np.zeros(self.cores.size), self.cores.size - self.order
+        for k, entries in enumerate(self.stencils.T):
+            diagonal[k : k + rows] += self.row_weights * entries**2
+        return diagonal
+
+    def _is_fixed_by(self, known: Array) -> bool:
+        """Whether each gap can have a weighted row to itself, taking the first that is free.
+
+        For differences that suffices, as in the Schoenberg-Whitney condition for splines.
+        """
+        if self.row_weights.all():
+            return int(known.sum()) >= self.order
+        gaps, rows = np.flatnonzero(~known), np.flatnonzero(self.row_weights)
+        turns = np.arange(gaps.size)
+        taken = turns + np.maximum.accumulate(np.searchsorted(rows, gaps - self.order) - turns)
+        return bool((taken < rows.size).all() and (rows[taken] <= gaps).all())
 
     @property
     def nbytes(self) -> int:
@@ -141,7 +192,7 @@ class Banded(TaggedMethod):
             weights /= scale
             known = weights > 0
             lightest = float(np.where(known, weights, 1.0).min())
-            samples = _Samples(shares, weights, scale, int(known.sum()), lightest)
+            samples = _Samples(shares, weights, scale, self._is_fixed_by(known), lightest)
             self._samples = samples
         return samples
 
@@ -155,13 +206,16 @@ class _Smoother(System):
 
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
         rough = rhs.terms[self.method.rough]
-        bends = np.zeros(0) if rough is None else rough.copy()
+        targets = np.zeros(0) if rough is None else rough.copy()
         values, size = self._values(rhs)
         with np.errstate(all="ignore"):
-            found = self._by_factor(values, size, bends, goal)
-            if found is None or not found.error <= goal.tol:
-                other = self._by_states(values, bends)
+            found = self._by_factor(values, size, targets, goal)
+            is_solved = found is not None and found.error <= goal.tol
+            if not is_solved and self.method.differences is not None:
+                other = self._by_states(values, targets)
                 found = other if found is None or not found.error <= other.error else found
+        if found is None:
+            raise Unsuited("the normal equations are too ill-conditioned")
         x, error, misfit, roughness, roughness_error = found
         costs = np.full(len(rhs.terms), self.samples.scale * misfit if self.stiffness else 0.0)
         for index, term in enumerate(self.model.terms if len(costs) > 2 else ()):
@@ -187,20 +241,41 @@ class _Smoother(System):
     def _factor(self) -> Array | None:
         method = self.method
         factor, x, probe = method.padded(method.order + 1), method.padded(), method.padded()
-        data = self.stiffness, self.samples.weights, np.zeros(self.model.size)
-        condition = band_kernels.factor_and_solve(
-            method.band, method.stencils, *data, factor, x, probe
+        condition = self._factor_and_solve(
+            self.stiffness, np.zeros(self.model.size), factor, x, probe
         )
-        return factor if 16 * EPS * condition < 0.01 else None
+        return factor if ERROR_GROWTH * EPS * condition < 0.01 else None
+
+    def _factor_and_solve(
+        self, stiffness: float, values: Array, factor: Array, x: Array, probe: Array
+    ) -> float:
+        """Fills `factor` and x, and returns an estimate of the norm of H⁻¹ diag(H)."""
+        method, samples = self.method, self.samples
+        band = method.band, method.stencils, method.row_weights
+        given = stiffness, samples.weights, values
+        condition = float(band_kernels.factor_and_solve(*band, *given, factor, x, probe))
+        if method.is_plain or not condition <= MAX_CONDITION:
+            return condition
+        # The kernel's probe is smooth, and here a weak direction may have any shape.
+        diagonal = samples.weights + stiffness * method.gram_diagonal
+        if diagonal.max() < HARMLESS_CONDITION * samples.weights.min():
+            return max(condition, float(diagonal.max() / samples.weights.min()))
+        vector = np.random.default_rng(0).standard_normal(diagonal.size)
+        for _ in range(2):
+            vector *= diagonal / np.abs(vector).max()
+            band_kernels.solve_columns(factor, vector.reshape(-1, 1))
+        return float(np.max([condition, np.abs(vector).max()]))
 
     def residual_dof(self, term: int) -> float | None:
+        if self.method.differences is None:
+            return None
         if term == self.method.rough or np.flatnonzero(self.samples.shares).tolist() != [term]:
             return None
         stiffness = max(self.stiffness, self.least_stiffness)
         zeros = np.zeros(self.model.size)
         noise = 1 + COMPLEX_STEP * 1j
         *_, change = self._filter(0, stiffness, noise, self.samples.weights, zeros, zeros)
-        # Below the least stiffness, the freedom is in proportion to the weight.
+        # Below the least stiffness, the degrees of freedom are in proportion to the weight.
         return change / COMPLEX_STEP * min(1.0, self.stiffness / self.least_stiffness)
 
     def _values(self, rhs: RightHandSide) -> tuple[Array, float]:
@@ -225,7 +300,7 @@ class _Smoother(System):
         pairs = zip(samples.shares, self.model.terms, strict=True)
         return [term.weigh(share / total) if share else None for share, term in pairs]
 
-    def _by_factor(self, values: Array, size: float, bends: Array, goal: Goal) -> _Curve | None:
+    def _by_factor(self, values: Array, size: float, targets: Array, goal: Goal) -> _Curve | None:
         """None where the factor cannot be trusted."""
         method, order = self.method, self.method.order
         stiffness = max(self.stiffness, NEGLIGIBLE * self.least_stiffness)
@@ -233,16 +308,16 @@ class _Smoother(System):
             return None
         x, (factor, step, rows) = method.padded(), method.work_arrays()
         shared = (stiffness, self.samples.weights, values, factor, x, step)
-        condition = band_kernels.factor_and_solve(method.band, method.stencils, *shared)
+        condition = self._factor_and_solve(stiffness, values, factor, x, step)
         if not condition <= MAX_CONDITION:
             return None
-        contraction = 16 * EPS * condition
+        contraction = ERROR_GROWTH * EPS * condition
         floor = 2 * EPS * math.sqrt(condition)
         wanted = floor if goal.polish else max(floor, goal.tol / 2)
         inside = slice(order, -order)
-        for _ in range(10):
+        for _ in range(MAX_REFINEMENTS):
             misfit, roughness = band_kernels.refine(
-                method.band, method.stencils, *shared, rows, bends
+                method.band, method.stencils, method.row_weights, *shared, rows, targets
             )
             left = contraction * self.model.relative_error(step[inside], x[inside])
             if left <= wanted:
@@ -252,44 +327,52 @@ class _Smoother(System):
         method.spare.append((factor, step, rows))
         return _Curve(x[inside], left + rounding, misfit, roughness)
 
-    def _by_states(self, values: Array, bends: Array) -> _Curve:
+    def _by_states(self, values: Array, targets: Array) -> _Curve:
         weights = self.samples.weights
         x, roughness = self._run(
-            0, max(self.stiffness, self.least_stiffness), weights, values, bends
+            0, max(self.stiffness, self.least_stiffness), weights, values, targets
         )
         # Other units make the second run round differently even on a symmetric series, and
         # another floor shows whether the floor matters.
         unit = 0.7
         stiffness = unit * max(self.stiffness, 2 * self.least_stiffness)
-        bends = unit * (-1) ** self.method.order * bends[::-1]
-        mirrored, again = self._run(1, stiffness, unit * weights[::-1], unit * values[::-1], bends)
+        targets = unit * (-1) ** self.method.order * targets[::-1]
+        mirrored, again = self._run(
+            1, stiffness, unit * weights[::-1], unit * values[::-1], targets
+        )
         error = 4 * self.model.relative_error(mirrored[::-1] / unit - x, x) + 4 * EPS
         # The states hold the differences themselves, so a tiny roughness does not cancel.
         apart = 4 * abs(np.divide(again / unit**2, roughness) - 1)
         return _Curve(x, error, float(weights @ (x - values) ** 2), roughness, apart)
 
     def _run(
-        self, way: int, stiffness: float, weights: Array, values: Array, bends: Array
+        self, way: int, stiffness: float, weights: Array, values: Array, targets: Array
     ) -> tuple[Array, float]:
-        gains, rows, _ = self._filter(way, stiffness, 1.0, weights, values, bends)
+        gains, rows, _ = self._filter(way, stiffness, 1.0, weights, values, targets)
         x, method = np.empty(values.size), self.method
         return x, smoother_kernels.roll_forwards(
-            method.band, method.spacings[way], bends, gains, rows, x
+            method.band,
+            method.spacings[way],
+            method.row_weights_along(way),
+            targets,
+            gains,
+            rows,
+            x,
         )
 
     def _filter(
-        self, way: int, stiffness: float, noise: Any, weights: Array, values: Array, bends: Array
+        self, way: int, stiffness: float, noise: Any, weights: Array, values: Array, targets: Array
     ) -> tuple[Array, Array, float]:
         method, order = self.method, self.method.order
         gains, rows = np.empty((values.size, order + 1)), np.zeros((order, order + 1), type(noise))
         change = smoother_kernels.filter_backwards(
             method.band,
             method.spacings[way],
-            1 / stiffness,
+            method.input_variances(way, stiffness, self.samples.lightest),
             noise,
             weights,
             values,
-            bends,
+            targets,
             gains,
             rows,
         )

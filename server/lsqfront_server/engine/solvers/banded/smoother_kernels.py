@@ -2,12 +2,13 @@
 
 The state at a sample is its value and its differences below `order`, and the input is the
 next difference. The cost of the later samples is held as unit upper-triangular rows, each with a
-right-hand side and a variance, and updated by rotations without square roots (Gentleman, 1973).
-Variances are only ever added and multiplied, so none is lost to cancellation.
+right-hand side and a variance, and updated by rotations without square roots (Gentleman,
+J. Inst. Math. Appl. 12, 1973). Variances are only ever added and multiplied, so none is lost to
+cancellation.
 
-`band` is a tuple of `order` zeros, which unrolls the inner loops. `spacings` has a row for each
-sample, or one for all; its column k divides the differences of level k + 1. `bends` is the
-target of the inputs, or empty for zero.
+`band` is a tuple of `order` zeros, which unrolls the inner loops. `spacings`, `input_variances` and
+`row_weights` have an entry for each sample, or one for all. Column k of `spacings` divides the
+differences of level k + 1. `targets` is the target of the inputs, or empty for zero.
 """
 
 from __future__ import annotations
@@ -24,11 +25,11 @@ Band = tuple[int, ...]
 def filter_backwards(
     band: Band,
     spacings: Array,
-    input_variance: float,
+    input_variances: Array,
     noise: complex,
     weights: Array,
     samples: Array,
-    bends: Array,
+    targets: Array,
     gains: Array,
     rows: Array,
 ) -> float:
@@ -39,24 +40,24 @@ def filter_backwards(
     """
     order, size = len(band), len(samples)
     variances, incoming = np.zeros(order, rows.dtype), np.zeros(order + 1, rows.dtype)
-    filled, freedom = 0, 0.0
+    filled, dof = 0, 0.0
     for i in range(size - 1, -1, -1):
         spacing = spacings[min(i, len(spacings) - 1)]
-        variance = input_variance + 0.0 * noise
+        variance = input_variances[min(i, len(input_variances) - 1)] + 0.0 * noise
         for k in range(order):
             incoming[k] = 0.0
-        incoming[order] = bends[i] if i < len(bends) else 0.0
+        incoming[order] = targets[i] if i < len(targets) else 0.0
         # Step each row back in time, and eliminate the input from it.
         for j in range(order - 1, -1, -1):
             if j < filled:
-                reach = spacing[order - 1] * rows[j, order - 1]
+                coefficient = spacing[order - 1] * rows[j, order - 1]
                 for k in range(order - 1, j, -1):
                     rows[j, k] += spacing[k - 1] * rows[j, k - 1]
-                total = variances[j] + reach * reach * variance
-                kept, taken = variances[j] / total, reach * variance / total
+                total = variances[j] + coefficient * coefficient * variance
+                kept, taken = variances[j] / total, coefficient * variance / total
                 for k in range(j, order + 1):
                     entry = rows[j, k]
-                    rows[j, k] = entry - reach * incoming[k]
+                    rows[j, k] = entry - coefficient * incoming[k]
                     incoming[k] = kept * incoming[k] + taken * entry
                 variances[j], variance = total, variance * kept
         for k in range(order + 1):
@@ -66,28 +67,34 @@ def filter_backwards(
         variance = noise / weights[i]
         incoming[0], incoming[order] = 1.0, samples[i]
         for j in range(order):
-            reach = incoming[j]
+            coefficient = incoming[j]
             if j == filled:
                 for k in range(j, order + 1):
-                    rows[j, k] = incoming[k] / reach
-                variances[j] = variance / (reach * reach)
+                    rows[j, k] = incoming[k] / coefficient
+                variances[j] = variance / (coefficient * coefficient)
                 filled += 1
                 break
-            total = variance + reach * reach * variances[j]
-            kept, taken = variance / total, reach * variances[j] / total
+            total = variance + coefficient * coefficient * variances[j]
+            kept, taken = variance / total, coefficient * variances[j] / total
             for k in range(j + 1, order + 1):
                 entry = incoming[k]
-                incoming[k] = entry - reach * rows[j, k]
+                incoming[k] = entry - coefficient * rows[j, k]
                 rows[j, k] = kept * rows[j, k] + taken * entry
             variances[j], variance = variances[j] * kept, total
         else:
-            freedom += variance.imag / variance.real
-    return freedom
+            dof += variance.imag / variance.real
+    return dof
 
 
 @kernel
 def roll_forwards(
-    band: Band, spacings: Array, bends: Array, gains: Array, rows: Array, x: Array
+    band: Band,
+    spacings: Array,
+    row_weights: Array,
+    targets: Array,
+    gains: Array,
+    rows: Array,
+    x: Array,
 ) -> float:
     """Fills in x from the result of `filter_backwards`, and returns its roughness."""
     order = len(band)
@@ -103,7 +110,8 @@ def roll_forwards(
         for k in range(order):
             difference -= gains[i, k] * state[k]
         state[order] = difference
-        roughness += (difference - (bends[i] if i < len(bends) else 0.0)) ** 2
+        weight = row_weights[min(i, len(row_weights) - 1)]
+        roughness += weight * (difference - (targets[i] if i < len(targets) else 0.0)) ** 2
         for k in range(order):
             state[k] += spacing[k] * state[k + 1]
     return roughness

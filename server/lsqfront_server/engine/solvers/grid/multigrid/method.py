@@ -9,6 +9,7 @@ constant in x. A few further constraints may involve any cells.
 from __future__ import annotations
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -34,9 +35,11 @@ from lsqfront_server.engine.solvers.grid.multigrid.field import (
 )
 from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout
 from lsqfront_server.engine.solvers.grid.multigrid.solver import Found, GridSolver, Solve
+from lsqfront_server.engine.solvers.grid.multigrid.weighted import WeightedEquation, WeightedGrid
 from lsqfront_server.engine.solvers.tagged import TaggedMethod
 
-BYTES_PER_CELL = 200
+BYTES_PER_CELL, BYTES_PER_EDGE = 200, 80
+"""The peak of the work arrays, and what row weights on the differences add."""
 MULTIPLIER_SLACK = 10
 """Each constraint's multipliers are within this many times `tol`, wherever x's error lies."""
 
@@ -50,7 +53,19 @@ class Multigrid(TaggedMethod):
         self.smooth, differences = _find_differences(model)
         self.layout = GridLayout(differences)
         self.constraints = GridConstraints(model, self.layout)
-        self.sharing = Sharing.NONE if self.layout.is_thin else Sharing.STARTS
+        term = model.terms[self.smooth]
+        heaviest = 1.0 if term.row_weights is None else float(term.row_weights.max())
+        self.unit = self.layout.unit * heaviest
+        """The weight of the strongest edge. The solvers' Laplacian is DᵀWD divided by it."""
+        self.weighted = None
+        if term.row_weights is not None:
+            if self.constraints.rows.size or not 1e-200 < self.unit < 1e200:
+                raise Unsuited("row weights need a moderate size, and constraints on single cells")
+            needed = BYTES_PER_CELL * model.size + BYTES_PER_EDGE * term.rows
+            require_fit(needed, model.memory_bytes, "its hierarchy")
+            self.weighted = WeightedGrid(term, self.layout, self.unit)
+        is_direct = self.layout.is_thin and self.weighted is None
+        self.sharing = Sharing.NONE if is_direct else Sharing.STARTS
         self.solver = GridSolver(self.layout)
         self.eigenvalues = EigenvalueMemory()
         self._fields: WeakKeyDictionary[RightHandSide, dict[int, Field]] = WeakKeyDictionary()
@@ -58,18 +73,28 @@ class Multigrid(TaggedMethod):
     def cores_at(self, weights: Weights) -> System:
         return _GridSystem(self, weights)
 
+    def quicker(self, many: bool) -> tuple[str, ...]:
+        """With both gaps and weighted edges, an image's sweep takes half as long by factors."""
+        if not many or self.weighted is None or len(self.layout.sides) > 2:
+            return ()
+        fits = [t.row_weights for k, t in enumerate(self.cores.terms) if k != self.smooth]
+        return ("cholesky",) if all(w is not None and not w.all() for w in fits) else ()
+
     def gram_product(self, term: int, x: Array) -> Array:
         return self.rescaled(term, self.core_product(term, x))
 
     def core_product(self, term: int, x: Array) -> Array:
+        if term == self.smooth and self.weighted is not None:
+            return self.unit * self.weighted.laplacian(x)
         if term == self.smooth:
-            return self.layout.unit * self.layout.flatten(self.layout.bends(self.layout.spread(x)))
+            return self.unit * self.layout.flatten(self.layout.bends(self.layout.spread(x)))
         return self.cores.terms[term].weigh(x)
 
     @property
     def nbytes(self) -> int:
         fields = 8 * self.cores.size * sum(map(len, self._fields.values()))
-        return super().nbytes + self.solver.nbytes + self.constraints.nbytes + fields
+        held = self.solver, self.constraints, self.weighted
+        return super().nbytes + fields + sum(part.nbytes for part in held if part is not None)
 
     def field(self, term: int, rhs: RightHandSide) -> Field:
         fields = self._fields.setdefault(rhs, {})
@@ -95,7 +120,7 @@ class _GridSystem(System):
             x = method.layout.flatten(np.full(method.layout.shape, posed))
             return self._answer(Found(Outcome(x, 64 * EPS, None, 0, False)), rhs, goal)
 
-        with method.solver.prepared(posed, constraints.rows, constraints.sides(rhs)) as solve:
+        with self._prepared(posed, rhs) as solve:
             found = self._found(solve, goal.start, goal.tol)
             answer, x_error = self._answer(found, rhs, goal), found.outcome.error
             if x_error <= goal.tol < answer.error:
@@ -107,6 +132,16 @@ class _GridSystem(System):
         if found.sums is not None and not method.cores.constraints:
             answer.costs = self._costs(found.sums, posed.field, rhs, found.outcome.x)
         return answer
+
+    def _prepared(self, equation: Equation, rhs: RightHandSide) -> AbstractContextManager[Solve]:
+        method, constraints = self._method, self._method.constraints
+        if method.weighted is None:
+            return method.solver.prepared(equation, constraints.rows, constraints.sides(rhs))
+        term, slopes, sizes = method.cores.terms[method.smooth], rhs.terms[method.smooth], None
+        if slopes is not None:
+            sizes = abs(term.operator.to_sparse()).T @ term.weigh(np.abs(slopes)) / method.unit
+        weighted = WeightedEquation(method.weighted, equation, sizes)
+        return nullcontext(lambda start, tol, _: Found(weighted.solve(start, tol)))
 
     @property
     def _is_rigid(self) -> bool:
@@ -123,7 +158,7 @@ class _GridSystem(System):
         for tier in tiers:
             field, weight = self._merged(tier, rhs)
             if tier[method.smooth]:
-                scale = min(weight / float(tier[method.smooth]) / method.layout.unit, 1e300)
+                scale = min(weight / float(tier[method.smooth]) / method.unit, 1e300)
                 break
             if field is not None:
                 pins = (field if pins is None else overlaid(pins, field, 1.0)).support()
@@ -141,9 +176,11 @@ class _GridSystem(System):
             field, scale = pins, 1e300
         assert field is not None
         source = self._source(rhs)
-        if source is None and not has_rows and (scale == 0 or field.peak == 0):
-            return field.mean
-        return Equation(field, scale, source)
+        equation = Equation(field, scale, source)
+        if method.weighted is not None:
+            method.weighted.require_unique(equation)
+        is_constant = source is None and not has_rows and (scale == 0 or field.peak == 0)
+        return field.mean if is_constant else equation
 
     def _merged(self, tier: Array, rhs: RightHandSide) -> tuple[Field | None, float]:
         """The tier's terms on single cells as one field, and the weight of that field."""
@@ -161,7 +198,7 @@ class _GridSystem(System):
         )
         if source is None or not source.any():
             return None
-        return method.layout.spread(source / method.layout.unit)
+        return method.layout.spread(source / method.unit)
 
     def _found(self, solve: Solve, start: Array | None, tol: float) -> Found:
         method, weights = self._method, self._weights.values
@@ -200,7 +237,7 @@ class _GridSystem(System):
         """Also how far a unit change in x can move those of each constraint, and the costs."""
         method, constraints, weights = self._method, self._method.constraints, self._weights.array
         stiffness, weights[method.smooth] = weights[method.smooth], 0.0
-        sensitivities = stiffness * method.layout.unit * constraints.sensitivities(found.stiffness)
+        sensitivities = stiffness * method.unit * constraints.sensitivities(found.stiffness)
         if (row_sum := constraints.only_row_sum) and np.isfinite(weights).all():
             # The differences' forces sum to zero, so one row bears all that the others pull.
             masses = sum(w * method.field(k, rhs).weight_norm for k, w in enumerate(weights) if w)
@@ -213,7 +250,7 @@ class _GridSystem(System):
         pull, costs = method.cores.descent(weights, rhs, x)
         if (lacking := constraints.pin_rounding(rhs)) is not None:
             pull -= sum(w * method.core_product(k, lacking) for k, w in enumerate(weights) if w)
-        forces = stiffness * method.layout.unit * found.forces
+        forces = stiffness * method.unit * found.forces
         return constraints.multipliers(pull, forces), sensitivities, costs
 
     def _costs(self, sums: Sums, field: Field, rhs: RightHandSide, x: Array) -> Array:
@@ -223,7 +260,7 @@ class _GridSystem(System):
         for index, (term, target) in enumerate(zip(method.cores.terms, rhs.terms, strict=True)):
             is_plain, is_identity = target is None, index != method.smooth
             if index == method.smooth and is_plain:
-                costs[index] = method.layout.unit * sums.roughness
+                costs[index] = method.unit * sums.roughness
             elif is_identity and is_plain and term.row_weights is None:
                 costs[index] = sums.size
             elif is_identity and method.field(index, rhs) is field:
@@ -250,8 +287,6 @@ def _find_differences(model: Model) -> tuple[int, GridDifferences]:
     term = model.terms[others[0]] if len(others) == 1 else None
     if term is None or not isinstance(term.operator, GridDifferences):
         raise Unsuited("it needs one term of grid differences, and the rest on single cells")
-    if term.row_weights is not None:
-        raise Unsuited("the differences have row weights")
     if not 1 <= sum(side > 1 for side in term.operator.grid) <= 3:
         raise Unsuited("it needs a grid of one to three dimensions")
     require_fit(BYTES_PER_CELL * model.size, model.memory_bytes, "its work arrays")
