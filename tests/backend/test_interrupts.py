@@ -22,8 +22,6 @@ from lsqfront_server.engine.linalg.factors import (
     suitesparse,
     suitesparse_calls,
 )
-from lsqfront_server.engine.linalg.factors.pattern import Pattern
-from lsqfront_server.engine.linalg.factors.simplicial import Simplicial
 from tests import method_cases
 from tests.solvers.direct.common import assert_close
 
@@ -124,19 +122,6 @@ def test_superlu_factors_from_the_background_are_freed(handed):
 
     before = memory_after(8)
     assert memory_after(30) - before < 40e6  # Each holds 4 MB.
-
-
-def test_the_simplicial_factor_solves_a_quasi_definite_system():
-    rows = ops.GridDifferences((6, 7)).to_sparse()
-    matrix = sp.block_array([[-sp.eye_array(71), rows], [rows.T, 0.1 * sp.eye_array(42)]])
-    pattern, planted = Pattern([matrix]), np.random.default_rng(0).standard_normal((113, 3))
-    order = library_factors.superlu_order(pattern.structure)
-    elimination = Simplicial(frontal.Tree(pattern.structure, order))
-    factor = elimination.factor(pattern.spread(matrix))
-    assert_close(factor.solve(matrix @ planted), planted)
-    assert_close(factor.solve(matrix @ planted[:, 0]), planted[:, 0])
-    assert (factor.pivots() < 0).sum() == 71
-    assert elimination.factor(0 * pattern.spread(matrix)) is None
 
 
 def test_an_interrupted_multifrontal_factor_stops_and_can_be_done_again(handed, monkeypatch):

@@ -10,7 +10,7 @@ import lsqfront as lf
 from lsqfront import ops
 from lsqfront.models import hovercraft, restore_image, smooth
 from lsqfront_server.engine.linear import estimates
-from lsqfront_server.engine.solvers.direct.rounds import Rounds
+from lsqfront_server.engine.solvers.direct.stages import Stages
 from tests.exact_costs import costs_and_multipliers
 
 random = np.random.default_rng(0)
@@ -85,12 +85,12 @@ def test_a_multiplier_that_is_zero_is_not_withheld(local):
 
 
 def test_multipliers_that_stay_wrong_are_withheld_and_named(local, monkeypatch):
-    def swamped(rounds, state, exponent):
-        x, multipliers = unscaled(rounds, state, exponent)
+    def swamped(stages, state, exponent):
+        x, multipliers = unscaled(stages, state, exponent)
         return x, tuple(1.01 * z for z in multipliers)
 
-    unscaled = Rounds._unscaled
-    monkeypatch.setattr(Rounds, "_unscaled", swamped)
+    unscaled = Stages._unscaled
+    monkeypatch.setattr(Stages, "_unscaled", swamped)
     solution = local.solve(replace(PROBLEMS["raw constraints"]), method="kkt")
     assert solution.status is lf.Status.SOLVED
     assert not solution.multipliers

@@ -13,6 +13,7 @@ from lsqfront_server.engine.backend import lapack
 from lsqfront_server.engine.backend.refusals import Unsuited
 
 _HEAVY = 2.0**200
+"""Stands for the root of an infinite weight: far beyond rounding, and far below overflow."""
 
 
 class Householder:
@@ -44,14 +45,14 @@ class Householder:
         """An estimate of the weighted matrix's condition number."""
         return float(1 / max(lapack.dtrcon(self.triangle)[0], 1e-300))
 
-    def solve(self, gap: Array, gradient: Array) -> tuple[Array, Array]:
+    def solve(self, target: Array, gradient: Array) -> tuple[Array, Array]:
         rank = self.columns.size
-        x, residual = np.zeros(self.size), self.roots * gap
+        x, residual = np.zeros(self.size), self.roots * target
         if rank:
             rotated = self.rotate(residual[self.order, None], "T")
-            pushed = lapack.dtrtrs(self.triangle, -gradient[self.columns], trans=1)[0]
-            x[self.columns] = lapack.dtrtrs(self.triangle, rotated[:rank, 0] - pushed)[0]
-            rotated[:rank, 0] = pushed
+            forward = lapack.dtrtrs(self.triangle, -gradient[self.columns], trans=1)[0]
+            x[self.columns] = lapack.dtrtrs(self.triangle, rotated[:rank, 0] - forward)[0]
+            rotated[:rank, 0] = forward
             residual[self.order] = self.rotate(rotated, "N")[:, 0]
         return x, -self.roots * residual
 
@@ -69,8 +70,8 @@ class LeastNorm:
         self.unit = curvature.min()
         self.nbytes = self.transposed.nbytes
 
-    def solve(self, gap: Array, gradient: Array) -> tuple[Array, Array]:
-        y, x = self.transposed.solve(gradient / self.unit, -gap)
+    def solve(self, target: Array, gradient: Array) -> tuple[Array, Array]:
+        y, x = self.transposed.solve(gradient / self.unit, -target)
         return -x, y * self.unit
 
     def null_space(self) -> Array:

@@ -11,8 +11,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.extended import Pair
+from lsqfront_server.engine.backend.norms import EPS
 
 MAX_STEPS = 30
 """Steps that each shrink fourfold have gained all the digits of float64 by then."""
@@ -82,3 +85,13 @@ def refine(
         has_passed = is_accurate(x.high, remaining, noise)
         if has_passed or progress.is_over or remaining < noise / 100:
             return Refined(x, remaining, noise, len(progress.sizes), has_passed)
+
+
+def is_polished(error: Array | float, x: Array) -> bool:
+    """Whether each component, in balanced units, is right to rounding or is itself negligible.
+
+    A long x always has components near zero, which are not worth another step.
+    """
+    sizes = np.abs(x)
+    negligible = (EPS if x.size <= 10_000 else 1e-6) * sizes.max()
+    return bool((error <= EPS * np.maximum(sizes, negligible)).all())

@@ -26,12 +26,14 @@ from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal
 
 MANY_COLUMNS = 8
+"""Twice the mixtures. With fewer columns, checking each costs no more."""
 MIXTURES = 4
 CAUTION = 16.0
 """Four mixtures fall short of the worst column by this factor once in 30,000 tries."""
 POLISHED = 1e-11
 """What a single solve asks of each unknown, relative to its usual size across the columns."""
 MAX_REFINEMENTS = 3
+"""Residuals in float64 gain nothing after these."""
 
 
 class Columns:
@@ -67,7 +69,7 @@ class Columns:
         given = [(w, term) for w, term in used if term.sides is not None]
         if not given:
             raise Unsuited("there is no data")
-        x = inverse(_total([(w, term.pull) for w, term in given]))
+        x = inverse(_total([(w, term.adjoint_data) for w, term in given]))
         is_blank = np.all([term.is_blank for _, term in given], axis=0)
         random, model = np.random.default_rng(0), self._chain.model
         estimator = Estimator(model, Weights(tuple(weights)), goal.tol)
@@ -99,7 +101,7 @@ class _Term:
         self._part, self.sides = part, sides
 
     @cached_property
-    def pull(self) -> Array:
+    def adjoint_data(self) -> Array:
         """AᵀWB."""
         assert self.sides is not None
         return np.asarray(background.matmul(self._matrix.T, self._weighed(self.sides)))
@@ -120,7 +122,7 @@ class _Term:
         if self._part.is_dense and self._part.rows > 2 * len(x) and self.sides is not None:
             # Expanding the square spares a product with the tall matrix, unless it cancels.
             gram, energy = self._expansion
-            costs = energy + _products(x, gram @ x - 2 * self.pull)
+            costs = energy + _products(x, gram @ x - 2 * self.adjoint_data)
             if (costs >= 1e-4 * (energy + gram.diagonal() @ x**2)).all():
                 return np.asarray(costs)
         misfit = self._misfit(x, self.sides)

@@ -95,7 +95,7 @@ class Estimator:
             and self.needs_multipliers
             and self.method not in CHECKED_MULTIPLIERS
             and sum(z is not None for z in answer.multipliers) == count
-            # Where every term is met, nothing pulls on the constraints.
+            # Where every term is met, the multipliers are zero.
             and not costs.is_zero[self.weights.array > 0].all()
         ):
             multipliers = self._of_multipliers(answer, model, rhs, previous)
@@ -180,15 +180,15 @@ class Estimator:
         gradient, costs = weighted_gradient(products_of(self.model), values, x, rhs)
         # Multipliers can balance the gradient at an x that misses the constraints, and be wrong.
         pairs = zip(constraints, rhs.constraints, strict=True)
-        drift = sum(c.misfit_norm(x, d) / c.gain for c, d in pairs if c.gain)
-        residual = norm(sum(reactions, gradient[free])) + drift * (values @ self._gains**2)
-        forces = values @ (self._gains * np.sqrt(costs))
-        errors = np.nan_to_num((residual + 4 * EPS * forces) / sizes, nan=0.0)
-        holds = residual <= ROUNDING * forces
+        infeasibility = sum(c.misfit_norm(x, d) / c.gain for c, d in pairs if c.gain)
+        residual = norm(sum(reactions, gradient[free])) + infeasibility * (values @ self._gains**2)
+        gradient_scale = values @ (self._gains * np.sqrt(costs))
+        errors = np.nan_to_num((residual + 4 * EPS * gradient_scale) / sizes, nan=0.0)
+        holds = residual <= ROUNDING * gradient_scale
         if previous is not None and holds:
             changes = zip(found, previous.multipliers, strict=True)
             errors = np.fmin(errors, [np.divide(norm(z - old), norm(z)) for z, old in changes])
-        is_zero = holds & (sizes <= ROUNDING * forces)
+        is_zero = holds & (sizes <= ROUNDING * gradient_scale)
         is_open = [part.reports_multipliers for part in model.constraints] & ~is_zero
         return Errors(np.where(is_open, errors, 0.0), is_zero)
 

@@ -20,21 +20,20 @@ from lsqfront_server.engine.backend import lapack
 from lsqfront_server.engine.backend.memory import current_room
 from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.linalg.budget import SMALL_ENTRIES
+from lsqfront_server.engine.linalg.budget import LARGE, SMALL_ENTRIES
 from lsqfront_server.engine.linalg.householder import LeastNorm
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Goal
+from lsqfront_server.engine.solvers.direct.augmented import VANISHED
 from lsqfront_server.engine.solvers.direct.cholesky import Cholesky
 from lsqfront_server.engine.solvers.direct.dense import Dense
-from lsqfront_server.engine.solvers.direct.kkt import Planning
-from lsqfront_server.engine.solvers.direct.qr import SparseQR
-from lsqfront_server.engine.solvers.direct.rounds import Rounds
-from lsqfront_server.engine.solvers.direct.rows import Rows
+from lsqfront_server.engine.solvers.direct.kkt import StagePlan, require_room
+from lsqfront_server.engine.solvers.direct.rows import StackedRows
+from lsqfront_server.engine.solvers.direct.stages import Stages
 from lsqfront_server.shortage import NoRoomError
 
-DENSE_UP_TO = 1000
 MAX_ENTRIES = 2e9
 """Unknowns × columns of the covariance. Each column costs a solve, so this is a few minutes."""
 _GOAL = Goal(1e-9)
@@ -48,7 +47,7 @@ Inverse = Callable[[Array], Array]
 
 def null_space(model: Model, weights: Weights) -> Array:
     """Orthonormal columns that span the changes of x which no term or constraint notices."""
-    return _null_space(_rounds(model, weights))
+    return _null_space(_stages(model, weights))
 
 
 def covariance(model: Model, weights: Weights, pairs: Array) -> Array:
@@ -88,8 +87,8 @@ def degrees_of_freedom(model: Model, weights: Weights, rank: int) -> int:
     """The observed rows, less the rank that constraints and infinite weights leave free."""
     if model.constraints or np.inf in weights.values:
         held = Weights(tuple(float(value == np.inf) for value in weights.values))
-        rounds = _rounds(model, held)
-        rank -= model.size - _null_space(rounds).shape[1] if rounds.rank is None else rounds.rank
+        stages = _stages(model, held)
+        rank -= model.size - _null_space(stages).shape[1] if stages.rank is None else stages.rank
     observed = sum(
         term.rows if term.row_weights is None else np.count_nonzero(term.row_weights)
         for term, weight in zip(model.terms, weights.values, strict=True)
@@ -124,6 +123,7 @@ def _entries(inverse: Inverse, size: int, pairs: Array) -> Array:
 def _regular_inverse(model: Model, weights: Weights) -> Inverse | None:
     with suppress(Unsuited):
         normal = Cholesky(model).at(weights)
+        # Where it is cheap, QR gives more digits than a factor that needs refining.
         entries = model.size * sum(term.rows for term in model.terms)
         if normal.contraction < 1e-9 or model.size > 100 or entries > SMALL_ENTRIES:
             return normal.inverse
@@ -132,12 +132,12 @@ def _regular_inverse(model: Model, weights: Weights) -> Inverse | None:
 
 def _pseudoinverse(model: Model, weights: Weights) -> tuple[Inverse, Array]:
     """With the null space."""
-    rounds = _rounds(model, weights)
-    null = _null_space(rounds)
+    stages = _stages(model, weights)
+    null = _null_space(stages)
 
     def inverse(columns: Array) -> Array:
         seen = columns - null @ (null.T @ columns)
-        return _each(lambda column: np.asarray(rounds.respond(column, _GOAL).x), seen.T)
+        return _each(lambda column: np.asarray(stages.solve_gradient(column, _GOAL).x), seen.T)
 
     return inverse if any(0 < value < np.inf for value in weights.values) else np.zeros_like, null
 
@@ -146,7 +146,7 @@ def _balanced(model: Model, weights: Weights) -> tuple[Model, Array]:
     """The model in the units in which its rank is decided, and those units: powers of two."""
     if not all(part.operator.entries < np.inf for part in model.parts):
         return model, np.ones(model.size)
-    units = np.ldexp(1.0, Rows(model, weights, model.is_mostly_dense).column_exponents)
+    units = np.ldexp(1.0, StackedRows(model, weights, model.is_mostly_dense).column_exponents)
 
     def rescaled(parts: tuple[WeightedOperator, ...]) -> tuple[WeightedOperator, ...]:
         return tuple(replace(p, operator=Matrix(p.dense_or_csr() * units)) for p in parts)
@@ -164,15 +164,16 @@ def _each(solve: Callable[[Array], Array], vectors: Array) -> Array:
     return np.column_stack(columns)
 
 
-def _rounds(model: Model, weights: Weights) -> Rounds:
-    def sparse() -> Rounds:
+def _stages(model: Model, weights: Weights) -> Stages:
+    def sparse() -> Stages:
+        require_room(model)
         with np.errstate(all="ignore"):
-            return Planning(SparseQR(model), Rows(model, weights, dense=False), False).rounds()
+            return StagePlan(StackedRows(model, weights, dense=False), any_rank=True).stages()
 
-    def dense() -> Rounds:
-        return Dense(model).at(weights).rounds
+    def dense() -> Stages:
+        return Dense(model).at(weights).stages
 
-    is_small = model.size <= DENSE_UP_TO or any(part.is_dense for part in model.parts)
+    is_small = model.size <= LARGE or any(part.is_dense for part in model.parts)
     for build in (dense, sparse) if is_small else (sparse, dense):
         try:
             return build()
@@ -183,23 +184,23 @@ def _rounds(model: Model, weights: Weights) -> Rounds:
     raise ProblemError(f"The statistics cannot be computed: {reason}. Add a small ridge term.")
 
 
-def _null_space(rounds: Rounds) -> Array:
+def _null_space(stages: Stages) -> Array:
     """Projects random vectors on the null space until they span it."""
-    model, last = rounds.rows.model, rounds.rounds[-1]
+    model, last = stages.rows.model, stages.stages[-1]
     basis = np.zeros((model.size, 0))
-    nullity = model.size if rounds.rank is None else model.size - rounds.rank
+    nullity = model.size if stages.rank is None else model.size - stages.rank
     random = np.random.default_rng(0).standard_normal
-    width = 4 if rounds.rank is None else nullity + 4
+    width = 4 if stages.rank is None else nullity + 4
     while basis.shape[1] < nullity:
         if (needed := 40 * model.size * (basis.shape[1] + width)) > model.memory_bytes:
             raise NoRoomError("A basis of the null space would not fit.", needed)
         if isinstance(last.solver, LeastNorm):
             return last.solver.null_space()
-        block = _each(partial(rounds.project, goal=_GOAL), random((width, model.size)))
+        block = _each(partial(stages.project, goal=_GOAL), random((width, model.size)))
         for _ in range(2):
             block -= basis @ (basis.T @ block)
         directions, lengths, _ = lapack.by_numpy(np.linalg.svd, block, full_matrices=False)
-        found = directions[:, lengths > 1e-5]
+        found = directions[:, lengths > VANISHED]
         basis = np.hstack([basis, found])
         if found.shape[1] < width:
             break

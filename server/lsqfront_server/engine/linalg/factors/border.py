@@ -1,4 +1,7 @@
-"""Keeps a few long rows out of the normal equations, which they would fill in."""
+"""Keeps a few long rows out of the normal equations, which they would fill in.
+
+They enter by the Sherman-Morrison-Woodbury formula (Björck, 1996, chapter 6).
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,13 @@ from lsqfront_server.engine.backend import lapack
 from lsqfront_server.engine.linalg.factors.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.linalg.factors.pattern import Factor
 
-_LOOSE = 1e-4
+_SMALL_PIVOT = 1e-4
+"""Relative to the diagonal. Through a smaller one, the Schur complement would lose digits."""
 
 
 def long_row_length(lengths: Array, size: int) -> float:
     """The length from which rows go in the border; inf if none should."""
+    # Such a row adds nine entries for each unknown to AᵀA. Each costs the border a solve.
     limit = max(3 * size**0.5, 200)
     long = lengths[lengths >= limit]
     is_few = long.size <= max(100, 4 * long.sum() / size) and long.size < size / 4
@@ -42,13 +47,13 @@ def grounded(
     units = np.where(own > 0, own, diagonal)
     with suppress(NotDefinite):
         factor = analysis.factor(matrix)
-        if (factor.pivots() > _LOOSE * units).all():
+        if (factor.pivots() > _SMALL_PIVOT * units).all():
             return factor, rows, weights
     pivots = analysis.factor(matrix + sp.diags_array(1e-13 * units)).pivots() / units
-    loose = np.argsort(pivots)[: min(np.count_nonzero(pivots <= _LOOSE), len(rows))]
-    ties = sp.eye_array(own.size, format="csr")[loose]
-    factor = analysis.factor(matrix + ties.T @ sp.diags_array(units[loose]) @ ties)
-    return factor, np.vstack([rows, ties.toarray()]), np.concatenate([weights, -units[loose]])
+    weak = np.argsort(pivots)[: min(np.count_nonzero(pivots <= _SMALL_PIVOT), len(rows))]
+    ties = sp.eye_array(own.size, format="csr")[weak]
+    factor = analysis.factor(matrix + ties.T @ sp.diags_array(units[weak]) @ ties)
+    return factor, np.vstack([rows, ties.toarray()]), np.concatenate([weights, -units[weak]])
 
 
 class Border:
@@ -67,10 +72,10 @@ class Border:
             if failed or not np.isfinite(self._factor[0]).all():
                 raise NotDefinite
 
-    def solve(self, gradient: Array, gap: Array | float = 0.0) -> tuple[Array, Array]:
+    def solve(self, gradient: Array, target: Array | float = 0.0) -> tuple[Array, Array]:
         x = self._solve_inner(gradient)
         if not len(self.rows):
             return x, np.zeros(0)
         units = self._units if x.ndim == 1 else self._units[:, None]
-        y = units * lapack.dgetrs(*self._factor, units * (self.rows @ x - gap))[0]
+        y = units * lapack.dgetrs(*self._factor, units * (self.rows @ x - target))[0]
         return x - self.responses @ y, y

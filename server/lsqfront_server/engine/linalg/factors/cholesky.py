@@ -27,7 +27,7 @@ _DISSECTED_FROM = 10_000
 _NARROW = 16
 """An envelope of this width is as quick as a reordered factor."""
 _CHOLMOD_ENTRIES, _CHOLMOD_SECONDS = 5e6, 1.5
-"""CHOLMOD holds the GIL, and so holds up Ctrl-C. Beyond these our own factors are as quick."""
+"""CHOLMOD holds the GIL, and so holds up Ctrl-C. Beyond these the others are as quick."""
 
 
 class NotDefinite(Unsuited):
@@ -102,7 +102,7 @@ def _reordered(structure: Sparse, is_compiled: bool, quasi_definite: bool) -> El
                 return by_cholmod
     elif not is_compiled and structure.shape[0] <= _COUNTED_FROM:
         return library_factors.BySuperLU(structure, quasi_definite)
-    from lsqfront_server.engine.linalg.factors import dissection, frontal, simplicial
+    from lsqfront_server.engine.linalg.factors import dissection, frontal
 
     tree = frontal.Tree(structure, minimum_degree_order(structure))
     if _flops(tree.counts) > max(_DISSECTED_FROM * structure.nnz, _SUPERLU_FLOPS):
@@ -110,8 +110,6 @@ def _reordered(structure: Sparse, is_compiled: bool, quasi_definite: bool) -> El
         tree = min(tree, dissected, key=lambda tree: _flops(tree.counts))
     if is_compiled or (_flops(tree.counts) > _SUPERLU_FLOPS and not quasi_definite):
         return tree
-    if quasi_definite and suitesparse.is_usable():
-        return simplicial.Simplicial(tree)
     return library_factors.BySuperLU(structure, quasi_definite, (tree.order, tree.counts))
 
 

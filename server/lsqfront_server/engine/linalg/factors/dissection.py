@@ -14,6 +14,7 @@ from lsqfront_server.engine.backend.threads import kernel
 from lsqfront_server.engine.linalg.factors.suitesparse_calls import ORDERING_SECONDS
 
 _LEAF = 16
+"""The order within a part this small hardly changes the fill."""
 _SEARCHES = 3
 """Each starts from the last node of the one before."""
 

@@ -25,7 +25,9 @@ from lsqfront_server.engine.linalg.factors import fill, frontal_kernels
 from lsqfront_server.engine.linalg.factors.pattern import by_unknown
 
 SHARES = min(THREADS, 8)
+"""More would leave most of the work to the trunk."""
 _BLOCK_FROM, _BLOCK_WIDTH = 8, 32
+"""Columns from which BLAS beats single solves, and how many of them stay in cache."""
 _blas = ThreadpoolController()
 _blas_turn = held_over_forks(threading.Lock())
 

@@ -23,6 +23,7 @@ ORDERING_SECONDS = 3e-7
 _COMMON_BYTES = 1 << 16
 """Ample for a `cholmod_common`, which has under 3,000."""
 _LONG, _REAL, _BY_AMD = 2, 1, 5
+"""CHOLMOD_LONG, CHOLMOD_REAL and SPQR_ORDERING_AMD."""
 
 
 class _Matrix(ctypes.Structure):

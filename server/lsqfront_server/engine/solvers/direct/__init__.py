@@ -1,1 +1,1 @@
-"""What the dense, KKT and QR methods share: scaled rows, rounds and their refinement."""
+"""What the dense, KKT and QR methods share: scaled rows, stages and their refinement."""

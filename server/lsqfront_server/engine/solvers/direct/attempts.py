@@ -13,7 +13,7 @@ from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.problem.model import RightHandSide
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
-from lsqfront_server.engine.solvers.direct.rounds import Rounds
+from lsqfront_server.engine.solvers.direct.stages import Stages
 
 
 class Attempt(Protocol):
@@ -34,9 +34,9 @@ class Attempts(System):
             raise Unsuited(self._refusal)
 
     @property
-    def rounds(self) -> Rounds:
-        """The first attempt that works in rounds."""
-        while not (found := [attempt for attempt in self._built if isinstance(attempt, Rounds)]):
+    def stages(self) -> Stages:
+        """The first attempt that works in stages."""
+        while not (found := [attempt for attempt in self._built if isinstance(attempt, Stages)]):
             if not self._build_next():
                 raise Unsuited(self._refusal)
         return found[0]
@@ -54,7 +54,7 @@ class Attempts(System):
         return min(answers, key=lambda answer: answer.error)
 
     def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
-        answer = self.rounds.respond(gradient, Goal(1e-7))
+        answer = self.stages.solve_gradient(gradient, Goal(1e-7))
         assert answer.x is not None
         return answer.x, answer.multipliers
 

@@ -21,12 +21,8 @@ def build(name: str, model: Model) -> Method:
             from lsqfront_server.engine.solvers.direct.cholesky import Cholesky
 
             return Cholesky(model, matrix_free=name == "toeplitz")
-        case "qr":
-            from lsqfront_server.engine.solvers.direct.qr import SparseQR
-
-            return SparseQR(model)
-        case "kkt":
+        case "kkt" | "qr":
             from lsqfront_server.engine.solvers.direct.kkt import KKT
 
-            return KKT(model)
+            return KKT(model, any_rank=name == "qr")
     raise LookupError(name)

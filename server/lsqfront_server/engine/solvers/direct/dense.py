@@ -2,7 +2,8 @@
 
 A well-conditioned problem without constraints takes its normal equations or one plain QR.
 Otherwise pivoted QR of the balanced, unweighted rows picks independent rows and columns for each
-round, so that neither units nor weights sway the rank. Refinement is against the rows as given.
+stage (Businger and Golub, 1965), so that neither units nor weights sway the rank. Refinement is
+against the rows as given.
 """
 
 from __future__ import annotations
@@ -30,10 +31,10 @@ from lsqfront_server.engine.problem.model import Model
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Method
 from lsqfront_server.engine.solvers.direct.attempts import Attempt, Attempts
+from lsqfront_server.engine.solvers.direct.augmented import has_redundant_rows, leaves_x_free
 from lsqfront_server.engine.solvers.direct.cholesky import Cholesky
-from lsqfront_server.engine.solvers.direct.rounds import Round, Rounds, State, saddle_for
-from lsqfront_server.engine.solvers.direct.rows import Rows, Tier
-from lsqfront_server.engine.solvers.direct.saddle import has_redundant_rows, leaves_x_free
+from lsqfront_server.engine.solvers.direct.rows import Level, StackedRows
+from lsqfront_server.engine.solvers.direct.stages import Stage, Stages, State, augmented_system
 
 MAX_WORK = 2e11
 """Rows × columns × the lesser of them: about 4,500 unknowns with twice as many rows.
@@ -42,10 +43,8 @@ Matrices that are dense already have no better method, and are allowed ten times
 """
 MAX_ZEROS = 5e7
 """How many zeros of sparse matrices are worth storing."""
-PREDICTABLE_CONDITION = 1e9
-"""Below this, the condition number says how fast refinement converges."""
 PLAIN_CONDITION = 1e13
-"""Below this, the rank is full beyond doubt."""
+"""Below this, the rank is surely full."""
 
 
 class Dense(Method):
@@ -76,46 +75,45 @@ class Dense(Method):
             if self.model.size <= min(rows_in_all, SMALL):  # Larger ones have met `cholesky`.
                 yield lambda: self._normal_equations.at(weights)
             if rows_in_all >= self.model.size:
-                yield partial(_plain, Rows(self.model, weights, dense=True, balance=False))
-        rows = Rows(self.model, weights, dense=True)
+                yield partial(_plain, StackedRows(self.model, weights, dense=True, balance=False))
+        rows = StackedRows(self.model, weights, dense=True)
         yield partial(_pivoted, rows)
         if heavy := rows.heavy_terms():
-            yield partial(_pivoted, Rows(self.model, weights, dense=True, heavy=heavy))
+            yield partial(_pivoted, StackedRows(self.model, weights, dense=True, heavy=heavy))
 
 
-class TruncatedRounds(Rounds):
-    """Rounds on independent rows and columns, which also weigh what leaving the rest out did."""
+class TruncatedStages(Stages):
+    """Stages on independent rows and columns, which also weigh what leaving the rest out did."""
 
-    def _doubts(self, index: int, state: State, target: Array) -> tuple[Array, Array]:
+    def _perturbations(self, index: int, state: State, target: Array) -> tuple[Array, Array]:
         """Rows and columns that are only nearly dependent leave x open by as much as they miss."""
-        gap, force = super()._doubts(index, state, target)
-        round, random = self.rounds[index], np.random.default_rng(0).standard_normal
-        if index and (earlier := self.rounds[index - 1].tier):
+        in_rows, in_gradient = super()._perturbations(index, state, target)
+        stage, random = self.stages[index], np.random.default_rng(0).standard_normal
+        if index and (earlier := self.stages[index - 1].level):
             change = state[index][0] - state[index - 1][0]
             moved = np.abs(product(self.rows.matrix[: earlier.stop], change).high).max()
-            gap[: round.fixed.size] += moved * random(round.fixed.size)
-        if isinstance(round.solver, Householder) and round.solver.columns.size < force.size:
+            in_rows[: stage.fixed.size] += moved * random(stage.fixed.size)
+        if isinstance(stage.solver, Householder) and stage.solver.columns.size < in_gradient.size:
             missed = np.abs(self._residual(index, state, target, None)[1]).max()
-            force += missed * random(force.size)
-        return gap, force
+            in_gradient += missed * random(in_gradient.size)
+        return in_rows, in_gradient
 
 
-def _plain(rows: Rows) -> Rounds:
+def _plain(rows: StackedRows) -> Stages:
     if len(rows.matrix) < rows.model.size:
         raise Unsuited("there are fewer rows than unknowns")
-    (tier,) = rows.tiers
+    (level,) = rows.levels
     current().require_time(budget.qr_seconds(*rows.matrix.shape))
-    factor = Householder(rows.matrix, tier.weights.high, pivot=False)
-    if not (condition := factor.condition()) < PLAIN_CONDITION:
+    factor = Householder(rows.matrix, level.weights.high, pivot=False)
+    if not factor.condition() < PLAIN_CONDITION:
         raise Unsuited("the matrix needs pivoting")
     fixed = np.arange(0)
-    only = Round(saddle_for(rows, fixed, tier), factor, fixed, tier)
-    if condition < PREDICTABLE_CONDITION:
-        return Rounds(rows, [only], rows.model.size, condition)
-    return Rounds(rows, [_tested(only)], rows.model.size)
+    only = Stage(augmented_system(rows, fixed, level), factor, fixed, level)
+    return Stages(rows, [_tested(only)], rows.model.size)
 
 
-def _pivoted(rows: Rows) -> Rounds:
+def _pivoted(rows: StackedRows) -> Stages:
+    """Pivots below the rounding of QR, which grows as the root of the size, count as zero."""
     noise = EPS * max(16, 4 * max(rows.matrix.shape) ** 0.5)
     try:
         return _truncated(rows, noise)
@@ -124,39 +122,39 @@ def _pivoted(rows: Rows) -> Rounds:
         return _truncated(rows, 4 * noise)
 
 
-def _truncated(rows: Rows, noise: float) -> TruncatedRounds:
+def _truncated(rows: StackedRows, noise: float) -> TruncatedStages:
     size = rows.model.size
-    rounds: list[Round] = []
+    stages: list[Stage] = []
     fixed = np.arange(0)
-    tiers = [rows.constraint_tier()] * bool(rows.constraint_rows) + rows.tiers
-    for tier in tiers:
-        if fixed.size == size and not tier.is_main and rounds:
+    levels = [rows.constraint_level()] * bool(rows.constraint_rows) + rows.levels
+    for level in levels:
+        if fixed.size == size and not level.is_main and stages:
             continue
-        saddle = saddle_for(rows, fixed, tier)
-        current().require_time(2 * budget.qr_seconds(*saddle.matrix.shape, pivots=True))
-        pivots, distances = ranked_columns(saddle.matrix)
+        system = augmented_system(rows, fixed, level)
+        current().require_time(2 * budget.qr_seconds(*system.matrix.shape, pivots=True))
+        pivots, distances = ranked_columns(system.matrix)
         columns = pivots[: max(np.count_nonzero(distances > noise), fixed.size)]
-        if not (tier.stop == rows.constraint_rows == columns.size):
-            solver = Householder(saddle.matrix, saddle.all_weights, columns)
-            rounds.append(_tested(Round(saddle, solver, fixed, tier), columns))
-        if tier is tiers[-1] and columns.size == size and rounds:
-            return TruncatedRounds(rows, rounds, size)
-        fixed = _extended(fixed, tier, saddle.matrix[:, columns])
-    if fixed.size < size or not rounds:
-        saddle = saddle_for(rows, fixed, None)
-        rounds.append(_tested(Round(saddle, LeastNorm(saddle.matrix, rows.curvature), fixed, None)))
-    return TruncatedRounds(rows, rounds, fixed.size)
+        if not (level.stop == rows.constraint_rows == columns.size):
+            solver = Householder(system.matrix, system.all_weights, columns)
+            stages.append(_tested(Stage(system, solver, fixed, level), columns))
+        if level is levels[-1] and columns.size == size and stages:
+            return TruncatedStages(rows, stages, size)
+        fixed = _extended(fixed, level, system.matrix[:, columns])
+    if fixed.size < size or not stages:
+        system = augmented_system(rows, fixed, None)
+        stages.append(_tested(Stage(system, LeastNorm(system.matrix, rows.curvature), fixed, None)))
+    return TruncatedStages(rows, stages, fixed.size)
 
 
-def _extended(fixed: Array, tier: Tier, matrix: Array) -> Array:
-    candidates = np.concatenate([fixed, np.arange(tier.start, tier.stop)])
+def _extended(fixed: Array, level: Level, matrix: Array) -> Array:
+    candidates = np.concatenate([fixed, np.arange(level.start, level.stop)])
     return np.asarray(candidates[independent_rows(matrix, fixed.size)])
 
 
-def _tested(round: Round, columns: Array | None = None) -> Round:
-    saddle, solver = round.saddle, round.solver
-    if leaves_x_free(saddle, solver, columns) or (
-        saddle.fixed and has_redundant_rows(saddle, solver, np.isinf(saddle.all_weights))
+def _tested(stage: Stage, columns: Array | None = None) -> Stage:
+    system, solver = stage.system, stage.solver
+    if leaves_x_free(system, solver, columns) or (
+        system.fixed and has_redundant_rows(system, solver, np.isinf(system.all_weights))
     ):
         raise Unsuited("the rank is unclear")
-    return round
+    return stage

@@ -1,4 +1,8 @@
-"""Solves at any weights from a pencil of two terms, and bounds the error."""
+"""Solves at any weights from a pencil of two terms, and bounds the error.
+
+With ZᵀHZ = D + E for a diagonal D, x = Z D⁻¹ ZᵀAᵀWb. The coupling ‖D^-½ E D^-½‖ is the share of an
+error, in the energy norm, that a step of refinement leaves.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from lsqfront_server.engine.backend.extended import Pair
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.gradient import extended_gradient
+from lsqfront_server.engine.linalg.refinement import Progress
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
 from lsqfront_server.engine.solvers.direct.pencil import (
@@ -24,6 +29,7 @@ from lsqfront_server.engine.solvers.direct.pencil import (
 MAX_COUPLING = 0.25
 """The most of an error, in the energy norm, that one step may leave."""
 MAX_STEPS = 12
+"""Each costs a pass over the matrices. If more are needed, the next method is quicker."""
 REFINED_UP_TO = 100_000
 """With no more entries than this, refining costs next to nothing and gains the last digits."""
 
@@ -44,12 +50,12 @@ class Decomposition:
     def data(self, rhs: RightHandSide) -> tuple[Array, Array]:
         """ZᵀAᵀWb and bᵀWb for both terms."""
         if rhs not in self._data:
-            pulls, energies = np.zeros((2, self.model.size)), np.zeros(2)
+            projections, squares = np.zeros((2, self.model.size)), np.zeros(2)
             for place, index in enumerate(self.indices):
                 if (b := rhs.terms[index]) is not None:
                     term = self.model.terms[index]
-                    pulls[place], energies[place] = term.weighted_adjoint(b), dot(b, term.weigh(b))
-            self._data[rhs] = pulls @ self.pencil.vectors, energies
+                    projections[place], squares[place] = term.weighted_adjoint(b), dot(b, term.weigh(b))
+            self._data[rhs] = projections @ self.pencil.vectors, squares
         return self._data[rhs]
 
 
@@ -67,8 +73,8 @@ class Diagonalised(System):
         self._coupling = known.pencil.coupling(self._weights) + lost if is_regular else math.inf
         if not self._coupling < MAX_COUPLING:
             raise Unsuited("the normal equations are singular or nearly so")
-        self.reach = math.sqrt(np.sum(known.lengths / self._spectrum) / (1 - self._coupling))
-        """The most that an error of 1 in the energy norm can mean for x."""
+        self.inverse_root = math.sqrt(np.sum(known.lengths / self._spectrum) / (1 - self._coupling))
+        """A bound on ‖H^-½‖: the most that an error of 1 in the energy norm can mean for x."""
 
     @property
     def rank(self) -> int:
@@ -82,33 +88,33 @@ class Diagonalised(System):
         if not (goal.polish or is_small) and (answer := self._unrefined(coordinates, rhs, goal)):
             return answer
         wanted = 1e-14 if goal.polish else goal.tol / (1000 if is_small else 2)
-        x, previous = Pair.of(self._vectors @ coordinates), math.inf
-        for steps_left in reversed(range(MAX_STEPS)):
+        x, progress = Pair.of(self._vectors @ coordinates), Progress(MAX_STEPS, reduction=2)
+        while True:  # It stops before a step, so that the costs are those of x.
             gradient, costs = self._descent(rhs, x)
-            pull, size = gradient @ self._vectors, norm(x.high)
-            bound = 2 * self.reach * norm(pull / np.sqrt(self._spectrum))
+            projected, size = gradient @ self._vectors, norm(x.high)
+            bound = 2 * self.inverse_root * norm(projected / np.sqrt(self._spectrum))
             if bound <= wanted * size:
                 break
-            step = self._vectors @ (pull / self._spectrum)
-            is_stalled, previous = not bound < previous / 2, bound
+            step = self._vectors @ (projected / self._spectrum)
+            progress.record(bound)
             bound = min(bound, 2 * norm(step) + self._coupling * bound)
-            if bound <= wanted * size or is_stalled or not steps_left:
+            if bound <= wanted * size or progress.is_over:
                 break
             x = x + step if self._is_sharp else Pair.of(x.high + step)
         if costs is None:
             costs = model.costs(rhs, x.high)
-        # Rounding in the residual and in its pull-back, which no step can show.
+        # Rounding in the residual and in its product with Aᵀ, which no step can show.
         columns = np.sqrt(self._weights @ self._known.diagonals)
         noise = norm(columns * x.high) + math.sqrt(self._condition * (self._all_weights @ costs))
-        bound += (64 * EPS**2 if self._is_sharp else EPS) * self.reach * noise
+        bound += (64 * EPS**2 if self._is_sharp else EPS) * self.inverse_root * noise
         error = bound / size + EPS if size else (math.inf if bound else 0.0)
         return Answer(x.high, error if error < math.inf else math.inf, costs, rank=model.size)
 
-    def solve_columns(self, pulls: Array) -> Array:
+    def solve_columns(self, columns: Array) -> Array:
         if self._is_sharp or self._coupling > 0.01:
             raise Unsuited("it is too ill-conditioned to take many right-hand sides at once")
         inverse = 1 / (self._unit * self._spectrum)
-        return np.asarray(self._vectors @ (inverse[:, None] * (self._vectors.T @ pulls)))
+        return np.asarray(self._vectors @ (inverse[:, None] * (self._vectors.T @ columns)))
 
     def residual_dof(self, term: int) -> float | None:
         if term != self._known.indices[0]:
@@ -129,8 +135,8 @@ class Diagonalised(System):
         known, pencil, length = self._known, self._known.pencil, norm(coordinates)
         if not isinstance(pencil, ProbedPencil) or not length:
             return None
-        pulls, energies = known.data(rhs)
-        rounding = 4 * EPS * np.sqrt(known.scaled_lengths * energies[:, None])
+        projections, squares = known.data(rhs)
+        rounding = 4 * EPS * np.sqrt(known.scaled_lengths * squares[:, None])
         misses = length * pencil.misses + rounding[:, :, None] * pencil.noise[::-1]
         samples = np.tensordot(self._weights, misses, 1) / self._spectrum[:, None]
         samples *= PROBE_CAUTION / math.sqrt(PROBES) / (1 - self._coupling)
@@ -141,16 +147,16 @@ class Diagonalised(System):
             if bound > 10 * goal.tol * size:
                 return None
             size = norm(x := self._vectors @ coordinates)
-            bound = self.reach * math.sqrt(np.sum(self._spectrum @ samples**2))
+            bound = self.inverse_root * math.sqrt(np.sum(self._spectrum @ samples**2))
             if bound > goal.tol * size / 2:
                 bound = float(np.linalg.norm(self._vectors @ samples))
         error = (bound + floor) / size
         if not error <= goal.tol:
             return None
         costs = np.full(len(rhs.terms), math.nan)
-        expanded = energies + (pencil.values * coordinates - 2 * pulls) @ coordinates
-        doubts = PROBE_CAUTION * abs(coordinates @ misses).mean(axis=1) + 4 * EPS * energies
-        costs[known.indices] = np.where(doubts <= goal.tol * expanded, expanded, math.nan)
+        expanded = squares + (pencil.values * coordinates - 2 * projections) @ coordinates
+        cost_errors = PROBE_CAUTION * abs(coordinates @ misses).mean(axis=1) + 4 * EPS * squares
+        costs[known.indices] = np.where(cost_errors <= goal.tol * expanded, expanded, math.nan)
         if x is None and (goal.needs_x or np.isnan(costs).any()):
             x = self._vectors @ coordinates
         for index in np.flatnonzero(np.isnan(costs)):

@@ -20,13 +20,12 @@ from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.linalg.condition import FACTOR_ERROR
 from lsqfront_server.engine.linalg.factors.border import Border
 from lsqfront_server.engine.linalg.gradient import Gradient, extended_gradient
-from lsqfront_server.engine.linalg.refinement import Correction, Progress, refine
+from lsqfront_server.engine.linalg.refinement import Correction, Progress, is_polished, refine
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import error_within
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
+from lsqfront_server.engine.solvers.direct.augmented import VANISHED
 from lsqfront_server.engine.solvers.direct.fixed_unknowns import FixedUnknowns
-from lsqfront_server.engine.solvers.direct.rounds import is_polished
-from lsqfront_server.engine.solvers.direct.saddle import GONE
 
 ACCURATE = 0.01
 """A factor that may leave more than this of an error in a step has to prove that it converges."""
@@ -73,7 +72,9 @@ class NormalEquations(System):
         if not expected < ACCURATE or len(self.factor.rows):
             error, progress = probe / self.scale, Progress(reduction=8)
             progress.record(norm(probe))
-            while len(progress.sizes) == 1 or not (progress.is_over or progress.sizes[-1] < GONE):
+            while len(progress.sizes) == 1 or not (
+                progress.is_over or progress.sizes[-1] < VANISHED
+            ):
                 error = error + self._solve(self._homogeneous_descent(error))
                 progress.record(norm(error * self.scale))
             if progress.is_over:

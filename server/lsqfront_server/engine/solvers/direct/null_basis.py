@@ -1,4 +1,7 @@
-"""Takes a few well-conditioned constraints out of a dense problem, as x = x₀ + Ny with CN = 0."""
+"""Takes a few well-conditioned constraints out of a dense problem, as x = x₀ + Ny with CN = 0.
+
+This is the null-space method (Lawson and Hanson, 1974, chapter 20).
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.solvers.contract import Answer
 
 MAX_CONDITION = 1e4
+"""Rounding turns N by ε times this, which leaves the terms four digits above the usual `tol`."""
 
 
 class NullBasis:
@@ -61,22 +65,22 @@ class NullBasis:
         return self._shifted[given][1]
 
     def restored(
-        self, answer: Answer, given: RightHandSide, weights: Array, reach: float
+        self, answer: Answer, given: RightHandSide, weights: Array, inverse_root: float
     ) -> Answer:
-        """From the reduced model's answer. `reach` is the largest ‖y‖ whose cost is 1."""
+        """From the reduced model's answer. `inverse_root` is the largest ‖y‖ whose cost is 1."""
         assert answer.x is not None
         model, x = self._model, self._shifted[given][0] + self._along @ answer.x
         gradient, costs = model.descent(weights, given, x)
-        size, force = norm(np.sqrt(weights) * self._sizes), norm(gradient)
-        # Rounding turns N, which moves x, its misfit, and a share of the constraints' force.
-        turned = self._condition * (norm(x) * (1 + reach * size) + reach**2 * force)
-        pulled = reach**2 * size * np.sqrt(weights @ costs / model.size)
-        bound = answer.error * norm(answer.x) + 4 * EPS * (turned + pulled)
+        size, reaction = norm(np.sqrt(weights) * self._sizes), norm(gradient)
+        # Rounding turns N, which moves x, its misfit, and a share of Cᵀz.
+        from_basis = self._condition * (norm(x) * (1 + inverse_root * size) + inverse_root**2 * reaction)
+        from_residual = inverse_root**2 * size * np.sqrt(weights @ costs / model.size)
+        bound = answer.error * norm(answer.x) + 4 * EPS * (from_basis + from_residual)
         error = model.relative_error(np.array([bound]), x)
-        # Under a heavy weight, rounding in the gradient can swamp that force.
+        # Under a heavy weight, rounding in the gradient can swamp Cᵀz.
         noise = norm(gradient @ self._along) + EPS * size**2 * norm(x) / model.size
         if noise and any(part.reports_multipliers for part in model.constraints):
-            error = max(error, self._condition * noise / (force or EPS * noise) / 10)
-        forces = self._inverse @ (gradient @ self._across)
+            error = max(error, self._condition * noise / (reaction or EPS * noise) / 10)
+        multipliers = self._inverse @ (gradient @ self._across)
         cuts = np.cumsum([part.rows for part in model.constraints])[:-1]
-        return Answer(x, error, costs, tuple(np.split(forces, cuts)), rank=model.size)
+        return Answer(x, error, costs, tuple(np.split(multipliers, cuts)), rank=model.size)

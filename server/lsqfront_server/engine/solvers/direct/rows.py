@@ -17,13 +17,13 @@ from lsqfront_server.engine.solvers.direct import scaling
 _LEAST_EXPONENT = -800
 """A weight further below the largest than this would underflow in products."""
 _VAST = 33
-"""Weights further apart than 2 to this power may be near enough to their limit."""
+"""Weights further apart than 2 to this power, 1e10, may be within `tol` of their limit."""
 _CONFLICT = 1e-10
 """Redundant constraints may disagree this much, relative to their right-hand sides."""
 
 
 @dataclass(frozen=True)
-class Tier:
+class Level:
     """Terms that are minimised together: rows `start` to `stop`, weighing weights × 2^exponent."""
 
     start: int
@@ -36,10 +36,10 @@ class Tier:
     """Whether these terms have the finite weights, to which the multipliers belong."""
 
 
-class Rows:
-    """Constraints first, then the terms tier by tier. The user's x is 2^column_exponents × ours.
+class StackedRows:
+    """Constraints first, then the terms level by level. The user's x is 2^column_exponents × ours.
 
-    The `heavy` terms get a tier of their own, as if their finite weights were infinite.
+    The `heavy` terms get a level of their own, as if their finite weights were infinite.
     """
 
     def __init__(
@@ -52,13 +52,15 @@ class Rows:
     ) -> None:
         self.model = model
         self.constraint_rows = sum(part.rows for part in model.constraints)
-        tiers = weights.lexicographic_levels()
+        levels = weights.lexicographic_levels()
         has_finite = any(0 < value < np.inf for value in weights.values)
         main = int(has_finite and np.inf in weights.values)
         if heavy:
             is_heavy = np.isin(np.arange(len(model.terms)), heavy)
-            tiers[main : main + 1] = tiers[main] * is_heavy, tiers[main] * ~is_heavy
-        groups = [[(int(index), tier[index]) for index in np.flatnonzero(tier)] for tier in tiers]
+            levels[main : main + 1] = levels[main] * is_heavy, levels[main] * ~is_heavy
+        groups = [
+            [(int(index), level[index]) for index in np.flatnonzero(level)] for level in levels
+        ]
         self._terms = [index for group in groups for index, _ in group]
         parts = [*model.constraints, *(model.terms[index] for index in self._terms)]
         self._counted = [_counted_rows(part) for part in parts]
@@ -75,12 +77,13 @@ class Rows:
             self.column_exponents = scaling.column_exponents(stack)
         self.matrix = scaling.scaled(stack, self.row_exponents, self.column_exponents)
 
-        self.tiers: list[Tier] = []
-        self._levels: dict[int, float] = {}
+        self.levels: list[Level] = []
+        self.log_weights: dict[int, float] = {}
+        """For each term of finite weight, the mean of log₂ of its scaled rows' weights."""
         first = len(model.constraints)
         for number, group in enumerate(groups):
             if self._ends[first + len(group)] > self._ends[first]:
-                self.tiers.append(self._tier(first, group, main <= number <= main + bool(heavy)))
+                self.levels.append(self._level(first, group, main <= number <= main + bool(heavy)))
             first += len(group)
 
     @property
@@ -96,13 +99,13 @@ class Rows:
 
     def heavy_terms(self) -> tuple[int, ...]:
         """The terms above the widest gap between finite weights, if that gap is vast."""
-        terms = sorted(self._levels, key=self._levels.__getitem__)
-        gaps = np.diff([self._levels[term] for term in terms])
+        terms = sorted(self.log_weights, key=self.log_weights.__getitem__)
+        gaps = np.diff([self.log_weights[term] for term in terms])
         return tuple(terms[gaps.argmax() + 1 :]) if gaps.size and gaps.max() > _VAST else ()
 
-    def constraint_tier(self) -> Tier:
+    def constraint_level(self) -> Level:
         """The constraints as a term, whose minimum says whether they can all hold."""
-        return Tier(0, self.constraint_rows, Pair.of(np.ones(self.constraint_rows)), 0, 1.0, False)
+        return Level(0, self.constraint_rows, Pair.of(np.ones(self.constraint_rows)), 0, 1.0, False)
 
     def target(self, rhs: RightHandSide) -> tuple[Array, int]:
         """The right-hand sides, scaled as the rows and then divided by 2^exponent."""
@@ -155,7 +158,7 @@ class Rows:
         np.maximum.at(limit, groups, allowed + 1e-24 * np.abs(target[:count]).max())
         return np.asarray((worst > limit)[groups] & (misses > 1e-7 * worst[groups]))
 
-    def _tier(self, first: int, group: list[tuple[int, float]], is_main: bool) -> Tier:
+    def _level(self, first: int, group: list[tuple[int, float]], is_main: bool) -> Level:
         pieces, exponents = [], []
         for place, (index, weight) in enumerate(group, first):
             given = self.model.terms[index].row_weights
@@ -169,7 +172,7 @@ class Rows:
                 shift = shift + more
             exponents.append(shift)
             if is_main and shift.size:
-                self._levels[index] = shift.sum() / shift.size
+                self.log_weights[index] = shift.sum() / shift.size
         largest = int(max(shift.max() for shift in exponents if shift.size)) - 1
         pieces = [
             piece.shifted(np.maximum(shift - largest, _LEAST_EXPONENT))
@@ -178,7 +181,7 @@ class Rows:
         ]
         light = min(np.partition(p.high, p.high.size // 10)[p.high.size // 10] for p in pieces)
         start, stop = self._ends[first], self._ends[first + len(group)]
-        return Tier(int(start), int(stop), Pair.joined(*pieces), largest, light, is_main)
+        return Level(int(start), int(stop), Pair.joined(*pieces), largest, light, is_main)
 
 
 def normalised(values: Array, exponents: Array) -> tuple[Array, int]:

@@ -10,6 +10,7 @@ from lsqfront.arrays import Array, Sparse
 _EVEN = 6
 """Rows and columns whose largest entries lie within 2 to this power need no search."""
 _ABSENT = -1e6
+"""Below the exponent of any float."""
 
 
 def column_exponents(matrix: Array) -> Array:
@@ -26,8 +27,6 @@ def balancing_exponents(matrix: Array | Sparse) -> tuple[Array, Array]:
     (Curtis and Reid, 1972) undoes both, but is misled by entries that are nearly zero. So all
     three are tried, and the one that leaves the fewest small entries wins.
     """
-    if isinstance(matrix, np.ndarray) and (even := _of_even_array(matrix)):
-        return even
     entries = sp.coo_array(matrix)
     present = entries.data != 0
     places = [index[present] for index in entries.coords]
@@ -61,16 +60,6 @@ def balancing_exponents(matrix: Array | Sparse) -> tuple[Array, Array]:
             candidates.append((start, peak_shift(1, start)))
         candidates = [max(candidates, key=evenness)]
     return candidates[0][0].astype(np.int32), candidates[0][1].astype(np.int32)
-
-
-def _of_even_array(matrix: Array) -> tuple[Array, Array] | None:
-    """The first of those scalings, where no search is needed, without listing the entries."""
-    if not (matrix.size and matrix.any(axis=0).all() and matrix.any(axis=1).all()):
-        return None
-    columns = column_exponents(matrix)
-    if max(np.ptp(columns), np.ptp(column_exponents(matrix.T))) > _EVEN:
-        return None
-    return column_exponents(np.ldexp(matrix, columns).T), columns
 
 
 def scaled(matrix: Array | Sparse, rows: Array, columns: Array) -> Sparse:

@@ -1,7 +1,7 @@
 """Serves a sweep with single passes through a regularised factor, in place of refined solves.
 
 The factor holds the constraints only loosely, so each pass goes between two projections on them.
-Either kind of pass is first tried on random data, and gives way to refinement if it is too rough.
+Either kind of pass is first tried on random data, and gives way to refinement if it misses.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from lsqfront_server.engine.backend.norms import norm
 from lsqfront_server.engine.linalg.feasible import FeasibleSet
 from lsqfront_server.engine.problem.model import RightHandSide
 from lsqfront_server.engine.solvers.direct.attempts import Attempts
-from lsqfront_server.engine.solvers.direct.rounds import Rounds
+from lsqfront_server.engine.solvers.direct.stages import Stages
 
 
 class SinglePasses(Attempts):
@@ -24,7 +24,7 @@ class SinglePasses(Attempts):
 
     def __init__(
         self,
-        builders: Iterable[Callable[[], Rounds]],
+        builders: Iterable[Callable[[], Stages]],
         projections: Callable[[], FeasibleSet | None],
         product: Callable[[Array], Array],
     ) -> None:
@@ -44,28 +44,28 @@ class SinglePasses(Attempts):
         return super().restoring_step(misses)
 
     def _correcting_pass(self, feasible: FeasibleSet, gradient: Array) -> Array:
-        (round,), exponents = self.rounds.rounds, self.rounds.rows.column_exponents
-        assert round.tier is not None
-        scaled = np.ldexp(feasible.project(gradient), exponents - round.tier.exponent)
-        step = round.solver.solve(np.zeros(round.saddle.matrix.shape[0]), scaled)[0]
+        (stage,), exponents = self.stages.stages, self.stages.rows.column_exponents
+        assert stage.level is not None
+        scaled = np.ldexp(feasible.project(gradient), exponents - stage.level.exponent)
+        step = stage.solver.solve(np.zeros(stage.system.matrix.shape[0]), scaled)[0]
         return feasible.project(np.ldexp(step, exponents))
 
     def _restoring_pass(self, misses: RightHandSide) -> Array:
-        rows, (round,) = self.rounds.rows, self.rounds.rounds
-        gap, exponent = rows.target(misses)
-        step = round.solver.solve(gap, np.zeros(rows.model.size))[0]
+        rows, (stage,) = self.stages.rows, self.stages.stages
+        target, exponent = rows.target(misses)
+        step = stage.solver.solve(target, np.zeros(rows.model.size))[0]
         return np.asarray(np.ldexp(step, rows.column_exponents + exponent))
 
     @property
-    def _is_one_round(self) -> bool:
-        return len(self.rounds.rounds) == 1 and self.rounds.rounds[0].tier is not None
+    def _is_one_stage(self) -> bool:
+        return len(self.stages.stages) == 1 and self.stages.stages[0].level is not None
 
     @cached_property
     def _tested_projections(self) -> FeasibleSet | None:
         """A random x has a share of about 1 in every direction, and each must come back."""
-        if not self._is_one_round or (feasible := self._projections()) is None:
+        if not self._is_one_stage or (feasible := self._projections()) is None:
             return None
-        noise = np.random.default_rng(0).standard_normal(self.rounds.rows.model.size)
+        noise = np.random.default_rng(0).standard_normal(self.stages.rows.model.size)
         planted = feasible.project(noise)
         with np.errstate(all="ignore"):
             missed = self._correcting_pass(feasible, self._product(planted)) - planted
@@ -74,9 +74,9 @@ class SinglePasses(Attempts):
     @cached_property
     def _one_pass_restores(self) -> bool:
         """Tried on random misses, which is what rounding leaves."""
-        if not self._is_one_round or self.rounds.rounds[0].loose is not None:
+        if not self._is_one_stage or self.stages.stages[0].dependent is not None:
             return False
-        model, draw = self.rounds.rows.model, np.random.default_rng(0).standard_normal
+        model, draw = self.stages.rows.model, np.random.default_rng(0).standard_normal
         noise = tuple(abs(part.matrix).sum(axis=1) * draw(part.rows) for part in model.constraints)
         misses = RightHandSide((None,) * len(model.terms), noise)
         if (exact := super().restoring_step(misses)) is None:

@@ -1,9 +1,9 @@
 """Minimises a‖A₁x − b₁‖² + b‖A₂x − b₂‖² for dense matrices, at many weights.
 
 One generalised eigendecomposition of the two Gram matrices inverts the normal equations at any
-weights in O(n²). Each answer is refined against the matrices themselves, unless the
-measured errors of the decomposition already put it within `tol`. Where the normal equations lose
-too much, the decomposition is sharpened once by an SVD, and residuals take extended precision.
+weights in O(n²) (Demmler and Reinsch, 1975). Each answer is refined against the matrices, unless
+the measured errors of the decomposition already put it within `tol`. Where the normal equations
+lose too much, an SVD sharpens the decomposition once, and residuals take extended precision.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ from lsqfront_server.engine.solvers.direct.pencil import ProbedPencil, SharpPenc
 from lsqfront_server.engine.solvers.null_space import NullSpaceReduction, flat_directions
 
 MAX_UNKNOWNS = 8000
+"""Beyond this, the eigenvectors take over a minute."""
 
 
 class Spectral(Method):
@@ -52,8 +53,8 @@ class Spectral(Method):
         self._terms: _TwoTerms | None = None
 
     def at(self, weights: Weights) -> System:
-        tiers = weights.lexicographic_levels()
-        used = np.flatnonzero(np.sum(tiers, axis=0)).tolist()
+        levels = weights.lexicographic_levels()
+        used = np.flatnonzero(np.sum(levels, axis=0)).tolist()
         if len(used) != 2:
             raise Unsuited("it needs exactly two terms")
         if math.inf in weights.values and not self._basis:
@@ -61,16 +62,16 @@ class Spectral(Method):
             if (flat := flat_directions(products_of(self.model)[index])) is not None:
                 return NullSpaceReduction(Dense, self.model, weights, index, flat)
         model = self._basis.reduced if self._basis else self.model
-        # At a limit, either the first tier alone fixes x or the system declines as singular.
-        if sum(model.terms[index].rows for index in np.flatnonzero(tiers[0])) < model.size:
+        # At a limit, either the first level alone fixes x or the system declines as singular.
+        if sum(model.terms[index].rows for index in np.flatnonzero(levels[0])) < model.size:
             raise Unsuited("there are fewer rows than unknowns")
         if self._basis and math.inf in weights.values:
             raise Unsuited("it cannot find the multipliers at an infinite weight")
         if self._terms is None or self._terms.indices != used:
             self._terms = _TwoTerms(model, used)
         if self._basis:
-            return _Constrained(self._basis, self._terms, tiers[0])
-        return _RoughThenSharp(self._terms, tiers[0], weights.is_limit)
+            return _Constrained(self._basis, self._terms, levels[0])
+        return _RoughThenSharp(self._terms, levels[0], weights.is_limit)
 
     @property
     def nbytes(self) -> int:
@@ -118,8 +119,8 @@ class _RoughThenSharp(Attempts):
     def rank(self) -> int:
         return self._first.rank
 
-    def solve_columns(self, pulls: Array) -> Array:
-        return self._first.solve_columns(pulls)
+    def solve_columns(self, columns: Array) -> Array:
+        return self._first.solve_columns(columns)
 
     def residual_dof(self, term: int) -> float | None:
         return self._first.residual_dof(term)
@@ -141,8 +142,8 @@ class _Constrained(System):
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
         half = replace(goal, tol=goal.tol / 2, needs_x=True)
         answer = self._reduced.solve(self._basis.rhs(rhs), half)
-        reach = self._reduced.reach / math.sqrt(self._weights.max())
-        return self._basis.restored(answer, rhs, self._weights, reach)
+        inverse_root = self._reduced.inverse_root / math.sqrt(self._weights.max())
+        return self._basis.restored(answer, rhs, self._weights, inverse_root)
 
 
 def _weighted(part: WeightedOperator) -> Array | Sparse:

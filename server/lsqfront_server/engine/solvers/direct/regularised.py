@@ -2,6 +2,10 @@
 
 Each factors a regularised system, in which no row is infinitely heavy and no direction is flat.
 Refinement against the exact system takes the regularisation back out.
+
+A higher cap and a smaller shift converge faster, until their ratio exceeds what the factor can
+resolve, which is twice as many digits for QR or a pivoted LU as for the normal equations. The
+candidates place that range over the heaviest rows first, and then over the lightest.
 """
 
 from __future__ import annotations
@@ -13,6 +17,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
+from lsqfront_server.engine.backend.extended import Pair
 from lsqfront_server.engine.backend.memory import fits
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.factors import cholesky
@@ -21,12 +26,16 @@ from lsqfront_server.engine.linalg.factors.library_factors import lu
 from lsqfront_server.engine.linalg.factors.suitesparse_calls import qr_triangle
 from lsqfront_server.engine.linalg.null_probes import counted_nulls
 from lsqfront_server.engine.solvers.direct import scaling
-from lsqfront_server.engine.solvers.direct.saddle import Saddle, leaves_x_free
+from lsqfront_server.engine.solvers.direct.augmented import AugmentedSystem, leaves_x_free
 
+SHIFT = 2.0**-44
+"""Of a unit diagonal: 256 rounding errors, which keeps a singular matrix's pivots positive."""
 MAX_LU_FLOPS = 4e10
 """Of a symmetric factor of the same matrix; pivoting multiplies that many times."""
 PIVOTING_SLOWDOWN = 100
+"""That many times, at worst."""
 MAX_QR_FLOPS = 1e12
+"""Of a Cholesky factor of the same pattern. Beyond it, QR takes many minutes."""
 QR_SLOWDOWN = 20
 """Beside a Cholesky factor of the same pattern, at worst."""
 THIN = 400
@@ -40,12 +49,12 @@ class Regularised:
 
     cap: float
     nbytes: int
-    bears_null_space = True
+    tolerates_null_space = True
     """Whether its shift outweighs rounding, so that x does not run off along a null vector."""
-    bears_dependence = True
+    tolerates_dependence = True
     """Whether its cap does the same for the multipliers of dependent rows."""
 
-    def solve(self, gap: Array, gradient: Array) -> tuple[Array, Array]:
+    def solve(self, target: Array, gradient: Array) -> tuple[Array, Array]:
         raise NotImplementedError
 
 
@@ -53,46 +62,51 @@ class Eliminated(Regularised):
     """Eliminates y, leaving (AᵀWA + E + shift) x with the long rows in a border."""
 
     def __init__(
-        self, owner: Factors, cap: float, shift: float, factor: Callable[..., tuple[Solve, int]]
+        self, owner: Candidates, cap: float, shift: float, factor: Callable[..., tuple[Solve, int]]
     ) -> None:
         self.cap, self._short, self._long = cap, owner.short, owner.long
-        weights = np.minimum(owner.saddle.all_weights, cap)
+        weights = np.minimum(owner.system.all_weights, cap)
         self._weights = np.where(self._long, 0.0, weights)
         diagonal = self._short.power(2).T @ self._weights
         if self._long.any():
             shift *= 256  # The border loses the digits by which the rest is singular.
         added = shift * np.where(diagonal > 0, diagonal, min(owner.light, 1.0))
-        if owner.saddle.curvature is not None:
-            added = owner.saddle.curvature
+        if owner.system.curvature is not None:
+            added = owner.system.curvature
         solve, nbytes = factor(sp.diags_array(np.sqrt(self._weights)) @ self._short, added)
-        self._border = Border(solve, owner.saddle.matrix[self._long].toarray(), weights[self._long])
+        self._border = Border(solve, owner.system.matrix[self._long].toarray(), weights[self._long])
         self.nbytes = nbytes + self._border.nbytes
 
-    def solve(self, gap: Array, gradient: Array) -> tuple[Array, Array]:
-        pull = gradient + self._short.T @ (self._weights * gap)
-        x, long_y = self._border.solve(pull, gap[self._long])
-        y = self._weights * (self._short @ x - gap)
+    def solve(self, target: Array, gradient: Array) -> tuple[Array, Array]:
+        total = gradient + self._short.T @ (self._weights * target)
+        x, long_y = self._border.solve(total, target[self._long])
+        y = self._weights * (self._short @ x - target)
         y[self._long] = long_y
         return x, y
 
 
 class Augmented(Regularised):
-    """Factors [[−unit / W, A], [Aᵀ, (E + shift) / unit]]; `unit` steers the choice of pivots.
+    """Candidates [[−unit / W, A], [Aᵀ, (E + shift) / unit]]; `unit` steers the choice of pivots.
 
     With `lu_flops`, a bound on the work, the factor is a pivoted LU; otherwise it is symmetric.
     """
 
     def __init__(
-        self, owner: Factors, unit: float, cap: float, shift: float, lu_flops: float | None = None
+        self,
+        owner: Candidates,
+        unit: float,
+        cap: float,
+        shift: float,
+        lu_flops: float | None = None,
     ) -> None:
         self.cap, self._unit = cap, unit
-        self.bears_null_space = shift > 1e-15 * unit
-        self.bears_dependence = cap < 1e20 * unit
-        saddle = owner.saddle
-        curvature = saddle.curvature
+        self.tolerates_null_space = shift > 1e-15 * unit
+        self.tolerates_dependence = cap < 1e20 * unit
+        system = owner.system
+        curvature = system.curvature
         if curvature is None:
-            curvature = np.full(saddle.matrix.shape[1], shift)
-        diagonal = np.concatenate([-unit / np.minimum(saddle.all_weights, cap), curvature / unit])
+            curvature = np.full(system.matrix.shape[1], shift)
+        diagonal = np.concatenate([-unit / np.minimum(system.all_weights, cap), curvature / unit])
         matrix = owner.off_diagonal() + sp.diags_array(diagonal)
         self._demotion = np.ones(diagonal.size)
         if lu_flops is not None:
@@ -107,9 +121,9 @@ class Augmented(Regularised):
             symmetric = cholesky.factorize(matrix, True, owner.memory_bytes)
             self._solve, self.nbytes = symmetric.solve, symmetric.nbytes
 
-    def solve(self, gap: Array, gradient: Array) -> tuple[Array, Array]:
-        both = self._solve(np.concatenate([gap, gradient / self._unit]) * self._demotion)
-        return both[gap.size :], both[: gap.size] * self._unit
+    def solve(self, target: Array, gradient: Array) -> tuple[Array, Array]:
+        both = self._solve(np.concatenate([target, gradient / self._unit]) * self._demotion)
+        return both[target.size :], both[: target.size] * self._unit
 
 
 class Rescaled(Regularised):
@@ -119,67 +133,67 @@ class Rescaled(Regularised):
         self._inner, self._rows, self._columns = build(), rows, columns
         self.cap, self.nbytes = self._inner.cap, self._inner.nbytes
 
-    def solve(self, gap: Array, gradient: Array) -> tuple[Array, Array]:
-        x, y = self._inner.solve(gap * self._rows, gradient * self._columns)
+    def solve(self, target: Array, gradient: Array) -> tuple[Array, Array]:
+        x, y = self._inner.solve(target * self._rows, gradient * self._columns)
         return x * self._columns, y * self._rows
 
 
 def least_norm_candidates(
-    saddle: Saddle, memory_bytes: int, use_qr: bool, cautious: bool
+    system: AugmentedSystem, memory_bytes: int, use_qr: bool, cautious: bool
 ) -> Iterator[Callable[[], Regularised]]:
     """Solvers in the user's variables, where the curvature is even; then in the balanced ones."""
-    assert saddle.curvature is not None
-    light = float(saddle.curvature.min())
-    columns = -(np.frexp(saddle.curvature)[1] // 2)
-    matrix = scaling.scaled(saddle.matrix, np.zeros(saddle.fixed, dtype=np.int32), columns)
+    assert system.curvature is not None
+    light = float(system.curvature.min())
+    columns = -(np.frexp(system.curvature)[1] // 2)
+    matrix = scaling.scaled(system.matrix, np.zeros(system.fixed, dtype=np.int32), columns)
     rows = 1 - np.frexp(abs(matrix).max(axis=1).toarray())[1]
-    matrix = scaling.scaled(saddle.matrix, rows, columns)
-    even = Saddle(matrix, saddle.fixed, saddle.weights, np.ones(columns.size))
-    for build in Factors(even, 1.0, memory_bytes).candidates(use_qr, cautious):
+    matrix = scaling.scaled(system.matrix, rows, columns)
+    even = AugmentedSystem(matrix, system.fixed, system.weights, np.ones(columns.size))
+    for build in Candidates(even, 1.0, memory_bytes).builders(use_qr, cautious):
         yield partial(Rescaled, build, np.ldexp(1.0, rows), np.ldexp(1.0, columns))
     if light < 1e-2:
-        yield from Factors(saddle, light, memory_bytes).candidates(use_qr, cautious)
+        yield from Candidates(system, light, memory_bytes).builders(use_qr, cautious)
 
 
-class Factors:
+class Candidates:
     """The solvers worth trying on one system. `light` is a typical light weight."""
 
-    def __init__(self, saddle: Saddle, light: float, memory_bytes: int) -> None:
-        self.saddle, self.light, self.memory_bytes = saddle, light, memory_bytes
-        matrix: Sparse = saddle.matrix
+    def __init__(self, system: AugmentedSystem, light: float, memory_bytes: int) -> None:
+        self.system, self.light, self.memory_bytes = system, light, memory_bytes
+        matrix: Sparse = system.matrix
         size = matrix.shape[1]
         lengths = np.diff(matrix.indptr)
         self.long = lengths >= long_row_length(lengths, size)
         self.short = sp.diags_array(1.0 * ~self.long) @ matrix if self.long.any() else matrix
         lengths = np.diff(self.short.indptr).astype(float)
         products = min(lengths @ lengths, float(size) ** 2)
-        self._analysis = None
+        self.analysis = None
         if not fills_in(lengths, size) and fits(40 * products, memory_bytes):
             pattern = self.short.astype(bool)
-            self._analysis = cholesky.Analysis(pattern.T.tocsr() @ pattern)
+            self.analysis = cholesky.Analysis(pattern.T.tocsr() @ pattern)
 
     def off_diagonal(self) -> Sparse:
-        matrix = self.saddle.matrix
+        matrix = self.system.matrix
         return sp.block_array([[None, matrix], [matrix.T.tocsr(), None]], format="csr")
 
-    def candidates(self, use_qr: bool, cautious: bool) -> Iterator[Callable[[], Regularised]]:
-        """Constructors, which may raise `Unsuited`. A cautious one bears dependent rows."""
-        light, analysis = self.light, self._analysis
-        least_norm = self.saddle.curvature is not None
+    def builders(self, use_qr: bool, cautious: bool) -> Iterator[Callable[[], Regularised]]:
+        """Constructors, which may raise `Unsuited`. A cautious one tolerates dependent rows."""
+        light, analysis = self.light, self.analysis
+        least_norm = self.system.curvature is not None
         if analysis is None:
             yield partial(Augmented, self, 1.0, 1e10, 1e-11)
             analysis = cholesky.Analysis(self.off_diagonal(), quasi_definite=True)
-            yield from self._pivoted_candidates(analysis, cautious)
+            yield from self._pivoted(analysis, cautious)
             return
         analysis.require_fit(self.memory_bytes)
-        size = self.saddle.matrix.shape[1]
-        is_thin = self.saddle.fixed > size / 4 and analysis.flops < THIN * size and not least_norm
+        size = self.system.matrix.shape[1]
+        is_thin = self.system.fixed > size / 4 and analysis.flops < THIN * size and not least_norm
         if is_thin:
-            yield from self._pivoted_candidates(analysis, cautious)
+            yield from self._pivoted(analysis, cautious)
         cap = 1e11 * light if least_norm else 1e7
-        yield partial(Eliminated, self, cap, 2.0**-44, self._cholesky)
+        yield partial(Eliminated, self, cap, SHIFT, self.cholesky_solver)
         if light < 1e-6 and not least_norm:
-            yield partial(Eliminated, self, 1e9 * light, 2.0**-46, self._cholesky)
+            yield partial(Eliminated, self, 1e9 * light, SHIFT / 4, self.cholesky_solver)
         if (
             use_qr
             and analysis.flops < MAX_QR_FLOPS
@@ -190,46 +204,50 @@ class Factors:
             if light < 1e-6 and not least_norm:
                 yield partial(Eliminated, self, 1e18 * light, 1e-26, orthogonal)
         if not is_thin:
-            yield from self._pivoted_candidates(analysis, cautious)
+            yield from self._pivoted(analysis, cautious)
 
-    def _pivoted_candidates(
+    def _pivoted(
         self, cost: cholesky.Analysis, cautious: bool
     ) -> Iterator[Callable[[], Regularised]]:
         if cost.flops > MAX_LU_FLOPS or not fits(100 * cost.entries, self.memory_bytes):
             return
         pivoted = partial(Augmented, self, lu_flops=PIVOTING_SLOWDOWN * cost.flops)
+        # The best unit is about the least singular value (Björck, 1967), which is not known.
         light, balanced = self.light, self.light**0.5
         if not cautious:
             yield partial(pivoted, balanced, 1e30 * balanced, 1e-40 * balanced)
-        if self.saddle.curvature is not None:
+        if self.system.curvature is not None:
             yield partial(pivoted, 1e11 * light, 1e23 * light, 0.0)
             return
         yield partial(pivoted, balanced, 1e13 * balanced, 1e-13 * balanced)
         yield partial(pivoted, 1e-10, 1e3, 1e-23)
         yield partial(pivoted, 1e6 * light, 1e19 * light, 1e-7 * light)
 
-    def nullity(self) -> int | None:
-        """Counts the pivots of AᵀA + shift that grow with the shift; None without a clear gap."""
-        if self._analysis is None or self.long.any():
-            return None
-        gram = self.short.T.tocsr() @ self.short
-        unit = sp.diags_array(np.maximum(gram.diagonal(), 1.0) ** -0.5)
-        gram, identity = unit @ gram @ unit, sp.eye_array(gram.shape[0])
-        try:
-            self._analysis.require_fit(self.memory_bytes / 2)
-            leaves_x_free(self.saddle, Eliminated(self, 1.0, 2.0**-38, self._cholesky))
-            low, high = (
-                self._analysis.factor(gram + shift * identity).pivots()
-                for shift in (2.0**-44, 2.0**-40)
-            )
-        except Unsuited:
-            return None
-        return counted_nulls(high / low, 16)
-
-    def _cholesky(self, weighted: Sparse, added: Array) -> tuple[Solve, int]:
-        assert self._analysis is not None
-        factor = self._analysis.factor(weighted.T.tocsr() @ weighted + sp.diags_array(added))
+    def cholesky_solver(self, weighted: Sparse, added: Array) -> tuple[Solve, int]:
+        assert self.analysis is not None
+        factor = self.analysis.factor(weighted.T.tocsr() @ weighted + sp.diags_array(added))
         return factor.solve, factor.nbytes
+
+
+def sparse_rank(matrix: Sparse, memory_bytes: int) -> int | None:
+    """Counts the pivots of AᵀA + shift that stay as the shift grows; None without a clear gap."""
+    tall = matrix if matrix.shape[0] >= matrix.shape[1] else matrix.T.tocsr()
+    system = AugmentedSystem(tall, 0, Pair.of(np.ones(tall.shape[0])))
+    owner = Candidates(system, 1.0, memory_bytes)
+    if (analysis := owner.analysis) is None or owner.long.any():
+        return None
+    gram = tall.T.tocsr() @ tall
+    unit = sp.diags_array(np.maximum(gram.diagonal(), 1.0) ** -0.5)
+    gram, identity = unit @ gram @ unit, sp.eye_array(gram.shape[0])
+    try:
+        analysis.require_fit(memory_bytes / 2)
+        # This declines if an eigenvalue is near enough to the shifts to be miscounted.
+        leaves_x_free(system, Eliminated(owner, 1.0, 64 * SHIFT, owner.cholesky_solver))
+        low, high = (analysis.factor(gram + k * SHIFT * identity).pivots() for k in (1, 16))
+    except Unsuited:
+        return None
+    nullity = counted_nulls(high / low, 16)
+    return None if nullity is None else int(tall.shape[1] - nullity)
 
 
 def _orthogonal(seconds: float, weighted: Sparse, added: Array) -> tuple[Solve, int]:
