@@ -50,7 +50,8 @@ def _added(
         residual_dof = statistics.degrees_of_freedom(model, weights, rank)
         is_free = np.isinf(variances)
         roots = np.sqrt(
-            np.where(is_free, 0.0, variances.clip(0)) / (residual_dof if residual_dof > 0 else np.nan)
+            np.where(is_free, 0.0, variances.clip(0))
+            / (residual_dof if residual_dof > 0 else np.nan)
         )
         errors = np.abs(lowered.restored(np.outer(roots, np.sqrt(costs))))
         errors[is_free.reshape(-1, lowered.width).any(axis=1)] = np.inf

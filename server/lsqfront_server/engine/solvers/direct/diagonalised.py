@@ -54,7 +54,10 @@ class Decomposition:
             for place, index in enumerate(self.indices):
                 if (b := rhs.terms[index]) is not None:
                     term = self.model.terms[index]
-                    projections[place], squares[place] = term.weighted_adjoint(b), dot(b, term.weigh(b))
+                    projections[place], squares[place] = (
+                        term.weighted_adjoint(b),
+                        dot(b, term.weigh(b)),
+                    )
             self._data[rhs] = projections @ self.pencil.vectors, squares
         return self._data[rhs]
 

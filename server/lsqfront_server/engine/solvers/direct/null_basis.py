@@ -73,7 +73,9 @@ class NullBasis:
         gradient, costs = model.descent(weights, given, x)
         size, reaction = norm(np.sqrt(weights) * self._sizes), norm(gradient)
         # Rounding turns N, which moves x, its misfit, and a share of Cᵀz.
-        from_basis = self._condition * (norm(x) * (1 + inverse_root * size) + inverse_root**2 * reaction)
+        from_basis = self._condition * (
+            norm(x) * (1 + inverse_root * size) + inverse_root**2 * reaction
+        )
         from_residual = inverse_root**2 * size * np.sqrt(weights @ costs / model.size)
         bound = answer.error * norm(answer.x) + 4 * EPS * (from_basis + from_residual)
         error = model.relative_error(np.array([bound]), x)
