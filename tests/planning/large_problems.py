@@ -112,6 +112,13 @@ def skewed_blur(rng, cells=None, taps=(3, 8)):
     return Case(problem, (-2, 1), None, _constants(problem), iterate=True)
 
 
+def blurred_volume(rng):
+    grid = tuple(rng.integers(14, 20, 3))
+    blur = ops.Convolution(grid, rng.integers(1, 9, (3, 3, 3)) / 128)
+    problem = _posed(blur, _field(rng, grid), ops.GridDifferences(grid))
+    return Case(problem, (-2, 1), None, _constants(problem), iterate=True)
+
+
 def few_rays(rng):
     side = int(rng.integers(20, 32))
     angles = rng.uniform(0, 2 * np.pi, (2, int(side**2 * rng.uniform(0.1, 0.3))))
@@ -120,7 +127,8 @@ def few_rays(rng):
     rays = ops.Rays((side, side), *ends)
     b = _observed(rng, rays.to_sparse(), _field(rng, rays.grid))
     problem = _posed(rays, b, ops.GridDifferences(rays.grid))
-    return Case(problem, (-4, 5), "exact", _constants(problem))
+    are_independent = np.linalg.cond(rays.to_sparse().toarray()) < 1e4
+    return Case(problem, (-4, 5), "exact" if are_independent else None, _constants(problem))
 
 
 def smoothing(rng, size=None, columns=1):

@@ -37,6 +37,11 @@ class Objective:
     def cost(self, x):
         return float(np.sum(self.row_weights @ (self.A @ x - self.b) ** 2))
 
+    def least_known_cost(self, x):
+        """Below this, the error in the reference's x may show in the cost."""
+        sizes = abs(self.A) @ abs(x)
+        return float(np.sum(self.row_weights @ (1e3 * ACCURACY * sizes) ** 2))
+
     def on(self, basis):
         """The same term, for the coefficients of x in a basis."""
         return Objective(self.A @ basis, self.b, self.row_weights)

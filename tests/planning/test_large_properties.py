@@ -13,6 +13,7 @@ import pytest
 
 import lsqfront as lf
 from tests.planning import large_problems as problems
+from tests.planning import variations
 from tests.planning.reference import IS_EXTENDED
 
 pytestmark = pytest.mark.skipif(not IS_EXTENDED, reason="the reference needs a long double")
@@ -25,11 +26,12 @@ LEAST_SOLVED = 0.98
 RIDGE, AUGMENTED, NORMAL = "ridge lanczos", "kkt qr", "cholesky toeplitz"
 FAMILIES = {
     # The family: the methods that should answer a solve, and a sweep.
-    problems.denoising: ("dct", "dct"),
+    problems.denoising: ("dct multigrid", "dct multigrid"),
     problems.symmetric_blur: ("dct", "dct"),
     problems.inpainting: ("multigrid", "multigrid"),
     problems.colour_inpainting: ("channels", "channels"),
     problems.skewed_blur: ("cg cholesky", "cg cholesky"),
+    problems.blurred_volume: ("cg", "cg"),
     problems.few_rays: (f"{RIDGE} cg cholesky", RIDGE),
     problems.smoothing: ("banded", "banded"),
     problems.filter_fit: (NORMAL, NORMAL),
@@ -65,25 +67,38 @@ def drawn(family, seed, **settings):
 
 
 def checked(case, solution, tol, label):
-    """Fails if the solution is called solved, and a block or column of it is not within `tol`."""
+    """Fails if the solution is called solved, but its x or its costs are not as promised."""
     weight = solution.weights.get("penalty", 0.0)
     label = f"{label}, weight {weight:.17g}, tol {tol:g}, {solution.method}"
     assert solution.status is not lf.Status.INFEASIBLE, label
     if solution.status is lf.Status.SOLVED:
         expected = case.expected(weight, solution.x)
-        misses = solution.x.reshape(expected.shape) - expected
-        blocks = case.problem.blocks.values()
-        for span in [slice(b.start, b.start + np.prod(b.shape)) for b in blocks] or [slice(None)]:
-            errors = np.linalg.norm(misses[span], axis=0) / np.linalg.norm(expected[span], axis=0)
-            assert errors.max() <= tol, label
+        if solution.x is not None:
+            error = worst_error(case.problem, solution.x, expected)
+            assert error <= tol, f"{label}: x errs by {error:.1e}"
+        for name, term in case.terms.items():
+            cost, found = term.cost(expected), solution.costs[name]
+            if cost > term.least_known_cost(expected):
+                allowed = max(1e4 * tol, 1e-4) * cost
+                assert abs(found - cost) <= allowed, f"{label}: {name} costs {cost}, not {found}"
     return Outcome(label, weight, solution)
 
 
-def solved(solver, case, weight, tol):
+def worst_error(problem, x, expected):
+    """Relative, in any block and for any right-hand side."""
+    misses = x.reshape(expected.shape) - expected
+    spans = [slice(b.start, b.start + np.prod(b.shape)) for b in problem.blocks.values()]
+    return max(
+        np.max(np.linalg.norm(misses[span], axis=0) / np.linalg.norm(expected[span], axis=0))
+        for span in spans or [slice(None)]
+    )
+
+
+def solved(solver, case, weight, tol, **options):
     """The solution, whatever its status."""
     weights = {"penalty": weight} if "penalty" in case.problem.terms else {}
     try:
-        return solver.solve(case.problem, weights, tol=tol)
+        return solver.solve(case.problem, weights, tol=tol, **options)
     except lf.SolveError as error:
         return error.solution
 
@@ -100,21 +115,26 @@ def solves(family, seed, count=3, **settings):
         ]
 
 
-def sweep(family, seed, count=10, **settings):
+def sweep(family, seed, count=10, solutions=True, **settings):
     case, rng = drawn(family, seed, **settings)
     weights = [*np.logspace(*case.exponents, count) * rng.uniform(0.5, 1), *case.limits]
     tol = rng.choice(TOLERANCES)
     with lf.local() as solver, warnings.catch_warnings(action="ignore", category=lf.SweepWarning):
-        points = list(solver.sweep(case.problem, "penalty", weights, tol=tol))
+        points = list(solver.sweep(case.problem, "penalty", weights, solutions=solutions, tol=tol))
     assert sorted(point.weights["penalty"] for point in points) == sorted(weights)
     return [checked(case, point, tol, f"seed {seed}") for point in points]
 
 
-def assert_answered(runs, methods):
-    """Nearly all are solved, and `methods` answer most of those that are not at a limit."""
+def assert_solved(runs):
     outcomes = [outcome for run in runs for outcome in run]
     unsolved = [f"{o.label}: {o.solution.message}" for o in outcomes if not o.solution.status.ok]
     assert len(unsolved) <= (1 - LEAST_SOLVED) * len(outcomes), unsolved
+
+
+def assert_answered(runs, methods):
+    """Nearly all are solved, and `methods` answer most of those that are not at a limit."""
+    assert_solved(runs)
+    outcomes = [outcome for run in runs for outcome in run]
     inner = [o for o in outcomes if 0 < o.weight < np.inf] or outcomes
     others = [o.label for o in inner if o.solution.method not in methods.split()]
     assert len(others) < len(inner) / 2, others
@@ -132,6 +152,67 @@ def test_solves(family):
 @pytest.mark.parametrize("family", [f for f in FAMILIES if FAMILIES[f][1]], ids=name_of)
 def test_sweeps_with_their_limits(family):
     assert_answered([sweep(family, seed) for seed in SEEDS], FAMILIES[family][1])
+
+
+VARIATIONS = [
+    variations.units,
+    variations.compositions,
+    variations.plain_matrices,
+    variations.weighted_penalty,
+    variations.penalty_target,
+    variations.third_term,
+    variations.offset,
+    variations.pins,
+    variations.means,
+]
+VARIED = [
+    problems.denoising,
+    problems.inpainting,
+    problems.symmetric_blur,
+    problems.smoothing,
+    problems.filter_fit,
+    problems.wide_ridge,
+]
+
+
+def varied(family, variation):
+    def changed(rng):
+        return variation(rng, family(rng))
+
+    changed.__name__ = f"{family.__name__} with {variation.__name__}"
+    return changed
+
+
+@pytest.mark.parametrize("variation", VARIATIONS, ids=name_of)
+@pytest.mark.parametrize("family", VARIED, ids=name_of)
+def test_variations(family, variation):
+    changed = varied(family, variation)
+    assert_solved([run(changed, seed, count=3) for seed in SEEDS for run in (solves, sweep)])
+
+
+@pytest.mark.parametrize("family", VARIED, ids=name_of)
+def test_sweeps_of_the_costs_alone(family):
+    assert_solved([sweep(family, seed, solutions=False) for seed in SEEDS])
+
+
+def new_data(family, seed):
+    """One solver takes other data, very different and then nearly the same, from the last x."""
+    case, rng = drawn(family, seed)
+    weight, b = 10 ** rng.uniform(*case.exponents), case.problem.terms["fit"].b
+    outcomes, start = [], None
+    with lf.local() as solver:
+        for kept, added in (1, 0), (0, 1e-6), (1, 1e-7), (-1e9, 1):
+            b = kept * b + added * np.abs(b).max() * rng.standard_normal(b.shape)
+            case = replace(case, problem=case.problem.with_data({"fit": b}))
+            solution = solved(solver, case, weight, 1e-8, x0=start)
+            outcomes.append(checked(case, solution, 1e-8, f"seed {seed}, data {len(outcomes)}"))
+            start = solution.x if seed % 2 else None
+    return outcomes
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=name_of)
+def test_new_data_for_the_same_structure(family):
+    assert_solved([new_data(family, seed) for seed in SEEDS])
 
 
 @pytest.mark.parametrize("columns", [3, 12])
