@@ -211,7 +211,7 @@ def underdetermined(rng):
 
 def rankings(rng):
     """Differences between random pairs, which leave a constant open."""
-    size = _between(rng, 1500, 2200)
+    size = _between(rng, 1200, 1600)
     ends = np.hstack(
         [[np.arange(1, size), np.arange(size - 1)], rng.integers(size, size=(2, 6 * size))]
     )

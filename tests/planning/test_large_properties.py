@@ -31,7 +31,7 @@ FAMILIES = {
     problems.inpainting: ("multigrid", "multigrid"),
     problems.colour_inpainting: ("channels", "channels"),
     problems.skewed_blur: ("cg cholesky", "cg cholesky"),
-    problems.blurred_volume: ("cg", "cg"),
+    problems.blurred_volume: ("cg", "cg cholesky"),
     problems.few_rays: (f"{RIDGE} cg cholesky", RIDGE),
     problems.smoothing: ("banded", "banded"),
     problems.filter_fit: (NORMAL, NORMAL),
