@@ -18,8 +18,8 @@ from lsqfront.callback import PythonCallback
 from lsqfront.requests import Axis, ChooseRequest, SolveRequest, SweepRequest
 from lsqfront.wire import Decoder, Encoder
 from lsqfront.wire.schema import MESSAGES
+from lsqfront_server.service.inspection import Inspection, points, unknowns
 from lsqfront_server.service.limits import Limits
-from lsqfront_server.service.survey import Survey, points, unknowns
 from stress.fuzz import JOB_BYTES
 
 LIMITS = Limits(unknowns=200_000_000, memory_bytes=JOB_BYTES, cache_bytes=0)
@@ -112,7 +112,7 @@ class Requests:
             message = MESSAGES[given[0]].FromString(given[1])
         except DecodeError:
             return False
-        stored = dict.fromkeys(Survey.of(message, LIMITS).handles, np.zeros(32, np.uint8))
+        stored = dict.fromkeys(Inspection.of(message, LIMITS).handles, np.zeros(32, np.uint8))
         told = unknowns(message, stored), points(message, stored)
         request = Decoder(stored.__getitem__, lambda _: _FUNCTION, LIMITS.inspect).read(message)
         if told != (found := (request.problem.size, getattr(request, "count", 1))):

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import lsqfront as lf
 from lsqfront.launch import server_process
 from lsqfront_server.service.command import main
-from lsqfront_server.service.turns import Lane, Turns
+from lsqfront_server.service.fair_queue import FairQueue, Flow
 from stress.metrics import Metrics
 from tests.dask_cluster import DaskCluster
 from tests.servers import fetch, until
@@ -206,10 +206,10 @@ def test_a_killed_server_leaves_no_solver_on_the_cluster(cluster):
 
 def test_the_queue_follows_the_number_of_workers():
     async def scenario():
-        turns, lane, running = Turns(2, 10), Lane("", "", False), []
+        queue, flow, running = FairQueue(2, 10), Flow("", "", False), []
 
         async def job():
-            async with turns.turn(lane):
+            async with queue.slot(flow):
                 running.append(done := asyncio.Event())
                 await done.wait()
 
@@ -220,10 +220,10 @@ def test_the_queue_follows_the_number_of_workers():
 
         jobs = [asyncio.create_task(job()) for _ in range(5)]
         assert await started() == 2
-        turns.resize(1)
+        queue.resize(1)
         running[0].set()
         assert await started() == 2
-        turns.resize(3)
+        queue.resize(3)
         assert await started() == 4
         for task in jobs:
             task.cancel()

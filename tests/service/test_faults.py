@@ -18,7 +18,7 @@ from lsqfront.launch import server_process
 from lsqfront.remote import ServerError
 from lsqfront.requests import SolveRequest
 from lsqfront.v1.service_pb2_grpc import SolverServiceStub
-from lsqfront_server.service.turns import Lane, Turns
+from lsqfront_server.service.fair_queue import FairQueue, Flow
 from tests.service.test_calls import shrinkage
 
 FLAGS = ("--workers", "1", "--warm-up", "0")
@@ -221,10 +221,10 @@ def test_tokens_take_turns_and_so_do_their_connections():
     served = []
 
     async def scenario():
-        turns = Turns(slots=1, length=10)
+        queue = FairQueue(slots=1, length=10)
 
         async def job(name):
-            async with turns.turn(Lane(name[0], name, small=False)):
+            async with queue.slot(Flow(name[0], name, small=False)):
                 served.append(name)
                 await asyncio.sleep(0)
 

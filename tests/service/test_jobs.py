@@ -13,7 +13,7 @@ import lsqfront as lf
 from lsqfront import aio, ops, wire
 from lsqfront.cli.app import app
 from lsqfront.requests import SolveRequest
-from lsqfront_server.service import survey
+from lsqfront_server.service import inspection
 from tests.servers import CYCLE, ENDLESS, TOKENS, SharedServer, fetch, shared_server, until
 from tests.service.test_faults import LARGE, SMALL, WEIGHTS, B, worker_held
 from tests.service.test_wire import rich_problem
@@ -158,4 +158,4 @@ def test_the_size_of_a_job_is_known_before_it_is_decoded():
     problems += [lf.NonlinearProblem("a * b", {"a": 1, "b": np.ones((2, 3))})]
     problems += [lf.NonlinearProblem(np.sin, np.ones(7))]
     for problem in problems:
-        assert survey.unknowns(wire.encode(SolveRequest(problem)), {}) == problem.size
+        assert inspection.unknowns(wire.encode(SolveRequest(problem)), {}) == problem.size

@@ -9,7 +9,7 @@ import trustme
 from click.testing import CliRunner
 
 from lsqfront_server.service import command
-from lsqfront_server.service.access import Gate
+from lsqfront_server.service.access import Authenticator
 from lsqfront_server.service.errors import CallError
 from tests.servers import TOKENS, SharedServer, until
 from tests.service.test_faults import LARGE, SMALL, WEIGHTS, assert_each_point_once
@@ -21,7 +21,7 @@ def start(monkeypatch, tmp_path):
     started = []
 
     async def serve(settings, access):
-        started.append(Gate(access))
+        started.append(Authenticator(access))
 
     def run(env=None, **files):
         flags = []
@@ -29,16 +29,16 @@ def start(monkeypatch, tmp_path):
             (tmp_path / name).write_bytes(content)
             flags += [f"--{name.replace('_', '-')}", str(tmp_path / name)]
         result = CliRunner().invoke(command.main, flags, env=env)
-        return SimpleNamespace(code=result.exit_code, text=result.output, gates=started)
+        return SimpleNamespace(code=result.exit_code, text=result.output, authenticators=started)
 
     monkeypatch.setattr(command, "serve", serve)
     monkeypatch.setattr(command, "_tune_process", lambda: None)
     return run
 
 
-def accepts(gate, token):
+def accepts(authenticator, token):
     try:
-        return gate.identify({"authorization": f"Bearer {token}"})
+        return authenticator.identify({"authorization": f"Bearer {token}"})
     except CallError:
         return None
 
@@ -46,15 +46,15 @@ def accepts(gate, token):
 @pytest.mark.parametrize(("mark", "ending"), [("", "\n"), ("\ufeff", "\r\n"), ("", "\r")])
 def test_comments_in_a_token_file_are_no_tokens(start, mark, ending):
     lines = ["# staff", "#old-token", "", "  one  ", "\t# café", "t#wo"]
-    (gate,) = start(token_file=(mark + ending.join(lines)).encode()).gates
+    (authenticator,) = start(token_file=(mark + ending.join(lines)).encode()).authenticators
     tried = ["#", "staff", "# staff", "#old-token", "old-token", "", "one", "t#wo", "t"]
-    assert [token for token in tried if accepts(gate, token)] == ["one", "t#wo"]
+    assert [token for token in tried if accepts(authenticator, token)] == ["one", "t#wo"]
 
 
 def test_an_operator_s_token_alone_closes_the_server_to_others(start):
-    (gate,) = start(operator_token_file=b"chief\n").gates
-    assert accepts(gate, "chief").is_operator
-    assert not accepts(gate, "")
+    (authenticator,) = start(operator_token_file=b"chief\n").authenticators
+    assert accepts(authenticator, "chief").is_operator
+    assert not accepts(authenticator, "")
 
 
 AUTHORITY = trustme.CA()
@@ -85,7 +85,7 @@ TLS = {"tls_cert": CERTIFICATE, "tls_key": KEY}
 )
 def test_an_access_setting_that_cannot_be_honoured_stops_the_start(start, settings, complaint):
     result = start(**settings)
-    assert (result.code, result.gates) == (2, [])
+    assert (result.code, result.authenticators) == (2, [])
     assert complaint in " ".join(result.text.split())
     assert "secret" not in result.text
 

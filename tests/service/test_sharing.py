@@ -11,7 +11,7 @@ import pytest
 import lsqfront as lf
 from lsqfront.wire.chunks import ChunkView
 from lsqfront_server.service.errors import CallError
-from lsqfront_server.service.turns import Lane, Turns
+from lsqfront_server.service.fair_queue import FairQueue, Flow
 from lsqfront_server.service.uploads import Uploads
 from tests.servers import CYCLE, ENDLESS, Background, SharedServer, shared_server, until
 from tests.service.test_faults import LARGE, SMALL, WEIGHTS, B, assert_each_point_once, worker_held
@@ -173,12 +173,12 @@ def test_a_problem_past_the_limit_is_refused_though_half_of_it_is_stored(server)
 
 def test_a_capped_token_is_kept_only_from_the_last_free_slot():
     async def scenario():
-        turns, lane = Turns(slots=2, length=10), Lane("a", "", small=False)
-        turns.cap("a", 0, 100)
-        async with asyncio.timeout(0.5), turns.turn(lane):
-            second = asyncio.create_task(turns.turn(lane).__aenter__())
+        queue, flow = FairQueue(slots=2, length=10), Flow("a", "", small=False)
+        queue.cap("a", 0, 100)
+        async with asyncio.timeout(0.5), queue.slot(flow):
+            second = asyncio.create_task(queue.slot(flow).__aenter__())
             await asyncio.sleep(0)
-            assert turns.held("a") == 1
+            assert queue.held("a") == 1
             second.cancel()
 
     asyncio.run(scenario())
@@ -200,10 +200,10 @@ def test_an_upload_that_dawdles_past_its_share_is_told_to_come_back():
 
 def test_a_free_slot_goes_to_the_token_that_holds_fewest():
     async def scenario():
-        turns, running = Turns(slots=3, length=10), []
+        queue, running = FairQueue(slots=3, length=10), []
 
         async def job(tenant):
-            async with turns.turn(Lane(tenant, "", small=False)):
+            async with queue.slot(Flow(tenant, "", small=False)):
                 running.append((tenant, done := asyncio.Event()))
                 await done.wait()
 
@@ -220,20 +220,20 @@ def test_a_free_slot_goes_to_the_token_that_holds_fewest():
 
 def test_a_token_that_overruns_the_express_slot_is_barred_while_others_use_it():
     async def scenario():
-        turns, served = Turns(slots=0, length=10), []
+        queue, served = FairQueue(slots=0, length=10), []
 
         async def job(tenant, seconds):
-            async with turns.turn(Lane(tenant, "", small=True)):
+            async with queue.slot(Flow(tenant, "", small=True)):
                 served.append(tenant)
                 await asyncio.sleep(0)
-                turns.charge_express(tenant, seconds)
+                queue.charge_express(tenant, seconds)
 
         jobs = [asyncio.create_task(job("a", 1.0)) for _ in range(2)]
         await asyncio.gather(*(job("b", 0.001) for _ in range(3)))
         assert served == list("abbb")
-        assert list(turns.claims()) == ["a"]
+        assert list(queue.claims()) == ["a"]
         await asyncio.sleep(1.1)
-        turns.grant()
+        queue.grant()
         await asyncio.gather(*jobs)
 
     asyncio.run(scenario())

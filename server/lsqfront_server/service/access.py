@@ -57,7 +57,7 @@ class Identity(NamedTuple):
     is_operator: bool = False
 
 
-class Gate:
+class Authenticator:
     """Maps a call to its tenant. With no tokens everybody is the same tenant."""
 
     def __init__(self, access: Access) -> None:

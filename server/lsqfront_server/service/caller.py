@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from lsqfront.remote.endpoint import USER_AGENT
-from lsqfront_server.service.access import Gate
+from lsqfront_server.service.access import Authenticator
 
 _CLOCK_SLACK_SECONDS, _TIMEOUT_ROUNDING = 0.05, 0.02
 
@@ -24,8 +24,8 @@ class Caller:
         self._timeout = math.inf if left is None else left
         self._metadata = dict(tuple(context.invocation_metadata() or ()))
 
-    def identify(self, gate: Gate) -> None:
-        self.tenant, self.is_operator = gate.identify(self._metadata)
+    def identify(self, authenticator: Authenticator) -> None:
+        self.tenant, self.is_operator = authenticator.identify(self._metadata)
 
     @property
     def version(self) -> str:

@@ -21,15 +21,15 @@ from lsqfront.v1 import service_pb2 as pb
 from lsqfront.wire.chunks import parse_known_chunk
 from lsqfront.wire.fields import UnknownFieldError, nested, require_known, require_numbers
 from lsqfront_server.service import metrics
-from lsqfront_server.service.access import Gate
+from lsqfront_server.service.access import Authenticator
 from lsqfront_server.service.caller import Caller
 from lsqfront_server.service.dispatch import Dispatcher
 from lsqfront_server.service.errors import CallError, code_of, refuse_early_end
+from lsqfront_server.service.inspection import Inspection, TooManyPartsError
 from lsqfront_server.service.jobs import with_id
 from lsqfront_server.service.limits import MAX_PARTS, MAX_RESPONSE_BYTES, Limits
-from lsqfront_server.service.order import SMALL_PARTS, Order
-from lsqfront_server.service.survey import Survey, TooManyPartsError
 from lsqfront_server.service.uploads import Uploads
+from lsqfront_server.service.validation import SMALL_PARTS, ValidatedRequest
 
 Handler: TypeAlias = Callable[[Any, Caller], Awaitable[bytes | None]]
 """Takes the request or stream of requests."""
@@ -42,11 +42,11 @@ log = structlog.get_logger()
 
 class SolverService:
     def __init__(
-        self, dispatcher: Dispatcher, uploads: Uploads, gate: Gate, limits: Limits
+        self, dispatcher: Dispatcher, uploads: Uploads, authenticator: Authenticator, limits: Limits
     ) -> None:
         self._dispatcher, self._uploads = dispatcher, uploads
-        self._gate, self._limits = gate, limits
-        self._surveying: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._authenticator, self._limits = authenticator, limits
+        self._inspecting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def handler(self) -> Any:
         streaming, unary = grpc.unary_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
@@ -71,7 +71,7 @@ class SolverService:
         async def call(request: Any, context: Any) -> bytes | None:
             caller, code = Caller(context), None
             try:
-                caller.identify(self._gate)
+                caller.identify(self._authenticator)
                 response = await handler(request, caller)
                 code = grpc.StatusCode.OK
                 return response
@@ -122,14 +122,16 @@ class SolverService:
     ) -> None:
         request = kind.FromString(serialized)
         try:
-            survey = Survey.of(request, self._limits, SMALL_PARTS)
+            inspection = Inspection.of(request, self._limits, SMALL_PARTS)
         except TooManyPartsError:
             # A long walk would hold up every other call.
-            async with self._surveying[caller.tenant]:
-                survey = await asyncio.to_thread(Survey.of, request, self._limits)
-        with self._uploads.using(caller.tenant, survey.handles) as arrays:
-            order = Order.of(request, serialized, survey, arrays, caller, replies)
-            await self._dispatcher.serve(order, write or caller.context.write)
+            async with self._inspecting[caller.tenant]:
+                inspection = await asyncio.to_thread(Inspection.of, request, self._limits)
+        with self._uploads.using(caller.tenant, inspection.handles) as arrays:
+            validated = ValidatedRequest.of(
+                request, serialized, inspection, arrays, caller, replies
+            )
+            await self._dispatcher.serve(validated, write or caller.context.write)
 
     async def _upload(self, stream: AsyncIterator[bytes], caller: Caller) -> bytes:
         chunks = (parse_known_chunk(message, "UploadRequest") async for message in stream)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from lsqfront.arrays import Array
 from lsqfront_server.service.jobs import Job
-from lsqfront_server.service.seat import Worker
+from lsqfront_server.service.supervisor import Worker
 
 
 class Executor(Protocol):

@@ -30,7 +30,7 @@ EXACT_FROM = 256 << 10
 """Near the limit, arrays of this size get their own mappings, so freeing them leaves no holes."""
 
 
-class Ceiling:
+class MemoryLimit:
     """One for the process. It does nothing except on Linux."""
 
     def __init__(self, memory_bytes: int) -> None:
@@ -44,7 +44,7 @@ class Ceiling:
             "scipy.fft": libraries.start_fft_threads,
             "numba": lambda: libraries.watch_compiler(self._lift, self._lower),
         }
-        self._plugs: list[process.Reservation] = []
+        self._reserved_holes: list[process.Reservation] = []
         self._blas = libraries.BlasThreads()
         process.share_one_heap()
         threading.stack_size(STACK_BYTES)
@@ -57,7 +57,7 @@ class Ceiling:
     def enforced(self, threads: int) -> Iterator[None]:
         """For one job, with so many threads of BLAS."""
         self._blas.limit(threads, self.lifted)
-        self._inherited = self._data_bytes() - self._excused_bytes()
+        self._inherited = self._data_bytes() - self._exempt_bytes()
         self._enforce(True)
         try:
             yield
@@ -95,48 +95,48 @@ class Ceiling:
         self._is_exact = is_exact
         if is_exact:
             process.reuse_freed_memory(EXACT_FROM)
-            self._plug_holes()
+            self._reserve_holes()
         else:
             process.reuse_freed_memory()
 
     def make_room(self) -> bool:
         """Hands freed memory back. Says whether the job so far had less room than it now will."""
-        was_hampered = not self._is_exact or self._inherited > self._memory_bytes // NEGLIGIBLE
+        had_less_room = not self._is_exact or self._inherited > self._memory_bytes // NEGLIGIBLE
         gc.collect()
         self.expect(self._memory_bytes, is_retry=True)
-        self._plug_holes()
-        return was_hampered
+        self._reserve_holes()
+        return had_less_room
 
-    def is_worn(self, held_bytes: int) -> bool:
+    def needs_restart(self, held_bytes: int) -> bool:
         """Whether only a new process would give jobs their room. Ask with nothing else held.
 
         A kernel that raises never frees its arguments, and a heap with many holes stays so.
         """
-        leaked = self._live_bytes() - self._excused_bytes() - held_bytes
-        holes = sum(plug.size for plug in self._plugs)
+        leaked = self._live_bytes() - self._exempt_bytes() - held_bytes
+        holes = sum(hole.size for hole in self._reserved_holes)
         return leaked > max(self._memory_bytes // 8, SLACK_BYTES) or holes > self._memory_bytes
 
-    def _plug_holes(self) -> None:
+    def _reserve_holes(self) -> None:
         """Holes in the heap count against the limit, though a large array cannot use them.
 
-        So their pages are handed back, and they are reserved and excused.
+        So their pages are handed back, and they are reserved and exempt from the limit.
         """
         with self.suspended():
-            while self._plugs:
-                self._plugs.pop().release()
+            while self._reserved_holes:
+                self._reserved_holes.pop().release()
             process.return_freed_memory()
             size = process.free_heap_bytes()
             while size >= EXACT_FROM:
-                before, plug = self._data_bytes(), process.Reservation(size)
-                if plug.is_held and self._data_bytes() == before:
-                    self._plugs.append(plug)
+                before, hole = self._data_bytes(), process.Reservation(size)
+                if hole.is_held and self._data_bytes() == before:
+                    self._reserved_holes.append(hole)
                 else:
-                    plug.release()
+                    hole.release()
                     size //= 2
             process.return_freed_memory()
 
-    def _excused_bytes(self) -> int:
-        return self._libraries + sum(plug.size for plug in self._plugs)
+    def _exempt_bytes(self) -> int:
+        return self._libraries + sum(hole.size for hole in self._reserved_holes)
 
     def _enforce(self, is_enforced: bool) -> None:
         with self._lock:
@@ -161,7 +161,7 @@ class Ceiling:
     def _set_limit(self) -> None:
         soft, hard = self._given
         if self._is_enforced and not self._lifts:
-            own = min(self._excused_bytes() + SLACK_BYTES + self._memory_bytes, sys.maxsize)
+            own = min(self._exempt_bytes() + SLACK_BYTES + self._memory_bytes, sys.maxsize)
             soft = own if soft == resource.RLIM_INFINITY else min(own, soft)
         if self._statm is not None:
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))

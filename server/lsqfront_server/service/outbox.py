@@ -73,9 +73,9 @@ class Outbox:
             if self._closed:
                 return None
             self._filled.clear()
-            alarm = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._filled.set)
+            timer = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._filled.set)
             await self._filled.wait()
-            alarm.cancel()
+            timer.cancel()
             # Nothing may come between chunks and the message that names them.
             if not self._frames and not self._closed and self._last_kind is not Kind.CHUNK:
                 return pb.SolveResponse(progress={"stage": self.stage}).SerializeToString()

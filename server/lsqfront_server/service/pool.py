@@ -20,7 +20,7 @@ from lsqfront_server.service.access import TOKEN_VARIABLES
 from lsqfront_server.service.frames import FrameSocket
 from lsqfront_server.service.jobs import Job
 from lsqfront_server.service.limits import Limits
-from lsqfront_server.service.seat import Seat, Worker
+from lsqfront_server.service.supervisor import Worker, WorkerSupervisor
 
 _SOCKET_BYTES = 4 << 20
 # Idle BLAS threads would otherwise spin on the core that is delivering the last answer.
@@ -72,31 +72,31 @@ class ProcessPool:
     def __init__(self, workers: int, threads: int, limits: Limits, warm_up_seconds: float) -> None:
         self.slots = workers
         self._threads, self._limits, self._warm_up_seconds = threads, limits, warm_up_seconds
-        self._seats: list[Seat] = []  # The first is the express one.
+        self._supervisors: list[WorkerSupervisor] = []  # The first is the express one.
 
     @property
     def has_worker(self) -> bool:
-        return any(seat.filled for seat in self._seats[1:])
+        return any(supervisor.is_alive for supervisor in self._supervisors[1:])
 
     async def start(self, resized: Callable[[int], None]) -> None:
         # Small problems load no kernels.
         for seconds in [0.0] + [self._warm_up_seconds] * self.slots:
             start = partial(worker_process, self._limits, self._threads, seconds > 0)
-            self._seats.append(Seat(start, seconds))
-        for seat in self._seats:
-            await seat.ready()
+            self._supervisors.append(WorkerSupervisor(start, seconds))
+        for supervisor in self._supervisors:
+            await supervisor.ready()
         if self.slots:
-            log.info("workers ready", workers=self.slots, engine=self._seats[0].description)
+            log.info("workers ready", workers=self.slots, engine=self._supervisors[0].description)
 
     def run(
         self, job: Job, arrays: Mapping[str, Array], express: bool
     ) -> AbstractAsyncContextManager[Worker]:
         if express:
-            return self._seats[0].run(job, arrays, 1)
-        free = [seat for seat in self._seats[1:] if not seat.busy]
+            return self._supervisors[0].run(job, arrays, 1)
+        free = [supervisor for supervisor in self._supervisors[1:] if not supervisor.busy]
         sharing = self._threads if job.small else self.slots - len(free) + 1
-        seat = max(free, key=lambda seat: seat.merit(job))
-        return seat.run(job, arrays, max(self._threads // sharing, 1))
+        supervisor = max(free, key=lambda supervisor: supervisor.affinity(job))
+        return supervisor.run(job, arrays, max(self._threads // sharing, 1))
 
     async def close(self) -> None:
-        await asyncio.gather(*(seat.close() for seat in self._seats))
+        await asyncio.gather(*(supervisor.close() for supervisor in self._supervisors))

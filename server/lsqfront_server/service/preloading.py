@@ -16,22 +16,22 @@ from typing import IO
 
 from lsqfront_server import engine
 from lsqfront_server.engine.backend.libraries import NotCompiled, loading_only
-from lsqfront_server.service.memory import Ceiling
+from lsqfront_server.service.memory import MemoryLimit
 from lsqfront_server.service.process import die_with_parent, return_freed_memory
 
 POLL_SECONDS = 0.2
 
 
-def steps(ceiling: Ceiling) -> Iterator[float]:
+def steps(memory_limit: MemoryLimit) -> Iterator[float]:
     """Does a brief piece of the work at a time, and yields the seconds to wait before the next."""
-    with ceiling.lifted():
+    with memory_limit.lifted():
         from lsqfront_server.engine.session.warm_up import samples, solve_sample
 
     has_compiled = False
     for request in samples():
         while True:
             try:
-                with ceiling.lifted(), loading_only():
+                with memory_limit.lifted(), loading_only():
                     solve_sample(request)
                 break
             except NotCompiled:

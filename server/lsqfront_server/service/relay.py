@@ -15,10 +15,10 @@ from lsqfront.v1 import service_pb2 as pb
 from lsqfront.wire.chunks import is_chunk, parse_known_chunk
 from lsqfront_server.service import metrics
 from lsqfront_server.service.errors import CallError, refuse_early_end
+from lsqfront_server.service.inspection import Inspection
 from lsqfront_server.service.jobs import FINAL, Frame, Job, Kind, WorkerLostError
-from lsqfront_server.service.order import Order
-from lsqfront_server.service.seat import Worker
-from lsqfront_server.service.survey import Survey
+from lsqfront_server.service.supervisor import Worker
+from lsqfront_server.service.validation import ValidatedRequest
 
 ATTEMPTS = 3
 """How many workers in a row may die on one solution."""
@@ -30,7 +30,7 @@ log = structlog.get_logger()
 
 
 class Attempt:
-    """One stay of a job on a worker."""
+    """One run of a job on a worker, until it ends or is preempted."""
 
     def __init__(self, run: Run, worker: Worker, express: bool) -> None:
         self.run, self.worker, self.express = run, worker, express
@@ -64,7 +64,7 @@ class Attempt:
     def _tell(self, kind: Kind) -> None:
         async def tell() -> None:
             await self.worker.send(Frame(kind))
-            self.run.order.outbox.lift_bound(self.run)
+            self.run.validated.outbox.lift_bound(self.run)
 
         self.stopping = kind
         self._pending.append(asyncio.create_task(tell()))
@@ -74,16 +74,18 @@ class Attempt:
 class Run:
     """What outlasts the attempts at one job. A share's answer goes to `kept`, not the client."""
 
-    def __init__(self, order: Order, job: Job, kept: list[Frame] | None = None) -> None:
-        self.order, self.lane = order, order.lane
+    def __init__(
+        self, validated: ValidatedRequest, job: Job, kept: list[Frame] | None = None
+    ) -> None:
+        self.validated, self.flow = validated, validated.flow
         self.attempt: Attempt | None = None
         self.is_paused = False
         """It has no worker, and wants none until its client catches up."""
         self.lost = 0.0
         """The most seconds of work that one preemption has cost it."""
-        self.rests_until = 0.0
-        """After its turn, it leaves the last worker to others for as long as it has had it."""
-        self._job, self._outbox, self._kept = job, order.outbox, kept
+        self.backoff_until = 0.0
+        """After its time slice, it leaves the last worker to others for as long as it had it."""
+        self._job, self._outbox, self._kept = job, validated.outbox, kept
         self._delivered: list[tuple[float, ...]] = []
         self._crashes, self._has_crashed = 0, False
         self._worked = 0.0
@@ -97,9 +99,9 @@ class Run:
     def remainder(self, max_seconds: float) -> Job:
         return replace(
             self._job,
-            small=self.lane.small,
+            small=self.flow.small,
             delivered=tuple(self._delivered),
-            spent=max(time.monotonic() - self.order.began, 0.0),
+            spent=max(time.monotonic() - self.validated.began, 0.0),
             has_crashed=self._has_crashed,
             seconds_left=max(max_seconds - self.worked, 1e-9),
         )
@@ -107,19 +109,19 @@ class Run:
     async def relay(self, attempt: Attempt) -> Frame:
         """Passes on one attempt's frames, and returns its final one."""
         self.attempt, worker = attempt, attempt.worker
-        self.order.began = min(self.order.began, attempt.began)
+        self.validated.began = min(self.validated.began, attempt.began)
         self._outbox.stage = "working"
         between_points = False
         chunks: list[Frame] = []
         try:
             while (frame := await worker.receive()).kind not in FINAL:
-                self.order.arrays.is_fetched = True
+                self.validated.arrays.is_fetched = True
                 if frame.kind is Kind.SOLUTION:
                     self._note_solution(frame, attempt)
                 between_points |= frame.kind in (Kind.SOLUTION, Kind.EXPLANATION)
                 if frame.kind is Kind.PROGRESS:
-                    self.order.report = frame.body
-                    if self.order.request.delivery.progress:
+                    self.validated.report = frame.body
+                    if self.validated.request.delivery.progress:
                         await self._outbox.put(frame, writer=self)
                 elif frame.kind is Kind.CHUNK and self._job.part is not None:
                     chunks.append(frame)  # Ranges share the outbox, so each point goes in whole.
@@ -172,12 +174,12 @@ class Run:
         attempt.last_solved = time.monotonic()
         attempt.first_solved = min(attempt.first_solved, attempt.last_solved)
         solution = pb.SweepResponse.FromString(frame.body).solution
-        if self.order.was_stopped_by_server(solution):
-            self.order.limit = solution.message
+        if self.validated.was_stopped_by_server(solution):
+            self.validated.limit = solution.message
         if self._job.method == "Sweep":
-            point = self.order.point(solution)
+            point = self.validated.point(solution)
             self._delivered.append(point)
-            self.order.delivered.append(point)
+            self.validated.delivered.append(point)
 
     async def _answered_in_time(self, attempt: Attempt, between_points: bool) -> bool:
         """A client that is busy with the last point of a sweep answers no question meanwhile."""
@@ -195,10 +197,10 @@ class Run:
 
     async def _relay_answer(self) -> None:
         """Reads a whole answer even if the attempt is over, so that none is left for the next."""
-        assert self.order.replies is not None
+        assert self.validated.replies is not None
         try:
             async with asyncio.timeout(EVALUATION_SECONDS):
-                async for reply in self.order.replies:
+                async for reply in self.validated.replies:
                     _require_known(reply)
                     if self.attempt is not None:
                         await self.attempt.worker.send(Frame(Kind.REPLY, reply))
@@ -213,4 +215,4 @@ def _require_known(reply: bytes) -> None:
     if is_chunk(reply):
         parse_known_chunk(reply, "ExchangeRequest")
     else:
-        Survey(_EVALUATION_PARTS).visit(pb.ExchangeRequest.FromString(reply))
+        Inspection(_EVALUATION_PARTS).visit(pb.ExchangeRequest.FromString(reply))

@@ -36,7 +36,7 @@ from lsqfront_server.engine.backend.memory import lacked_bytes, usual_bytes
 from lsqfront_server.service.jobs import OUT_OF_TIME, Frame, Job, Kind, with_id
 from lsqfront_server.service.limits import Limits
 from lsqfront_server.service.link import Cancelled, Link, Outgoing
-from lsqfront_server.service.memory import Ceiling
+from lsqfront_server.service.memory import MemoryLimit
 from lsqfront_server.service.problems import DecodedProblems
 from lsqfront_server.shortage import NoRoomError, shortage_message
 
@@ -51,17 +51,17 @@ _EVENTS = {Kind.SOLUTION: "solution", Kind.PROGRESS: "progress", Kind.QUESTION: 
 class Runner:
     """Runs one job at a time."""
 
-    def __init__(self, limits: Limits, ceiling: Ceiling) -> None:
+    def __init__(self, limits: Limits, memory_limit: MemoryLimit) -> None:
         self.setting = limits.memory_setting
         self.engine = Engine(limits.memory_bytes, limits.cache_bytes, host=self)
-        self._limits, self._ceiling = limits, ceiling
+        self._limits, self._memory_limit = limits, memory_limit
         self._was_short = False
         self._problems = DecodedProblems(limits)
 
     def run(self, job: Job, link: Link, threads: int) -> None:
         """Sends the job's frames, ending with a final one whatever happens."""
         try:
-            with self._ceiling.enforced(threads):
+            with self._memory_limit.enforced(threads):
                 last = self._solve(job, link)
         except Cancelled:
             last = [(Kind.STOPPED, [])]
@@ -77,7 +77,7 @@ class Runner:
             link.flush()
             self.make_room()
             self._was_short = False
-            if self._ceiling.is_worn(len(job.request)):
+            if self._memory_limit.needs_restart(len(job.request)):
                 last.insert(0, (Kind.RETIRE, []))
         link.send(last)
 
@@ -85,7 +85,7 @@ class Runner:
         self._was_short = True
         self.engine.clear()
         self._problems.clear()
-        return self._ceiling.make_room()
+        return self._memory_limit.make_room()
 
     def _refusal(self, error: ProblemError) -> list[Outgoing]:
         cause: BaseException | None = error
@@ -110,7 +110,7 @@ class Runner:
         """Returns the last frames, so that a single answer and its end go in one write."""
         message = MESSAGES[f"{job.method}Request"].FromString(job.request)
         is_capped = _cap_time_limit(message.options, job)
-        client = _Client(link, message.delivery, self._limits, self._ceiling, job.small)
+        client = _Client(link, message.delivery, self._limits, self._memory_limit, job.small)
         request = _share(self._with_room(lambda: self._decoded(job, message, client)), job)
         if isinstance(request, ExplainRequest):
             response = pb.ExplainResponse()
@@ -118,7 +118,7 @@ class Runner:
             explanation = self._with_room(partial(self.engine.explain, request, job.tenant))
             Encoder().write(response.explanation, explanation)
             return [(Kind.EXPLANATION, [response.SerializeToString()]), (Kind.DONE, [])]
-        self._ceiling.expect(usual_bytes(request.problem), is_retry=job.has_crashed)
+        self._memory_limit.expect(usual_bytes(request.problem), is_retry=job.has_crashed)
         with closing(self.engine.run(request, client.report, job.spent, job.tenant)) as found:
             solutions = (_explained(solution, job, is_capped, self.setting) for solution in found)
             if not isinstance(request, SweepRequest):
@@ -139,9 +139,9 @@ class _Client:
     """The client, as one job sees it."""
 
     def __init__(
-        self, link: Link, delivery: Any, limits: Limits, ceiling: Ceiling, is_small: bool
+        self, link: Link, delivery: Any, limits: Limits, memory_limit: MemoryLimit, is_small: bool
     ) -> None:
-        self.link, self._ceiling = link, ceiling
+        self.link, self._memory_limit = link, memory_limit
         self._report_due = time.monotonic() + REPORT_SECONDS * is_small
         self._delivery, self._limits = delivery, limits
         self._pause = False
@@ -194,7 +194,7 @@ class _Client:
     def _replies(self) -> Iterator[bytes]:
         """The chunks of one answer, and then its message."""
         while True:
-            with self._ceiling.suspended():  # A frame is small, and must not be lost.
+            with self._memory_limit.suspended():  # A frame is small, and must not be lost.
                 frame = self._listen(wait=True)
             if frame is not None and frame.kind is Kind.REPLY:
                 yield frame.body

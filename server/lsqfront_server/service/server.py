@@ -19,17 +19,17 @@ from grpc_reflection.v1alpha import reflection
 
 from lsqfront.launch import READY
 from lsqfront.remote.endpoint import PING_OPTIONS, SERVICE, is_loopback
-from lsqfront_server.service.access import Access, Gate
+from lsqfront_server.service.access import Access, Authenticator
 from lsqfront_server.service.calls import SolverService
 from lsqfront_server.service.dispatch import Dispatcher
 from lsqfront_server.service.errors import StartError
 from lsqfront_server.service.executor import Executor
+from lsqfront_server.service.fair_queue import FairQueue
 from lsqfront_server.service.jobs import WorkerLostError
 from lsqfront_server.service.limits import MAX_MESSAGE_BYTES
 from lsqfront_server.service.pool import ProcessPool
 from lsqfront_server.service.probes import Probes
 from lsqfront_server.service.settings import Settings
-from lsqfront_server.service.turns import Turns
 from lsqfront_server.service.uploads import Uploads
 
 _OPTIONS = [
@@ -44,9 +44,9 @@ log = structlog.get_logger()
 
 
 async def serve(settings: Settings, access: Access) -> None:
-    executor, gate = _executor(settings), Gate(access)
+    executor, authenticator = _executor(settings), Authenticator(access)
     asked, hurried = _stop_requests(settings)
-    _reload_on_hangup(settings, gate)
+    _reload_on_hangup(settings, authenticator)
     has_started = False
 
     def obstacle() -> str:
@@ -59,18 +59,18 @@ async def serve(settings: Settings, access: Access) -> None:
     server, probes = grpc.aio.server(options=_OPTIONS), Probes(obstacle)
     health_pb2_grpc.add_HealthServicer_to_server(probes.service, server)
     reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME], server)
-    address = _bind(server, settings, gate)
+    address = _bind(server, settings, authenticator)
     if settings.metrics:
         probes.serve_http(settings.metrics)
     following = asyncio.create_task(probes.follow())
     try:
-        turns = Turns(executor.slots, settings.queue)
-        await _unless(asked, executor.start(turns.resize))
+        queue = FairQueue(executor.slots, settings.queue)
+        await _unless(asked, executor.start(queue.resize))
         if asked.is_set():
             return
-        dispatcher = Dispatcher(executor, turns, settings.max_job_seconds)
+        dispatcher = Dispatcher(executor, queue, settings.max_job_seconds)
         uploads = Uploads(settings.max_upload_mb << 20, settings.upload_cache_mb << 20)
-        service = SolverService(dispatcher, uploads, gate, settings.limits)
+        service = SolverService(dispatcher, uploads, authenticator, settings.limits)
         server.add_generic_rpc_handlers([service.handler()])
         await server.start()
         has_started = True
@@ -99,26 +99,28 @@ def _executor(settings: Settings) -> Executor:
     return Cluster(settings.scheduler, settings.workers, settings.limits, settings.warm_up)
 
 
-def _bind(server: grpc.aio.Server, settings: Settings, gate: Gate) -> str:
+def _bind(server: grpc.aio.Server, settings: Settings, authenticator: Authenticator) -> str:
     try:
-        if gate.certificates is None:
+        if authenticator.certificates is None:
             port = server.add_insecure_port(settings.listen)
         else:
             credentials = grpc.dynamic_ssl_server_credentials(
-                gate.certificates, lambda: gate.certificates, settings.tls_client_ca is not None
+                authenticator.certificates,
+                lambda: authenticator.certificates,
+                settings.tls_client_ca is not None,
             )
             port = server.add_secure_port(settings.listen, credentials)
     except RuntimeError:
         raise StartError(f"Cannot listen on {settings.listen}; check that it is free.") from None
-    if gate.certificates is None and not is_loopback(settings.listen):
+    if authenticator.certificates is None and not is_loopback(settings.listen):
         log.warning("traffic is not encrypted; see --tls-cert")
     return f"{settings.listen.rpartition(':')[0]}:{port}"
 
 
-def _reload_on_hangup(settings: Settings, gate: Gate) -> None:
+def _reload_on_hangup(settings: Settings, authenticator: Authenticator) -> None:
     def reload() -> None:
         try:
-            names = gate.update(Access.read(settings))
+            names = authenticator.update(Access.read(settings))
         except ValueError as error:
             log.error("access not reloaded; the former settings hold", reason=str(error))
         else:

@@ -11,42 +11,44 @@ from lsqfront.v1 import service_pb2 as pb
 from lsqfront.wire import Decoder, Encoder, decode
 from lsqfront.wire.chunks import Assembler, Parcel, loader, serialized_chunks
 from lsqfront_server.service.jobs import Frame, Job, Kind
-from lsqfront_server.service.order import Order
+from lsqfront_server.service.validation import ValidatedRequest
 
 LEAST_SHARE = 4
 LEAST_RANGE = 16
 """Each range of a sweep makes factors of its own, which fewer points would not repay."""
 
 
-def of_sweep(order: Order, slots: int) -> list[Job]:
+def of_sweep(validated: ValidatedRequest, slots: int) -> list[Job]:
     """A job for each range of a linear sweep's given weights."""
-    count = 1 if order.job.small else min(slots, (order.points or 0) // LEAST_RANGE)
+    count = 1 if validated.job.small else min(slots, (validated.points or 0) // LEAST_RANGE)
     if count < 2:
-        return [order.job]
-    return [replace(order.job, part=(index, count)) for index in range(count)]
+        return [validated.job]
+    return [replace(validated.job, part=(index, count)) for index in range(count)]
 
 
-def of_multistart(order: Order, slots: int) -> list[Job]:
-    """A job for each share of the starts; the order's own job if there is nothing to split."""
-    options = order.request.options
+def of_multistart(validated: ValidatedRequest, slots: int) -> list[Job]:
+    """A job for each share of the starts; the request's own job if there is nothing to split."""
+    options = validated.request.options
     count = min(slots, options.starts // LEAST_SHARE)
-    is_formula = order.request.nonlinear_problem.HasField("formula")
-    if count < 2 or not is_formula or order.job.method != "Solve":
-        return [order.job]
+    is_formula = validated.request.nonlinear_problem.HasField("formula")
+    if count < 2 or not is_formula or validated.job.method != "Solve":
+        return [validated.job]
     edges = [options.first_start + options.starts * i // count for i in range(count + 1)]
-    return [replace(order.job, starts=(a, b - a)) for a, b in itertools.pairwise(edges)]
+    return [replace(validated.job, starts=(a, b - a)) for a, b in itertools.pairwise(edges)]
 
 
-def outline(order: Order) -> NonlinearProblem:
+def outline(validated: ValidatedRequest) -> NonlinearProblem:
     """A multistart's problem without its data, which is all that `merged` needs of it."""
-    decoder = Decoder(order.arrays.__getitem__)
+    decoder = Decoder(validated.arrays.__getitem__)
     problem: NonlinearProblem = decoder.read(
-        order.request.nonlinear_problem, data={}, terms={}, constraints={}
+        validated.request.nonlinear_problem, data={}, terms={}, constraints={}
     )
     return problem
 
 
-def merged(order: Order, problem: NonlinearProblem, answers: list[list[Frame]]) -> list[Frame]:
+def merged(
+    validated: ValidatedRequest, problem: NonlinearProblem, answers: list[list[Frame]]
+) -> list[Frame]:
     """The frames of one solution, from the frames of each share's."""
     solutions = []
     for frames in answers:
@@ -58,9 +60,9 @@ def merged(order: Order, problem: NonlinearProblem, answers: list[list[Frame]]) 
             else:
                 solutions.append(decode(response.solution, loader(assembler.take())))
     best = merge_starts(solutions, problem)
-    if order.limit:  # The search is unfinished, whichever share was stopped.
-        best = replace(best, status=Status.LIMIT, message=order.limit)
+    if validated.limit:  # The search is unfinished, whichever share was stopped.
+        best = replace(best, status=Status.LIMIT, message=validated.limit)
     response, parcel = pb.SolveResponse(), Parcel()
-    Encoder(parcel, not order.request.delivery.raw_bytes).write(response.solution, best)
+    Encoder(parcel, not validated.request.delivery.raw_bytes).write(response.solution, best)
     chunks = [Frame(Kind.CHUNK, chunk) for chunk in serialized_chunks(parcel.arrays)]
     return [*chunks, Frame(Kind.SOLUTION, response.SerializeToString())]

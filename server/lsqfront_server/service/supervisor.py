@@ -1,143 +1,169 @@
-"""Takes workers back from jobs: for time, for fairness, and from readers that have stalled.
-
-A job that loses its worker queues again for what is left. A sweep loses at most the point in
-hand. Any other job starts over, so it is stopped only for another token's share.
-"""
+"""Supervises one worker process, on this machine or another, and restarts it when it dies."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Collection
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Protocol
 
 import structlog
+from cachetools import LRUCache
 
+from lsqfront.arrays import Array
+from lsqfront.wire.arrays import raw_bytes
 from lsqfront_server.service import metrics
-from lsqfront_server.service.jobs import Kind
-from lsqfront_server.service.relay import Attempt, Run
-from lsqfront_server.service.seat import CANCEL_SECONDS
-from lsqfront_server.service.turns import EXPRESS_SECONDS, Turns, Waiter
+from lsqfront_server.service.jobs import FINAL, PROBLEMS_KEPT, Frame, Job, Kind, WorkerLostError
 
-STALL_SECONDS = 0.5
-TURN_SECONDS = 10.0
-"""How long a job keeps a worker that is wanted, where its token holds no more than its share."""
-GRACE_SECONDS = 1.0
-"""How long a token waits for its share, in case a job that is in the way ends by itself."""
-TURN_GROWTH = 4
-"""A job that has lost work gets a turn this many times as long, so that every job ends."""
-UNWANTED_EXPRESS_SECONDS = 0.5
-"""A job leaves the express worker after this long even if no other is waiting for it."""
-EXPRESS_PATIENCE_SECONDS = 1.0
-"""About what a new express worker takes to start, so killing it sooner gains nothing."""
-OVERTIME_SECONDS, OVERTIME_SHARE = 2.0, 0.01
-"""Past its time limit a job has this long to hand in its best x, before it is stopped."""
+CANCEL_SECONDS = 0.2
+"""How long a cancelled job has to stop by itself, which keeps its worker's caches."""
 
 log = structlog.get_logger()
 
 
-class Supervisor:
-    def __init__(self, turns: Turns, max_seconds: float) -> None:
-        self._turns = turns
-        self.last_second = max_seconds * (1 + OVERTIME_SHARE) + OVERTIME_SECONDS
-        """Of a job's time on workers."""
+class Transport(Protocol):
+    """Carries frames both ways. Closing it kills the worker at the other end."""
 
-    def look(self, attempts: Collection[Attempt]) -> None:
-        self._turns.grant()
-        now, is_wanted = time.monotonic(), bool(self._turns.wanting(express=False))
-        for attempt in attempts:
-            if attempt.run.worked > self.last_second:
-                attempt.interrupt(CANCEL_SECONDS)
-            elif attempt.express:
-                self._keep_express_quick(attempt, attempts, now)
-            else:
-                if now - attempt.began > UNWANTED_EXPRESS_SECONDS:
-                    _mark_large(attempt.run)
-                if is_wanted and _has_had_turn(attempt, now):
-                    attempt.pause()
-        if is_wanted:
-            self._restore_shares([attempt for attempt in attempts if not attempt.express], now)
+    lost: asyncio.Event
 
-    def _keep_express_quick(
-        self, attempt: Attempt, others: Collection[Attempt], now: float
-    ) -> None:
-        run, age = attempt.run, now - attempt.began
-        if age < EXPRESS_SECONDS or attempt.stopping:
+    @property
+    def closing(self) -> bool: ...
+
+    def send(self, kind: Kind, *pieces: bytes | memoryview) -> None: ...
+
+    async def drain(self) -> None:
+        """Returns when there is room to send more."""
+
+    async def receive(self) -> Frame:
+        """Raises `WorkerLostError` after the last frame."""
+
+    def close(self) -> None: ...
+
+
+class Worker:
+    """One process, and whichever job it holds. If its frames are not taken, it soon blocks."""
+
+    def __init__(self, link: Transport) -> None:
+        self.link = link
+        self.structures: LRUCache[str, bool] = LRUCache(PROBLEMS_KEPT)
+        self._arrays: Mapping[str, Array] | None = None
+        self._running = False
+        self._is_retiring = False
+        """It has asked to be replaced after this job."""
+
+    def begin(self, job: Job, arrays: Mapping[str, Array], threads: int) -> None:
+        self._arrays, self._running = arrays, True
+        self.structures[job.structure_key] = True
+        fields = vars(job) | {"threads": threads}
+        del fields["request"]
+        self.link.send(Kind.JOB, json.dumps(fields).encode())
+        self.link.send(Kind.REQUEST, job.request)
+
+    async def receive(self) -> Frame:
+        while (frame := await self.link.receive()).kind in (Kind.FETCH, Kind.RETIRE):
+            if frame.kind is Kind.RETIRE:
+                self._is_retiring = True
+            elif self._arrays is not None:
+                array = self._arrays[frame.body.decode()]
+                self.link.send(Kind.ARRAY, raw_bytes(array))
+                metrics.FETCHED_BYTES.inc(array.nbytes)
+        self._running = frame.kind not in FINAL
+        if self._is_retiring and not self._running:
+            self.link.close()
+        return frame
+
+    async def send(self, frame: Frame) -> None:
+        """Passes on a REPLY, a PAUSE or a CANCEL."""
+        self.link.send(frame.kind, frame.body)
+        await self.link.drain()
+
+    async def end(self) -> None:
+        """Leaves the worker idle or dead."""
+        self._arrays = None
+        if not self._running:
             return
-        tenant, waiting = run.lane.tenant, self._turns.wanting(express=True)
-        if age < UNWANTED_EXPRESS_SECONDS:
-            # Its own token would gain little, if this job then waited behind a long one.
-            must_leave = bool(waiting if self._turns.idle else waiting - {tenant})
-        else:
-            # A client's function may have sent this job, and holds its worker until this one ends.
-            may_be_nested = any(a.run.order.replies and a.run.lane.tenant == tenant for a in others)
-            must_leave = bool(waiting or self._turns.idle or not may_be_nested)
-        if must_leave:
-            _mark_large(run)
-            attempt.interrupt(max(EXPRESS_PATIENCE_SECONDS + EXPRESS_SECONDS - age, CANCEL_SECONDS))
-
-    def _restore_shares(self, attempts: list[Attempt], now: float) -> None:
-        """Max-min fairness: the token with fewest workers takes from the one with most."""
-        held: dict[str, list[Attempt]] = {}
-        for attempt in sorted(attempts, key=lambda a: (a.stopping is Kind.CANCEL, a.began)):
-            held.setdefault(attempt.run.lane.tenant, []).append(attempt)
-        claims = self._turns.claims()
-        owned = {tenant: self._turns.held(tenant) for tenant in claims}
-        while claims := {tenant: waiters for tenant, waiters in claims.items() if waiters}:
-            poorest = min(claims, key=lambda tenant: (owned[tenant], claims[tenant][0].since))
-            waiter, richest = claims[poorest].pop(0), max(held.values(), key=len, default=[])
-            if len(richest) >= owned[poorest] + 2:
-                self._displace(richest.pop(), waiter, len(richest), now)
-            elif not owned[poorest] and (overdue := _overdue(held, waiter, now)):
-                held[overdue.run.lane.tenant].clear()
-                self._displace(overdue, waiter, 0, now)
-            else:
-                claims[poorest].clear()
-            owned[poorest] += 1
-
-    def _displace(self, attempt: Attempt, waiter: Waiter, kept: int, now: float) -> None:
-        """The attempt's token keeps so many workers."""
-        run = attempt.run
-        if run.order.can_take_turns:
-            attempt.pause()
-        if now - waiter.since > GRACE_SECONDS and attempt.stopping is not Kind.CANCEL:
-            run.lost = max(run.lost, now - attempt.last_solved)
-            self._turns.cap(run.lane.tenant, kept, TURN_SECONDS)
-            if not kept:
-                run.rests_until = 2 * now - _turn_began(attempt)
-                # A lane of its own, or its connection's other jobs would wait behind it.
-                run.lane = run.lane._replace(connection=run.order.job.id)
-            metrics.PREEMPTIONS.inc()
-            log.info("job preempted", job=run.order.job.id, for_tenant=waiter.lane.tenant)
-            attempt.interrupt(CANCEL_SECONDS)
+        self.link.send(Kind.CANCEL)
+        try:
+            with suppress(TimeoutError, WorkerLostError):
+                async with asyncio.timeout(CANCEL_SECONDS):
+                    while self._running:
+                        await self.receive()
+        finally:
+            if self._running:
+                self.link.close()
 
 
-def _mark_large(run: Run) -> None:
-    if run.lane.small:
-        run.lane = run.lane._replace(small=False)
-        log.info("job is not small", job=run.order.job.id)
+class WorkerSupervisor:
+    """Keeps one worker alive. `start` makes one, given the seconds it may spend warming up."""
 
+    def __init__(
+        self,
+        start: Callable[[float], AbstractAsyncContextManager[Transport]],
+        warm_up_seconds: float,
+    ) -> None:
+        self.busy = False
+        self.worker: Worker | None = None
+        self.description = ""
+        self._start = start
+        self._changed = asyncio.Event()
+        self._failures = 0
+        self._restarting = asyncio.create_task(self._restart_forever(warm_up_seconds))
 
-def _has_had_turn(attempt: Attempt, now: float) -> bool:
-    """Whether the client has stalled, or a sweep has had its time."""
-    order = attempt.run.order
-    if max(order.outbox.stalled_for(), now - attempt.asked) > STALL_SECONDS:
-        return True
-    # A resumed sweep repeats the work before its first point, so a turn must outweigh that.
-    turn = max(TURN_SECONDS, attempt.first_solved - attempt.began)
-    return order.can_take_turns and now - attempt.first_solved > turn
+    @property
+    def is_alive(self) -> bool:
+        return self.worker is not None and not self.worker.link.closing
 
+    def affinity(self, job: Job) -> int:
+        """Highest for a worker that knows the job's structure."""
+        return 0 if self.worker is None else 1 + (job.structure_key in self.worker.structures)
 
-def _turn_began(attempt: Attempt) -> float:
-    """A linear sweep is paused between points, so only a long point is interrupted."""
-    return attempt.last_solved if attempt.run.order.can_take_turns else attempt.began
+    async def ready(self) -> Worker:
+        failures = self._failures
+        while self.worker is None or self.worker.link.closing:
+            if self._failures > failures:
+                raise WorkerLostError
+            self._changed.clear()
+            await self._changed.wait()
+        return self.worker
 
+    @asynccontextmanager
+    async def run(
+        self, job: Job, arrays: Mapping[str, Array], threads: int
+    ) -> AsyncIterator[Worker]:
+        self.busy = True
+        try:
+            worker = await self.ready()
+            worker.begin(job, arrays, threads)
+            try:
+                yield worker
+            finally:
+                await worker.end()
+        finally:
+            self.busy = False
 
-def _overdue(held: dict[str, list[Attempt]], waiter: Waiter, now: float) -> Attempt | None:
-    """With more tokens than workers, they take turns. The job with least to lose goes."""
-    overdue = []
-    for attempt in (attempt for attempts in held.values() for attempt in attempts):
-        turn = max(TURN_SECONDS, TURN_GROWTH * max(attempt.run.lost, waiter.lost))
-        if attempt.stopping is Kind.CANCEL:
-            return attempt
-        if now - max(_turn_began(attempt), waiter.since) > turn:
-            overdue.append(attempt)
-    return max(overdue, key=lambda attempt: attempt.last_solved, default=None)
+    async def close(self) -> None:
+        self._restarting.cancel()
+        await asyncio.wait([self._restarting])
+
+    async def _restart_forever(self, wait: float) -> None:
+        while True:
+            try:
+                await self._run_one(wait)
+            except (OSError, WorkerLostError) as error:
+                log.error("worker did not start", error=repr(error))
+                self._failures += 1
+                self._changed.set()
+                await asyncio.sleep(0.5)
+            metrics.WORKER_RESTARTS.inc()
+            wait = 0.0
+
+    async def _run_one(self, wait: float) -> None:
+        async with self._start(wait) as link:
+            self.description = (await link.receive()).body.decode()
+            self.worker = Worker(link)
+            self._changed.set()
+            try:
+                await link.lost.wait()
+            finally:
+                self.worker = None

@@ -214,7 +214,7 @@ class Uploads:
             held[holder.tenant] += holder.nbytes
         share = self._max_bytes / len(held)
         for holder in reversed(needed):
-            # Two tokens that each need more than a share have the room by turns.
+            # Two tokens that each need more than a share get the room alternately.
             stored = holder.stored if isinstance(holder, _Entry) else math.inf
             has_claim = holder.tenant != tenant and (held[tenant] <= share or stored < stale)
             if has_claim and held[holder.tenant] > share:

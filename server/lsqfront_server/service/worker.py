@@ -17,7 +17,7 @@ from lsqfront_server.service import preloading
 from lsqfront_server.service.jobs import Kind
 from lsqfront_server.service.limits import Limits
 from lsqfront_server.service.link import Link
-from lsqfront_server.service.memory import Ceiling
+from lsqfront_server.service.memory import MemoryLimit
 from lsqfront_server.service.process import die_with_parent, exit_abruptly, reuse_freed_memory
 from lsqfront_server.service.runner import Runner
 
@@ -36,10 +36,10 @@ def main(descriptor: int, limits: dict[str, Any], warm_up: bool, wait: float) ->
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     allowed, description = Limits(**limits), engine.describe()
     exit_abruptly()
-    ceiling = Ceiling(allowed.memory_bytes)
-    link, runner = Link(socket.socket(fileno=descriptor)), Runner(allowed, ceiling)
+    memory_limit = MemoryLimit(allowed.memory_bytes)
+    link, runner = Link(socket.socket(fileno=descriptor)), Runner(allowed, memory_limit)
     gc.freeze()  # Collections need not walk the imported modules.
-    loading = preloading.steps(ceiling) if warm_up else iter(())
+    loading = preloading.steps(memory_limit) if warm_up else iter(())
     deadline, pause = time.monotonic() + wait, 0.0 if warm_up else None
     while pause is not None and time.monotonic() + pause < deadline:
         time.sleep(pause)

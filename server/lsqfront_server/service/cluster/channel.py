@@ -22,7 +22,7 @@ _INLINE_BYTES = 1 << 16  # Larger bodies travel beside the message, which saves 
 
 
 class Channel:
-    """A `Line` between the front end and a Dask worker."""
+    """A `Transport` between the front end and a Dask worker."""
 
     def __init__(self, comm: Comm) -> None:
         self.lost = asyncio.Event()

@@ -26,12 +26,12 @@ from lsqfront_server.service.errors import CallError, StartError
 from lsqfront_server.service.jobs import Job, WorkerLostError
 from lsqfront_server.service.limits import Limits
 from lsqfront_server.service.pool import ProcessPool
-from lsqfront_server.service.seat import Seat, Worker
+from lsqfront_server.service.supervisor import Worker, WorkerSupervisor
 
-ROLL_CALL_SECONDS = 0.5
+POLL_SECONDS = 0.5
 EMPTY_SECONDS = 30.0
 """How long a job waits while the cluster has no worker at all."""
-_LOOK_SECONDS = 0.02
+_RECHECK_SECONDS = 0.02
 
 log = structlog.get_logger()
 
@@ -47,25 +47,29 @@ class Cluster:
         self._limits, self._warm_up_seconds = limits, warm_up_seconds
         self._express = ProcessPool(0, 1, limits, 0.0)
         self._client: Client | None = None
-        self._seats: dict[str, Seat] = {}
+        self._supervisors: dict[str, WorkerSupervisor] = {}
         self._threads: dict[str, int] = {}
         self._following: asyncio.Task[None] | None = None
 
     @property
     def has_worker(self) -> bool:
-        return any(seat.filled for seat in self._seats.values())
+        return any(supervisor.is_alive for supervisor in self._supervisors.values())
 
     async def start(self, resized: Callable[[int], None]) -> None:
         try:
-            await self._roll_call()
+            await self._poll_scheduler()
         except (OSError, ValueError) as error:
             raise StartError(f"No Dask scheduler answers at {self._address}: {error}") from None
         self._following = asyncio.create_task(self._follow(resized))
         await self._express.start(resized)
         log.info("waiting for Dask workers", workers=self._awaited)
-        while sum(seat.filled for seat in self._seats.values()) < self._awaited:
-            await asyncio.sleep(_LOOK_SECONDS)
-        engines = [seat.description for seat in self._seats.values() if seat.filled]
+        while sum(supervisor.is_alive for supervisor in self._supervisors.values()) < self._awaited:
+            await asyncio.sleep(_RECHECK_SECONDS)
+        engines = [
+            supervisor.description
+            for supervisor in self._supervisors.values()
+            if supervisor.is_alive
+        ]
         log.info("workers ready", workers=len(engines), engine="; ".join(sorted(set(engines))))
 
     @asynccontextmanager
@@ -77,51 +81,59 @@ class Cluster:
         else:
             address = await self._free_worker(job)
             threads = 1 if job.small else self._threads[address]
-            running = self._seats[address].run(job, arrays, threads)
+            running = self._supervisors[address].run(job, arrays, threads)
         async with running as worker:
             yield worker
 
     async def close(self) -> None:
         if self._following is not None:
             self._following.cancel()
-        await asyncio.gather(self._express.close(), *(s.close() for s in self._seats.values()))
+        await asyncio.gather(
+            self._express.close(), *(s.close() for s in self._supervisors.values())
+        )
         await self._disconnect()
 
     async def _free_worker(self, job: Job) -> str:
         """Waits only while a worker is starting, or its loss has yet to shorten `slots`."""
         last_seen = time.monotonic()
         while True:
-            filled = {address: seat for address, seat in self._seats.items() if seat.filled}
-            if free := [address for address, seat in filled.items() if not seat.busy]:
-                return max(free, key=lambda address: filled[address].merit(job))
-            if filled:
+            alive = {
+                address: supervisor
+                for address, supervisor in self._supervisors.items()
+                if supervisor.is_alive
+            }
+            if free := [address for address, supervisor in alive.items() if not supervisor.busy]:
+                return max(free, key=lambda address: alive[address].affinity(job))
+            if alive:
                 last_seen = time.monotonic()
             elif time.monotonic() - last_seen > EMPTY_SECONDS:
                 raise CallError(grpc.StatusCode.UNAVAILABLE, "The cluster has no workers.")
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_RECHECK_SECONDS)
 
     async def _follow(self, resized: Callable[[int], None]) -> None:
         while True:
-            self.slots = max(len(self._seats), 1)
+            self.slots = max(len(self._supervisors), 1)
             resized(self.slots)
-            await asyncio.sleep(ROLL_CALL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
             try:
-                await self._roll_call()
+                await self._poll_scheduler()
             except Exception as error:  # A Dask client that has closed raises errors of any type.
                 log.warning("scheduler does not answer", error=repr(error))
                 await self._disconnect()
 
-    async def _roll_call(self) -> None:
+    async def _poll_scheduler(self) -> None:
         if self._client is None:
             self._client = await Client(self._address, asynchronous=True, set_as_default=False)
         present = await self._client.nthreads()
-        for address in self._seats.keys() - present.keys():
+        for address in self._supervisors.keys() - present.keys():
             log.warning("Dask worker left", address=address)
-            await self._seats.pop(address).close()
+            await self._supervisors.pop(address).close()
         self._threads = present
-        for address in present.keys() - self._seats.keys():
+        for address in present.keys() - self._supervisors.keys():
             log.info("Dask worker joined", address=address, threads=present[address])
-            self._seats[address] = Seat(partial(self._hosted, address), self._warm_up_seconds)
+            self._supervisors[address] = WorkerSupervisor(
+                partial(self._hosted, address), self._warm_up_seconds
+            )
 
     async def _disconnect(self) -> None:
         if (client := self._client) is not None:

@@ -21,7 +21,7 @@ from lsqfront_server.service.cluster.channel import Channel
 from lsqfront_server.service.jobs import WorkerLostError
 from lsqfront_server.service.limits import JOB_MEMORY_SHARE, Limits
 from lsqfront_server.service.pool import worker_process
-from lsqfront_server.service.seat import Line
+from lsqfront_server.service.supervisor import Transport
 
 OPERATION = "lsqfront"
 
@@ -55,7 +55,7 @@ async def _host(
     return Status.dont_reply
 
 
-async def _copy(source: Line, target: Line) -> None:
+async def _copy(source: Transport, target: Transport) -> None:
     with suppress(WorkerLostError):
         while True:
             target.send(*await source.receive())

@@ -1,8 +1,8 @@
 """A bounded, fair queue for workers.
 
-A free slot goes to the token that holds fewest. Among equals, tokens take turns, and within a
-token so do connections. One express slot takes only small jobs, so they never wait behind large
-ones. Taking a slot back is the business of `supervisor`.
+A free slot goes to the token that holds fewest. Among equals it goes round-robin, by token and
+then by connection. One express slot takes only small jobs, so they never wait behind large ones.
+`preemption` takes slots back.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ LINGER_SECONDS = 1.0
 """A token is still active this long after a job, since a program sends one after another."""
 
 
-class Lane(NamedTuple):
+class Flow(NamedTuple):
     """Jobs that are served in their order of arrival."""
 
     tenant: str
@@ -40,15 +40,15 @@ class Lane(NamedTuple):
 
 
 class Waiter(NamedTuple):
-    lane: Lane
+    flow: Flow
     since: float
     lost: float
     """The most seconds of work that this job has lost to a preemption."""
-    rests_until: float
+    backoff_until: float
     granted: asyncio.Future[bool]
 
 
-class Turns:
+class FairQueue:
     """`length` bounds the waiting jobs of each token, small and large ones apart."""
 
     def __init__(self, slots: int, length: int) -> None:
@@ -56,7 +56,7 @@ class Turns:
         self._held: Counter[str] = Counter()
         self._is_express_held = False
         self._calls: Counter[tuple[str, bool]] = Counter()
-        self._waiting: dict[str, dict[Lane, deque[Waiter]]] = {}
+        self._waiting: dict[str, dict[Flow, deque[Waiter]]] = {}
         self._count = 0
         self._barred_until: dict[str, float] = {}
         self._capped: dict[str, tuple[int, float]] = {}
@@ -80,11 +80,11 @@ class Turns:
         self.grant()
 
     @contextmanager
-    def admitted(self, lane: Lane) -> Iterator[None]:
+    def admitted(self, flow: Flow) -> Iterator[None]:
         """Counts a call against the bound for as long as it lasts, paused or not."""
-        key = lane.tenant, lane.small
-        if self._calls[key] >= self._slots + lane.small + self._length:
-            raise busy("The server's queue is full.", RETRY_SECONDS[lane.small])
+        key = flow.tenant, flow.small
+        if self._calls[key] >= self._slots + flow.small + self._length:
+            raise busy("The server's queue is full.", RETRY_SECONDS[flow.small])
         self._calls[key] += 1
         try:
             yield
@@ -92,26 +92,26 @@ class Turns:
             self._calls[key] -= 1
 
     @asynccontextmanager
-    async def turn(
-        self, lane: Lane, lost: float = 0.0, rests_until: float = 0.0
+    async def slot(
+        self, flow: Flow, lost: float = 0.0, backoff_until: float = 0.0
     ) -> AsyncIterator[bool]:
         """Holds a slot, and says whether it is the express one."""
         granted = asyncio.get_running_loop().create_future()
-        express = await self._wait(Waiter(lane, time.monotonic(), lost, rests_until, granted))
+        express = await self._wait(Waiter(flow, time.monotonic(), lost, backoff_until, granted))
         try:
             yield express
         finally:
-            self._release(lane.tenant, express)
+            self._release(flow.tenant, express)
 
     def wanting(self, express: bool) -> set[str]:
         """The tokens with a waiting job that has no hope but a slot of this kind."""
-        return {tenant for tenant in self._waiting if self._lanes(tenant, express, only=True)}
+        return {tenant for tenant in self._waiting if self._flows(tenant, express, only=True)}
 
     def claims(self) -> dict[str, list[Waiter]]:
         """For each token, the oldest of its jobs that need an ordinary slot and may have one."""
         claims = {}
         for tenant, queues in self._waiting.items():
-            waiters = [w for lane in self._lanes(tenant, False, only=True) for w in queues[lane]]
+            waiters = [w for flow in self._flows(tenant, False, only=True) for w in queues[flow]]
             if waiters:
                 claims[tenant] = sorted(waiters, key=lambda waiter: waiter.since)[: self._slots]
         return claims
@@ -138,15 +138,15 @@ class Turns:
             pass
 
     async def _wait(self, waiter: Waiter) -> bool:
-        lane = waiter.lane
-        self._waiting.setdefault(lane.tenant, {}).setdefault(lane, deque()).append(waiter)
+        flow = waiter.flow
+        self._waiting.setdefault(flow.tenant, {}).setdefault(flow, deque()).append(waiter)
         self._count += 1
         self.grant()
         try:
             return await asyncio.shield(waiter.granted)
         except asyncio.CancelledError:
             if waiter.granted.done():
-                self._release(lane.tenant, waiter.granted.result())
+                self._release(flow.tenant, waiter.granted.result())
             else:
                 self._leave(waiter)
             raise
@@ -155,33 +155,33 @@ class Turns:
         tenants = (
             list(self._waiting) if express else sorted(self._waiting, key=self._held.__getitem__)
         )
-        lane = next((lane for tenant in tenants for lane in self._lanes(tenant, express)), None)
-        if lane is None:
+        flow = next((flow for tenant in tenants for flow in self._flows(tenant, express)), None)
+        if flow is None:
             return False
-        # Dicts keep their order, so this sends the token and the lane to the back.
-        queues = self._waiting[lane.tenant] = self._waiting.pop(lane.tenant)
-        queues[lane] = queues.pop(lane)
-        waiter = queues[lane][0]
+        # Dicts keep their order, so this sends the token and the flow to the back.
+        queues = self._waiting[flow.tenant] = self._waiting.pop(flow.tenant)
+        queues[flow] = queues.pop(flow)
+        waiter = queues[flow][0]
         self._leave(waiter)
         if express:
             self._is_express_held = True
         else:
-            self._held[lane.tenant] += 1
+            self._held[flow.tenant] += 1
         waiter.granted.set_result(express)
         return True
 
-    def _lanes(self, tenant: str, express: bool, only: bool = False) -> list[Lane]:
-        """The token's lanes that may have this kind of slot now; `only` that kind, if asked."""
+    def _flows(self, tenant: str, express: bool, only: bool = False) -> list[Flow]:
+        """The token's flows that may have this kind of slot now; `only` that kind, if asked."""
         if self._is_kept_from(tenant, express):
             return []
         queues = self._waiting[tenant]
         if express or (only and not self._is_kept_from(tenant, express=True)):
-            lanes = [lane for lane in queues if lane.small == express]
+            flows = [flow for flow in queues if flow.small == express]
         else:
-            lanes = list(queues)
+            flows = list(queues)
         if not express and self._is_in_demand(express):
-            return [lane for lane in lanes if queues[lane][0].rests_until < time.monotonic()]
-        return lanes
+            return [flow for flow in flows if queues[flow][0].backoff_until < time.monotonic()]
+        return flows
 
     def _is_kept_from(self, tenant: str, express: bool) -> bool:
         return self._is_limited(tenant, express) and self._is_in_demand(express)
@@ -207,10 +207,10 @@ class Turns:
 
     def _leave(self, waiter: Waiter) -> None:
         self._count -= 1
-        lane = waiter.lane
-        queues = self._waiting[lane.tenant]
-        queues[lane].remove(waiter)
-        if not queues[lane]:
-            del queues[lane]
+        flow = waiter.flow
+        queues = self._waiting[flow.tenant]
+        queues[flow].remove(waiter)
+        if not queues[flow]:
+            del queues[flow]
         if not queues:
-            del self._waiting[lane.tenant]
+            del self._waiting[flow.tenant]

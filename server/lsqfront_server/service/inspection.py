@@ -26,20 +26,20 @@ class TooManyPartsError(ProblemError):
 
 
 @dataclass
-class Survey:
+class Inspection:
     most_parts: int
     handles: set[str] = field(default_factory=set)
     largest_size: int = 0
     parts: int = 0
 
     @classmethod
-    def of(cls, request: Any, limits: Limits, most_parts: int = MAX_PARTS) -> Survey:
-        survey = cls(most_parts)
-        survey.visit(request)
-        limits.require_unknowns(survey.largest_size)
+    def of(cls, request: Any, limits: Limits, most_parts: int = MAX_PARTS) -> Inspection:
+        inspection = cls(most_parts)
+        inspection.visit(request)
+        limits.require_unknowns(inspection.largest_size)
         if request.options.starts > MAX_STARTS:
             raise ProblemError(f"A multistart has at most {MAX_STARTS} starts.")
-        return survey
+        return inspection
 
     def visit(self, message: Any, nesting: int = 0) -> None:
         self.parts += 1

@@ -12,11 +12,11 @@ from typing import Any
 from lsqfront.errors import ProblemError
 from lsqfront.requests import require_few_points
 from lsqfront.wire.fields import fields, nested
-from lsqfront_server.service import survey
+from lsqfront_server.service import inspection
 from lsqfront_server.service.caller import Caller
+from lsqfront_server.service.fair_queue import Flow
 from lsqfront_server.service.jobs import Job
 from lsqfront_server.service.outbox import Outbox
-from lsqfront_server.service.turns import Lane
 from lsqfront_server.service.uploads import Lease
 
 SMALL_SIZE = 1000
@@ -26,12 +26,12 @@ _PROBLEM_FIELDS = (1, 2)
 
 
 @dataclass(eq=False)
-class Order:
+class ValidatedRequest:
     job: Job
     request: Any
     """The parsed message."""
     caller: Caller
-    lane: Lane
+    flow: Flow
     arrays: Lease
     replies: AsyncIterator[bytes] | None
     """The rest of an Exchange stream."""
@@ -53,11 +53,11 @@ class Order:
         cls,
         request: Any,
         serialized: bytes | memoryview,
-        found: survey.Survey,
+        found: inspection.Inspection,
         arrays: Lease,
         caller: Caller,
         replies: AsyncIterator[bytes] | None,
-    ) -> Order:
+    ) -> ValidatedRequest:
         kind = request.WhichOneof("problem_kind")
         if kind is None:
             raise ProblemError("The request needs a problem or a nonlinear_problem.")
@@ -71,7 +71,7 @@ class Order:
         key = structure_key = _key(caller.tenant, kind, problem)
         if kind == "problem":
             structure_key = _key(caller.tenant, kind, _without_data(request.problem))
-        unknowns = min(survey.unknowns(request, arrays), survey.BEYOND_ANY_LIMIT)
+        unknowns = min(inspection.unknowns(request, arrays), inspection.BEYOND_ANY_LIMIT)
         data_bytes = len(serialized) + sum(array.nbytes for array in arrays.values())
         small = (
             max(found.largest_size, unknowns) <= SMALL_SIZE
@@ -84,13 +84,13 @@ class Order:
         job = Job(
             secrets.token_hex(4), method, caller.tenant, key, structure_key, serialized, small
         )
-        lane = Lane(caller.tenant, caller.context.peer(), small)
-        points = survey.points(request, arrays)
+        flow = Flow(caller.tenant, caller.context.peer(), small)
+        points = inspection.points(request, arrays)
         require_few_points(points or 0)
-        return cls(job, request, caller, lane, arrays, replies, unknowns, data_bytes, points)
+        return cls(job, request, caller, flow, arrays, replies, unknowns, data_bytes, points)
 
     @property
-    def can_take_turns(self) -> bool:
+    def is_pausable(self) -> bool:
         """A nonlinear sweep starts each point from the last, so a pause may change its path."""
         return self.job.method == "Sweep" and self.request.HasField("problem")
 
