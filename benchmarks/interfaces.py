@@ -1,12 +1,15 @@
-"""Features at three sizes through gRPC, asyncio and Dask, each beside `lf.local()`."""
+"""Features at three sizes through gRPC, asyncio and Dask, each beside `lf.local()`; new data."""
 
 import asyncio
+import math
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse.linalg import splu
 
 import lsqfront as lf
 from benchmarks.harness import Row, relative_error, timed
@@ -164,4 +167,30 @@ def features(solver, names=tuple(FEATURES)):
                 yield Row(work, "`lf.local()`", seconds["gRPC"], seconds["local"], apart, note=note)
 
 
-CASES = {"features": features}
+def new_data(solver, side=512, repeats=7):
+    """A new b on raw matrices, beside the same solver with the b that it has just solved for."""
+    rng = np.random.default_rng(0)
+    A, b, D = raw_grid(side, rng)
+    factor = splu((A.T @ A + D.T @ D).tocsc(), "MMD_AT_PLUS_A")
+
+    def afresh(b):
+        return lf.Problem({"fit": lf.Term(A.copy(), b), "smooth": lf.Term(D.copy())})
+
+    problem = afresh(b)
+    ways = {"`with_data`": lambda b: problem.with_data({"fit": b}), "a new `Problem`": afresh}
+    with lf.local() as local:
+        for where, each in (("local", local), ("gRPC", solver)):
+            each.solve(problem)
+            old = min(timed(partial(each.solve, problem))[0] for _ in range(repeats))
+            for way, make in ways.items():
+                seconds = math.inf
+                for new in rng.normal(size=(repeats, b.size)):
+                    taken, solution = timed(lambda: each.solve(make(new)))  # noqa: B023
+                    seconds = min(seconds, taken)
+                error = relative_error(solution.x, factor.solve(A.T @ new))
+                work = f"Raw matrices of a {side}² grid, a new b by {way}, {where}"
+                must = None if make is afresh else 1 / 1.5
+                yield Row(work, "The old b again", seconds, old, error, must=must)
+
+
+CASES = {"features": features, "new-data": new_data}
