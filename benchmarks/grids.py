@@ -102,4 +102,22 @@ def variants(solver, shape=(301, 303)):
         yield against(peer, solver, f"Inpainting with {work}", pose)
 
 
-CASES = {"shapes": shapes, "variants": variants}
+def spellings(solver, shape=(512, 512)):
+    """A scaled operator, against the same problem with the scale in its weight."""
+
+    def quickest(pose, weight):
+        runs = [timed(partial(solver.solve, pose(), {"smooth": weight})) for _ in range(4)]
+        return min(seconds for seconds, _ in runs)
+
+    def doubled(problem):
+        return problem.extended({"smooth": lf.Term(2 * problem.terms["smooth"].A)})
+
+    problem = gappy(shape)
+    x = solver.solve(doubled(problem), {"smooth": 1.0}).x
+    error = relative_error(x, solver.solve(problem, {"smooth": 4.0}).x)
+    ours, plain = quickest(lambda: doubled(gappy(shape)), 1.0), quickest(lambda: gappy(shape), 4.0)
+    work = described("Inpainting with `2 * GridDifferences`,", shape, [1.0])
+    yield Row(work, "lsqfront at four times the weight", ours, plain, error, None, 1 / 1.5)
+
+
+CASES = {"shapes": shapes, "variants": variants, "spellings": spellings}

@@ -24,7 +24,7 @@ def only_filter(monkeypatch):
         raise Unsuited("the filter declined")
 
     monkeypatch.setattr(riccati, "FILTER_FROM", 0)
-    monkeypatch.setattr(riccati.Steering, "_at_knots", decline)
+    monkeypatch.setattr(riccati.LinearQuadratic, "_at_knots", decline)
     return lf.local()
 
 

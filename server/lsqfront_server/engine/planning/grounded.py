@@ -1,7 +1,8 @@
-"""Sweeps terms that all ignore a constant, as on a graph, by holding an unknown of each piece at 0.
+"""Sweeps terms that all ignore a constant, as on a graph, by grounding each component.
 
-The held problem is nonsingular, so its weights share their Cholesky factors. Its answer differs
-from the least-norm one by a constant on each piece, and taking means away never enlarges an error.
+With one unknown of each component held at 0 the problem is nonsingular, so its weights share their
+Cholesky factors. Its answer differs from the least-norm one by a constant on each component, and
+taking means away never enlarges an error.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, System
 
 MARGIN = 10
-"""The held x is longer than the levelled one, so it is found this much more accurately."""
+"""The grounded x is longer than the centred one, so it is found this much more accurately."""
 
 
 class GroundedLaplacian(Method):
@@ -42,8 +43,10 @@ class GroundedLaplacian(Method):
         rows = sp.vstack([term.matrix != 0 for term in model.terms], format="csr")
         links = sp.block_array([[None, rows.T], [sp.csr_array(rows.shape), None]], format="csr")
         labels = connected_components(links, directed=False)[1][: model.size]
-        _, firsts, self._pieces, sizes = np.unique_all(labels)
-        self._means = sp.csr_array((1 / sizes[self._pieces], (self._pieces, np.arange(model.size))))
+        _, firsts, self._components, sizes = np.unique_all(labels)
+        self._means = sp.csr_array(
+            (1 / sizes[self._components], (self._components, np.arange(model.size)))
+        )
         self.rank = model.size - sizes.size
         if not self.rank:
             raise Unsuited("the terms are zero")
@@ -56,22 +59,22 @@ class GroundedLaplacian(Method):
             raise Unsuited(str(refusal)) from None
         if self.cholesky.quicker(many=True):
             raise Unsuited("iteration is quicker than its factors")
-        self._held: WeakKeyDictionary[RightHandSide, RightHandSide] = WeakKeyDictionary()
+        self._grounded: WeakKeyDictionary[RightHandSide, RightHandSide] = WeakKeyDictionary()
 
     def at(self, weights: Weights) -> System:
-        return _Held(self, weights)
+        return _Grounded(self, weights)
 
-    def held(self, rhs: RightHandSide) -> RightHandSide:
+    def grounded(self, rhs: RightHandSide) -> RightHandSide:
         """A copy for the driver, which would keep the original alive."""
-        if rhs not in self._held:
-            self._held[rhs] = replace(rhs)
-            finalize(rhs, self.driver.forget, self._held[rhs])
-        return self._held[rhs]
+        if rhs not in self._grounded:
+            self._grounded[rhs] = replace(rhs)
+            finalize(rhs, self.driver.forget, self._grounded[rhs])
+        return self._grounded[rhs]
 
-    def level(self, free: Array) -> Array:
+    def centred(self, free: Array) -> Array:
         x = np.zeros((self.model.size, *free.shape[1:]))
         x[self.free] = free
-        return np.asarray(x - (self._means @ x)[self._pieces])
+        return np.asarray(x - (self._means @ x)[self._components])
 
     @property
     def nbytes(self) -> int:
@@ -79,7 +82,7 @@ class GroundedLaplacian(Method):
 
 
 @dataclass(eq=False)
-class _Held(System):
+class _Grounded(System):
     method: GroundedLaplacian
     weights: Weights
 
@@ -89,14 +92,16 @@ class _Held(System):
 
     def solve_columns(self, pulls: Array) -> Array:
         system = self.method.driver.system(self.method.cholesky, self.weights)
-        return self.method.level(system.solve_columns(pulls[self.method.free]))
+        return self.method.centred(system.solve_columns(pulls[self.method.free]))
 
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
-        model, held = self.method.model, self.method.held(rhs)
+        model, grounded = self.method.model, self.method.grounded(rhs)
         finer = Goal(goal.tol / MARGIN, polish=goal.polish)
-        answer = self.method.driver.solve(self.weights, held, finer, many=True, forced="cholesky")
+        answer = self.method.driver.solve(
+            self.weights, grounded, finer, many=True, forced="cholesky"
+        )
         if answer.x is None:
             raise Unsuited("the terms ignore more than a constant, or nearly so")
-        x = self.method.level(answer.x)
+        x = self.method.centred(answer.x)
         error = error_within(model, (answer.error + EPS * model.size**0.5) * norm(answer.x), x)
         return Answer(x, error, answer.costs, rank=self.rank, iterations=answer.iterations)

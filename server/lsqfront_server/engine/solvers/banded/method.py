@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -23,6 +23,7 @@ from lsqfront.ops.differences import Differences
 from lsqfront_server.engine.backend.memory import require_fit
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.linalg.condition import inverse_norm
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import error_within
 from lsqfront_server.engine.problem.weights import Weights
@@ -233,9 +234,7 @@ class _Smoother(System):
     def solve_columns(self, pulls: Array) -> Array:
         if self._factor is None:
             raise Unsuited("the normal equations are too ill-conditioned")
-        x = np.divide(pulls, self.unit, order="C")
-        band_kernels.solve_columns(self._factor, x)
-        return x
+        return _solved(self._factor, np.divide(pulls, self.unit, order="C"))
 
     @cached_property
     def _factor(self) -> Array | None:
@@ -260,11 +259,9 @@ class _Smoother(System):
         diagonal = samples.weights + stiffness * method.gram_diagonal
         if diagonal.max() < HARMLESS_CONDITION * samples.weights.min():
             return max(condition, float(diagonal.max() / samples.weights.min()))
-        vector = np.random.default_rng(0).standard_normal(diagonal.size)
-        for _ in range(2):
-            vector *= diagonal / np.abs(vector).max()
-            band_kernels.solve_columns(factor, vector.reshape(-1, 1))
-        return float(np.max([condition, np.abs(vector).max()]))
+        noise = np.random.default_rng(0).standard_normal(diagonal.size)
+        estimate = inverse_norm(partial(_solved, factor), np.sqrt(diagonal), noise)
+        return float(np.max([condition, estimate]))
 
     def residual_dof(self, term: int) -> float | None:
         if self.method.differences is None:
@@ -377,3 +374,9 @@ class _Smoother(System):
             rows,
         )
         return gains, rows, change
+
+
+def _solved(factor: Array, sides: Array) -> Array:
+    """Overwrites a contiguous vector, or each column, with its solution."""
+    band_kernels.solve_columns(factor, sides.reshape(len(sides), -1))
+    return sides

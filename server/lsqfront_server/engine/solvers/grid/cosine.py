@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import scipy.fft
@@ -17,17 +16,6 @@ from lsqfront_server.engine.operators.part import WeightedOperator
 
 TRANSFORM_ERROR = 8 * EPS
 """Of a fast transform, relative to the norm of its input."""
-
-
-class Filtered(NamedTuple):
-    """A transformed x, with its misfit, ‖Dx‖² and ‖x‖²."""
-
-    waves: Array
-    slip: float
-    """A bound on the norm of their error."""
-    fit: float
-    roughness: float
-    size: float
 
 
 class Spectrum:
@@ -72,6 +60,6 @@ def _blur_eigenvalues(blur: Convolution) -> Array:
         taps = len(values)
         wrapped = np.zeros((2 * side, *values.shape[1:]))
         np.add.at(wrapped, (np.arange(taps) - taps // 2) % (2 * side), values)
-        waves = scipy.fft.rfft(wrapped, axis=0, workers=fft_workers(wrapped.size))
-        values = np.moveaxis(waves[:side].real, 0, -1)
+        transform = scipy.fft.rfft(wrapped, axis=0, workers=fft_workers(wrapped.size))
+        values = np.moveaxis(transform[:side].real, 0, -1)
     return np.ascontiguousarray(values)

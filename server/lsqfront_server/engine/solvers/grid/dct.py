@@ -26,7 +26,7 @@ from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
-from lsqfront_server.engine.solvers.grid.cosine import TRANSFORM_ERROR, Filtered, Spectrum
+from lsqfront_server.engine.solvers.grid.cosine import TRANSFORM_ERROR, Spectrum
 from lsqfront_server.engine.solvers.tagged import TaggedMethod
 
 if TYPE_CHECKING:
@@ -35,17 +35,19 @@ if TYPE_CHECKING:
 CHUNK = 65_536
 """Frequencies handled at a time, so that NumPy's temporaries stay in the cache. A grid of up to
 this many cells loads no compiled kernels and starts no threads."""
+SMALL_MEAN = 1e-4
+"""A mean this far below the data loses four digits in the transform, so it is summed exactly."""
 
 
 @dataclass(frozen=True)
 class _Data:
     """A term's right-hand side in the cosine basis."""
 
-    waves: Array
+    coefficients: Array
     size: float
     """What the transform's rounding error is relative to."""
     mean_size: float
-    """The same, for the first wave."""
+    """The same, for the first coefficient."""
     unreachable: float = 0.0
     """The part of the cost that no x changes."""
 
@@ -81,143 +83,146 @@ class CosineTransform(TaggedMethod):
             ]
         return self._transforms[rhs]
 
-    def filtered(
-        self, rhs: RightHandSide, roles: tuple[int, int], fit_weight: float, size_weight: float
-    ) -> tuple[Filtered, Callable[[Array], Array]]:
-        """The minimiser with the differences at weight 1, and the way from its waves to x."""
-        from lsqfront_server.engine.solvers.grid import deconvolving, denoising
+    def denoiser(self, rhs: RightHandSide, fit: int, smooth: int) -> Denoiser:
+        from lsqfront_server.engine.solvers.grid.denoising import Denoiser
 
-        fit, smooth = roles
-        if isinstance(self.cores.terms[fit].operator, Identity):
-            if rhs not in self._denoisers:
-                image = np.asarray(rhs.terms[fit]).reshape(self.grid)
-                differences = self.cores.terms[smooth].operator
-                assert isinstance(differences, GridDifferences)
-                self._denoisers[rhs] = denoising.Denoiser(image, differences.spacing)
-            return self._denoisers[rhs].solve(fit_weight, size_weight), self._denoisers[rhs].cells
-        (data,) = filter(None, self.data(rhs))
-        spectra = self.spectra[fit], self.spectra[smooth]
-        return deconvolving.deconvolved(data.waves, *spectra, fit_weight, size_weight), self.cells
+        if rhs not in self._denoisers:
+            differences = self.cores.terms[smooth].operator
+            assert isinstance(differences, GridDifferences)
+            image = np.asarray(rhs.terms[fit]).reshape(self.grid)
+            self._denoisers[rhs] = Denoiser(image, differences.spacing)
+        return self._denoisers[rhs]
 
-    def cells(self, waves: Array) -> Array:
+    def cells(self, coefficients: Array) -> Array:
         """The inverse transform, which may overwrite its input."""
-        options = {"norm": "ortho", "overwrite_x": True, "workers": fft_workers(waves.size)}
-        return np.asarray(scipy.fft.idctn(waves.reshape(self.grid), **options)).ravel()
+        options = {"norm": "ortho", "overwrite_x": True, "workers": fft_workers(coefficients.size)}
+        return np.asarray(scipy.fft.idctn(coefficients.reshape(self.grid), **options)).ravel()
 
-    def _waves(self, cells: Array) -> Array:
+    def _forward(self, cells: Array) -> Array:
         workers = fft_workers(cells.size)
-        waves = scipy.fft.dctn(cells.reshape(self.grid), norm="ortho", workers=workers)
-        return np.asarray(waves).ravel()
+        coefficients = scipy.fft.dctn(cells.reshape(self.grid), norm="ortho", workers=workers)
+        return np.asarray(coefficients).ravel()
 
     def _transformed(self, term: int, target: Array) -> _Data:
         operator = self.cores.terms[term].operator
         if isinstance(operator, GridDifferences):
-            # With D = U S Vᵀ, the waves are Uᵀb = S⁻¹VᵀDᵀb.
+            # With D = U S Vᵀ, the coefficients are Uᵀb = S⁻¹VᵀDᵀb.
             inverse = np.r_[0.0, 1 / np.asarray(self.spectra[term].values)[1:]]
-            waves = inverse * self._waves(pull := operator.adjoint(target))
-            rest = norm(target - operator.apply(self.cells(inverse * waves)))
-            return _Data(waves, norm(target) + inverse.max() * norm(pull), 0.0, rest * rest)
-        waves, size = self._waves(target), norm(target)
-        if abs(waves[0]) >= 1e-4 * size:
-            return _Data(waves, size, size)
+            coefficients = inverse * self._forward(adjoint := operator.adjoint(target))
+            rest = norm(target - operator.apply(self.cells(inverse * coefficients)))
+            return _Data(
+                coefficients, norm(target) + inverse.max() * norm(adjoint), 0.0, rest * rest
+            )
+        coefficients, size = self._forward(target), norm(target)
+        if abs(coefficients[0]) >= SMALL_MEAN * size:
+            return _Data(coefficients, size, size)
         # Heavy smoothing leaves only the mean, however small it is.
-        waves[0] = math.fsum(target) / math.sqrt(target.size)
-        return _Data(waves, size, abs(waves[0]))
+        coefficients[0] = math.fsum(target) / math.sqrt(target.size)
+        return _Data(coefficients, size, abs(coefficients[0]))
 
 
 class _Filter(System):
     def __init__(self, method: CosineTransform, weights: Weights) -> None:
         self._method = method
-        self._tiers = list(map(_centred, weights.lexicographic_levels()))
+        self._levels = list(map(_centred, weights.lexicographic_levels()))
 
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
-        answer = self._compiled(rhs, goal)
+        answer = self._denoised(rhs, goal)
         return answer if answer and answer.error <= goal.tol else self._general(rhs, goal)
 
     def residual_dof(self, term: int) -> float | None:
         def unexplained(span: slice) -> float:
-            *_, stiffness, inverse = self._balance(span)
+            *_, stiffness, inverse = self._eigenvalues_over(span)
             return float(np.sum(_others(dict(enumerate(stiffness)), term) * inverse))
 
         model = self._method.cores
         return model.terms[term].rows - model.size + sum(_over_chunks(unexplained, model.size))
 
-    def _compiled(self, rhs: RightHandSide, goal: Goal) -> Answer | None:
-        """A quicker way for the usual terms at finite weights: a fit, differences and ‖x‖²."""
+    def _denoised(self, rhs: RightHandSide, goal: Goal) -> Answer | None:
+        """Twice as quick, for ‖x − b‖², differences and ‖x‖² at finite weights."""
         method, terms = self._method, self._method.cores.terms
         roles = _fit_and_smooth(terms, rhs)
-        if method.cores.size <= CHUNK or len(self._tiers) != 1 or roles is None:
+        if method.cores.size <= CHUNK or len(self._levels) != 1 or roles is None:
             return None
-        (weights,), (fit, smooth) = self._tiers, roles
+        (weights,), (fit, smooth) = self._levels, roles
         fit_weight, stiffness = float(weights[fit]), float(weights[smooth])
         size_weight = float(np.delete(weights, roles).sum())
         if not 1e-100 * (stiffness + size_weight) < fit_weight < 1e100 * stiffness:
             return None
-        found, cells = method.filtered(rhs, roles, fit_weight / stiffness, size_weight / stiffness)
+        denoiser = method.denoiser(rhs, fit, smooth)
+        found = denoiser.solve(fit_weight / stiffness, size_weight / stiffness)
         if not 1e-250 < found.size < math.inf:  # The kernels' sums of squares left the range.
             return None
         costs = np.full(len(terms), found.size)
         costs[fit], costs[smooth] = found.fit, found.roughness
-        x = cells(found.waves) if goal.needs_x or method.cores.blocks else None
-        error = self._relative(found.slip, math.sqrt(found.size), x)
+        x = denoiser.cells(found.coefficients) if goal.needs_x or method.cores.blocks else None
+        error = self._relative(found.error_bound, math.sqrt(found.size), x)
         return Answer(x, error, costs, rank=method.cores.size)
 
     def _general(self, rhs: RightHandSide, goal: Goal) -> Answer:
         method, model = self._method, self._method.cores
-        data, waves = method.data(rhs), np.empty(model.size)
-        chunks = _over_chunks(lambda span: self._filter(span, data, waves[span]), model.size)
-        costs, sizes, noises, doubts, ranks = zip(*chunks, strict=True)
+        data, coefficients = method.data(rhs), np.empty(model.size)
+        chunks = _over_chunks(lambda span: self._filter(span, data, coefficients[span]), model.size)
+        costs, sizes, noises, blur_errors, ranks = zip(*chunks, strict=True)
         unreachable = [0.0 if given is None else given.unreachable for given in data]
         size = math.hypot(*sizes)
-        slip = TRANSFORM_ERROR * (len(data) * max(noises) + size) + math.hypot(*doubts)
-        x = method.cells(waves) if goal.needs_x or model.blocks else None
-        error, total = self._relative(slip, size, x), np.sum([*costs, unreachable], axis=0)
+        error_bound = TRANSFORM_ERROR * (len(data) * max(noises) + size) + math.hypot(*blur_errors)
+        x = method.cells(coefficients) if goal.needs_x or model.blocks else None
+        error, total = self._relative(error_bound, size, x), np.sum([*costs, unreachable], axis=0)
         return Answer(x, error, total, rank=sum(ranks))
 
-    def _relative(self, slip: float, size: float, x: Array | None) -> float:
+    def _relative(self, error_bound: float, size: float, x: Array | None) -> float:
         if x is not None:
             size = min((norm(x[block]) for block in self._method.cores.blocks), default=size)
-        return 0.0 if slip == 0 else slip / size if 0 < size < math.inf else math.inf
+        return 0.0 if error_bound == 0 else error_bound / size if 0 < size < math.inf else math.inf
 
     def _filter(
-        self, span: slice, data: list[_Data | None], waves: Array
+        self, span: slice, data: list[_Data | None], coefficients: Array
     ) -> tuple[Array, float, float, float, int]:
-        """Sets a run of waves. Returns their costs, norm, noise, doubt and rank.
+        """Sets a run of coefficients. Returns their costs, norm, noise, blur error and rank.
 
-        The noise is the data's size times its largest gain. The doubt is what the uncertainty
-        of a blur's spectrum may do to the waves.
+        The noise is the data's size times its largest gain. The blur error bounds what the
+        uncertainty of a blur's spectrum may do to the coefficients.
         """
-        values, weights, stiffness, inverse = self._balance(span)
-        shares, noise, doubt, costs = {}, 0.0, 0.0, np.zeros(len(data))
+        values, weights, stiffness, inverse = self._eigenvalues_over(span)
+        shares, noise, blur_error, costs = {}, 0.0, 0.0, np.zeros(len(data))
         for k, given in enumerate(data):
             if given is not None:
                 gain = weights[k] * values[k] * inverse
-                shares[k] = gain * given.waves[span]
+                shares[k] = gain * given.coefficients[span]
                 if span.start == 0:
                     noise, gain = max(noise, given.mean_size * abs(gain[0])), gain[1:]
                 noise = max(noise, given.size * _largest(gain))
-        waves[:] = _others(shares, -1)
-        size = norm(waves)
+        coefficients[:] = _others(shares, -1)
+        size = norm(coefficients)
         for k, given in enumerate(data):
-            misfit = values[k] * waves if given is None and np.ndim(values[k]) else waves
+            misfit = (
+                values[k] * coefficients if given is None and np.ndim(values[k]) else coefficients
+            )
             if given is not None:
                 # The term's own share is left out of both sides, since it would cancel.
-                misfit = _others(dict(enumerate(stiffness)), k) * inverse * given.waves[span]
+                misfit = _others(dict(enumerate(stiffness)), k) * inverse * given.coefficients[span]
                 if len(shares) > 1:
                     misfit -= values[k] * _others(shares, k)
-            length = size if misfit is waves else norm(misfit)
+            length = size if misfit is coefficients else norm(misfit)
             costs[k] = length * length
             if uncertainty := self._method.spectra[k].uncertainty:
                 response = weights[k] * inverse
-                moved = norm(response * values[k] * waves) + norm(response * misfit)
-                doubt = math.hypot(doubt, uncertainty * moved)
-        return costs, size, noise, doubt, waves.size - int(np.count_nonzero(stiffness[-1]))
+                moved = norm(response * values[k] * coefficients) + norm(response * misfit)
+                blur_error = math.hypot(blur_error, uncertainty * moved)
+        return (
+            costs,
+            size,
+            noise,
+            blur_error,
+            coefficients.size - int(np.count_nonzero(stiffness[-1])),
+        )
 
-    def _balance(self, span: slice) -> tuple[list[Any], list[Any], list[Any], Array]:
-        """For a run of frequencies: the terms' values, weights and stiffnesses, and 1 / Σ.
+    def _eigenvalues_over(self, span: slice) -> tuple[list[Any], list[Any], list[Any], Array]:
+        """For a run of frequencies: the terms' singular values s, weights λ and λs², and 1 / Σλs².
 
-        A frequency takes its weights from the first tier that constrains it. A last stiffness,
-        that of ‖x‖², is 1 where no tier does.
+        A frequency takes its weights from the first level that constrains it. A last λs²,
+        that of ‖x‖², is 1 where no level does.
         """
         spectra = self._method.spectra
         values = [s.values if isinstance(s.values, float) else s.values[span] for s in spectra]
@@ -225,9 +230,9 @@ class _Filter(System):
         stiffness: list[Any] = [0.0] * len(values)
         total = np.zeros(span.stop - span.start)
         free: Any = 1.0
-        for tier in self._tiers:
-            for k in np.flatnonzero(tier):
-                weights[k] = tier[k] * free
+        for level in self._levels:
+            for k in np.flatnonzero(level):
+                weights[k] = level[k] * free
                 stiffness[k] = weights[k] * values[k] * values[k]
                 total += stiffness[k]
             free = 0.0 if total.min() > 0 else (total == 0).astype(float)
@@ -237,14 +242,12 @@ class _Filter(System):
 def _fit_and_smooth(
     terms: tuple[WeightedOperator, ...], rhs: RightHandSide
 ) -> tuple[int, int] | None:
-    """The only term with data and the only differences, if the other terms are identities."""
+    """The only term with data and the only differences, if all but those are identities."""
     given = [k for k, target in enumerate(rhs.terms) if target is not None]
-    kinds = {k: type(term.operator) for k, term in enumerate(terms)}
-    others = [k for k, kind in kinds.items() if kind is not Identity and k not in given]
-    differences = [k for k, kind in kinds.items() if kind is GridDifferences]
-    if len(given) == len(others) == 1 and others == differences:
-        return given[0], others[0]
-    return None
+    others = [k for k, term in enumerate(terms) if not isinstance(term.operator, Identity)]
+    if len(given) != 1 or len(others) != 1 or given == others:
+        return None
+    return (given[0], others[0]) if isinstance(terms[others[0]].operator, GridDifferences) else None
 
 
 def _over_chunks(work: Callable[[slice], Any], size: int) -> list[Any]:

@@ -61,8 +61,8 @@ class Doubling(Pieces):
             costs[cost.source] += weights[cost.term] * (wide(cost.C).T @ cost.C)
         self.final_cost = costs["state"]
         A, B = wide(structure.dynamics.A), structure.dynamics.B
-        compliance, self.blur = definite_inverse(costs["input"], "some input has no cost")
-        gain = compliance @ B.T
+        R_inverse, self.inversion_error = definite_inverse(costs["input"], "some input has no cost")
+        gain = R_inverse @ B.T
 
         state, self._costate = np.eye(n, 2 * n), np.eye(n, 2 * n, n)
         sources = {"state": state, "input": gain.astype(float) @ self._costate}
@@ -113,9 +113,11 @@ class Doubling(Pieces):
         """The next level, or None where it would be inaccurate."""
         n, last = self._layout.states, self._levels[-1]
         try:
-            block, middle = _joined(last.block[0], rounds=2, rounded=wide)
-            # Fewer rounds make the coarser copy reveal a refinement that has not converged.
-            block = np.stack([block, _joined(coarse(last.block[1]), rounds=1, rounded=coarse)[0]])
+            block, middle = _joined(last.block[0], refinements=2, rounded=wide)
+            # Fewer refinements make the coarser copy reveal a refinement that has not converged.
+            block = np.stack(
+                [block, _joined(coarse(last.block[1]), refinements=1, rounded=coarse)[0]]
+            )
         except np.linalg.LinAlgError:
             return None
         rounded = block[0].astype(float)
@@ -149,10 +151,12 @@ class Doubling(Pieces):
         self._batches = np.concatenate(padded).astype(int).reshape(-1, width)
         self._batch_levels = self._piece_levels[self._batches[:, 0]]
 
-        reach = np.sqrt(np.abs(np.diagonal(self._blocks[0], axis1=1, axis2=2)[:, n:])).astype(float)
+        spread = np.sqrt(np.abs(np.diagonal(self._blocks[0], axis1=1, axis2=2)[:, n:])).astype(
+            float
+        )
         gap_levels = np.minimum(np.log2(np.maximum(gaps, 2 * n)).astype(int), top)
         levels = np.repeat(gap_levels, counts.sum(axis=1))
-        self.scales = np.where(reach > 0, reach, 1.0)[np.append(levels[0], levels)]
+        self.scales = np.where(spread > 0, spread, 1.0)[np.append(levels[0], levels)]
 
     def _norms(self, path: Array, which: slice) -> Array:
         path = path.astype(float)
@@ -195,14 +199,16 @@ class Doubling(Pieces):
                 pairs, starts = pairs[:0], starts[:0]
 
 
-def _joined(block: Array, rounds: int, rounded: Callable[[Array], Array]) -> tuple[Array, Array]:
+def _joined(
+    block: Array, refinements: int, rounded: Callable[[Array], Array]
+) -> tuple[Array, Array]:
     """The block of two such pieces in a row, and the map from its pair to the middle (s, p)."""
     n = len(block) // 2
     H, Phi, G = block[:n, :n], -block[n:, :n], -block[n:, n:]
     coupling, sides = np.eye(2 * n, dtype=block.dtype), np.zeros_like(block)
     coupling[:n, n:], coupling[n:, :n] = -G, H
     sides[:n, :n], sides[n:, n:] = Phi, Phi.T
-    middle = rounded(solve(coupling, sides, rounds))
+    middle = rounded(solve(coupling, sides, refinements))
     joined = -np.vstack([np.dot(Phi.T, middle[n:]), np.dot(Phi, middle[:n])])
     joined[:n, :n] += H
     joined[n:, n:] -= G

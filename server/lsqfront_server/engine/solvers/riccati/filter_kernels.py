@@ -22,6 +22,7 @@ from lsqfront_server.engine.backend.threads import exact_kernel, inlined, summin
 CANCELLED = 1e-11
 """A variance this far below those that it came from has too few digits left."""
 BLAS_FROM = 8
+"""With fewer states, a call to BLAS takes longer than the product."""
 
 _two_sum = inlined(two_sum)
 
@@ -82,7 +83,7 @@ def _transform(left: Array, time: int, middle: Array, place: int, work: Array, o
 
 
 @summing_kernel
-def factorize(A: Array, B: Array, compliance: Array, rows: TimedRows, factor: Factor) -> bool:
+def factorize(A: Array, B: Array, R_inverse: Array, rows: TimedRows, factor: Factor) -> bool:
     """Fills in the factor, given R⁻¹, and says whether it kept enough digits."""
     first, places, C, slack, _ = rows
     P, gains, precisions = factor
@@ -93,8 +94,8 @@ def factorize(A: Array, B: Array, compliance: Array, rows: TimedRows, factor: Fa
     for t in range(len(P)):
         if t:
             _transform(A, t - 1, P, t - 1, square, carried)
-            if t <= max(len(B), len(compliance)):
-                _transform(B, t - 1, compliance, t - 1, oblong, pushed)
+            if t <= max(len(B), len(R_inverse)):
+                _transform(B, t - 1, R_inverse, t - 1, oblong, pushed)
         for i in range(n):
             for j in range(i + 1):
                 P[t, i, j] = P[t, j, i] = carried[0, i, j] + pushed[0, i, j]
@@ -130,7 +131,7 @@ def factorize(A: Array, B: Array, compliance: Array, rows: TimedRows, factor: Fa
 
 @summing_kernel
 def solve(
-    A: Array, B: Array, compliance: Array, rows: TimedRows, factor: Factor, side: Unknowns
+    A: Array, B: Array, R_inverse: Array, rows: TimedRows, factor: Factor, side: Unknowns
 ) -> None:
     """Overwrites a right-hand side with its solution."""
     first, places, C, _, _ = rows
@@ -140,15 +141,15 @@ def solve(
     by_state, by_input = np.empty(n), np.empty(m)
     for t in range(len(s)):
         for r in range(first[t], first[t + 1]):
-            surprise = -z[r]
+            innovation = -z[r]
             for i in range(n):
-                surprise += C[places[r], i] * s[t, i]
+                innovation += C[places[r], i] * s[t, i]
             for i in range(n):
-                s[t, i] -= gains[r, i] * surprise
-            z[r] = surprise * precisions[r]
+                s[t, i] -= gains[r, i] * innovation
+            z[r] = innovation * precisions[r]
         if t == len(u):
             break
-        a, b, k = _at(A, t), _at(B, t), _at(compliance, t)
+        a, b, k = _at(A, t), _at(B, t), _at(R_inverse, t)
         for i in range(n):
             total = s[t, i]
             for j in range(n):
@@ -157,7 +158,7 @@ def solve(
         for i in range(m):
             total = 0.0
             for j in range(m):
-                total += compliance[k, i, j] * u[t, j]
+                total += R_inverse[k, i, j] * u[t, j]
             by_input[i] = total
         for i in range(n):
             total = s[t + 1, i]
@@ -169,7 +170,7 @@ def solve(
     for done in range(len(s)):
         t = len(s) - 1 - done
         if done:
-            a, b, k = _at(A, t), _at(B, t), _at(compliance, t)
+            a, b, k = _at(A, t), _at(B, t), _at(R_inverse, t)
             for i in range(m):
                 by_input[i] = u[t, i]
             for j in range(n):
@@ -181,7 +182,7 @@ def solve(
             for i in range(m):
                 total = 0.0
                 for j in range(m):
-                    total += compliance[k, i, j] * by_input[j]
+                    total += R_inverse[k, i, j] * by_input[j]
                 u[t, i] = total
         for i in range(n):
             total = s[t, i]
@@ -240,11 +241,13 @@ def residual(
                     entry = D[input_places[r], i]
                     if entry:
                         high, low = _added(high, low, -entry, u[t, i])
-                pull, lost = times(1 / input_slack[r], high, low)
+                weighted, lost = times(1 / input_slack[r], high, low)
                 for i in range(m):
                     entry = D[input_places[r], i]
                     if entry:
-                        g[t, i], g_low[i] = _added(g[t, i], g_low[i] + entry * lost, entry, pull)
+                        g[t, i], g_low[i] = _added(
+                            g[t, i], g_low[i] + entry * lost, entry, weighted
+                        )
             for j in range(n):
                 high, low = _two_sum(d[t + 1, j], -s[t + 1, j])
                 later = p[t + 1, j]

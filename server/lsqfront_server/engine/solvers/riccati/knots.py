@@ -29,15 +29,15 @@ class KnotSystem:
         self.pieces, self._rows, self._slack = pieces, rows, slack
         self._count, self._states = count, n = pieces.scales.shape
         self._knots = knots = np.searchsorted(pieces.times, rows.times)
-        crowds = np.bincount(knots, minlength=count)
-        self._reach = reach = int(max(2 * n - 1, n + crowds.max()))
+        rows_at = np.bincount(knots, minlength=count)
+        self._bandwidth = bandwidth = int(max(2 * n - 1, n + rows_at.max()))
         self.size = 2 * n * count + len(rows)
-        require_fit(8 * self.size * (3 * reach + 20), memory_bytes, "its banded factor")
+        require_fit(8 * self.size * (3 * bandwidth + 20), memory_bytes, "its banded factor")
 
         # In the band each knot has its costate, its rows' multipliers, and then its state.
-        first_state = 2 * n * np.arange(count) + n + np.cumsum(crowds)
+        first_state = 2 * n * np.arange(count) + n + np.cumsum(rows_at)
         state = first_state[:, None] + np.arange(n)
-        costate = state - n - crowds[:, None]
+        costate = state - n - rows_at[:, None]
         row = np.empty(len(rows), np.int64)
         row[np.argsort(knots, kind="stable")] = np.arange(len(rows))
         row += 2 * n * knots + n
@@ -50,7 +50,7 @@ class KnotSystem:
         lengths = np.sqrt(wide(C * C).sum(axis=1) + slack)
         self._scales = np.append(scales, (1 / lengths).astype(float))
 
-        band = np.zeros((self.size, 3 * reach + 1))
+        band = np.zeros((self.size, 3 * bandwidth + 1))
         _put(band, costate, state, 1.0)
         _put(band, row[:, None], state[knots], C / lengths[:, None])
         _put(band, row, row, -slack / lengths**2)
@@ -58,12 +58,14 @@ class KnotSystem:
         _put(band, state[-1, :, None], state[-1], last[:, None] * pieces.final_cost * last)
         down = band.strides[0]
         shape = (self.size - 2 * n + 1, 2 * n, 2 * n)
-        squares = as_strided(band[:, 2 * reach :], shape, (down, down - 8, 8))
+        squares = as_strided(band[:, 2 * bandwidth :], shape, (down, down - 8, 8))
         pair_scales = pairs_of(scales)
         for run in runs(count - 1, 4 * n * n):
             both = pair_scales[run, :, None] * pair_scales[run, None, :]
             squares[first_state[run]] = pieces.blocks(run) * both
-        self._factor, self._pivots, failed = lapack.dgbtrf(band.T, reach, reach, overwrite_ab=True)
+        self._factor, self._pivots, failed = lapack.dgbtrf(
+            band.T, bandwidth, bandwidth, overwrite_ab=True
+        )
         if failed:
             raise Unsuited("the system at the knots is singular")
 
@@ -91,7 +93,12 @@ class KnotSystem:
         """One pass through the factor, for a right-hand side or a row for each of several."""
         ordered = np.take(sides.astype(float) * self._scales, self._order, axis=-1)
         solved, _ = lapack.dgbtrs(
-            self._factor, self._reach, self._reach, ordered.T, self._pivots, overwrite_b=True
+            self._factor,
+            self._bandwidth,
+            self._bandwidth,
+            ordered.T,
+            self._pivots,
+            overwrite_b=True,
         )
         return np.asarray(np.take(solved.T, self._places, axis=-1) * self._scales)
 

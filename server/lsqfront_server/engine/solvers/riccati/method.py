@@ -4,7 +4,8 @@ Weights multiply squared norms. Riccati steps eliminate everything between a few
 include the times of the targets. What is left is a banded system, so the work is linear in the
 number of targets, and for a time-invariant problem logarithmic in the time between them. Every
 piece is tied at both ends, which keeps unstable dynamics accurate. x is filled in only if wanted.
-Where nearly every step would be a knot, a compiled Kalman filter is tried first.
+Where nearly every step would be a knot, a compiled Kalman filter is tried first. For the recursion
+and its duality with filtering see Anderson and Moore, Optimal Filtering, 1979.
 """
 
 from __future__ import annotations
@@ -23,12 +24,12 @@ from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
+from lsqfront_server.engine.solvers.riccati.dependent import DependentConstraints
 from lsqfront_server.engine.solvers.riccati.doubling import Doubling
 from lsqfront_server.engine.solvers.riccati.knots import KnotSystem
-from lsqfront_server.engine.solvers.riccati.leftovers import Leftovers
 from lsqfront_server.engine.solvers.riccati.pieces import Pieces
 from lsqfront_server.engine.solvers.riccati.precision import wide
-from lsqfront_server.engine.solvers.riccati.reach import Reach
+from lsqfront_server.engine.solvers.riccati.reachability import Reachability
 from lsqfront_server.engine.solvers.riccati.refinement import refine
 from lsqfront_server.engine.solvers.riccati.stepwise import Stepwise
 from lsqfront_server.engine.solvers.riccati.structure import Structure
@@ -51,7 +52,7 @@ class Riccati(TaggedMethod):
         self._doubling: tuple[Array, Doubling] | None = None
 
     def cores_at(self, weights: Weights) -> System:
-        return Steering(self, weights)
+        return LinearQuadratic(self, weights)
 
     def pieces(self, weights: Array, rhs: RightHandSide) -> Pieces:
         if not self.structure.is_uniform(rhs):
@@ -86,34 +87,35 @@ class Riccati(TaggedMethod):
     def dependent(self, exact: Array) -> Array:
         """Of the rows marked as exact, those that follow from the others."""
         if (key := exact.tobytes()) not in self._independent:
-            reach = Reach(self.structure.dynamics)
-            self._independent[key] = reach.independent(self.structure.rows[exact])
+            reachability = Reachability(self.structure.dynamics)
+            self._independent[key] = reachability.independent(self.structure.rows[exact])
         return np.flatnonzero(exact)[~self._independent[key]]
 
 
-class Steering(System):
-    """The first tier of weights that prices the inputs settles x. One tier of targets may precede
-    it: those are held exactly, at the nearest values that can be reached together.
+class LinearQuadratic(System):
+    """The first lexicographic level with a cost on the inputs settles x.
+
+    One level of targets may precede it: those are held exactly, at the nearest values that can be
+    reached together.
     """
 
     def __init__(self, method: Riccati, weights: Weights) -> None:
         self._method = method
         self._structure = structure = method.structure
         terms = len(method.cores.terms)
-        tiers = [np.append(tier, 0.0) for tier in weights.lexicographic_levels()] + [
-            np.eye(terms + 1)[terms]
-        ]
+        levels = [np.append(level, 0.0) for level in weights.lexicographic_levels()]
+        levels.append(np.eye(terms + 1)[terms])  # ‖x‖² comes last.
         running = [cost.term for cost in structure.running]
-        main = next(index for index, tier in enumerate(tiers) if tier[running].any())
+        main = next(index for index, level in enumerate(levels) if level[running].any())
         if main > 1:
-            raise Unsuited("two tiers of targets come before any cost on the inputs")
-        self._unit = tiers[main][running].max()
-        self._weights = wide(tiers[main]) / self._unit
-        self._is_weightless = not weights.array[tiers[main][:terms] > 0].any()
+            raise Unsuited("two levels of targets come before any cost on the inputs")
+        self._unit = levels[main][running].max()
+        self._weights = wide(levels[main]) / self._unit
+        self._is_weightless = not weights.array[levels[main][:terms] > 0].any()
 
         owners = np.minimum(structure.owners, terms)
         on_rows = np.where(structure.is_constraint, 0, structure.row_weights)
-        self._priority = on_rows * tiers[0][owners] * main
+        self._priority = on_rows * levels[0][owners] * main
         soft = on_rows * self._weights[owners]
         self._exact = structure.is_constraint | (self._priority > 0)
         self._used = self._exact | (soft > 0)
@@ -170,22 +172,22 @@ class Steering(System):
         running = structure.running_costs(rhs, states, inputs)
         costs = self._costs(rhs, running, values, misses)
         multipliers = self._multipliers(costates[0], costates[1:].ravel, found.z)
-        return Answer(found.x, found.error, costs, multipliers, iterations=found.rounds)
+        return Answer(found.x, found.error, costs, multipliers, iterations=found.refinements)
 
     def _at_knots(self, rhs: RightHandSide, goal: Goal) -> Answer:
         structure, active = self._structure, self._active
         system = self._system(rhs)
         start, values = structure.side(rhs, structure.start_part), structure.values(rhs)
-        shifts, blur = np.zeros_like(values), 0.0
+        shifts, inversion_error = np.zeros_like(values), 0.0
         refined = refine(system, system.side(start, values[active]))
-        leftovers = Leftovers(structure, system, active, self._dependent)
-        gaps, tolerated = leftovers.gaps(refined, values)
+        dependent = DependentConstraints(structure, system, active, self._dependent)
+        gaps, tolerated = dependent.gaps(refined, values)
         if gaps.any() and not self._priority.any():
-            return leftovers.infeasible(gaps)
+            return dependent.infeasible(gaps)
         if gaps.any():
-            shifts, blur = leftovers.compromise(gaps, self._priority)
+            shifts, inversion_error = dependent.compromise(gaps, self._priority)
             refined = refine(system, system.side(start, (values + shifts)[active]))
-            gaps, tolerated = leftovers.gaps(refined, values + shifts)
+            gaps, tolerated = dependent.gaps(refined, values + shifts)
             if gaps.any():
                 raise Unsuited("it found no compromise between the targets")
 
@@ -196,7 +198,9 @@ class Steering(System):
         misses = np.where(active, shifts + self._slack * z, reached - values)
         misses[self._dependent] = shifts[self._dependent]
         costs = self._costs(rhs, refined.trace.running_costs, values, misses)
-        answer = Answer(None, refined.error + blur + tolerated, costs, iterations=refined.rounds)
+        answer = Answer(
+            None, refined.error + inversion_error + tolerated, costs, iterations=refined.refinements
+        )
         if goal.needs_x and math.isfinite(refined.error):
             answer.x = refined.trace.fill()
             path = system.path(refined.vector)

@@ -40,7 +40,7 @@ class Pieces(ABC):
     """For each knot, about how far a unit of cost moves each state."""
     final_cost: Array
     """The matrix of the cost on the last state."""
-    blur: float
+    inversion_error: float
     """The relative error that comes from inverting the cost on the inputs."""
 
     @abstractmethod
@@ -79,10 +79,10 @@ def runs(count: int, entries_each: int) -> Iterator[slice]:
     return (slice(start, min(start + length, count)) for start in range(0, count, length))
 
 
-def block_of(transition: Array, reach: Array, cost: Array) -> Array:
+def block_of(transition: Array, gramian: Array, cost: Array) -> Array:
     """The block, or stack of blocks, for Φ, G and H."""
-    *stack, n, _ = np.broadcast_shapes(transition.shape, reach.shape, cost.shape)
+    *stack, n, _ = np.broadcast_shapes(transition.shape, gramian.shape, cost.shape)
     block = np.empty((*stack, 2 * n, 2 * n), cost.dtype)
     block[..., :n, :n], block[..., :n, n:] = cost, -transition.mT
-    block[..., n:, :n], block[..., n:, n:] = -transition, -reach
+    block[..., n:, :n], block[..., n:, n:] = -transition, -gramian
     return block

@@ -27,13 +27,13 @@ def coarse(values: Array) -> Array:
     return lifted - (lifted - values)
 
 
-def solve(matrix: Array, sides: Array, rounds: int) -> Array:
+def solve(matrix: Array, sides: Array, refinements: int) -> Array:
     """Solves in double precision, which LAPACK has, and then refines this many times."""
     rounded = matrix.astype(float)
     result = np.linalg.solve(rounded, sides.astype(float)).astype(matrix.dtype)
     # On long doubles, `dot` is several times quicker than `@`.
     multiply = np.dot if matrix.ndim == 2 else np.matmul
-    for _ in range(rounds):
+    for _ in range(refinements):
         result += np.linalg.solve(rounded, (sides - multiply(matrix, result)).astype(float))
     return result
 
@@ -53,5 +53,5 @@ def definite_inverse(matrices: Array, otherwise: str) -> tuple[Array, float]:
     smallest = float(np.linalg.eigvalsh(scaled.astype(float)).min())
     if not smallest > 1e-12:
         raise Unsuited(otherwise)
-    inverse = solve(scaled, np.eye(size), rounds=1 if smallest > 1e-3 else 3)
+    inverse = solve(scaled, np.eye(size), refinements=1 if smallest > 1e-3 else 3)
     return inverse / units / units.mT, 16 * size * WIDE_EPS / smallest

@@ -14,7 +14,8 @@ from lsqfront_server.engine.solvers.riccati.knots import KnotSystem
 from lsqfront_server.engine.solvers.riccati.pieces import Trace
 from lsqfront_server.engine.solvers.riccati.precision import COARSE_EPS, WIDE_EPS, wide
 
-MAX_ROUNDS = 12
+MAX_STEPS = 12
+"""Only a nearly singular system needs more than three."""
 NOISE_MARGIN = 64
 """The coarse error is one sample of the rounding, so it counts this many times over."""
 
@@ -22,11 +23,11 @@ NOISE_MARGIN = 64
 @dataclass(frozen=True, eq=False)
 class Refined:
     vector: Array
-    doubt: Array
+    sensitivity: Array
     """How far each entry could move if the data were rounded differently."""
     error: float
     trace: Trace
-    rounds: int
+    refinements: int
 
 
 def refine(system: KnotSystem, side: Array) -> Refined:
@@ -45,7 +46,7 @@ def refine(system: KnotSystem, side: Array) -> Refined:
             sizes = pieces.norms(system.path(vector), is_change=False)
         changes.append(summary.relative_error(moved, sizes))
         shrinks = changes[-1] < changes[-2] / 2
-        if changes[-1] <= 64 * EPS or len(changes) > (MAX_ROUNDS if shrinks else 3):
+        if changes[-1] <= 64 * EPS or len(changes) > (MAX_STEPS if shrinks else 3):
             break
 
     trace = pieces.trace(system.path(vector))
@@ -53,9 +54,12 @@ def refine(system: KnotSystem, side: Array) -> Refined:
     coarse_step = system.coarse_error(side, vector)
     noise = pieces.norms(system.path(coarse_step), is_change=True)
     share = NOISE_MARGIN * WIDE_EPS / COARSE_EPS
-    error = summary.relative_error(2 * moved + share * noise + trace.rounding, sizes) + pieces.blur
+    error = (
+        summary.relative_error(2 * moved + share * noise + trace.rounding, sizes)
+        + pieces.inversion_error
+    )
     if not shrinks and changes[-1] > max(summary.relative_error(noise, sizes), 64 * EPS):
         # Steps that neither shrink nor are noise creep towards an answer at an unknown distance.
         error = max(error, 1.0)
-    doubt = 2 * np.abs(step) + 4 * NOISE_MARGIN * EPS / COARSE_EPS * np.abs(coarse_step)
-    return Refined(vector, doubt, error, trace, len(changes) - 1)
+    sensitivity = 2 * np.abs(step) + 4 * NOISE_MARGIN * EPS / COARSE_EPS * np.abs(coarse_step)
+    return Refined(vector, sensitivity, error, trace, len(changes) - 1)

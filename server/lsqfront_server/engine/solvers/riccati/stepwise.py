@@ -30,7 +30,10 @@ class Stepwise(Pieces):
         self._structure, self._rhs = structure, rhs
 
         costs = {"state": np.zeros((n, n), Wide), "input": np.zeros((m, m), Wide)}
-        self._pulls = {"state": np.zeros((steps + 1, n), Wide), "input": np.zeros((steps, m), Wide)}
+        self._linear_costs = {
+            "state": np.zeros((steps + 1, n), Wide),
+            "input": np.zeros((steps, m), Wide),
+        }
         for cost in structure.running:
             if weights[cost.term]:
                 weighted = weights[cost.term] * cost.C.mT
@@ -38,44 +41,48 @@ class Stepwise(Pieces):
                     weighted = weighted * cost.row_weights[:, None]
                 costs[cost.source] = costs[cost.source] + weighted @ cost.C
                 if (reference := structure.reference(cost, rhs)) is not None:
-                    self._pulls[cost.source] += apply_each(weighted, reference)
+                    self._linear_costs[cost.source] += apply_each(weighted, reference)
         self._Q, self.final_cost = _at(costs["state"], slice(-1)), _at(costs["state"], -1)
-        self._compliance, self.blur = definite_inverse(costs["input"], "some input has no cost")
+        self._R_inverse, self.inversion_error = definite_inverse(
+            costs["input"], "some input has no cost"
+        )
 
         self.times = np.arange(steps + 1)
-        efforts = np.sqrt(np.diagonal(self._compliance, axis1=-2, axis2=-1)).astype(float)
-        units = _state_units(self._A, self._B * efforts[..., None, :])
+        input_units = np.sqrt(np.diagonal(self._R_inverse, axis1=-2, axis2=-1)).astype(float)
+        units = _state_units(self._A, self._B * input_units[..., None, :])
         self.scales = np.broadcast_to(np.where(units > 0, units, 1.0), (steps + 1, n))
 
     def blocks(self, run: slice) -> Array:
-        matrices = self._A, self._B, self._Q, self._compliance
-        A, B, Q, compliance = (np.asarray(_at(matrix, run), float) for matrix in matrices)
-        return block_of(A, B @ compliance @ B.mT, Q)
+        matrices = self._A, self._B, self._Q, self._R_inverse
+        A, B, Q, R_inverse = (np.asarray(_at(matrix, run), float) for matrix in matrices)
+        return block_of(A, B @ R_inverse @ B.mT, Q)
 
     def act(self, pairs: Array, coarsely: bool) -> Array:
         states, costates = np.hsplit(pairs, 2)
         rounded = coarse if coarsely else wide
-        inputs = apply_each(rounded(self._compliance), rounded(apply_each(self._B.mT, costates)))
-        pulled = apply_each(rounded(self._Q), states) - apply_each(self._A.mT, costates)
-        return np.hstack([pulled, -apply_each(self._A, states) - apply_each(self._B, inputs)])
+        inputs = apply_each(rounded(self._R_inverse), rounded(apply_each(self._B.mT, costates)))
+        on_states = apply_each(rounded(self._Q), states) - apply_each(self._A.mT, costates)
+        return np.hstack([on_states, -apply_each(self._A, states) - apply_each(self._B, inputs)])
 
     def forcing(self) -> Array:
         pushed = self._drift + apply_each(
-            self._B, apply_each(self._compliance, self._pulls["input"])
+            self._B, apply_each(self._R_inverse, self._linear_costs["input"])
         )
-        return np.hstack([np.pad(pushed, ((1, 0), (0, 0))), self._pulls["state"]])
+        return np.hstack([np.pad(pushed, ((1, 0), (0, 0))), self._linear_costs["state"]])
 
     def norms(self, path: Array, is_change: bool) -> Array:
         costates, states = np.hsplit(np.asarray(path, float), 2)
-        pull = apply_each(self._B.mT, costates[1:]) + (0 if is_change else self._pulls["input"])
+        gradient = apply_each(self._B.mT, costates[1:]) + (
+            0 if is_change else self._linear_costs["input"]
+        )
         return self._block_norms(
-            states, apply_each(self._compliance.astype(float), pull.astype(float))
+            states, apply_each(self._R_inverse.astype(float), gradient.astype(float))
         )
 
     def trace(self, path: Array) -> Trace:
         costates, states = np.hsplit(path, 2)
         inputs = apply_each(
-            self._compliance, apply_each(self._B.mT, costates[1:]) + self._pulls["input"]
+            self._R_inverse, apply_each(self._B.mT, costates[1:]) + self._linear_costs["input"]
         )
         sources = states.astype(float), inputs.astype(float)
         costs = self._structure.running_costs(self._rhs, *sources)

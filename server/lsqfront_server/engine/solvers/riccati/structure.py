@@ -127,12 +127,12 @@ class Structure:
     def is_uniform(self, rhs: RightHandSide) -> bool:
         """Whether every step is like every other, with no drift and no reference to track."""
         sides = (*rhs.terms, None)
-        pulls = [sides[cost.term] for cost in self.running]
-        pulls.append(rhs.constraints[self.dynamics_part - len(rhs.terms)])
+        sources = [sides[cost.term] for cost in self.running]
+        sources.append(rhs.constraints[self.dynamics_part - len(rhs.terms)])
         return (
             self.dynamics.A.ndim == self.dynamics.B.ndim == 2
             and not any(cost.varies for cost in self.running)
-            and not any(pull is not None and pull.any() for pull in pulls)
+            and not any(pull is not None and pull.any() for pull in sources)
         )
 
     def _is_start(self, part: WeightedOperator) -> bool:

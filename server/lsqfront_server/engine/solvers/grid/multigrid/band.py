@@ -14,44 +14,44 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.threads import kernel, unsigned
 
-REACHES = (1, 2, 4, 8, 12)
+BANDWIDTHS = (1, 2, 4, 8, 12)
 """The kernels are compiled for each, since loops this short are quick only when unrolled."""
 
 Lanes = tuple[int, ...]
-"""Its length is the reach, which Numba thereby knows when it compiles."""
+"""Its length is the bandwidth, which Numba thereby knows when it compiles."""
 
 
 class Band:
     """Factors of diag(mass) + L. Cell k links to cell k + 1 + j by `links[k % len(links), j]`.
 
     Links past the last cell are left out. The steps work in place on the cells from `first` to
-    `stop`, and their vectors end in `reach` zeros.
+    `stop`, and their vectors end in `width` zeros.
     """
 
     def __init__(self, links: Array, size: int) -> None:
-        self.size, self.reach = size, reach_for(links.shape[1])
-        self._lanes, self._links = (0,) * self.reach, np.zeros((len(links), self.reach))
+        self.size, self.width = size, compiled_bandwidth(links.shape[1])
+        self._lanes, self._links = (0,) * self.width, np.zeros((len(links), self.width))
         self._links[:, : links.shape[1]] = links
-        self.masses = np.zeros(size + self.reach)
+        self.masses = np.zeros(size + self.width)
         """Elimination replaces a cell's mass by one over its pivot."""
-        self.fill = np.empty((size + self.reach, self.reach))
+        self.fill = np.empty((size + self.width, self.width))
         """The links that elimination has added to a cell, and then its share of each link."""
 
     @property
     def nbytes(self) -> int:
         return self._links.nbytes + self.fill.nbytes + self.masses.nbytes
 
-    def inverse(self, masses: Array, is_adrift: bool = False) -> Callable[[Array], Array]:
-        """All the steps, at these masses. A grid that `is_adrift` has its last cell held at 0."""
+    def inverse(self, masses: Array, is_singular: bool = False) -> Callable[[Array], Array]:
+        """All the steps, at these masses. One that `is_singular` has its last cell grounded."""
         size = self.size
         self.masses[:size] = masses
         self.eliminate(0, size)
-        if is_adrift:
+        if is_singular:
             self.masses[size - 1] = self.fill[size - 1] = 0
 
-        def apply(pull: Array) -> Array:
+        def apply(side: Array) -> Array:
             x = np.zeros(self.masses.size)
-            x[:size] = pull
+            x[:size] = side
             self.forward(0, size, x)
             self.backward(0, size, x)
             return x[:size]
@@ -60,7 +60,7 @@ class Band:
 
     def eliminate(self, first: int, stop: int) -> None:
         if first == 0:
-            self.fill[: self.reach] = 0
+            self.fill[: self.width] = 0
         _eliminate(first, stop, self._lanes, self._links, self.masses, self.fill.ravel())
 
     def forward(self, first: int, stop: int, x: Array) -> None:
@@ -69,13 +69,13 @@ class Band:
     def backward(self, first: int, stop: int, x: Array) -> None:
         _backward(first, stop, self._lanes, self.fill.ravel(), x)
 
-    def add_flows(self, stop: int, x: Array, pull: Array) -> float:
-        """Takes Lx from `pull` and returns xᵀLx, for the links that start before `stop`."""
-        return _add_flows(stop, self._lanes, self._links, x, pull)
+    def add_flows(self, stop: int, x: Array, side: Array) -> float:
+        """Takes Lx from `side` and returns xᵀLx, for the links that start before `stop`."""
+        return _add_flows(stop, self._lanes, self._links, x, side)
 
 
-def reach_for(bandwidth: int) -> int:
-    return next(reach for reach in REACHES if reach >= bandwidth)
+def compiled_bandwidth(bandwidth: int) -> int:
+    return next(width for width in BANDWIDTHS if width >= bandwidth)
 
 
 @kernel
@@ -83,27 +83,27 @@ def _eliminate(
     first: int, stop: int, lanes: Lanes, links: Array, masses: Array, fill: Array
 ) -> None:
     """Each cell in turn hands its mass and its links on to its neighbours, in shares."""
-    reach = len(lanes)
-    size = masses.size - reach
+    width = len(lanes)
+    size = masses.size - width
     place, handed = first % len(links), 0.0
     for k in range(first, stop):
-        own = k * reach
+        own = k * width
         mass, total = masses[unsigned(k)] + handed, 0.0
-        for j in range(reach):
+        for j in range(width):
             link = fill[unsigned(own + j)] + links[unsigned(place), j]
             fill[unsigned(own + j)] = link = link if k + 1 + j < size else 0.0
-            fill[unsigned(own + reach * reach + j)] = 0
+            fill[unsigned(own + width * width + j)] = 0
             total += link
         masses[unsigned(k)] = inverse = 1 / (mass + total)
-        for i in range(reach):
+        for i in range(width):
             fill[unsigned(own + i)] = share = fill[unsigned(own + i)] * inverse
             if i:
                 masses[unsigned(k + 1 + i)] += share * mass
             else:
                 handed = share * mass
-            for j in range(reach):
+            for j in range(width):
                 if j > i:
-                    at = unsigned(own + (i + 1) * (reach - 1) + j)
+                    at = unsigned(own + (i + 1) * (width - 1) + j)
                     fill[at] += share * fill[unsigned(own + j)]
         place = place + 1 if place + 1 < len(links) else 0
     masses[stop] += handed
@@ -111,30 +111,30 @@ def _eliminate(
 
 @kernel
 def _forward(first: int, stop: int, lanes: Lanes, inverses: Array, shares: Array, x: Array) -> None:
-    reach = len(lanes)
+    width = len(lanes)
     value = share = 0.0
     for k in range(first, stop):
         value = x[unsigned(k)] + share * value
-        x[unsigned(k)], share = value * inverses[unsigned(k)], shares[unsigned(k * reach)]
-        for j in range(1, reach):
-            x[unsigned(k + 1 + j)] += shares[unsigned(k * reach + j)] * value
+        x[unsigned(k)], share = value * inverses[unsigned(k)], shares[unsigned(k * width)]
+        for j in range(1, width):
+            x[unsigned(k + 1 + j)] += shares[unsigned(k * width + j)] * value
     x[stop] += share * value
 
 
 @kernel
 def _backward(first: int, stop: int, lanes: Lanes, shares: Array, x: Array) -> None:
-    reach = len(lanes)
-    x[x.size - reach :] = 0
+    width = len(lanes)
+    x[x.size - width :] = 0
     value = x[stop]
     for k in range(stop - 1, first - 1, -1):
         total = x[unsigned(k)]
-        for j in range(reach - 1, 0, -1):
-            total += shares[unsigned(k * reach + j)] * x[unsigned(k + 1 + j)]
-        x[unsigned(k)] = value = total + shares[unsigned(k * reach)] * value
+        for j in range(width - 1, 0, -1):
+            total += shares[unsigned(k * width + j)] * x[unsigned(k + 1 + j)]
+        x[unsigned(k)] = value = total + shares[unsigned(k * width)] * value
 
 
 @kernel
-def _add_flows(stop: int, lanes: Lanes, links: Array, x: Array, pull: Array) -> float:
+def _add_flows(stop: int, lanes: Lanes, links: Array, x: Array, side: Array) -> float:
     size = x.size - len(lanes)
     place, handed, roughness = 0, 0.0, 0.0
     for k in range(stop):
@@ -146,11 +146,11 @@ def _add_flows(stop: int, lanes: Lanes, links: Array, x: Array, pull: Array) -> 
             inflow += flow
             squares += flow * rise
             if j:
-                pull[other] -= flow
+                side[other] -= flow
             else:
                 handed = flow
-        pull[k] += inflow
+        side[k] += inflow
         roughness += squares
         place = place + 1 if place + 1 < len(links) else 0
-    pull[stop] -= handed
+    side[stop] -= handed
     return roughness

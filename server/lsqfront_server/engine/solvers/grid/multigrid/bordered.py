@@ -17,10 +17,11 @@ from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.cg import Map, Outcome, PlainIteration, conjugate_gradients
-from lsqfront_server.engine.solvers.grid.multigrid.field import IMMOVABLE, Equation
+from lsqfront_server.engine.solvers.grid.multigrid.equation import IMMOVABLE, Equation
 from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout
 
 MAX_CONDITION = 1e12
+"""Beyond this the Schur complement's inverse has too few digits for a projection."""
 KEEPS_RESPONSES_UP_TO = 16
 """With more rows, applying M⁻¹ again is quicker than reading M⁻¹Gᵀ from memory."""
 
@@ -41,41 +42,42 @@ class Bordered:
             self._masses = np.minimum(equation.scale * equation.field.weights.ravel(), IMMOVABLE)
         self._target = equation.field.target.ravel()
         self._source = 0.0 if equation.source is None else equation.source.ravel()
-        lifted = self._masses + self._harmless_mass()
-        self._inverse, self._mean_mass = invert(lifted), float(lifted.mean())
+        regularised = self._masses + self._regularising_mass()
+        self._inverse, self._mean_mass = invert(regularised), float(regularised.mean())
         self._source_rounding = equation.source_rounding
         count = rows.shape[0]
         responses = map(self._response, range(count))
         self._responses = np.array(list(responses)) if count <= KEEPS_RESPONSES_UP_TO else None
         each = responses if self._responses is None else self._responses
-        self.stiffness, self._condition = _inverted(np.array([rows @ one for one in each]))
-        """How the rows' forces change with Gx."""
+        self.schur_inverse, self._condition = _inverted(np.array([rows @ one for one in each]))
+        """(G M⁻¹Gᵀ)⁻¹, which is how the rows' multipliers change with Gx."""
 
     def solve(
         self, start: Array | None, tol: float, smallest: float, max_iterations: int
     ) -> Outcome:
         """Its x is `start` itself if that is within `tol`."""
         start, sides = self._target if start is None else start, self._sides
-        feasible = start + self._lift(sides - self._rows @ start)
-        feasible += self._lift(sides - self._rows @ feasible)
+        feasible = start + self._restoring_step(sides - self._rows @ start)
+        feasible += self._restoring_step(sides - self._rows @ feasible)
         iteration = PlainIteration(
-            lambda p: self._unopposed(self._masses * p + self._layout.bends(p)),
+            lambda p: self._projected(self._masses * p + self._layout.laplacian(p)),
             self._precondition,
-            lambda x: self._unopposed(self._residual(x)),
+            lambda x: self._projected(self._residual(x)),
             _relative,
         )
         outcome = conjugate_gradients(iteration, feasible, 0.8 * tol, smallest, max_iterations)
         x = outcome.x
         rounding = 8 * EPS * norm(x) * np.random.default_rng(0).choice([-1, 1], sides.size)
-        slip = self._drift(x) + sum(norm(self._lift(m)) for m in (sides - self._rows @ x, rounding))
-        outcome.error += _relative(np.array([slip]), x) + EPS * self._condition
+        bound = self._drift(x) + sum(
+            norm(self._restoring_step(m)) for m in (sides - self._rows @ x, rounding)
+        )
+        outcome.error += _relative(np.array([bound]), x) + EPS * self._condition
         if x is feasible and outcome.error + (moved := _relative(x - start, x)) <= tol:
             outcome.x, outcome.error = start, outcome.error + moved
         return outcome
 
-    def forces(self, x: Array) -> Array:
-        """The rows' multipliers."""
-        return self._reactions(self._residual(x))
+    def multipliers(self, x: Array) -> Array:
+        return self._estimated_multipliers(self._residual(x))
 
     def _response(self, row: int) -> Array:
         current().check()
@@ -84,35 +86,35 @@ class Bordered:
     def _drift(self, x: Array) -> float:
         """How far rounding in the source and in Lx can move the mean of x, unseen."""
         size = norm(x) or 1.0
-        slopes = size * math.sqrt(abs(dot(x / size, self._layout.bends(x)) / size))
+        slopes = size * math.sqrt(abs(dot(x / size, self._layout.laplacian(x)) / size))
         return (self._source_rounding + 16 * EPS * slopes / math.sqrt(x.size)) / self._mean_mass
 
-    def _lift(self, change: Array) -> Array:
+    def _restoring_step(self, change: Array) -> Array:
         """The smoothest step in x that changes Gx by this much."""
-        forces = self.stiffness @ change
+        multipliers = self.schur_inverse @ change
         if self._responses is None:
-            return self._inverse(self._columns @ forces)
-        return np.asarray(np.einsum("i,ij", forces, self._responses))
+            return self._inverse(self._columns @ multipliers)
+        return np.asarray(np.einsum("i,ij", multipliers, self._responses))
 
-    def _reactions(self, force: Array) -> Array:
-        """How hard each row must push back, for a force to leave Gx as it is."""
+    def _estimated_multipliers(self, residual: Array) -> Array:
+        """Those for which the step from this residual leaves Gx as it is."""
         if self._responses is None:
-            return np.asarray(self.stiffness @ (self._rows @ self._inverse(force)))
-        return np.asarray(self.stiffness @ np.einsum("ij,j", self._responses, force))
+            return np.asarray(self.schur_inverse @ (self._rows @ self._inverse(residual)))
+        return np.asarray(self.schur_inverse @ np.einsum("ij,j", self._responses, residual))
 
     def _residual(self, x: Array) -> Array:
         return np.asarray(
-            self._masses * (self._target - x) + (self._source - self._layout.bends(x))
+            self._masses * (self._target - x) + (self._source - self._layout.laplacian(x))
         )
 
-    def _unopposed(self, force: Array) -> Array:
-        return np.asarray(force - self._columns @ self._reactions(force))
+    def _projected(self, residual: Array) -> Array:
+        return np.asarray(residual - self._columns @ self._estimated_multipliers(residual))
 
     def _precondition(self, residual: Array) -> Array:
         step = self._inverse(residual)
-        return np.asarray(step - self._lift(self._rows @ step))
+        return np.asarray(step - self._restoring_step(self._rows @ step))
 
-    def _harmless_mass(self) -> float:
+    def _regularising_mass(self) -> float:
         """A mass that keeps M regular, and is well below the least eigenvalue where Gx = 0.
 
         That eigenvalue is at least (2 cos / side)², for the angle between a row and a constant.

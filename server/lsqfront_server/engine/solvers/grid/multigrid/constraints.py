@@ -15,7 +15,7 @@ from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.operators.canonical import is_moderate
 from lsqfront_server.engine.problem.model import Model, RightHandSide
-from lsqfront_server.engine.solvers.grid.multigrid.field import Field
+from lsqfront_server.engine.solvers.grid.multigrid.equation import Field
 from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout
 
 FEW_ROWS, MAX_ROWS = 64, 2500
@@ -57,7 +57,7 @@ class GridConstraints:
         unit = sp.diags_array(1 / self._lengths[joint]) @ matrix[joint]
         full = unit.toarray() if 10 * unit.nnz > joint.size * model.size else None
         gram = (unit @ unit.T).toarray() if full is None else full @ full.T
-        kept, redundant, self._recipes = _independent(unit, gram)
+        kept, redundant, self._combinations = _independent(unit, gram)
         self._gram = gram[np.ix_(kept, kept)]
         self._general, self._redundant, unit = joint[kept], joint[redundant], unit[kept]
         self._at_pins = unit[:, self._cells].T
@@ -85,7 +85,8 @@ class GridConstraints:
         sides = self._stacked(rhs) / self._lengths
         kept, implied = sides[self._general], sides[self._redundant]
         if (
-            np.abs(kept @ self._recipes - implied) > 1e-11 * (abs(kept) @ abs(self._recipes))
+            np.abs(kept @ self._combinations - implied)
+            > 1e-11 * (abs(kept) @ abs(self._combinations))
         ).any():
             raise Unsuited("dependent rows of the constraints disagree")
         return np.asarray(kept)
@@ -110,22 +111,22 @@ class GridConstraints:
         cells[self._cells] = lacking
         return cells
 
-    def multipliers(self, gradient: Array, forces: Array) -> tuple[Array, ...]:
-        """For each constraint. `forces` are those of `rows`, and the pins hold what is left."""
+    def multipliers(self, gradient: Array, of_rows: Array) -> tuple[Array, ...]:
+        """For each constraint. Those of `rows` are given, and the pins balance what is left."""
         z = np.zeros(self._lengths.size)
-        z[self._general] = forces / self._lengths[self._general]
-        left = gradient[self._cells] - self._at_pins @ forces
+        z[self._general] = of_rows / self._lengths[self._general]
+        left = gradient[self._cells] - self._at_pins @ of_rows
         z[self._single] = left / (self._factors * self._sharers)
         return self._by_constraint(z)
 
-    def sensitivities(self, stiffness: Array) -> Array:
+    def sensitivities(self, schur_inverse: Array) -> Array:
         """How far a unit change e in x can move each constraint's `multipliers`.
 
-        The forces of `rows` move by `stiffness @ rows @ e`. The pins feel that, and also their
-        neighbours through links of weight 1.
+        The multipliers of `rows` move by `schur_inverse @ rows @ e`. The pins feel that, and also
+        their neighbours through links of weight 1.
         """
         by_links, by_rows = np.zeros((2, self._lengths.size))
-        moved = np.sqrt(np.abs(np.einsum("ij,ij->i", stiffness @ self._gram, stiffness)))
+        moved = np.sqrt(np.abs(np.einsum("ij,ij->i", schur_inverse @ self._gram, schur_inverse)))
         by_rows[self._general], by_rows[self._single] = moved, abs(self._at_pins) @ moved
         by_links[self._single] = self._layout.neighbours
         links, rows = (self._by_constraint(v / self._lengths) for v in (by_links, by_rows))
@@ -148,15 +149,15 @@ def _independent(rows: Sparse, gram: Array) -> tuple[Array, Array, Array]:
         return np.arange(count), np.arange(0), np.zeros((count, 0))
     factor, pivots, rank, _ = lapack.dpstrf(gram, tol=1e-12)
     kept, others = pivots[:rank] - 1, pivots[rank:] - 1
-    recipes = np.zeros((rank, others.size))
-    for recipe, other in zip(recipes.T, others, strict=True):
+    combinations = np.zeros((rank, others.size))
+    for combination, other in zip(combinations.T, others, strict=True):
         # The Gram matrix cannot tell a dependent row from a nearly dependent one; what is left
         # of the row after refinement can.
         basis = rows[kept]
         left = row = rows[[other]].toarray().ravel()
         for _ in range(3):
-            recipe += cho_solve((factor[:rank, :rank], False), basis @ left)
-            left = row - basis.T @ recipe
+            combination += cho_solve((factor[:rank, :rank], False), basis @ left)
+            left = row - basis.T @ combination
         if norm(left) > 10 * EPS or np.abs(basis.data).min() < 1e-8:
             raise Unsuited("the constraints are nearly dependent")
-    return kept, others, recipes
+    return kept, others, combinations

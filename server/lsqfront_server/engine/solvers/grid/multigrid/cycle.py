@@ -24,6 +24,7 @@ SWEEPS = (1, 1, 2)
 """Sweeps on each level; the last holds for all coarser ones. A hole whose edges follow those of
 the coarse cells looks too wide from there, and the extra sweeps damp the overshoot."""
 ONE_SLAB_UP_TO = 70_000
+"""An image this small stays in the cache whole, and is too small for threads."""
 
 
 class Cycle:
@@ -47,11 +48,11 @@ class Cycle:
     def nbytes(self) -> int:
         return self._band.nbytes + sum(array.nbytes for level in self._levels for array in level)
 
-    def coarsen(self, is_adrift: bool = False) -> None:
-        """A grid that `is_adrift` has next to no mass, and its steps are right up to a constant."""
+    def coarsen(self, is_singular: bool = False) -> None:
+        """A grid that `is_singular` has next to no mass; its steps are right up to a constant."""
         for level, coarse, _ in self._visits:
             over_slabs(prepare, level.mass.shape, level, coarse.mass)
-        self._solve_coarsest = self._band.inverse(self._coarsest[0].ravel(), is_adrift)
+        self._solve_coarsest = self._band.inverse(self._coarsest[0].ravel(), is_singular)
 
     def run(self) -> tuple[float, float]:
         """Sets the finest `step` from its `residual`. Returns residual·step and step·step."""

@@ -16,7 +16,7 @@ from lsqfront_server.engine.backend.norms import EPS
 from lsqfront_server.engine.linalg.cg import Iteration
 from lsqfront_server.engine.solvers.grid.multigrid import passes
 from lsqfront_server.engine.solvers.grid.multigrid.cycle import Cycle
-from lsqfront_server.engine.solvers.grid.multigrid.field import Equation, Sums
+from lsqfront_server.engine.solvers.grid.multigrid.equation import Equation, Sums
 from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout
 from lsqfront_server.engine.solvers.grid.multigrid.slabs import over_slabs
 
@@ -43,9 +43,9 @@ class GridIteration(Iteration):
         self._field, self._scale, self._is_coarsened = field, scale, False
         # With next to no mass, rounding in the residual would swamp the mean of x. The mean then
         # comes from Σw(target − x) = 0, and CG is deflated so as to leave that sum alone.
-        self._is_adrift = equation.mean_mass < 0.01 / max(self._shape) ** 2
-        self._drift = 0.0 if self._is_adrift else equation.source_rounding / equation.mean_mass
-        if self._is_adrift:
+        self._is_singular = equation.mean_mass < 0.01 / max(self._shape) ** 2
+        self._drift = 0.0 if self._is_singular else equation.source_rounding / equation.mean_mass
+        if self._is_singular:
             self._shares = np.zeros_like(self._r)
             np.divide(field.weights, field.total, out=self._unpadded(self._shares))
 
@@ -60,17 +60,17 @@ class GridIteration(Iteration):
             balance, fit, _, size, _ = self._measure()
         self._x_norm = math.sqrt(size)
         self._noise = self._drift / self._unit
-        self._shift = balance / self._field.total if self._is_adrift else 0.0
-        if self._is_adrift:
+        self._shift = balance / self._field.total if self._is_singular else 0.0
+        if self._is_singular:
             self._noise = EPS * math.sqrt(fit / self._field.total * self._cells)
             self._r -= (balance * self._scale) * self._shares
         if not self._is_coarsened:
-            self._cycle.coarsen(self._is_adrift)
+            self._cycle.coarsen(self._is_singular)
             self._is_coarsened = True
 
     def precondition(self) -> tuple[float, float]:
         energy, squares = self._cycle.run()
-        if self._is_adrift:
+        if self._is_singular:
             self._unpadded(self._z)[...] -= np.einsum("ijk,ijk", self._shares, self._z)
             squares = float(np.einsum("ijk,ijk", self._z, self._z))
         step = math.sqrt(squares)

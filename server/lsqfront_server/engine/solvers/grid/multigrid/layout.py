@@ -10,10 +10,11 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.ops import GridDifferences
 from lsqfront_server.engine.solvers.grid.multigrid import passes
-from lsqfront_server.engine.solvers.grid.multigrid.band import REACHES
+from lsqfront_server.engine.solvers.grid.multigrid.band import BANDWIDTHS
 from lsqfront_server.engine.solvers.grid.multigrid.slabs import over_slabs
 
 SHORT_ROW = 200
+"""Starting a shorter row costs the kernels about as much as its arithmetic."""
 FEW_SLABS = 32
 """Too few to share among threads."""
 WEAK = 0.4
@@ -39,8 +40,8 @@ class GridLayout:
         across = [side for axis, side in enumerate(self._given) if axis != longest]
         self.diagonals = diagonals and len(self._given) > 1
         self.neighbours = 3 ** len(self._given) - 1 if self.diagonals else 2 * len(self._given)
-        reach = math.prod(across) + self.diagonals * (1 + sum(across[1:]))
-        self.is_thin = reach <= REACHES[-1]
+        bandwidth = math.prod(across) + self.diagonals * (1 + sum(across[1:]))
+        self.is_thin = bandwidth <= BANDWIDTHS[-1]
         if self.is_thin:
             self._order.insert(0, self._order.pop(longest))
         elif self._given[-1] < min(SHORT_ROW, max(self._given) / 2):
@@ -84,7 +85,7 @@ class GridLayout:
     def flatten(self, cells: Array) -> Array:
         return cells.reshape(self.sides).transpose(np.argsort(self._order)).ravel()
 
-    def bends(self, cells: Array) -> Array:
+    def laplacian(self, cells: Array) -> Array:
         """Lx, flat, for an x that is in the kernels' order already."""
         out, cells = np.empty(self.shape), cells.reshape(self.shape)
         cells.flags.writeable = False

@@ -1,9 +1,10 @@
-"""Minimises λ‖Dx − c‖² + Σₖ λₖ Σᵢ wₖᵢ(xᵢ − bₖᵢ)² for grid differences D, by multigrid inside CG.
+"""Minimises λ Σ r(Dx − c)² + Σₖ λₖ Σ wₖ(x − bₖ)² for grid differences D, by multigrid inside CG.
 
 The terms on single cells merge into one mass and target for each cell, so the normal equations
-are (diag(mass) + DᵀD) x = mass · target + Dᵀc. Cells that a constraint pins, or that a limit
-settles before D has a say, get an infinite mass. Terms that come after D only choose the
-constant in x. A few further constraints may involve any cells.
+are (diag(mass) + DᵀRD) x = mass · target + DᵀRc: a screened Poisson equation (Trottenberg,
+Oosterlee and Schüller, Multigrid, 2001). Cells that a constraint pins, or that a limit settles
+before D has a say, get an infinite mass. Terms that come after D only choose the constant in x.
+A few further constraints may involve any cells.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from lsqfront_server.engine.problem.products import error_within
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, Sharing, System
 from lsqfront_server.engine.solvers.grid.multigrid.constraints import GridConstraints
-from lsqfront_server.engine.solvers.grid.multigrid.field import (
+from lsqfront_server.engine.solvers.grid.multigrid.equation import (
     Equation,
     Field,
     Sums,
@@ -87,7 +88,7 @@ class Multigrid(TaggedMethod):
         if term == self.smooth and self.weighted is not None:
             return self.unit * self.weighted.laplacian(x)
         if term == self.smooth:
-            return self.unit * self.layout.flatten(self.layout.bends(self.layout.spread(x)))
+            return self.unit * self.layout.flatten(self.layout.laplacian(self.layout.spread(x)))
         return self.cores.terms[term].weigh(x)
 
     @property
@@ -111,7 +112,7 @@ class _GridSystem(System):
 
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
         method, constraints = self._method, self._method.constraints
-        if self._reports_multipliers(goal) and self._is_rigid and not constraints.only_row_sum:
+        if self._reports_multipliers(goal) and self._is_constant and not constraints.only_row_sum:
             raise Unsuited("it cannot find the multipliers at an infinite weight")
         posed = self._posed(rhs)
         if not isinstance(posed, Equation):
@@ -144,7 +145,7 @@ class _GridSystem(System):
         return nullcontext(lambda start, tol, _: Found(weighted.solve(start, tol)))
 
     @property
-    def _is_rigid(self) -> bool:
+    def _is_constant(self) -> bool:
         return self._weights.values[self._method.smooth] == math.inf
 
     def _reports_multipliers(self, goal: Goal) -> bool:
@@ -153,12 +154,12 @@ class _GridSystem(System):
     def _posed(self, rhs: RightHandSide) -> Equation | Array | float:
         """The equation, or x itself where that is a weighted mean of the data."""
         method = self._method
-        tiers = iter(self._weights.lexicographic_levels())
+        levels = iter(self._weights.lexicographic_levels())
         pins, has_rows = method.constraints.pins(rhs), bool(method.constraints.rows.size)
-        for tier in tiers:
-            field, weight = self._merged(tier, rhs)
-            if tier[method.smooth]:
-                scale = min(weight / float(tier[method.smooth]) / method.unit, 1e300)
+        for level in levels:
+            field, weight = self._merged(level, rhs)
+            if level[method.smooth]:
+                scale = min(weight / float(level[method.smooth]) / method.unit, 1e300)
                 break
             if field is not None:
                 pins = (field if pins is None else overlaid(pins, field, 1.0)).support()
@@ -166,7 +167,7 @@ class _GridSystem(System):
             return 0.0 if pins is None else pins.target
 
         if pins is None and field is None:
-            later = (self._merged(tier, rhs)[0] for tier in tiers)
+            later = (self._merged(level, rhs)[0] for level in levels)
             field = next(filter(None, later), None) or field_of(None, None, method.layout)
         elif pins is not None and pins.weights.all():
             return pins.target
@@ -179,18 +180,18 @@ class _GridSystem(System):
         equation = Equation(field, scale, source)
         if method.weighted is not None:
             method.weighted.require_unique(equation)
-        is_constant = source is None and not has_rows and (scale == 0 or field.peak == 0)
-        return field.mean if is_constant else equation
+        is_mean = source is None and not has_rows and (scale == 0 or field.peak == 0)
+        return field.mean if is_mean else equation
 
-    def _merged(self, tier: Array, rhs: RightHandSide) -> tuple[Field | None, float]:
-        """The tier's terms on single cells as one field, and the weight of that field."""
-        terms = [int(term) for term in np.flatnonzero(tier) if term != self._method.smooth]
-        pairs = [(self._method.field(term, rhs), float(tier[term])) for term in terms]
+    def _merged(self, level: Array, rhs: RightHandSide) -> tuple[Field | None, float]:
+        """The level's terms on single cells as one field, and the weight of that field."""
+        terms = [int(term) for term in np.flatnonzero(level) if term != self._method.smooth]
+        pairs = [(self._method.field(term, rhs), float(level[term])) for term in terms]
         pairs = [(field, weight) for field, weight in pairs if field.total > 0]
         return merged(pairs) if pairs else (None, 0.0)
 
     def _source(self, rhs: RightHandSide) -> Array | None:
-        """Dᵀc, unless that is zero."""
+        """DᵀRc, unless that is zero."""
         method = self._method
         slopes = rhs.terms[method.smooth]
         source = (
@@ -224,9 +225,9 @@ class _GridSystem(System):
             for part, z, gain in zip(
                 model.constraints, answer.multipliers, sensitivities.tolist(), strict=True
             ):
-                doubt, size = gain * distance / MULTIPLIER_SLACK, norm(z)
-                if part.reports_multipliers and not doubt <= answer.error * size < math.inf:
-                    answer.error = doubt / size if 0 < size < math.inf else math.inf
+                bound, size = gain * distance / MULTIPLIER_SLACK, norm(z)
+                if part.reports_multipliers and not bound <= answer.error * size < math.inf:
+                    answer.error = bound / size if 0 < size < math.inf else math.inf
                     answer.message = f"in the multipliers of {part.name!r}"
         return answer
 
@@ -236,22 +237,22 @@ class _GridSystem(System):
     ) -> tuple[tuple[Array, ...], Array, Array]:
         """Also how far a unit change in x can move those of each constraint, and the costs."""
         method, constraints, weights = self._method, self._method.constraints, self._weights.array
-        stiffness, weights[method.smooth] = weights[method.smooth], 0.0
-        sensitivities = stiffness * method.unit * constraints.sensitivities(found.stiffness)
+        smooth_weight, weights[method.smooth] = weights[method.smooth], 0.0
+        sensitivities = smooth_weight * method.unit * constraints.sensitivities(found.schur_inverse)
         if (row_sum := constraints.only_row_sum) and np.isfinite(weights).all():
-            # The differences' forces sum to zero, so one row bears all that the others pull.
+            # The differences' gradient sums to zero, so the others' sum gives the multiplier.
             masses = sum(w * method.field(k, rhs).weight_norm for k, w in enumerate(weights) if w)
-            if self._is_rigid or masses / abs(row_sum) < sensitivities.max():
-                pull, costs = method.cores.descent(weights, rhs, x)
+            if self._is_constant or masses / abs(row_sum) < sensitivities.max():
+                descent, costs = method.cores.descent(weights, rhs, x)
                 rows = [part.rows for part in method.cores.constraints]
-                multipliers = tuple(np.full(count, pull.sum() / row_sum) for count in rows)
+                multipliers = tuple(np.full(count, descent.sum() / row_sum) for count in rows)
                 return multipliers, np.array(rows) * masses / abs(row_sum), costs
-        weights[np.isinf(weights)], weights[method.smooth] = 0.0, stiffness
-        pull, costs = method.cores.descent(weights, rhs, x)
+        weights[np.isinf(weights)], weights[method.smooth] = 0.0, smooth_weight
+        descent, costs = method.cores.descent(weights, rhs, x)
         if (lacking := constraints.pin_rounding(rhs)) is not None:
-            pull -= sum(w * method.core_product(k, lacking) for k, w in enumerate(weights) if w)
-        forces = stiffness * method.unit * found.forces
-        return constraints.multipliers(pull, forces), sensitivities, costs
+            descent -= sum(w * method.core_product(k, lacking) for k, w in enumerate(weights) if w)
+        of_rows = smooth_weight * method.unit * found.multipliers
+        return constraints.multipliers(descent, of_rows), sensitivities, costs
 
     def _costs(self, sums: Sums, field: Field, rhs: RightHandSide, x: Array) -> Array:
         """Takes what it can from the sums of the last residual."""

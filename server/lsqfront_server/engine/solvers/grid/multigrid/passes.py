@@ -40,27 +40,27 @@ def measure(
     Returns, in those units, Σw(target − x), Σw(target − x)², xᵀLx, xᵀx and Σresidual². The
     source is empty where there is none, and only then is the third sum of any use.
     """
-    bends = np.empty(x.shape[2])
+    lx = np.empty(x.shape[2])
     level = x[0, 0, 0]  # L ignores a constant, and taking one off spares xᵀLx its cancellation.
     balance = fit = roughness = size = squares = 0.0
     for i in range(first, stop):
         for j in range(x.shape[1]):
-            _laplacian_row(x, i, j, links, bends)
+            _laplacian_row(x, i, j, links, lx)
             if source.size:
-                for k in range(bends.size):
-                    bends[k] -= source[i, j, k]
-            for k in range(bends.size):
+                for k in range(lx.size):
+                    lx[k] -= source[i, j, k]
+            for k in range(lx.size):
                 here, weight = x[i, j, k], np.float64(weights[i, j, k])
                 heavy = scale * weight
                 capped = heavy if heavy < PINNED else PINNED
                 shrink = PINNED / (heavy if heavy > PINNED else PINNED)
                 misfit = _scaled(target[i, j, k], here, per_unit)
-                bend, value = _scaled(bends[k], 0.0, per_unit), _scaled(here, 0.0, per_unit)
-                remainder = capped * misfit - shrink * bend
+                curvature, value = _scaled(lx[k], 0.0, per_unit), _scaled(here, 0.0, per_unit)
+                remainder = capped * misfit - shrink * curvature
                 mass[i, j, k], residual[i, j, k] = capped, remainder
                 balance += weight * misfit
                 fit += weight * misfit * misfit
-                roughness += _scaled(here, level, per_unit) * bend
+                roughness += _scaled(here, level, per_unit) * curvature
                 size += value * value
                 squares += remainder * remainder
     return balance, fit, roughness, size, squares
@@ -78,20 +78,20 @@ def turn(
     p: Array, q: Array,
 ) -> float:  # fmt: skip
     """Sets p = z + beta p and q = Hz + beta q, which is Hp. Returns pᵀq."""
-    bends = np.empty(width, z.dtype)
+    lx = np.empty(width, z.dtype)
     kept = z.dtype.type(beta)
     curvature = 0.0
     for i in range(first, stop):
         for j in range(z.shape[1]):
-            _laplacian_row(z, i, j, links, bends)
+            _laplacian_row(z, i, j, links, lx)
             if beta == 0:
                 for k in range(width):
                     p[i, j, k] = z[i, j, k]
-                    q[i, j, k] = mass[i, j, k] * z[i, j, k] + bends[k]
+                    q[i, j, k] = mass[i, j, k] * z[i, j, k] + lx[k]
             else:
                 for k in range(width):
                     p[i, j, k] = z[i, j, k] + kept * p[i, j, k]
-                    q[i, j, k] = mass[i, j, k] * z[i, j, k] + bends[k] + kept * q[i, j, k]
+                    q[i, j, k] = mass[i, j, k] * z[i, j, k] + lx[k] + kept * q[i, j, k]
             curvature += _row_dot(p, q, i, j)
     return curvature
 

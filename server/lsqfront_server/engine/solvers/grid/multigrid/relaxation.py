@@ -100,12 +100,14 @@ def relax(
                         values[RED, ring, j + 1, k + MARGIN] = inverses[i, j, RED, k] * total
                 elif upward or stage < last:
                     for k in range(half):
-                        total = sources[colour, ring, j, k] + _pull(values, columns, usual, at, k)
+                        total = sources[colour, ring, j, k] + _neighbour_sum(
+                            values, columns, usual, at, k
+                        )
                         values[colour, ring, j + 1, k + MARGIN] = inverses[i, j, colour, k] * total
                 else:
-                    # Black has no residual left. After one sweep, red's is the pull alone.
+                    # Black has no residual left. After one sweep, red's is its neighbours' sum.
                     for k in range(half):
-                        coarse[ci, cj, k] += _pull(values, columns, usual, at, k)
+                        coarse[ci, cj, k] += _neighbour_sum(values, columns, usual, at, k)
                     if sweeps > 1:
                         for k in range(half):
                             held = values[RED, ring, j + 1, k + MARGIN] / inverses[i, j, RED, k]
@@ -134,7 +136,7 @@ def _shifts(fine: Array, coarse: Array) -> tuple[int, int]:
 
 @kernel
 def _neighbourhood(slabs: Array, rows: Array, size: int, colour: int, i: int, j: int) -> Any:
-    """What `_pull` needs for one colour of one row: places in the rings, and conductances."""
+    """For `_neighbour_sum` on one colour of one row: places in the rings, and conductances."""
     rings = i & (size - 1), (i - 1) & (size - 1), (i + 1) & (size - 1)
     slab, row = slabs[0, i], rows[0, j]
     links = slab * row, row * slabs[1, i], row * slabs[2, i], slab * rows[1, j], slab * rows[2, j]
@@ -142,7 +144,7 @@ def _neighbourhood(slabs: Array, rows: Array, size: int, colour: int, i: int, j:
 
 
 @inlined
-def _pull(values: Array, columns: Array, usual: Any, at: Any, k: int) -> Any:
+def _neighbour_sum(values: Array, columns: Array, usual: Any, at: Any, k: int) -> Any:
     """The sum of conductance times neighbour, over one cell's six neighbours."""
     other, parity, j, (ring, before, after), (area, back, ahead, up, down) = at
     here = k + MARGIN

@@ -16,12 +16,13 @@ from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.linalg.cg import Outcome, conjugate_gradients
 from lsqfront_server.engine.solvers.grid.multigrid.bordered import Bordered
 from lsqfront_server.engine.solvers.grid.multigrid.cycle import Cycle
-from lsqfront_server.engine.solvers.grid.multigrid.field import Equation, Sums
+from lsqfront_server.engine.solvers.grid.multigrid.equation import Equation, Sums
 from lsqfront_server.engine.solvers.grid.multigrid.iteration import GridIteration
 from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout
 from lsqfront_server.engine.solvers.grid.multigrid.strip import Strip, whole_band
 
 MAX_ITERATIONS = 200
+"""Ten times the usual number."""
 SINGLE_PRECISION_SPAN = 16_384
 """The condition number is the square of the distance over which cells feel each other."""
 
@@ -30,9 +31,9 @@ SINGLE_PRECISION_SPAN = 16_384
 class Found:
     outcome: Outcome
     sums: Sums | None = None
-    forces: Array = field(default_factory=lambda: np.zeros(0))
+    multipliers: Array = field(default_factory=lambda: np.zeros(0))
     """These two are those of `Bordered`, where there are general rows."""
-    stiffness: Array = field(default_factory=lambda: np.zeros((0, 0)))
+    schur_inverse: Array = field(default_factory=lambda: np.zeros((0, 0)))
 
 
 Solve = Callable[[Array | None, float, float], Found]
@@ -84,10 +85,10 @@ class GridSolver:
         outcome = bordered.solve(cells, tol, smallest, MAX_ITERATIONS)
         if start is not None and not outcome.error <= tol and not current().limit:
             outcome = bordered.solve(None, tol, smallest, MAX_ITERATIONS)
-        forces = bordered.forces(outcome.x)
+        multipliers = bordered.multipliers(outcome.x)
         is_start = start is not None and outcome.x is cells
         outcome.x = np.asarray(start) if is_start else self._layout.flatten(outcome.x)
-        return Found(outcome, None, forces, bordered.stiffness)
+        return Found(outcome, None, multipliers, bordered.schur_inverse)
 
     def _precision(self, equation: Equation) -> type:
         is_short = max(self._layout.shape) <= SINGLE_PRECISION_SPAN

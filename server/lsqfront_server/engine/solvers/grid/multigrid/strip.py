@@ -15,11 +15,12 @@ from lsqfront.arrays import Array
 from lsqfront.ops import GridDifferences
 from lsqfront_server.engine.backend.norms import EPS
 from lsqfront_server.engine.backend.threads import Result, kernel, over_ranges, unsigned
-from lsqfront_server.engine.solvers.grid.multigrid.band import Band, reach_for
-from lsqfront_server.engine.solvers.grid.multigrid.field import IMMOVABLE, Equation, Sums
+from lsqfront_server.engine.solvers.grid.multigrid.band import Band, compiled_bandwidth
+from lsqfront_server.engine.solvers.grid.multigrid.equation import IMMOVABLE, Equation, Sums
 from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout
 
 THREADS_FROM = 30_000
+"""On fewer cells, waking a thread takes longer than half of the elimination."""
 
 
 def whole_band(layout: GridLayout) -> Band:
@@ -32,7 +33,7 @@ class Strip:
     def __init__(self, layout: GridLayout) -> None:
         links, cells = _links_of_a_layer(layout), math.prod(layout.shape)
         self._layout, self._cells = layout, cells
-        middle = min(reach_for(links.shape[1]), cells)
+        middle = min(compiled_bandwidth(links.shape[1]), cells)
         far = (cells - middle) // 2
         self._near = _Half(Band(links, cells - far), cells - far - middle, is_far=False)
         self._far = _Half(Band(links, far + middle), far, is_far=True)
@@ -72,7 +73,7 @@ class Strip:
         near.band.eliminate(near.middle.start, near.middle.stop)
 
     def _meet(self, near_x: Array, far_x: Array) -> None:
-        """Solves for the middle cells, once both halves have pushed their pulls forward."""
+        """Solves for the middle cells, once both halves have done their forward substitution."""
         band, middle = self._near.band, self._near.middle
         near_x[middle] += far_x[self._far.middle][::-1]
         band.forward(middle.start, middle.stop, near_x)
@@ -99,7 +100,7 @@ class _Half:
     def measure(self, equation: Equation, whole_x: Array) -> Sums:
         """Completes x, and starts to solve for its residual."""
         self.band.backward(0, self._outer, self.x)
-        fit, size = _pull_of_masses(*self._given(equation), self.x, self.step, whole_x)
+        fit, size = _residual_of_masses(*self._given(equation), self.x, self.step, whole_x)
         roughness = self.band.add_flows(self._owned, self.x, self.step)
         if equation.source is not None:
             self.step[: self._owned] += (source := self._own(equation.source))
@@ -139,18 +140,18 @@ def _links_of_a_layer(layout: GridLayout) -> Array:
 @kernel
 def _load(
     count: int, is_far: bool, weights: Array, target: Array, scale: float, masses: Array,
-    pull: Array,
+    side: Array,
 ) -> None:  # fmt: skip
     for k in range(count):
         cell = unsigned(weights.size - 1 - k if is_far else k)
         masses[k] = mass = min(scale * np.float64(weights[cell]), IMMOVABLE)
-        pull[k] = mass * target[cell]
-    masses[count:] = pull[count:] = 0
+        side[k] = mass * target[cell]
+    masses[count:] = side[count:] = 0
 
 
 @kernel
-def _pull_of_masses(
-    count: int, is_far: bool, weights: Array, target: Array, scale: float, x: Array, pull: Array,
+def _residual_of_masses(
+    count: int, is_far: bool, weights: Array, target: Array, scale: float, x: Array, side: Array,
     whole_x: Array,
 ) -> tuple[float, float]:  # fmt: skip
     """Also copies x to its place in the whole, and returns Σw(target − x)² and xᵀx."""
@@ -158,8 +159,8 @@ def _pull_of_masses(
     for k in range(count):
         cell = unsigned(weights.size - 1 - k if is_far else k)
         weight, misfit = np.float64(weights[cell]), target[cell] - x[k]
-        pull[k], whole_x[cell] = min(scale * weight, IMMOVABLE) * misfit, x[k]
+        side[k], whole_x[cell] = min(scale * weight, IMMOVABLE) * misfit, x[k]
         fit += weight * misfit * misfit
         size += x[k] * x[k]
-    pull[count:] = 0
+    side[count:] = 0
     return fit, size

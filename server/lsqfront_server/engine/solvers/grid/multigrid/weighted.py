@@ -20,10 +20,11 @@ from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.cg import Outcome
+from lsqfront_server.engine.linalg.refinement import Progress
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.solvers.grid.multigrid import graph_kernels as kernels
 from lsqfront_server.engine.solvers.grid.multigrid.aggregation import Hierarchy
-from lsqfront_server.engine.solvers.grid.multigrid.field import IMMOVABLE, Equation
+from lsqfront_server.engine.solvers.grid.multigrid.equation import IMMOVABLE, Equation
 from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout
 
 MAX_ITERATIONS = 120
@@ -100,12 +101,14 @@ class WeightedEquation:
             x += (self._target - x)[self._masses.argmax()]
         # A heavy cell that is off its target would drown the others' residuals.
         x = np.where(self._masses > 1e3 * self._grid.degrees, self._target, x)
-        monitor, iterations, error, previous = current(), 0, math.inf, math.nan
-        while not (error <= tol or error >= previous / 2) and monitor.step():
+        monitor, iterations, error = current(), 0, math.inf
+        restarts = Progress(reduction=2)
+        while monitor.step():
             residual, rounding = self._residual(x)
-            floor, previous = RESTART_AT * self._bound(residual), error if iterations else math.nan
+            floor = RESTART_AT * self._bound(residual)
             for change, left in self._hierarchy.steps(residual):
                 iterations, bound = iterations + 1, self._bound(left)
+                # The margin is for the rounding, which is added below.
                 is_done = not bound > floor or self._relative(bound, x + change) <= 0.7 * tol
                 if is_done or iterations >= MAX_ITERATIONS or not monitor.step():
                     break
@@ -113,8 +116,8 @@ class WeightedEquation:
             left = residual - kernels.multiply(self._grid.edges, self._masses, change)
             rounding += self._rounding(self._masses * change, change)
             x += change
-            error = self._relative(self._bound(left) + rounding, x)
-            if iterations >= MAX_ITERATIONS:
+            restarts.record(error := self._relative(self._bound(left) + rounding, x))
+            if error <= tol or restarts.is_over or iterations >= MAX_ITERATIONS:
                 break
         is_spent = not error <= tol and (iterations >= MAX_ITERATIONS or monitor.is_stopped)
         return Outcome(self._unit * self._shifted(x), error, None, iterations, is_spent)

@@ -1,4 +1,4 @@
-"""What pulls on each cell of a grid by itself: a weight, and a target."""
+"""A grid's normal equations, and the field of weights and targets that acts on single cells."""
 
 from __future__ import annotations
 
@@ -44,14 +44,15 @@ class Field:
         shares = self.weights / self.total
         shares *= self.target
         mean = float(shares.sum())
+        # Cancellation of under one digit leaves the plain sum accurate.
         if abs(mean) >= 0.1 * np.abs(shares, out=shares).sum():
             return mean
         # Scaling by powers of two is exact, and keeps the products in range.
         weight_power, target_power = math.frexp(self.total)[1], math.frexp(self.peak)[1]
         weights = np.ldexp(self.weights.ravel(), -weight_power, dtype=float)
         products, lost = two_product(weights, np.ldexp(self.target.ravel(), -target_power))
-        pull = math.fsum(products) + float(lost.sum())
-        return math.ldexp(pull / math.ldexp(self.total, -weight_power), target_power)
+        moment = math.fsum(products) + float(lost.sum())
+        return math.ldexp(moment / math.ldexp(self.total, -weight_power), target_power)
 
     def support(self) -> Field:
         """The same targets, with a mask for weights."""
@@ -82,7 +83,7 @@ class Equation:
     def guess(self) -> Array:
         """The data where they have weight enough to hold x, and otherwise their mean."""
         field = self.field
-        if self.mean_mass >= 1e-3:
+        if self.mean_mass >= 1e-3:  # Smoothing then spans under about 30 cells.
             return field.target
         rough_mean = np.einsum("ijk,ijk", field.weights / field.total, field.target)
         return np.full(field.target.shape, rough_mean)

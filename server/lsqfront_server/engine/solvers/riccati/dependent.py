@@ -1,4 +1,4 @@
-"""Exact rows that stay out of the system at the knots, because the others settle them."""
+"""Constraints that depend linearly on the others, and so stay out of the system at the knots."""
 
 from __future__ import annotations
 
@@ -18,17 +18,18 @@ from lsqfront_server.engine.solvers.riccati.refinement import Refined
 from lsqfront_server.engine.solvers.riccati.structure import Structure
 
 MAX_COMPROMISED = 256
+"""Each costs three solves, and together they make a dense system in long double."""
 TARGETS_NAMED = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Leftovers:
+class DependentConstraints:
     structure: Structure
     system: KnotSystem
     active: Array
     """Marks the structure's rows that are in the system."""
     dependent: Array
-    """The numbers of the rows left over."""
+    """The numbers of the dependent rows."""
 
     def gaps(self, refined: Refined, values: Array) -> tuple[Array, float]:
         """How far each row is from its value, or 0 where rounding explains it.
@@ -42,8 +43,8 @@ class Leftovers:
             raise Unsuited("the states overflow")
         states = np.abs(system.path(refined.vector)[:, rows.C.shape[1] :])
         terms = rows.C * system.states(refined.vector, rows)
-        doubt = system.states(refined.doubt, rows) + 8 * EPS * states[0]
-        allowed = (64 * EPS * np.abs(terms) + np.abs(rows.C) * doubt).sum(axis=1)
+        sensitivity = system.states(refined.sensitivity, rows) + 8 * EPS * states[0]
+        allowed = (64 * EPS * np.abs(terms) + np.abs(rows.C) * sensitivity).sum(axis=1)
         gaps = values[self.dependent] - terms.sum(axis=1)
         explained = np.abs(gaps) <= allowed
         sizes = np.abs(rows.C).sum(axis=1) * states.max()
@@ -54,16 +55,18 @@ class Leftovers:
         """The shifts of least weighted norm that make all values reachable, and their error."""
         rows, count = self.structure.rows, len(self.dependent)
         if count > MAX_COMPROMISED or not self.system.affords(3 * count):
-            raise Unsuited("too many targets of the first tier depend on others")
+            raise Unsuited("too many targets of infinite weight depend on others")
         relations = np.zeros((count, len(rows)), Wide)
         for relation, row in zip(relations, self.dependent, strict=True):
             relation[self.active] = self.system.combination(rows[row[None]], np.ones(1))
             relation[row] = -1
         if np.abs(relations[:, self.structure.is_constraint]).max(initial=0) > EPS:
-            raise Unsuited("the first tier's targets depend on constraints")
-        give = np.divide(relations, weights, out=np.zeros_like(relations), where=weights > 0)
-        stiffness, blur = definite_inverse(relations @ give.T, "the first tier is ill-conditioned")
-        return give.T @ (stiffness @ gaps), blur
+            raise Unsuited("targets of infinite weight depend on constraints")
+        weighted = np.divide(relations, weights, out=np.zeros_like(relations), where=weights > 0)
+        inverse, inversion_error = definite_inverse(
+            relations @ weighted.T, "the targets of infinite weight are ill-conditioned"
+        )
+        return weighted.T @ (inverse @ gaps), inversion_error
 
     def infeasible(self, gaps: Array) -> Answer:
         """Names the rows that miss, with those that they depend on."""
@@ -74,12 +77,12 @@ class Leftovers:
         factors = np.random.default_rng(0).uniform(1, 2, len(missed))
         factors /= np.where(peaks[missed] > 0, peaks[missed], 1)
         involved = self.system.combination(rows[missed], factors)
-        guilty = np.zeros(len(rows), bool)
-        guilty[self.active] = np.abs(involved) * peaks[self.active] > 1e-12
-        guilty[missed] = True
+        conflicting = np.zeros(len(rows), bool)
+        conflicting[self.active] = np.abs(involved) * peaks[self.active] > 1e-12
+        conflicting[missed] = True
         conflicts, names = [], []
         for index, part in enumerate(model.constraints, len(model.terms)):
-            conflicts.append(np.flatnonzero(guilty[self.structure.places.get(index, [])]))
+            conflicts.append(np.flatnonzero(conflicting[self.structure.places.get(index, [])]))
             outputs = part.operator
             if isinstance(outputs, Outputs) and outputs.times is not None:
                 entries = np.unique(conflicts[-1] // outputs.C.shape[-2])

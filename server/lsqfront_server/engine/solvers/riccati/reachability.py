@@ -17,9 +17,10 @@ from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.solvers.riccati.structure import Rows
 
 CANCELLED = 1e-13
+"""A sum this far below its terms is within a few hundred roundings of zero."""
 
 
-class Reach:
+class Reachability:
     def __init__(self, dynamics: Dynamics) -> None:
         self._A, self._B = dynamics.A, dynamics.B
         self._is_constant = self._A.ndim == self._B.ndim == 2
@@ -78,15 +79,18 @@ class Reach:
             return freed
         for window in 2 ** np.arange(states.bit_length() + 1):
             pending = np.flatnonzero(~freed & (gaps >= window))
-            pushes = np.zeros((len(pending), states, 0))
+            controllability = np.zeros((len(pending), states, 0))
             for back in range(window, 0, -1):
                 matrices = _stack(self._A), _stack(self._B)
                 A, B = (m[(stops[pending] - back) % len(m)] for m in matrices)
-                pushes = np.concatenate([_product(A, pushes), B], axis=2)
-            pushes = pushes[:, self._moved]
-            lengths = np.linalg.norm(pushes, axis=2, keepdims=True)
-            pushes /= np.where(lengths > 0, lengths, 1)
-            freed[pending] = np.linalg.eigvalsh(np.nan_to_num(pushes @ pushes.mT))[:, 0] > 1e-12
+                controllability = np.concatenate([_product(A, controllability), B], axis=2)
+            controllability = controllability[:, self._moved]
+            lengths = np.linalg.norm(controllability, axis=2, keepdims=True)
+            controllability /= np.where(lengths > 0, lengths, 1)
+            freed[pending] = (
+                np.linalg.eigvalsh(np.nan_to_num(controllability @ controllability.mT))[:, 0]
+                > 1e-12
+            )
         return freed
 
     def _carried_varying(self, free: Array, start: int, stop: int) -> Array:
