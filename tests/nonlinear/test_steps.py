@@ -6,7 +6,12 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import lsqfront as lf
-from lsqfront_server.engine.nonlinear.steps import elimination, iterated, products, triples
+from lsqfront_server.engine.nonlinear.steps import (
+    block_cholesky,
+    conjugate_gradients,
+    schur,
+    sparse_gram,
+)
 
 SIZES = [12, 240]
 
@@ -84,8 +89,8 @@ def test_a_sweep_runs_from_the_data_to_their_mean(solver, size):
         assert_allclose(np.exp(points[weight].x), expected, rtol=1e-7)
     for weight in 0.1, 10:
         x = points[weight].x
-        pull = np.diff(np.diff(x), prepend=0, append=0)
-        assert_allclose(np.exp(x) * (np.exp(x) - y), weight * pull, atol=1e-6)
+        gradient = np.diff(np.diff(x), prepend=0, append=0)
+        assert_allclose(np.exp(x) * (np.exp(x) - y), weight * gradient, atol=1e-6)
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -111,14 +116,14 @@ def test_conflicting_constraints_are_named(solver):
 
 @pytest.mark.parametrize("width", [1, 2, 3, 6])
 @pytest.mark.parametrize(
-    "build", [elimination.eliminating, triples.in_triples, products.SparseGram]
+    "build", [schur.schur_gram, block_cholesky.block_gram, sparse_gram.SparseGram]
 )
 def test_each_factor_agrees_with_a_dense_solve(build, width):
     rng = np.random.default_rng(width)
     own = sp.kron(sp.eye_array(30), np.ones((4, width)))
     shared = sp.kron(sp.random_array((120, 5), density=0.4, rng=rng), np.ones((1, 3)))
     jacobian = sp.hstack([shared, own], format="csr").sorted_indices()
-    gram = build(jacobian, products.by_columns(jacobian), 1 << 30)
+    gram = build(jacobian, sparse_gram.by_columns(jacobian), 1 << 30)
     for _ in range(2):
         jacobian.data = rng.standard_normal(jacobian.nnz)
         shift, rhs = rng.uniform(0.1, 1, (2, jacobian.shape[1]))
@@ -149,9 +154,9 @@ def test_a_tall_fit_is_right_whether_or_not_its_columns_are_nearly_parallel(offs
 @pytest.mark.parametrize("converges", [True, False])
 def test_a_random_pattern_takes_a_factor_only_where_iteration_fails(monkeypatch, converges):
     if converges:
-        monkeypatch.delattr(products, "SparseGram")
+        monkeypatch.delattr(sparse_gram, "SparseGram")
     else:
-        monkeypatch.setattr(iterated, "_MOST_ITERATIONS", 2)
+        monkeypatch.setattr(conjugate_gradients, "_MOST_ITERATIONS", 2)
     rng = np.random.default_rng(0)
     A = sp.vstack([sp.random_array((5000, 1600), density=0.003, rng=rng), sp.eye_array(1600)])
     x = rng.uniform(-0.3, 0.3, 1600)

@@ -1,9 +1,9 @@
 """Minimises Σ λ‖Ax − b‖² subject to Cx = d and bounds, by guessing which bounds hold.
 
 The guess starts from the nearest weight already solved, and takes the way that suits the
-operators: a ridge for dense ones, springs for those with a method of their own, and projected
-conjugate gradients for the rest. Pivoting then corrects and proves it. That is quick when it
-works; when it stalls, the interior-point method takes over.
+operators: a ridge for dense ones, a quadratic penalty for those with a method of their own, and
+projected conjugate gradients for the rest. Pivoting then corrects and proves it. Where that
+stalls, the interior-point method takes over.
 """
 
 from __future__ import annotations
@@ -11,14 +11,14 @@ from __future__ import annotations
 import numpy as np
 
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.convex.box import Guess, Optimum, Round
-from lsqfront_server.engine.convex.corners import exact_corner
+from lsqfront_server.engine.convex.box import Guess, Optimum, Stage
 from lsqfront_server.engine.convex.dense_faces import fits_dense
+from lsqfront_server.engine.convex.exact_fit import exact_fit
 from lsqfront_server.engine.convex.faces import unbounded_face
+from lsqfront_server.engine.convex.lexicographic import BoundedMethod
+from lsqfront_server.engine.convex.penalty import follow_penalty
 from lsqfront_server.engine.convex.pivoting import settle
 from lsqfront_server.engine.convex.ridge_path import follow_ridge
-from lsqfront_server.engine.convex.rounds import BoundedMethod
-from lsqfront_server.engine.convex.springs import stiffen
 from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.solvers.contract import Goal
 
@@ -36,46 +36,46 @@ STEPS_WITHOUT_A_FACTOR = 10_000
 
 
 class ActiveSet(BoundedMethod):
-    def minimise(self, round_: Round, goal: Goal) -> Optimum:
-        found = _search(round_, goal)
-        optimum = found if isinstance(found, Optimum) else settle(round_, found, goal, PATIENCE)
+    def minimise(self, stage: Stage, goal: Goal) -> Optimum:
+        found = _search(stage, goal)
+        optimum = found if isinstance(found, Optimum) else settle(stage, found, goal, PATIENCE)
         if optimum is None:
             raise Unsuited("the set of active bounds did not settle")
         return optimum
 
 
-def _search(round_: Round, goal: Goal) -> Guess | Optimum:
+def _search(stage: Stage, goal: Goal) -> Guess | Optimum:
     """Picks the way to the face. Some ways prove their own answer."""
-    model, start = round_.model, goal.start
-    if round_.is_structured and start is not None:
-        return stiffen(round_, start, is_warm=True)
-    if round_.is_structured:
-        unbounded = unbounded_face(round_, goal)
-        return unbounded.as_optimum() or stiffen(round_, unbounded.x, is_warm=False)
+    model, start = stage.model, goal.start
+    if stage.is_structured and start is not None:
+        return follow_penalty(stage, start, is_warm=True)
+    if stage.is_structured:
+        unbounded = unbounded_face(stage, goal)
+        return unbounded.as_optimum() or follow_penalty(stage, unbounded.x, is_warm=False)
     is_dense = model.size <= SMALL or model.is_mostly_dense or any(t.is_dense for t in model.terms)
     is_crowded = sum(part.operator.entries for part in model.parts) > CROWDED * model.size
     order = DENSE_ORDER if is_dense else SPARSE_ORDER if is_crowded else QUICK_ORDER
     has_ridge = fits_dense(model, order)
     if model.constraints:
         if has_ridge and (is_dense or is_crowded):
-            return follow_ridge(round_, start)
-        return Guess(np.zeros(model.size, np.int8) if start is None else round_.sides(start))
+            return follow_ridge(stage, start)
+        return Guess(np.zeros(model.size, np.int8) if start is None else stage.sides(start))
     if not (is_dense and fits_dense(model, QUICK_ORDER)):
         fills_in = (is_crowded or model.has_high_fill_in) and not (is_dense and has_ridge)
         worth = min(model.size, STEPS_WITHOUT_A_FACTOR) if has_ridge else STEPS_WITHOUT_A_FACTOR
-        found = _descend(round_, goal, max(worth * fills_in, STEPS_BESIDE_A_FACTOR))
+        found = _descend(stage, goal, max(worth * fills_in, STEPS_BESIDE_A_FACTOR))
         if isinstance(found, Optimum) or not has_ridge:
             return found
-    guess = follow_ridge(round_, start)
+    guess = follow_ridge(stage, start)
     assert guess.x is not None
-    return exact_corner(round_, guess.x, goal.tol) or guess
+    return exact_fit(stage, guess.x, goal.tol) or guess
 
 
-def _descend(round_: Round, goal: Goal, steps: int) -> Guess | Optimum:
-    from lsqfront_server.engine.convex.descent import Descent
+def _descend(stage: Stage, goal: Goal, steps: int) -> Guess | Optimum:
+    from lsqfront_server.engine.convex.projected_cg import ProjectedCG
 
-    descent = Descent(round_, goal.start, steps)
+    descent = ProjectedCG(stage, goal.start, steps)
     seems_free = not descent.run(1e-4, GLANCE + steps // 100) and not descent.guess.sides.any()
-    if seems_free and (inside := unbounded_face(round_, goal).as_optimum()):
+    if seems_free and (inside := unbounded_face(stage, goal).as_optimum()):
         return inside
     return descent.optimum(goal.tol) or descent.guess

@@ -31,7 +31,7 @@ class Infeasible(Exception):  # noqa: N818 - a finding about the problem, not a 
 
 
 @dataclass(frozen=True, eq=False)
-class Round:
+class Stage:
     """One minimisation within bounds. Every weight is positive and finite."""
 
     model: Model
@@ -59,7 +59,7 @@ class Round:
 
     @cached_property
     def is_structured(self) -> bool:
-        """Whether a face is best solved with its operators whole, and springs for its bounds."""
+        """Whether a face is best solved with its operators whole, and a penalty for its bounds."""
         kinds = {type(part.operator) for part in self.model.parts} - {Identity}
         return bool(kinds) and kinds <= set(STRUCTURED) and self.model.size > SMALL
 
@@ -80,14 +80,14 @@ class Round:
         pairs = zip(self.model.terms, self.rhs.terms, strict=True)
         return [term.misfit(x, target) for term, target in pairs]
 
-    def without_dust(self, x: Array) -> Array:
+    def flushed_to_zero(self, x: Array) -> Array:
         """Refinement leaves a true zero at 1e-30 or so, of either sign. This makes it zero."""
         columns, data = self._scales
         size = np.abs(x)
-        is_dust = size < 1e-20 * max(size.max(), data / (columns.max() or math.inf))
-        if x[is_dust].any():
-            is_dust &= columns * size <= 1e-26 * max(data, norm(columns * x))
-            return np.where(is_dust, 0.0, x)
+        is_negligible = size < 1e-20 * max(size.max(), data / (columns.max() or math.inf))
+        if x[is_negligible].any():
+            is_negligible &= columns * size <= 1e-26 * max(data, norm(columns * x))
+            return np.where(is_negligible, 0.0, x)
         return x
 
     @cached_property
@@ -113,7 +113,7 @@ class Round:
 
 @dataclass(frozen=True, eq=False)
 class Guess:
-    """A face to try. `sides` is as in `Round.sides`."""
+    """A face to try. `sides` is as in `Stage.sides`."""
 
     sides: Array
     x: Array | None = None
@@ -125,12 +125,12 @@ class Guess:
 @dataclass(frozen=True, eq=False)
 class Optimum:
     """The minimisers are the points within the bounds that differ from `x` only in flat directions
-    and agree with it where `firm`.
+    and agree with it where `strictly_active`.
     """
 
     x: Array
     error: float
-    firm: Array
+    strictly_active: Array
     multipliers: list[Array]
     is_least_norm: bool
     """If so, `x` is within the bounds; if not, it may lie outside them."""

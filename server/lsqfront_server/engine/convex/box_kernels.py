@@ -1,4 +1,4 @@
-"""The vector work of projected conjugate gradients. `pull` is minus half the gradient."""
+"""The vector work of projected conjugate gradients. `downhill` is minus half the gradient."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ def _within(change: float, value: float, lower: float, upper: float) -> float:
 
 @summing_kernel
 def project(
-    x: Array, lower: Array, upper: Array, pull: Array, gains: Array, residual: Array
+    x: Array, lower: Array, upper: Array, downhill: Array, gains: Array, residual: Array
 ) -> tuple[float, float, float]:
-    """Sets `residual` to the pull that no bound takes up.
+    """Sets `residual` to the projection of `downhill` on the moves that the bounds allow.
 
     Returns its scaled products with itself and with the one before, and x's with itself.
     """
     energy = overlap = size = 0.0
     for i in range(x.size):
-        new = _within(pull[i], x[i], lower[i], upper[i])
+        new = _within(downhill[i], x[i], lower[i], upper[i])
         energy += gains[i] * new * new
         overlap += gains[i] * new * residual[i]
         size += x[i] * x[i] / gains[i]
@@ -35,7 +35,7 @@ def project(
 def turn(
     x: Array, lower: Array, upper: Array, residual: Array, gains: Array, beta: float, way: Array
 ) -> float:
-    """Sets the next direction, and returns the pull along it."""
+    """Sets the next direction, and returns the slope along it."""
     slope = 0.0
     for i in range(x.size):
         is_held = (residual[i] == 0) & ((x[i] <= lower[i]) | (x[i] >= upper[i]))

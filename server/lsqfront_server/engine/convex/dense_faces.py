@@ -1,4 +1,4 @@
-"""A round's problem in dense arrays, for quick and unchecked solves on many faces."""
+"""A stage's problem in dense arrays, for quick and unchecked solves on many faces."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.backend import background, lapack
 from lsqfront_server.engine.backend.memory import fits
 from lsqfront_server.engine.backend.monitor import current
-from lsqfront_server.engine.convex.box import Round
+from lsqfront_server.engine.convex.box import Stage
 from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.problem.model import Model
 
@@ -34,11 +34,11 @@ class DenseFaces:
     A tall A is held as AᵀA. The constraints are further rows, as in an augmented Lagrangian.
     """
 
-    def __init__(self, round_: Round) -> None:
-        self._round, model = round_, round_.model
+    def __init__(self, stage: Stage) -> None:
+        self._stage, model = stage, stage.model
         self._d, self._q = np.zeros((2, model.size))
         terms = []
-        for weight, term, target in round_.terms:
+        for weight, term, target in stage.terms:
             if term.curvature is not None:
                 self._d += weight * term.curvature
                 self._q += weight * term.weighted_adjoint(target)
@@ -61,7 +61,7 @@ class DenseFaces:
                 self._q += weight * term.weighted_adjoint(target)
             squares = self._gram.diagonal()
         # The penalty on the constraints costs digits that only other rows could miss.
-        penalty, self._wanted = _penalty(round_, squares + self._d, 1e2 if terms else 1e8)
+        penalty, self._wanted = _penalty(stage, squares + self._d, 1e2 if terms else 1e8)
         if self._gram is not None and len(penalty):
             self._gram += penalty.T @ penalty
         self._columns = np.ascontiguousarray(np.vstack([*rows, penalty]).T)
@@ -83,7 +83,7 @@ class DenseFaces:
     def solve(self, sides: Array, diagonal: Array) -> tuple[Array, Array]:
         """The minimiser on a face, and its `aim`: (Aᵀ(b − Ax) + q) / diagonal."""
         free = np.flatnonzero(sides == 0)
-        x = np.where(sides > 0, self._round.upper, self._round.lower)
+        x = np.where(sides > 0, self._stage.upper, self._stage.lower)
         x[free] = 0.0
         order = len(self._b) if self.is_wide(sides) else free.size
         current().require_time(budget.cholesky_seconds(order))
@@ -99,21 +99,21 @@ class DenseFaces:
             block = background.matmul(columns := self._columns[free], columns.T)
         else:
             block = self._gram.take(free, axis=0).take(free, axis=1)
-        x[free] = _shifted_solve(block, diagonal[free], self._pull(x)[free])
-        aim = self._pull(x) / diagonal
+        x[free] = _shifted_solve(block, diagonal[free], self._downhill(x)[free])
+        aim = self._downhill(x) / diagonal
         aim[free] = x[free]
         return x, aim
 
-    def _pull(self, x: Array) -> Array:
+    def _downhill(self, x: Array) -> Array:
         used = np.flatnonzero(x) if 3 * np.count_nonzero(x) < x.size else slice(None)
         if self._gram is None:
             return np.asarray(self._q + self._columns @ (self._b - x[used] @ self._columns[used]))
         return np.asarray(self._q + self._columns @ self._b - x[used] @ self._gram[used])
 
 
-def _penalty(round_: Round, diagonal: Array, stiffness: float) -> tuple[Array, Array]:
+def _penalty(stage: Stage, diagonal: Array, stiffness: float) -> tuple[Array, Array]:
     """Cx = d in rows that are about orthogonal, and this much stiffer than the cost."""
-    pairs = list(zip(round_.model.constraints, round_.rhs.constraints, strict=True))
+    pairs = list(zip(stage.model.constraints, stage.rhs.constraints, strict=True))
     C = np.vstack([np.zeros((0, diagonal.size)), *(part.dense() for part, _ in pairs)])
     d = np.concatenate([[], *(np.zeros(part.rows) if d is None else d for part, d in pairs)])
     scaled = C / np.sqrt(_positive(diagonal))

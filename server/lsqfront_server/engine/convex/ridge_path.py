@@ -12,7 +12,7 @@ import bisect
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.convex.box import Guess, Round
+from lsqfront_server.engine.convex.box import Guess, Stage
 from lsqfront_server.engine.convex.dense_faces import DenseFaces
 
 LEAST_RIDGE = 1e-13
@@ -26,26 +26,26 @@ WALK_UP_TO = 400
 MULTIPLIER_UPDATES = 6
 
 
-def follow_ridge(round_: Round, start: Array | None) -> Guess:
+def follow_ridge(stage: Stage, start: Array | None) -> Guess:
     with np.errstate(all="ignore"):
-        path = _Path(round_)
+        path = _Path(stage)
         if start is not None:
-            path.sides = round_.sides(start)
+            path.sides = stage.sides(start)
         if start is None or path.converge(LEAST_RIDGE, QUICK_STEPS) is None:
             path.descend()
-        for _ in range(MULTIPLIER_UPDATES if round_.model.constraints else 0):
+        for _ in range(MULTIPLIER_UPDATES if stage.model.constraints else 0):
             path.faces.update_multipliers(path.x)
             if path.finish() == 1:
                 break
-    return Guess(path.sides, round_.clipped(path.x))
+    return Guess(path.sides, stage.clipped(path.x))
 
 
 class _Path:
     """The dual variable is the residual at `x`. It puts each variable at its aim, clipped."""
 
-    def __init__(self, round_: Round) -> None:
-        self._round, self.faces = round_, DenseFaces(round_)
-        self.x, self.sides = np.zeros(round_.model.size), np.zeros(round_.model.size, np.int8)
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self.faces = stage, DenseFaces(stage)
+        self.x, self.sides = np.zeros(stage.model.size), np.zeros(stage.model.size, np.int8)
 
     def descend(self) -> None:
         self.sides, ridge, shrink = 0 * self.sides, 0.1, 10.0
@@ -65,24 +65,24 @@ class _Path:
             self._walk()
         return steps
 
-    def converge(self, ridge: float, max_steps: int, slip: float = 0.0) -> int | None:
+    def converge(self, ridge: float, max_steps: int, wrong_share: float = 0.0) -> int | None:
         """Newton's method. Returns its steps; or None, and moves nothing, if they run out."""
-        diagonal, round_ = self.faces.diagonal(ridge), self._round
+        diagonal, stage = self.faces.diagonal(ridge), self._stage
         x, aim, sides = self.x, None, self.sides
         for step in range(1, max_steps + 1):
-            round_.step("ridge", x)
+            stage.step("ridge", x)
             new_x, new_aim = self.faces.solve(sides, diagonal)
             if not np.isfinite(new_aim).all():
                 break
-            new_sides = round_.sides(new_aim)
-            wrong = np.count_nonzero((new_sides != sides) & ~round_.fixed)
-            if wrong <= slip * np.count_nonzero(sides == 0):
+            new_sides = stage.sides(new_aim)
+            wrong = np.count_nonzero((new_sides != sides) & ~stage.fixed)
+            if wrong <= wrong_share * np.count_nonzero(sides == 0):
                 self.x, self.sides = new_x, new_sides
                 return step
             if aim is not None:
-                length = _line_search(round_, diagonal, x, aim, new_x - x, new_aim - aim)
+                length = _line_search(stage, diagonal, x, aim, new_x - x, new_aim - aim)
                 new_x, new_aim = x + length * (new_x - x), aim + length * (new_aim - aim)
-            x, aim, sides = new_x, new_aim, round_.sides(new_aim)
+            x, aim, sides = new_x, new_aim, stage.sides(new_aim)
         return None
 
     def _can_walk(self) -> bool:
@@ -90,39 +90,39 @@ class _Path:
 
     def _walk(self) -> None:
         """Goes towards each face's minimiser as far as the bounds allow, so the cost only falls."""
-        round_, diagonal = self._round, self.faces.diagonal(LEAST_RIDGE)
-        x, roots = round_.clipped(self.x), np.sqrt(diagonal)
-        sides, freed, barred = round_.sides(x), None, round_.fixed.copy()
+        stage, diagonal = self._stage, self.faces.diagonal(LEAST_RIDGE)
+        x, roots = stage.clipped(self.x), np.sqrt(diagonal)
+        sides, freed, barred = stage.sides(x), None, stage.fixed.copy()
         for _ in range(5 * x.size):
-            round_.step("ridge", x)
+            stage.step("ridge", x)
             target, aim = self.faces.solve(sides, diagonal)
             if not np.isfinite(aim).all():
                 break
-            inside = round_.clipped(target)
+            inside = stage.clipped(target)
             if (outside := np.flatnonzero(inside != target)).size:
                 lengths = (inside - x)[outside] / (target - x)[outside]
                 first = outside[lengths.argmin()]
-                x = round_.clipped(x + lengths.min() * (target - x))
+                x = stage.clipped(x + lengths.min() * (target - x))
                 x[first], sides[first] = inside[first], np.sign(target[first] - inside[first])
                 barred[first] |= first == freed and not lengths.min()  # Only rounding freed it.
                 continue
-            x, pulls = target, sides * (target - aim) * roots * ~barred
-            if not pulls[freed := pulls.argmax()] > 0:
+            x, violations = target, sides * (target - aim) * roots * ~barred
+            if not violations[freed := violations.argmax()] > 0:
                 break
             sides[freed] = 0
         self.x, self.sides = x, sides
 
 
 def _line_search(
-    round_: Round, diagonal: Array, x: Array, aim: Array, step: Array, turn: Array
+    stage: Stage, diagonal: Array, x: Array, aim: Array, step: Array, turn: Array
 ) -> float:
     """The best length up to 1. The dual's slope is linear until an aim crosses a bound."""
     weighted = diagonal * turn
 
     def slope(length: float) -> float:
-        return float(weighted @ (round_.clipped(aim + length * turn) - x - length * step))
+        return float(weighted @ (stage.clipped(aim + length * turn) - x - length * step))
 
-    kinks = np.concatenate([(round_.lower - aim) / turn, (round_.upper - aim) / turn])
+    kinks = np.concatenate([(stage.lower - aim) / turn, (stage.upper - aim) / turn])
     lengths = [0.0, *np.sort(kinks[(kinks > 0) & (kinks < 1)]).tolist(), 1.0]
     after = bisect.bisect(lengths, 0.0, lo=1, key=slope)
     if after == len(lengths):

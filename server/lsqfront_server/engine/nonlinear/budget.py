@@ -12,6 +12,7 @@ from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.linalg.budget import SMALL
 
 _SMALL_ITERATIONS, _LARGE_ITERATIONS = 2000, 300
+"""Several times what NIST's slowest fit takes with restarts; fewer where each takes a factor."""
 
 
 class SpentError(Exception):

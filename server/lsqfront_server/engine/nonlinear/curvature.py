@@ -49,7 +49,7 @@ class Curvature:
         self._setting, self._descent = setting, descent
         x, length = descent.x, math.sqrt(descent.cost)
         self._sizes = sizes = setting.typical(x)
-        gradient = descent.values @ descent.jacobian
+        gradient = descent.gradient
         # A unit changes the residual by its own length, or an unknown by its size if that is less.
         units = length / np.maximum(descent.norms, length / np.maximum(sizes, 1.0))
         is_free = ~setting.held(descent)
@@ -68,7 +68,7 @@ class Curvature:
                 direction = np.zeros(x.size)
                 continue
             moves, images = np.vstack([moves, (point - x) / units]), np.vstack([images, direction])
-        # Bounds and constraints bend the moves, so they need not be independent.
+        # Bounds and constraints acceleration the moves, so they need not be independent.
         left, lengths, basis = np.linalg.svd(moves, full_matrices=False)
         kept = lengths > 1e-3 * _INCREMENT
         projected = (left[:, kept] / lengths[kept]).T @ images @ basis[kept].T

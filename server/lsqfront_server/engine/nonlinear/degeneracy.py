@@ -28,7 +28,7 @@ from lsqfront_server.engine.nonlinear.objective import Objective
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.setting import Setting
 from lsqfront_server.engine.nonlinear.steps.linearised import Point, as_dense, column_norms
-from lsqfront_server.engine.nonlinear.steps.singular import SingularSteps
+from lsqfront_server.engine.nonlinear.steps.svd import SvdSteps
 
 _WEAK = 1e-2
 """A direction with a smaller singular value is lost if its undamped step is also this large,
@@ -242,7 +242,7 @@ class Degeneracy:
     def _spectrum(self, jacobian: Matrix, scale: Array) -> tuple[Array, Array, Array, Array | None]:
         """A falling `Spectrum`, with singular values for squares and 0 for those dropped."""
         point = Point(self._x, self._descent.values, jacobian, scale)
-        squares, slopes, directions, basis = SingularSteps(point, self._setting.domain).decompose(
+        squares, slopes, directions, basis = SvdSteps(point, self._setting.domain).decompose(
             self._held
         )
         order = np.argsort(-squares)

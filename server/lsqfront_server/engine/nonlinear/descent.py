@@ -1,4 +1,7 @@
-"""One descent from one point: linearise, step, and keep or damp.
+"""Minimises ‖r(x)‖² from one point, by Levenberg-Marquardt (Moré, 1978) or Gauss-Newton.
+
+Each step linearises r, and is kept or damped further by its gain ratio: the fall in cost over the
+fall that the linear model predicts.
 
 A descent has converged when the undamped step, which estimates the error in x, is within `tol`. A
 short damped step proves nothing, so where steps stop helping the gradient has to vouch instead.
@@ -18,21 +21,23 @@ from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.nonlinear import diagnosis
+from lsqfront_server.engine.nonlinear.anderson import Anderson
 from lsqfront_server.engine.nonlinear.budget import Budget
-from lsqfront_server.engine.nonlinear.control import Control, Damping, TrustRegion
-from lsqfront_server.engine.nonlinear.extrapolation import Extrapolation
+from lsqfront_server.engine.nonlinear.damping import Control, Damping, TrustRegion
 from lsqfront_server.engine.nonlinear.objective import Objective
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.choice import Grams, Stepper
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, Linearised, Step, column_norms
-from lsqfront_server.engine.nonlinear.steps.singular import SingularSteps
+from lsqfront_server.engine.nonlinear.steps.svd import SvdSteps
 
 _MOST_TRIALS = 60
+"""Each at least halves the step, so the last is below rounding."""
 _MOST_REFUSALS = 5
+"""Of steps that silence a parameter. After so many, the descent really leads that way."""
 CAUTION = 3.0
 """Steps that shrink by 2/3 each add up to this many times the first."""
 _POOR_GAIN, _POOR_COST = 0.25, 0.01
-"""A step that misses its predicted cost by either share is tried again with a bend."""
+"""A step that misses its predicted cost by either share is retried with geodesic acceleration."""
 _SETTLED = 1e-8
 """The share of the cost that a step may still gain at the default tol."""
 _TRAIL = 7
@@ -81,6 +86,11 @@ class Descent:
         """The root of the cost in the problem's own units, which cannot overflow."""
         return math.sqrt(self.cost) / self.objective.unit
 
+    @property
+    def gradient(self) -> Array:
+        """Half that of the cost."""
+        return np.asarray(self.values @ self.jacobian)
+
     def run(self, steps: float = math.inf) -> None:
         """Goes on to an ending, or pauses after so many steps."""
         last = self.steps + steps
@@ -90,7 +100,7 @@ class Descent:
                 # A linear solve that was cut short gives a short step, which is no minimum.
                 self.budget.require_time()
                 self.ending = ending
-                if self.ending in (Ending.PAUSED, Ending.DIVERGED) or not self._second_wind():
+                if self.ending in (Ending.PAUSED, Ending.DIVERGED) or not self._resume():
                     return
             except Unsuited:
                 self.budget.require_time()
@@ -123,7 +133,9 @@ class Descent:
         if old >= 1 or self.cost >= 1e-120:
             return False
         # As large as the squares of the Jacobian allow.
-        self.objective.unit = new = min(1.0, 1e150 * old / max(self.norms.max(), self.reach, 1.0))
+        self.objective.unit = new = min(
+            1.0, 1e150 * old / max(self.norms.max(), self.magnitude, 1.0)
+        )
         is_changed = new > 1e10 * old and self._move(self.x, self.objective.values(self.x))
         self.objective.unit = new if is_changed else old
         return is_changed
@@ -131,38 +143,38 @@ class Descent:
     def _descend(self, last: float) -> Ending:
         self.stepper.forget_scale()
         control: Control | None = None
-        extrapolation, least, last_gain, quiet = Extrapolation(), math.inf, math.inf, 0
+        anderson, least, last_gain, quiet = Anderson(), math.inf, math.inf, 0
         while True:
             self.budget.require_time()
             self.model = model = self.stepper.at(self.x, self.values, self.jacobian, self.norms)
             control = control or self._control(model)
             step = model.step(control.damping(model))
-            blur = self.noise * (2 * math.sqrt(self.cost) + self.noise)
+            cost_error = self.noise * (2 * math.sqrt(self.cost) + self.noise)
             negligible = max(self.tol * self.cost, self.noise**2)
-            is_near = step.gain <= max(negligible, blur)
+            is_near = step.gain <= max(negligible, cost_error)
             newton = model.step(0.0) if is_near else step
-            is_blurred = is_near and newton.gain <= blur
-            step = newton if is_blurred else step
-            target = None if self.is_plain else extrapolation.target(model, step, self.cost)
-            is_gathering_pace, last_gain = step.damping and step.gain > 2 * last_gain, step.gain
+            is_in_noise = is_near and newton.gain <= cost_error
+            step = newton if is_in_noise else step
+            target = None if self.is_plain else anderson.target(model, step, self.cost)
+            is_accelerating, last_gain = step.damping and step.gain > 2 * last_gain, step.gain
             self.error = math.inf
             if is_near:
                 length = self._relative(newton.change)
                 further = length if target is None else self._relative(target - self.x)
                 self.error = CAUTION * max(length, further)
                 if self.error <= self.tol and newton.gain <= negligible:
-                    self._take_last(newton, blur)
+                    self._take_last(newton, cost_error)
                     return Ending.CONVERGED
-                is_small = isinstance(model, SingularSteps)
+                is_small = isinstance(model, SvdSteps)
                 # A loose tol does not make a slow descent a settled one, where steps are cheap.
-                is_falling = is_gathering_pace or (
-                    is_small and step.gain > max(_SETTLED * self.cost, blur)
+                is_falling = is_accelerating or (
+                    is_small and step.gain > max(_SETTLED * self.cost, cost_error)
                 )
                 quiet = quiet + 1 if length > 0.9 * least and not is_falling else 0
                 least = min(least, length)
-                patience = 30 if is_small and not is_blurred else 3
+                patience = 30 if is_small and not is_in_noise else 3
                 if quiet >= patience or newton.gain <= self.noise**2:
-                    self._take_last(newton, blur)
+                    self._take_last(newton, cost_error)
                     return Ending.SETTLED
             else:
                 least, quiet = math.inf, 0
@@ -174,13 +186,13 @@ class Descent:
                 return Ending.PAUSED
             self.budget.require_step()
             if target is not None:
-                if self._try(target, self.cost - step.gain / 10 + blur):
+                if self._try(target, self.cost - step.gain / 10 + cost_error):
                     continue
-                extrapolation.forget()
+                anderson.forget()
             # Once costs no longer tell steps apart, go on while the steps themselves shrink.
-            if is_blurred and not self._try(newton.x, self.cost + 100 * blur):
+            if is_in_noise and not self._try(newton.x, self.cost + 100 * cost_error):
                 return Ending.SETTLED
-            if not is_blurred and not self._advance(model, control, step, blur):
+            if not is_in_noise and not self._advance(model, control, step, cost_error):
                 return Ending.DIVERGED if self.is_plain else Ending.SETTLED
             if self.x.size > SMALL and step.gain > 1e4 * negligible:
                 # After the last step allowed, this is too far off to be worth a factor for a check.
@@ -188,7 +200,7 @@ class Descent:
             if self._change_unit():
                 return self._descend(last)
 
-    def _advance(self, model: Linearised, control: Control, step: Step, blur: float) -> bool:
+    def _advance(self, model: Linearised, control: Control, step: Step, cost_error: float) -> bool:
         """Damps the step until it can be kept, or until its gain is lost in rounding."""
         self.obstacle = ""
         for _ in range(1 if self.is_plain else _MOST_TRIALS):
@@ -199,19 +211,21 @@ class Descent:
                 self.obstacle = (
                     diagnosis.bad_residual(values, self.objective) + " just beyond this point."
                 )
-            agreement = (self.cost - cost) / step.gain if is_finite and step.gain > 0 else -math.inf
-            if control.keeps(model, step, agreement):
+            gain_ratio = (
+                (self.cost - cost) / step.gain if is_finite and step.gain > 0 else -math.inf
+            )
+            if control.keeps(model, step, gain_ratio):
                 if self._move(end, values, isinstance(control, TrustRegion)):
                     self._count()
                     return True
                 control.keeps(model, step, -math.inf)
-            if 0 <= step.gain <= blur / 100:
+            if 0 <= step.gain <= cost_error / 100:
                 break
             step = model.step(control.damping(model))
         return False
 
     def _trial(self, model: Linearised, step: Step) -> tuple[Array, Array, float]:
-        """A step's end, residuals and cost; bent round a curved valley, if that is better."""
+        """A step's end, residuals and cost; with geodesic acceleration, if that is better."""
         values = self.objective.values(step.x)
         cost = float(values @ values)
         shortfall = cost - (self.cost - step.gain)
@@ -231,10 +245,10 @@ class Descent:
             self._count()
         return is_kept
 
-    def _take_last(self, step: Step, blur: float) -> None:
+    def _take_last(self, step: Step, cost_error: float) -> None:
         """The last step needs no Jacobian at its end, unless a sharper one is to follow."""
         values = self.objective.values(step.x)
-        if (cost := float(values @ values)) <= self.cost + blur:
+        if (cost := float(values @ values)) <= self.cost + cost_error:
             self.x, self.values, self.cost = step.x, values, cost
 
     def _move(self, x: Array, values: Array, is_wary: bool = False) -> bool:
@@ -245,8 +259,8 @@ class Descent:
             return False
         jacobian = self.objective.jacobian(x)
         norms = column_norms(jacobian)
-        reach = norm(norms * x)
-        if not math.isfinite(reach):
+        magnitude = norm(norms * x)
+        if not math.isfinite(magnitude):
             self.obstacle = diagnosis.bad_jacobian(jacobian, self.objective) + "."
             return False
         # A leap that all but silences a parameter tends to land on a plateau, with no way back.
@@ -255,17 +269,17 @@ class Descent:
             return False
         self.x, self.values, self.cost, self.jacobian, self.norms = x, values, cost, jacobian, norms
         # The terms that cancel in a residual set its rounding error, not the residual itself.
-        self.reach = reach + math.sqrt(cost)
+        self.magnitude = magnitude + math.sqrt(cost)
         residual, weight = self.objective.residual, self.objective.root_weight * self.objective.unit
-        self.noise = residual.precision * self.reach + weight * residual.roughness
+        self.noise = residual.precision * self.magnitude + weight * residual.roughness
         return True
 
     def _control(self, model: Linearised) -> Control:
         if self.is_plain:
             return Control()
-        return TrustRegion(model) if isinstance(model, SingularSteps) else Damping()
+        return TrustRegion(model) if isinstance(model, SvdSteps) else Damping()
 
-    def _second_wind(self) -> bool:
+    def _resume(self) -> bool:
         """Sharpens whatever may have ended the descent too soon."""
         model = self.model
         if self._change_unit():
@@ -287,7 +301,7 @@ class Descent:
 
     def _relative(self, change: Array, by_entry: bool = False) -> float:
         """The change against x in the worst block. A zero counts as small beside the whole."""
-        floor = np.where(self.norms > 0, 1e-6 * self.reach / self.norms, 0.0)
+        floor = np.where(self.norms > 0, 1e-6 * self.magnitude / self.norms, 0.0)
         sizes = np.maximum(np.abs(self.x), floor)
         blocks = self.objective.problem.blocks
         if by_entry or len(blocks) == change.size or (not blocks and change.size <= SMALL):

@@ -15,11 +15,12 @@ import scipy.sparse as sp
 from lsqfront.arrays import Array, Sparse
 from lsqfront.errors import ProblemError
 from lsqfront_server.engine.backend.norms import norm
-from lsqfront_server.engine.nonlinear.residual import Calls, Guarded, Matrix, split_rows
+from lsqfront_server.engine.nonlinear.residual import Guarded, Matrix, Residual, split_rows
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, column_norms
 from lsqfront_server.shortage import NoRoomError
 
 _BATCH_ENTRIES = 1 << 22
+"""32 MB of points and residuals in one call, or one round trip."""
 _NO_SLOPE = 0.5
 """Secants that differ by this share span a kink or the edge of a plateau, and give no slope."""
 
@@ -81,7 +82,7 @@ class SparseLayout(JacobianLayout):
         return SparseLayout(split_rows(self._pattern))
 
 
-class Differenced(Calls):
+class Differenced(Residual):
     def __init__(
         self, callback: Guarded, layout: JacobianLayout, box: Domain, memory_bytes: int
     ) -> None:
@@ -149,18 +150,18 @@ class Differenced(Calls):
         layout = self._layout
         first = np.maximum(self._increments, self.precision ** (1 / 3) * np.abs(x))
         first = np.where(first > self._increments, first, 20 * first)
-        entries, doubts = self._three_point(x, values, first)
+        entries, errors = self._three_point(x, values, first)
         self._tuned, self._tuned_at = first, x
         # The last few are for a feature far finer than its position: a peak in Unix time, say.
         for factor in (1 / 30, 30.0, 1e-3, 1e3, 3e-5, 1e-6, 3e-8, 1e-9):
-            poor = doubts > (20 * self.precision ** (1 / 3) if factor > 1e-5 else 1e-2)
-            poor &= (factor > 1e-5) | (doubts < np.inf)
+            poor = errors > (20 * self.precision ** (1 / 3) if factor > 1e-5 else 1e-2)
+            poor &= (factor > 1e-5) | (errors < np.inf)
             if not poor.any():
                 break
-            others, other_doubts = self._three_point(x, values, factor * first)
-            better = poor & (other_doubts < np.minimum(doubts, _NO_SLOPE))
+            others, other_errors = self._three_point(x, values, factor * first)
+            better = poor & (other_errors < np.minimum(errors, _NO_SLOPE))
             entries = np.where(layout.spread(better), others, entries)
-            doubts = np.where(better, other_doubts, doubts)
+            errors = np.where(better, other_errors, errors)
             self._tuned = np.where(better, factor * first, self._tuned)
         return entries
 
@@ -182,13 +183,13 @@ class Differenced(Calls):
         gaps = one - other
         spreads = column_norms(layout.matrix(gaps))
         entries = np.add(one, np.multiply(a / (b - a), gaps, out=gaps), out=gaps)
-        doubts = spreads / column_norms(layout.matrix(entries))
-        doubts = np.where(np.isnan(doubts), np.inf, np.minimum(doubts, 1e300))
-        if (is_abrupt := (doubts > _NO_SLOPE) & (doubts < np.inf)).any():
+        errors = spreads / column_norms(layout.matrix(entries))
+        errors = np.where(np.isnan(errors), np.inf, np.minimum(errors, 1e300))
+        if (is_abrupt := (errors > _NO_SLOPE) & (errors < np.inf)).any():
             # The minmod limiter: the gentler secant, or 0 if they differ in sign.
             gentler = np.clip(0, np.minimum(one, other), np.maximum(one, other))
             entries = np.where(layout.spread(is_abrupt), gentler, entries)
-        return entries, doubts
+        return entries, errors
 
     def _offsets(self, x: Array, increments: Array) -> Array:
         """Increments that x can represent, turned round where a bound is in the way."""

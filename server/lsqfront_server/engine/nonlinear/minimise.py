@@ -25,7 +25,7 @@ _TRIAL_STEPS = 40
 """Steps granted to a restart, by which a good one has converged or is well ahead."""
 _SADDLE_STEPS = 8
 """From beside a saddle the first few steps already fall below it."""
-_MOST_RESCUES = 4
+_MOST_RESTARTS = 4
 """Each restart along a runaway is a little lower than the last, so they must be counted."""
 _VAGUE = 0.1
 """A relative error that leaves no digit of some unknown, so that no minimum has been located."""
@@ -61,7 +61,7 @@ class _Search:
         self._setting, self._restarts = setting, Restarts(setting)
         self.best = self._first = setting.descent(setting.start)
         self._problem = self.best.objective.problem
-        self._rescues = 0
+        self._restart_count = 0
         self.finding = ""
         """Words for why the best descent has not ended at a minimum."""
         setting.budget.record(self.best.x, self.best.length)
@@ -85,12 +85,12 @@ class _Search:
             if best.ending is Ending.DIVERGED or (has_risen and self.finding):
                 self._after_divergence(degeneracy)
                 has_ended = True
-            elif self._rescues >= _MOST_RESCUES:
+            elif self._restart_count >= _MOST_RESTARTS:
                 # Restarts have kept finding lower plateaus, and this one is likely another.
                 if not self.finding and degeneracy.lost and degeneracy.is_suspect:
                     self.finding = self._named(degeneracy)
             elif has_ended or best.steps <= _PATIENCE + _TRIAL_STEPS:
-                self._rescue(degeneracy)
+                self._restart(degeneracy)
             if self.best is best and has_ended and not self.finding:
                 self._check_curvature(degeneracy)
             if self.best is best and has_ended:
@@ -137,7 +137,7 @@ class _Search:
             return diagnosis.runaway(growing, self._problem, named)
         return diagnosis.plateau(named, self._problem)
 
-    def _rescue(self, degeneracy: Degeneracy) -> None:
+    def _restart(self, degeneracy: Degeneracy) -> None:
         """Tries the new starts that suit the way in which the best descent ended."""
         stuck, callback = self.best, self._problem.callback
         # The likely cause of a stall under samples, or the user's own Jacobian, is those.
@@ -180,7 +180,7 @@ class _Search:
                 self.best, self.finding = trial, ""
                 if is_done:
                     break
-        self._rescues += self.best is not stuck
+        self._restart_count += self.best is not stuck
 
     def _has_stalled(self, descent: Descent) -> bool:
         is_loose = descent.ending is Ending.SETTLED and descent.error > descent.tol

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from lsqfront.arrays import Array, Sparse
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront_server.engine.linalg.budget import SMALL
-from lsqfront_server.engine.nonlinear.residual import Calls, Matrix
+from lsqfront_server.engine.nonlinear.residual import Matrix, Residual
 
 
 class Objective:
@@ -20,7 +20,7 @@ class Objective:
     def __init__(
         self,
         problem: NonlinearProblem,
-        residual: Calls,
+        residual: Residual,
         fit_weight: float,
         linear: Sequence[tuple[Sparse, Array]],
     ) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,32 +13,6 @@ from lsqfront.errors import ProblemError
 from lsqfront_server.engine.backend.norms import EPS
 
 Matrix: TypeAlias = Array | Sparse
-
-
-class Residual(ABC):
-    """r(x) and its linearisation, for one run from one start. Values may be NaN or inf."""
-
-    precision = EPS
-    """The relative rounding error of the values."""
-    roughness = 0.0
-    """The norm of any further error in the values."""
-
-    @abstractmethod
-    def values(self, x: Array) -> Array:
-        """The flat residuals."""
-
-    @abstractmethod
-    def jacobian(self, x: Array, values: Array) -> Matrix:
-        """Dense or CSR, at the very point that `values` was last called with."""
-
-    @property
-    def resolution(self) -> float:
-        """The least singular value of unit columns that stands well above the Jacobian's error."""
-        return float(self.precision**0.7)
-
-    def sharpen(self) -> bool:
-        """Moves on to a more exact linearisation, if there is one."""
-        return False
 
 
 class Guarded(Callback):
@@ -102,8 +75,13 @@ def split_rows(matrix: Matrix) -> Matrix:
     return sp.csr_array((entries, twice.indices, twice.indptr), shape=twice.shape)
 
 
-class Calls(Residual):
-    """A callable with its own Jacobian."""
+class Residual:
+    """r(x) and its own Jacobian, for one run from one start. Values may be NaN or inf."""
+
+    precision = EPS
+    """The relative rounding error of the values."""
+    roughness = 0.0
+    """The norm of any further error in the values."""
 
     def __init__(self, callback: Guarded) -> None:
         self.callback = callback
@@ -126,4 +104,14 @@ class Calls(Residual):
         return np.asarray(self.at_each(x[None])[0])
 
     def jacobian(self, x: Array, values: Array) -> Matrix:
+        """Dense or CSR, at the very point that `values` was last called with."""
         return self.callback.jacobian(x)
+
+    @property
+    def resolution(self) -> float:
+        """The least singular value of unit columns that stands well above the Jacobian's error."""
+        return float(self.precision**0.7)
+
+    def sharpen(self) -> bool:
+        """Moves on to a more exact linearisation, if there is one."""
+        return False

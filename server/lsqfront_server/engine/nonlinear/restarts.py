@@ -24,6 +24,7 @@ _FACTORS = 10.0 ** np.arange(-4, 4.5, 0.5)
 _MAGNITUDES = 10.0 ** np.arange(-6, 7)
 """For a value that says nothing, such as one that has run away."""
 _MOST_SCANNED = 8
+"""Each parameter scanned takes about 50 projections."""
 _MOST_SEPARATED = 40
 """Finding and solving for linear parameters takes evaluations in step with their number."""
 _DRAWS = 150
@@ -105,7 +106,7 @@ class Restarts:
     def _values(self, base: Array, index: int) -> Array:
         value, problem = base[index], self._objective.problem
         parts = [value * _FACTORS, -value * _FACTORS[::4], _MAGNITUDES, -_MAGNITUDES[::2]]
-        parts.append(self._landmarks)
+        parts.append(self._data_quantiles)
         if problem.bounds is not None or problem.region is not None:
             parts.append(np.linspace(self._box[0][index], self._box[1][index], 7))
         values = np.concatenate(parts)
@@ -118,7 +119,7 @@ class Restarts:
         return self._objective.problem.search_box()
 
     @cached_property
-    def _landmarks(self) -> Array:
+    def _data_quantiles(self) -> Array:
         """Places within the first few data arrays, where a peak or a step could lie."""
         data = self._objective.problem.data.values()
         arrays = [a for a in data if isinstance(a, np.ndarray) and a.dtype.kind in "fi" and a.size]

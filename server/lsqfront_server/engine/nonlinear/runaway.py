@@ -34,7 +34,7 @@ def has_grown_whole(setting: Setting, descent: Descent) -> Array:
 def cancellation(descent: Descent) -> float:
     """The size of the model, or of the residual, as a share of the terms that it is the sum of."""
     total = max(norm(descent.jacobian @ descent.x), descent.cost**0.5)
-    return total / descent.reach if descent.reach else 1.0
+    return total / descent.magnitude if descent.magnitude else 1.0
 
 
 def _is_swamped(setting: Setting, descent: Descent) -> bool:

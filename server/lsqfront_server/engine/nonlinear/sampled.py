@@ -13,17 +13,19 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront_server.engine.backend.norms import norm
-from lsqfront_server.engine.nonlinear.residual import Calls, Guarded, Matrix
+from lsqfront_server.engine.nonlinear.residual import Guarded, Matrix, Residual
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain
 from lsqfront_server.shortage import NoRoomError
 
 MAX_UNKNOWNS = 2000
+"""Each value takes a dense fit of 4n samples, in O(n³)."""
 _FIRST_RADIUS = 0.1
 _LAST_RADIUS = 1e-7
+"""About √ε, below which rounding spoils the slopes."""
 _SHRINK = 3.0
 
 
-class Sampled(Calls):
+class Sampled(Residual):
     def __init__(
         self, callback: Guarded, widths: Array, box: Domain, seed: int, memory_bytes: int
     ) -> None:
@@ -70,14 +72,14 @@ class Sampled(Calls):
 
     def _fit(self, x: Array, radius: float) -> tuple[Array, Array, float]:
         """The value at x, the slopes, and the root mean square distance of the samples."""
-        reach = radius * self._widths
-        points = self._box.clip(x + reach * self._cloud)
+        radii = radius * self._widths
+        points = self._box.clip(x + radii * self._cloud)
         table = self.at_each(points)
         if not np.isfinite(table).all():
             return np.asarray(table.sum(axis=0)), self._slopes, math.inf
-        design = np.column_stack([np.ones(len(points)), (points - x) / reach])
+        design = np.column_stack([np.ones(len(points)), (points - x) / radii])
         centre = table.mean(axis=0)
         fitted = np.linalg.lstsq(design, table - centre)[0]
         spare = len(points) - design.shape[1]
         misfit = norm((design @ fitted + centre - table).ravel()) / math.sqrt(spare)
-        return centre + fitted[0], fitted[1:].T / reach, misfit
+        return centre + fitted[0], fitted[1:].T / radii, misfit

@@ -30,7 +30,7 @@ from lsqfront_server.engine.nonlinear.linear_parts import (
 )
 from lsqfront_server.engine.nonlinear.minimise import minimise
 from lsqfront_server.engine.nonlinear.objective import Objective, robust
-from lsqfront_server.engine.nonlinear.residual import Calls, Guarded
+from lsqfront_server.engine.nonlinear.residual import Guarded, Residual
 from lsqfront_server.engine.nonlinear.sampled import Sampled
 from lsqfront_server.engine.nonlinear.setting import Setting
 from lsqfront_server.engine.nonlinear.steps.choice import Grams
@@ -113,7 +113,7 @@ class NonlinearSession:
             residual = self._residual(callback, options, feasible.box)
             return Objective(problem, residual, fit_weight, linear)
 
-        unsampled = Objective(problem, Calls(callback), fit_weight, linear)
+        unsampled = Objective(problem, Residual(callback), fit_weight, linear)
         budget = Budget(x, options.max_iterations, progress)
         outcome = minimise(
             Setting(objective, unsampled, callback, feasible, x, self._grams, options, budget)
@@ -133,18 +133,18 @@ class NonlinearSession:
             iterations=budget.iterations,
         )
         if outcome.status.ok and problem.constraints:
-            gradient = run.values @ run.jacobian / run.objective.unit / run.objective.unit
+            gradient = run.gradient / run.objective.unit / run.objective.unit
             solution = replace(solution, multipliers=feasible.multipliers(outcome.x, gradient))
         if outcome.status.ok and options.wants_statistics:
             return self._with_statistics(solution, run, options)
         return solution
 
-    def _residual(self, callback: Guarded, options: Options, box: Domain) -> Calls:
+    def _residual(self, callback: Guarded, options: Options, box: Domain) -> Residual:
         if options.linearisation == "sampled":
             low, high = self.problem.search_box()
             return Sampled(callback, (high - low) / 2, box, options.seed, self._memory_bytes)
         if callback.has_jacobian:
-            return Calls(callback)
+            return Residual(callback)
         return Differenced(callback, self._layout, box, self._memory_bytes)
 
     @cached_property

@@ -72,7 +72,7 @@ class Setting:
         """The unknowns that are fixed, or on a bound whose multiplier is above rounding."""
         if (bounds := self.domain.bounds) is None:
             return self.is_fixed
-        x, gradient, length = descent.x, descent.values @ descent.jacobian, descent.cost**0.5
+        x, gradient, length = descent.x, descent.gradient, descent.cost**0.5
         least = 1e-6 * length * np.maximum(descent.norms, length / self.typical(x))
         is_active = (x <= bounds[0]) & (gradient > least) | (x >= bounds[1]) & (gradient < -least)
         return np.asarray(is_active | self.is_fixed)

@@ -12,26 +12,29 @@ from lsqfront_server.engine.backend.memory import require_fit
 from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.linalg.factors.pattern import has_same_pattern
 from lsqfront_server.engine.nonlinear.residual import Matrix
-from lsqfront_server.engine.nonlinear.steps.general import GeneralSteps
-from lsqfront_server.engine.nonlinear.steps.iterated import IteratedGram
+from lsqfront_server.engine.nonlinear.steps.conjugate_gradients import IteratedGram
+from lsqfront_server.engine.nonlinear.steps.engine import EngineSteps
 from lsqfront_server.engine.nonlinear.steps.linearised import (
     Domain,
     Linearised,
     Point,
     column_norms,
 )
-from lsqfront_server.engine.nonlinear.steps.normal import DenseGram, Gram, NormalSteps
-from lsqfront_server.engine.nonlinear.steps.singular import SingularSteps
+from lsqfront_server.engine.nonlinear.steps.normal_equations import DenseGram, Gram, NormalSteps
+from lsqfront_server.engine.nonlinear.steps.svd import SvdSteps
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model
 
-_LOPSIDED = 1e4
+_STIFF = 1e4
 """Beyond this ratio of column norms, the normal equations lose the lighter of two terms."""
 _FADING = 0.25
 """Large problems have points that belong at infinity, and cannot afford to creep there."""
 _DENSE_SHARE = 0.15
+"""From this share of entries, BLAS forms JᵀJ quicker than a sparse product."""
 _AFFORDABLE_SVD = 2e9
+"""Rows × columns², about a second."""
 _FULL_FACTOR_UP_TO = 1500
+"""Up to this many unknowns even a full factor is cheap."""
 
 
 class Grams:
@@ -54,16 +57,16 @@ class Grams:
 
     def _sparse(self, jacobian: Sparse, constraints: Sparse) -> Gram:
         # These load numba, which small problems do without.
-        from lsqfront_server.engine.nonlinear.steps import elimination, products, triples
+        from lsqfront_server.engine.nonlinear.steps import block_cholesky, schur, sparse_gram
 
-        given = jacobian, products.by_columns(jacobian), self.memory_bytes
+        given = jacobian, sparse_gram.by_columns(jacobian), self.memory_bytes
         if constraints is not None:
-            return products.SparseGram(*given, constraints)
-        if gram := elimination.eliminating(*given):
+            return sparse_gram.SparseGram(*given, constraints)
+        if gram := schur.schur_gram(*given):
             return gram
 
         def factored() -> Gram:
-            return triples.in_triples(*given) or products.SparseGram(*given)
+            return block_cholesky.block_gram(*given) or sparse_gram.SparseGram(*given)
 
         return IteratedGram(factored) if _fills_in(jacobian) else factored()
 
@@ -81,14 +84,14 @@ class Stepper:
         self._peaks: Array | float = 0.0
         self.kind: type[Linearised] = NormalSteps
         if domain.bounds is not None and domain.constraints is not None:
-            self.kind = GeneralSteps
+            self.kind = EngineSteps
         elif self._size <= SMALL and self.can_decompose():
-            self.kind = SingularSteps
-        elif fit_rows < self._rows and self._is_lopsided(jacobian):
-            self.kind = GeneralSteps
+            self.kind = SvdSteps
+        elif fit_rows < self._rows and self._is_stiff(jacobian):
+            self.kind = EngineSteps
 
     def at(self, x: Array, residuals: Array, jacobian: Matrix, norms: Array) -> Linearised:
-        if self.kind is GeneralSteps and self._fit_rows < self._rows:
+        if self.kind is EngineSteps and self._fit_rows < self._rows:
             # Linear terms are modelled exactly, so a heavy one calls for no damping.
             fit_norms = column_norms(jacobian[: self._fit_rows])
             norms = np.where(fit_norms > 0, fit_norms, np.minimum(norms, fit_norms.max() or np.inf))
@@ -98,12 +101,12 @@ class Stepper:
         if not scale.all():
             scale = np.where(scale > 0, scale, scale.max() or 1.0)
         point = Point(x, residuals, jacobian, scale)
-        if self.kind is SingularSteps:
-            return SingularSteps(point, self.domain)
+        if self.kind is SvdSteps:
+            return SvdSteps(point, self.domain)
         if self.kind is NormalSteps:
             gram = self._grams.fitting(jacobian, self.domain.constraints)
             return NormalSteps(point, self.domain, gram)
-        return GeneralSteps(point, self.domain, self._fit_rows, self._grams.memory_bytes)
+        return EngineSteps(point, self.domain, self._fit_rows, self._grams.memory_bytes)
 
     def forget_scale(self) -> None:
         self._peaks = 0.0
@@ -112,22 +115,22 @@ class Stepper:
         """Changes from the normal equations to the SVD, where that is affordable."""
         is_possible = self.kind is NormalSteps and self.can_decompose()
         if is_possible:
-            self.kind = SingularSteps
+            self.kind = SvdSteps
         return is_possible
 
     def use_engine(self) -> bool:
-        was_used, self.kind = self.kind is GeneralSteps, GeneralSteps
+        was_used, self.kind = self.kind is EngineSteps, EngineSteps
         return not was_used
 
     def can_decompose(self) -> bool:
         entries = max(self._rows, self._size) * self._size
         return entries * self._size <= _AFFORDABLE_SVD and 32 * entries <= self._grams.memory_bytes
 
-    def _is_lopsided(self, jacobian: Matrix) -> bool:
+    def _is_stiff(self, jacobian: Matrix) -> bool:
         fit = column_norms(jacobian[: self._fit_rows])
         linear = column_norms(jacobian[self._fit_rows :])
         shared = (fit > 0) & (linear > 0)
-        return bool(shared.any() and np.median(linear[shared] / fit[shared]) > _LOPSIDED)
+        return bool(shared.any() and np.median(linear[shared] / fit[shared]) > _STIFF)
 
 
 def _fills_in(jacobian: Sparse) -> bool:

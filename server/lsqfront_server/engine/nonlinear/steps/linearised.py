@@ -14,7 +14,9 @@ from lsqfront_server.engine.backend.norms import norm
 from lsqfront_server.engine.nonlinear.residual import Matrix
 
 _ACTIVE_SET_ROUNDS = 4
-_MOST_BEND = 0.5
+"""Each takes a factor, and the next step corrects what they leave."""
+_MOST_ACCELERATION = 0.5
+"""As a share of the step. Beyond it the second-order expansion does not hold."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,13 @@ class Linearised(ABC):
         This is geodesic acceleration (Transtrum and Sethna, 2012), from the trial point's values.
         """
         point = self.point
-        bend = self.respond(reached - point.residuals - point.jacobian @ step.change, step.damping)
-        longest = _MOST_BEND * norm(point.scale * step.change)
-        if bend is None or not norm(point.scale * bend) <= longest:
+        acceleration = self.respond(
+            reached - point.residuals - point.jacobian @ step.change, step.damping
+        )
+        longest = _MOST_ACCELERATION * norm(point.scale * step.change)
+        if acceleration is None or not norm(point.scale * acceleration) <= longest:
             return None
-        return self.domain.clip(step.x + bend)
+        return self.domain.clip(step.x + acceleration)
 
     def unresolved(self) -> float:
         """The share of the undamped step that lies in directions too weak for this solver."""
@@ -84,7 +88,7 @@ class Linearised(ABC):
 
     @cached_property
     def held(self) -> Array | None:
-        """The unknowns that the gradient presses against a bound."""
+        """The unknowns on a bound with a multiplier of the right sign."""
         return self._blocked(-self.point.gradient) if self.domain.bounds else None
 
     def step(self, damping: float) -> Step:

@@ -22,11 +22,11 @@ from lsqfront.ops import GridDifferences
 from lsqfront.rules import Auto
 from lsqfront.solution import Solution
 from lsqfront.solver import vouched
-from lsqfront_server.engine.session.choice.freedom import Freedom
 from lsqfront_server.engine.session.choice.layout import core_of, layout_of
 from lsqfront_server.engine.session.choice.noise import Noise, estimate_noise, passed_power
 from lsqfront_server.engine.session.choice.picard import amplification_onset
 from lsqfront_server.engine.session.choice.posterior import posterior_errors, resolved_modes
+from lsqfront_server.engine.session.choice.residual_dof import ResidualDof
 from lsqfront_server.engine.session.choice.risk import Risk, column_costs, cross_validation
 from lsqfront_server.engine.session.choice.scan import Scan
 
@@ -68,9 +68,9 @@ class AutoChoice:
         if self._rule.sigma == 0:
             list(scan.walk(-1, until=lambda: scan.has_saturated(-1)))
             return self._unsmoothed()
-        with Freedom(scan, self._fit, seed=0) as freedom:
-            risk = Risk(scan, self._fit, freedom, self._estimate, self._groups > 1)
-            if (found := self._posterior(freedom, risk)) is not None:
+        with ResidualDof(scan, self._fit, seed=0) as dof:
+            risk = Risk(scan, self._fit, dof, self._estimate, self._groups > 1)
+            if (found := self._posterior(dof, risk)) is not None:
                 weights, errors, variances = found
                 return self._described(self._at(weights[errors.argmin(axis=0)]), variances, 1.0)
             if self._groups > 1 and len(grid := risk.bracket()) > 1:
@@ -117,7 +117,7 @@ class AutoChoice:
         """Means over the real columns of each group, per reading."""
         return self._parts * values.reshape(*values.shape[:-1], self._groups, -1).mean(axis=-1)
 
-    def _posterior(self, freedom: Freedom, risk: Risk) -> tuple[Array, Array, Array] | None:
+    def _posterior(self, dof: ResidualDof, risk: Risk) -> tuple[Array, Array, Array] | None:
         scan, sigma = self._scan, self._rule.sigma
         problem, fixed = self._linear.problem, scan.job.fixed
         others = [problem.terms[scan.term].b, *(c.d for c in problem.constraints.values())]
@@ -131,18 +131,18 @@ class AutoChoice:
             or scan.is_clustered
             or not is_plain
             or self._data is None
-            or freedom.pencil is None
+            or dof.pencil is None
         ):
             return None
         sigma = sigma and sigma / math.sqrt(self._parts)
         found = posterior_errors(
-            freedom.pencil, self._part, fixed[self._fit], self._data, sigma, scan.weight(0)
+            dof.pencil, self._part, fixed[self._fit], self._data, sigma, scan.weight(0)
         )
         if found is None:
             return None
         weights, errors, variances = found[0], self._grouped(found[1]), self._grouped(found[2])
         # Signal in directions that the Gram matrix has lost would pass for noise.
-        has_lost = not resolved_modes(freedom.pencil).all()
+        has_lost = not resolved_modes(dof.pencil).all()
         if has_lost and (plain := risk.unpenalised) and variances.mean() > cross_validation(*plain):
             return None
         return weights, errors, variances

@@ -66,7 +66,10 @@ def _cut_short(scan: Scan, stopped: Solution) -> Solution:
 
 
 def _meet_cost(scan: Scan, name: str, level: float, exactly: bool) -> Solution:
-    """Where the cost of `name` reaches `level`. Unless `exactly`, a lower cost will do."""
+    """Where the cost of `name` reaches `level`, as in Morozov's discrepancy principle.
+
+    Unless `exactly`, a lower cost will do.
+    """
     rising = -1 if name == scan.term else +1
 
     def excess(weight: float) -> float:

@@ -1,4 +1,4 @@
-"""Locates the knee, by one routine for `choose` and for an automatic sweep."""
+"""Locates the knee of the L-curve (Hansen and O'Leary, 1993), for `choose` and for a sweep."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from lsqfront.ops import Channels, Convolution, Differences, GridDifferences, Op
 from lsqfront_server.engine.operators.part import WeightedOperator
 
 MAX_AXES, MAX_ORDER = 3, 6
+"""The tables of `noise.py` cover these axes; a plain matrix is compared up to this order."""
 
 
 @dataclass(frozen=True)

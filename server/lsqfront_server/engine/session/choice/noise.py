@@ -14,7 +14,8 @@ from functools import reduce
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.session.choice.details import (
+from lsqfront_server.engine.session.choice.layout import Layout
+from lsqfront_server.engine.session.choice.wavelets import (
     IMAGE_SCALES,
     SERIES_SCALES,
     Scale,
@@ -22,7 +23,6 @@ from lsqfront_server.engine.session.choice.details import (
     image_scales,
     series_scales,
 )
-from lsqfront_server.engine.session.choice.layout import Layout
 
 CORRELATIONS = np.tanh(np.linspace(0, np.arctanh(0.9), 25))
 """Noise that lasts any longer cannot be told from a random walk, which is signal."""
@@ -75,14 +75,18 @@ def passed_power(layout: Layout, correlation: float) -> tuple[Array, Array]:
     """
     bins = (200, 40, 16)[min(len(layout.grid), 3) - 1]
     edges = [np.r_[0, np.geomspace(np.pi / side, np.pi, bins)] for side in layout.grid]
-    bends = [4 * np.sin((edge[1:] + edge[:-1]) / 4) ** 2 for edge in edges]
-    powers = [(1 - correlation**2) / ((1 - correlation) ** 2 + correlation * b) for b in bends]
+    eigenvalues = [4 * np.sin((edge[1:] + edge[:-1]) / 4) ** 2 for edge in edges]
+    powers = [
+        (1 - correlation**2) / ((1 - correlation) ** 2 + correlation * b) for b in eigenvalues
+    ]
     widths = reduce(np.multiply.outer, [np.diff(edge) / np.pi for edge in edges]).ravel()
     if layout.spacing is not None:
-        bends = [bend / size**2 for bend, size in zip(bends, layout.spacing, strict=True)]
-    stiffness = reduce(np.add.outer, bends).ravel() ** layout.order
-    weights = np.geomspace(10 / stiffness.min(), 0.01 / stiffness.max(), 100)
-    passed = widths / (1 + weights[:, None] * stiffness)
+        eigenvalues = [
+            value / size**2 for value, size in zip(eigenvalues, layout.spacing, strict=True)
+        ]
+    penalties = reduce(np.add.outer, eigenvalues).ravel() ** layout.order
+    weights = np.geomspace(10 / penalties.min(), 0.01 / penalties.max(), 100)
+    passed = widths / (1 + weights[:, None] * penalties)
     traces = passed.sum(axis=1)
     return traces, passed @ reduce(np.multiply.outer, powers).ravel() / traces
 

@@ -19,6 +19,7 @@ POWERS = (1.0, 1.25, 1.5, 2.0, 3.0)
 DECADES = 13
 """Eigenvalues of a Gram matrix further than this below the largest are mostly rounding."""
 PER_DECADE = 8
+"""Between these weights the error changes by well under 1% near its minimum."""
 SPAN = 3
 """The decades on either side of μ in which the weight is sought."""
 

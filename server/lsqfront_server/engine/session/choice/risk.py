@@ -18,8 +18,8 @@ from lsqfront.problem import Term
 from lsqfront.solution import Solution, Status
 from lsqfront.solver import vouched
 from lsqfront_server.engine.backend.monitor import limit_message
-from lsqfront_server.engine.session.choice.freedom import EXACT_UP_TO, Freedom
 from lsqfront_server.engine.session.choice.minimum import refined_minimum
+from lsqfront_server.engine.session.choice.residual_dof import EXACT_UP_TO, ResidualDof
 from lsqfront_server.engine.session.choice.scan import LIMITS, MANY_ITERATIONS, Scan
 
 Estimate: TypeAlias = Callable[[Array, Array], Array]
@@ -46,10 +46,10 @@ class Risk:
     """An `Estimate` along one curve: for all right-hand sides together, or for each."""
 
     def __init__(
-        self, scan: Scan, fit: str, freedom: Freedom, estimate: Estimate, per_column: bool = False
+        self, scan: Scan, fit: str, dof: ResidualDof, estimate: Estimate, per_column: bool = False
     ) -> None:
         assert scan.job.linear is not None
-        self._scan, self._fit, self._freedom, self._estimate = scan, fit, freedom, estimate
+        self._scan, self._fit, self._dof, self._estimate = scan, fit, dof, estimate
         self._problem, self._per_column = scan.job.linear.problem, per_column
         index, linear = list(self._problem.terms).index(fit), scan.job.linear
         data, part = linear.lowered.sides[index], linear.model.terms[index]
@@ -152,7 +152,7 @@ class Risk:
         began, is_far = time.monotonic(), weight < scan.weight(0)
         monitor = scan.job.monitor(scan.allowance if is_far else math.inf)
         with monitor.watching():
-            share = self._freedom.shares(weight)
+            share = self._dof.shares(weight)
         scan.seconds += time.monotonic() - began
         share = np.broadcast_to(share if self._per_column else share.mean(), residuals.shape)
         self.shares[weight] = share
@@ -179,8 +179,8 @@ def column_costs(term: Term, x: Array) -> Array:
 
 
 def cross_validate(scan: Scan, fit: str, seed: int) -> Solution:
-    with Freedom(scan, fit, seed) as freedom:
-        risk = Risk(scan, fit, freedom, cross_validation)
+    with ResidualDof(scan, fit, seed) as dof:
+        risk = Risk(scan, fit, dof, cross_validation)
         if not (grid := risk.bracket()):
             message = "GCV is undefined here: every weight fits the data to rounding level."
             return replace(scan.at_end(-1, scan.weight(0)), message=message)

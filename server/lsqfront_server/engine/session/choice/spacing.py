@@ -19,6 +19,7 @@ POINTS = 46
 LEAST_BY_SHAPE = 16
 """Even a very wide range keeps some points for its corners."""
 FINEST_RATIO = 1.05
+"""Weights closer than this give answers that look the same."""
 KNEE_DECADES, KNEE_SHARE = 1.5, 0.6
 """The choice is usually made this near the knee, where the costs hardly move but x does. A decade
 there counts as this share of the curve's extent, which gives it three or four points."""

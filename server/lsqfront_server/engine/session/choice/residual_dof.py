@@ -1,7 +1,7 @@
 """The residual degrees of freedom, observed rows − trace H, that cross-validation divides by.
 
 H maps the data to their fitted values. Its trace is exact where the method's structure gives it
-or the problem is small, and otherwise Hutchinson's estimate, the mean of pᵀHp over seeded signs.
+or the problem is small, and otherwise the mean of pᵀHp over seeded signs (Hutchinson, 1989).
 """
 
 from __future__ import annotations
@@ -37,14 +37,14 @@ PROBE_TOL = 1e-3
 RESOLVED_DECADES, TRACE_ERROR = 10, 0.05
 """This near the balance, rounding in a pencil's eigenvalues cannot show in the trace. Further out
 it may move the trace by this much, which is far less than the scatter of the probes."""
-BOUNDED_PROBES, NUDGE = 4, 1e-3
+BOUNDED_PROBES, PERTURBATION = 4, 1e-3
 """Under bounds each probe is a whole solve, of data moved by this share of their size."""
 
 Probe: TypeAlias = tuple[Array, RightHandSide]
 """Random signs, with the right-hand side that they make."""
 
 
-class Freedom:
+class ResidualDof:
     def __init__(self, scan: Scan, fit: str, seed: int) -> None:
         job, self._balance = scan.job, scan.balance
         assert job.linear is not None
@@ -69,11 +69,11 @@ class Freedom:
         """
         weights = self._linear.weights(self._job.named((weight,)))
         with self._job.session.lock:
-            left = self._from_structure(weights, weight)
-            if left is None and self._from_pencil is not None and self._is_resolved(weight):
-                left = self._from_pencil(weight)
-            if left is not None:
-                return np.array([left / self._observed])
+            dof = self._from_structure(weights, weight)
+            if dof is None and self._from_pencil is not None and self._is_resolved(weight):
+                dof = self._from_pencil(weight)
+            if dof is not None:
+                return np.array([dof / self._observed])
             return np.array([self._estimate(weights, *each) for each in self._probes])
 
     @cached_property
@@ -119,8 +119,8 @@ class Freedom:
                 is_passed_on = True
                 continue
             with suppress(Unsuited):
-                if (left := driver.system(method, weights).residual_dof(self._fit)) is not None:
-                    return left
+                if (dof := driver.system(method, weights).residual_dof(self._fit)) is not None:
+                    return dof
             if not is_passed_on:
                 break
         return None
@@ -155,7 +155,7 @@ class Freedom:
 
     @cached_property
     def _probes(self) -> list[tuple[RightHandSide, list[Probe]]]:
-        """Under bounds x is only piecewise linear in the data, so probes nudge each column."""
+        """Under bounds x is only piecewise linear in the data, so probes perturb each column."""
         model, part = self._model, self._model.terms[self._fit]
         entries = model.size + min(part.operator.entries, part.rows * model.size)
         count = min(MAX_PROBES, math.ceil(PROBED_ENTRIES / entries))
@@ -172,7 +172,7 @@ class Freedom:
         if part.row_weights is not None:
             size = np.where(part.row_weights > 0, part.row_weights, np.inf) ** -0.5
         if data is not None:
-            size *= NUDGE * (norm(data) / norm(size) or 1.0)
+            size *= PERTURBATION * (norm(data) / norm(size) or 1.0)
         random, probes = np.random.default_rng(self._seed), []
         for _ in range(count):
             probe = size * random.choice([-1.0, 1.0], part.rows)

@@ -16,16 +16,18 @@ from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.backend.threads import kernel
 from lsqfront_server.engine.linalg.factors.cholesky import NotDefinite
 from lsqfront_server.engine.nonlinear.residual import Matrix
-from lsqfront_server.engine.nonlinear.steps.normal import Inverse, dense_inverse
-from lsqfront_server.engine.nonlinear.steps.products import Columns, indices, writable
+from lsqfront_server.engine.nonlinear.steps.normal_equations import Inverse, dense_inverse
+from lsqfront_server.engine.nonlinear.steps.sparse_gram import Columns, indices, writable
 
 _WIDEST_BLOCK = 12
+"""A camera has up to about this many parameters."""
 _MOST_KEPT = 4000
+"""Unknowns in the dense complement, whose factor then takes about a second."""
 _DENSE_ADVANTAGE = 2000
 """Dense flops for each Jacobian entry that take no longer than a sparse factor would."""
 
 
-def eliminating(jacobian: Sparse, columns: Columns, memory_bytes: int) -> EliminatingGram | None:
+def schur_gram(jacobian: Sparse, columns: Columns, memory_bytes: int) -> SchurGram | None:
     """None where the pattern leaves too many unknowns after its independent blocks."""
     firsts, widths = _independent_blocks(columns[0], columns[1], jacobian.shape[0])
     kept = jacobian.shape[1] - int(widths.sum())
@@ -33,10 +35,10 @@ def eliminating(jacobian: Sparse, columns: Columns, memory_bytes: int) -> Elimin
         return None
     if 24 * kept * (kept + min(jacobian.nnz, jacobian.shape[1])) > memory_bytes:
         return None
-    return EliminatingGram(jacobian, columns, firsts, widths)
+    return SchurGram(jacobian, columns, firsts, widths)
 
 
-class EliminatingGram:
+class SchurGram:
     def __init__(self, jacobian: Sparse, columns: Columns, firsts: Array, widths: Array) -> None:
         leads = np.repeat(np.cumsum(widths) - widths, widths)
         depths = np.arange(leads.size) - leads

@@ -17,6 +17,7 @@ from lsqfront_server.engine.nonlinear.steps.linearised import Linearised, as_den
 _GRAM_FROM = 10_000
 """From this many entries the spectrum comes much quicker from JᵀJ, if that is accurate."""
 _WELL_CONDITIONED = 1e-9
+"""The least ratio of eigenvalues of JᵀJ, which leaves a step about seven digits."""
 
 
 class Spectrum(NamedTuple):
@@ -30,7 +31,7 @@ class Spectrum(NamedTuple):
     """Orthonormal columns for the changes that constraints and bounds allow; None for all."""
 
 
-class SingularSteps(Linearised):
+class SvdSteps(Linearised):
     @cached_property
     def spectrum(self) -> Spectrum:
         return self.decompose(self.held)

@@ -14,7 +14,7 @@ from lsqfront_server.engine.linear.session import LinearSession
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, Linearised, Point, Step
 
 
-class GeneralSteps(Linearised):
+class EngineSteps(Linearised):
     def __init__(self, point: Point, domain: Domain, fit_rows: int, memory_bytes: int) -> None:
         super().__init__(point, domain)
         terms = {"damping": Term(sp.diags_array(point.scale))}

@@ -14,7 +14,7 @@ from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.backend.threads import kernel
 from lsqfront_server.engine.linalg.factors.cholesky import Analysis
 from lsqfront_server.engine.nonlinear.steps.linearised import column_norms
-from lsqfront_server.engine.nonlinear.steps.normal import Inverse
+from lsqfront_server.engine.nonlinear.steps.normal_equations import Inverse
 
 Columns: TypeAlias = tuple[Array, Array, Array]
 """Where each column starts, then the row and the place in `data` of each of its entries."""

@@ -3,9 +3,9 @@
 It needs only products, and it moves many variables on or off their bounds in each step. Once
 the face stops changing it is plain conjugate gradients, scaled by the diagonal.
 
-x is the exact answer to a problem whose gradient differs by r, the pull that no bound takes up.
-So with μ the least curvature among the variables that are not firmly pinned, x errs by at most
-‖r‖/μ, and the force on a pinned variable by at most ‖r‖/√μ.
+x is the exact answer to a problem whose gradient differs by r, the projected gradient.
+So with μ the least curvature among the variables that are not strictly active, x errs by at most
+‖r‖/μ, and the multiplier of a pinned variable by at most ‖r‖/√μ.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
 from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.convex import box_kernels as kernels
-from lsqfront_server.engine.convex.box import Guess, Optimum, Round
+from lsqfront_server.engine.convex.box import Guess, Optimum, Stage
 from lsqfront_server.engine.convex.columns import per_part
 from lsqfront_server.engine.linalg.cg import CAUTION, probe_smallest
 from lsqfront_server.engine.operators.part import WeightedOperator
@@ -36,11 +36,11 @@ PROBE_RISK = 1e-5
 _products = per_part(lambda part: Products(replace(part)))
 
 
-class Descent:
-    def __init__(self, round_: Round, start: Array | None, max_steps: int) -> None:
-        self._round, self._max_steps, size = round_, max_steps, round_.model.size
-        self._box = round_.lower.copy(), round_.upper.copy()
-        self._terms = [(weight, _products(term)) for weight, term, _ in round_.terms]
+class ProjectedCG:
+    def __init__(self, stage: Stage, start: Array | None, max_steps: int) -> None:
+        self._stage, self._max_steps, size = stage, max_steps, stage.model.size
+        self._box = stage.lower.copy(), stage.upper.copy()
+        self._terms = [(weight, _products(term)) for weight, term, _ in stage.terms]
         grams = [w * term.part.gram for w, term in self._terms if _has_small_gram(term.part)]
         self._merged = sum(grams[1:], grams[0]) if grams else None
         self._others = [(w, term) for w, term in self._terms if not _has_small_gram(term.part)]
@@ -48,23 +48,23 @@ class Descent:
         self._diagonal = diagonal + sum(w * term.diagonal for w, term in self._others)
         diagonal = diagonal + sum(w * _steady_diagonal(term) for w, term in self._others)
         self._gains = 1 / np.where(diagonal > 0, diagonal, diagonal.max() or 1.0)
-        self.x = round_.clipped(np.zeros(size) if start is None else start)
-        self._pull = self._true_pull()
+        self.x = stage.clipped(np.zeros(size) if start is None else start)
+        self._downhill = self._true_downhill()
         self._residual, self._way, self._moved = (np.zeros(size) for _ in range(3))
         self._last_energy = math.inf
         self._sizes: list[float] = []
 
     @property
     def guess(self) -> Guess:
-        return Guess(self._round.sides(self.x), self.x)
+        return Guess(self._stage.sides(self.x), self.x)
 
     def run(self, tol: float, steps: int | None = None) -> bool:
         """Says whether the scaled residual came within `tol` of x, or that seems out of reach."""
         sizes = self._sizes
         for step in range(len(sizes), len(sizes) + steps if steps else 2 * self._max_steps):
-            self._round.step("descent", self.x)
+            self._stage.step("descent", self.x)
             energy, overlap, size = kernels.project(
-                self.x, *self._box, self._pull, self._gains, self._residual
+                self.x, *self._box, self._downhill, self._gains, self._residual
             )
             sizes.append(math.sqrt(energy / (size or 1e-300)))
             if not self._step(energy, overlap) or sizes[-1] <= tol:
@@ -75,22 +75,26 @@ class Descent:
 
     def optimum(self, tol: float) -> Optimum | None:
         """The proved optimum, or None where the steps or the digits do not suffice."""
-        round_, roots = self._round, np.sqrt(self._gains)
+        stage, roots = self._stage, np.sqrt(self._gains)
         if not self.run(1e-2 * min(tol, 1e-6)):
             return None
-        firm = self._forces() > min(tol, 1e-6) * norm(self.x / roots)
-        curvature = self._least_curvature(~(firm | round_.fixed), roots)
+        strictly_active = self._duals() > min(tol, 1e-6) * norm(self.x / roots)
+        curvature = self._least_curvature(~(strictly_active | stage.fixed), roots)
         for _ in range(3 if curvature else 0):
-            self._pull = self._true_pull()
-            noise = 2 * norm(roots * (self._pull - self._true_pull(OTHER_UNIT) / OTHER_UNIT))
-            kernels.project(self.x, *self._box, self._pull, self._gains, self._residual)
+            self._downhill = self._true_downhill()
+            noise = 2 * norm(
+                roots * (self._downhill - self._true_downhill(OTHER_UNIT) / OTHER_UNIT)
+            )
+            kernels.project(self.x, *self._box, self._downhill, self._gains, self._residual)
             unbalanced = norm(roots * self._residual) + noise
-            per_unit = error_within(round_.model, 1 / curvature, self.x, roots)
-            weakest = self._forces()[firm & ~round_.fixed].min(initial=math.inf)
+            per_unit = error_within(stage.model, 1 / curvature, self.x, roots)
+            weakest = self._duals()[strictly_active & ~stage.fixed].min(initial=math.inf)
             allowed = min(tol / per_unit, weakest / (4 + 4 * curvature**-0.5))
             if unbalanced <= allowed:
                 error = max(unbalanced * per_unit, EPS) if unbalanced else EPS
-                return Optimum(self.x, error, firm | round_.fixed, [], True, len(self._sizes))
+                return Optimum(
+                    self.x, error, strictly_active | stage.fixed, [], True, len(self._sizes)
+                )
             if not (allowed > 2 * noise and self.run(allowed / 3 / norm(self.x / roots))):
                 break
         return None
@@ -108,14 +112,14 @@ class Descent:
         if kernels.advance(x, *box, slope / curvature, way, moved):
             shift = moved - x
             change = self._product(shift)
-            gain, curvature = float(self._pull @ shift), float(shift @ change)
+            gain, curvature = float(self._downhill @ shift), float(shift @ change)
             if gain < curvature / 2:  # The projection spoilt the step: go only as far as helps.
                 share, self._last_energy = max(gain, 0.0) / curvature, math.inf
-                moved, change = self._round.clipped(x + share * shift), share * change
+                moved, change = self._stage.clipped(x + share * shift), share * change
         else:
             change *= slope / curvature
         self.x, self._moved = moved, x
-        self._pull -= change
+        self._downhill -= change
         return True
 
     def _product(self, x: Array) -> Array:
@@ -125,17 +129,17 @@ class Descent:
         assert total is not None
         return total
 
-    def _true_pull(self, unit: float = 1.0) -> Array:
+    def _true_downhill(self, unit: float = 1.0) -> Array:
         """Through the terms as given. Another `unit` for x and the targets rounds differently."""
-        pull, x = np.zeros(self.x.size), unit * self.x
-        for (weight, term), target in zip(self._terms, self._round.rhs.terms, strict=True):
-            pull -= weight * term.gradient(x, None if target is None else unit * target)[0]
-        return pull
+        downhill, x = np.zeros(self.x.size), unit * self.x
+        for (weight, term), target in zip(self._terms, self._stage.rhs.terms, strict=True):
+            downhill -= weight * term.gradient(x, None if target is None else unit * target)[0]
+        return downhill
 
-    def _forces(self) -> Array:
-        """How hard each variable presses on its bound, over the norm of its column."""
+    def _duals(self) -> Array:
+        """The multiplier of each bound, over the norm of its column."""
         roots = np.sqrt(np.where(self._diagonal > 0, self._diagonal, math.inf))
-        return np.asarray(self._round.sides(self.x) * self._pull / roots)
+        return np.asarray(self._stage.sides(self.x) * self._downhill / roots)
 
     def _least_curvature(self, loose: Array, roots: Array) -> float:
         """Of the scaled Hessian among these variables, and cautious; 0 if it may be zero."""

@@ -1,7 +1,7 @@
 """Limit weights and least norm within bounds, as one minimisation after another.
 
-Each round keeps what the one before it achieved: its firm variables are fixed, and the images
-of its terms become equality constraints. The last round minimises ‖x‖, and runs only on a tie.
+Each stage keeps what the one before it achieved: its strictly active bounds hold, and the
+images of its terms become constraints. The last stage minimises ‖x‖, and runs only on a tie.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from lsqfront.arrays import Array
 from lsqfront.ops import Identity, Matrix, Operator, Product
 from lsqfront_server.engine.backend.monitor import LimitReached
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.convex.box import Infeasible, Optimum, Round
+from lsqfront_server.engine.convex.box import Infeasible, Optimum, Stage
 from lsqfront_server.engine.convex.columns import is_explicit, per_part, selection
 from lsqfront_server.engine.convex.polynomials import bounded_polynomial
 from lsqfront_server.engine.operators.part import WeightedOperator
@@ -32,7 +32,7 @@ REMEMBERED = 16
 
 
 class BoundedMethod(Method):
-    """A method for bounds, which has only to say how it finds the optimum of one round."""
+    """A method for bounds, which has only to say how it finds the optimum of one stage."""
 
     remembers = True
 
@@ -48,11 +48,11 @@ class BoundedMethod(Method):
         )
 
     @abstractmethod
-    def minimise(self, round_: Round, goal: Goal) -> Optimum:
+    def minimise(self, stage: Stage, goal: Goal) -> Optimum:
         """Raises `Infeasible`, or `Unsuited` if it gives up."""
 
     def at(self, weights: Weights) -> System:
-        return _Rounds(self, weights)
+        return _Stages(self, weights)
 
     def remember(self, weights: Weights, rhs: RightHandSide, x: Array) -> None:
         self._solved.setdefault(rhs, deque(maxlen=REMEMBERED)).append((_logs(weights), x))
@@ -68,7 +68,7 @@ class BoundedMethod(Method):
         return 8 * self.model.size * answers + self.unbounded.nbytes
 
 
-class _Rounds(System):
+class _Stages(System):
     def __init__(self, method: BoundedMethod, weights: Weights) -> None:
         self.method, self.weights = method, weights
 
@@ -85,10 +85,10 @@ class _Rounds(System):
         latest = iterates[-1:] if model.constraints else iterates
         points = [np.clip(x, method.lower, method.upper) for x in latest if np.isfinite(x).all()]
         answers = [Answer(x, math.inf, model.costs(rhs, x)) for x in points]
-        tiers = self.weights.lexicographic_levels()
+        levels = self.weights.lexicographic_levels()
         return min(
             answers,
-            key=lambda answer: [float(tier @ np.asarray(answer.costs)) for tier in tiers],
+            key=lambda answer: [float(level @ np.asarray(answer.costs)) for level in levels],
             default=Answer(None, math.inf),
         )
 
@@ -106,11 +106,11 @@ class _Rounds(System):
             curve := bounded_polynomial(model, self.weights, rhs, goal.tol)
         ):
             return curve
-        tiers = self.weights.lexicographic_levels()
+        levels = self.weights.lexicographic_levels()
         # The multipliers are those of the finite weights, which follow an infinite one.
-        reporting = min(int(math.inf in self.weights.values), max(len(tiers) - 1, 0))
+        reporting = min(int(math.inf in self.weights.values), max(len(levels) - 1, 0))
         constraints = method.constraints
-        round_ = Round(
+        stage = Stage(
             replace(model, terms=(), constraints=constraints, bounds=None),
             Weights(()),
             RightHandSide((), rhs.constraints),
@@ -119,10 +119,10 @@ class _Rounds(System):
             iterates,
         )
         answer = Answer(None, 0.0)
-        for number, tier in enumerate([*tiers, None]):
-            round_ = _with_objective(round_, model, rhs, tier)
+        for number, level in enumerate([*levels, None]):
+            stage = _with_objective(stage, model, rhs, level)
             try:
-                optimum = self._minimise(round_, replace(goal, start=start))
+                optimum = self._minimise(stage, replace(goal, start=start))
             except Infeasible as proof:
                 if number:
                     raise Unsuited("it could not choose among the minimisers") from None
@@ -132,13 +132,13 @@ class _Rounds(System):
             answer.iterations += optimum.faces
             if number == reporting:
                 multipliers = optimum.multipliers[: len(constraints)]
-                scale = 0.0 if tier is None else tier.max()
+                scale = 0.0 if level is None else level.max()
                 answer.multipliers = tuple(scale * z for z in multipliers)
-            if optimum.is_least_norm and number >= len(tiers) - 1:
+            if optimum.is_least_norm and number >= len(levels) - 1:
                 answer.x = optimum.x
                 method.remember(self.weights, rhs, optimum.x)
                 return answer
-            round_ = _keeping(round_, optimum)
+            stage = _keeping(stage, optimum)
         raise Unsuited("it could not find the minimiser of least norm")
 
     def _unbounded(self, rhs: RightHandSide, goal: Goal) -> Answer | None:
@@ -152,15 +152,15 @@ class _Rounds(System):
         method.remember(self.weights, rhs, answer.x)
         return answer
 
-    def _minimise(self, round_: Round, goal: Goal) -> Optimum:
+    def _minimise(self, stage: Stage, goal: Goal) -> Optimum:
         """Sets aside the variables that nothing sees, which would make every face singular."""
-        idle = ~np.any([round_.fixed, *map(_seen, round_.model.parts)], axis=0)
+        idle = ~np.any([stage.fixed, *map(_seen, stage.model.parts)], axis=0)
         if not idle.any():
-            return self.method.minimise(round_, goal)
-        smallest = round_.clipped(np.zeros(round_.model.size))
-        lower, upper = (np.where(idle, smallest, side) for side in (round_.lower, round_.upper))
-        optimum = self.method.minimise(replace(round_, lower=lower, upper=upper), goal)
-        return replace(optimum, firm=optimum.firm & ~idle)
+            return self.method.minimise(stage, goal)
+        smallest = stage.clipped(np.zeros(stage.model.size))
+        lower, upper = (np.where(idle, smallest, side) for side in (stage.lower, stage.upper))
+        optimum = self.method.minimise(replace(stage, lower=lower, upper=upper), goal)
+        return replace(optimum, strictly_active=optimum.strictly_active & ~idle)
 
 
 @per_part
@@ -169,35 +169,35 @@ def _seen(part: WeightedOperator) -> Array:
     return np.asarray(part.weighted_adjoint(1 + np.random.default_rng(0).random(part.rows)) != 0)
 
 
-def _with_objective(round_: Round, model: Model, rhs: RightHandSide, tier: Array | None) -> Round:
-    """The round that minimises the terms with a weight in `tier`, or else ‖x‖."""
+def _with_objective(stage: Stage, model: Model, rhs: RightHandSide, level: Array | None) -> Stage:
+    """The stage that minimises the terms with a weight in `level`, or else ‖x‖."""
     terms: tuple[WeightedOperator, ...] = (WeightedOperator("norm", Identity(model.size)),)
     values, term_targets = (1.0,), RightHandSide((None,)).terms
-    if tier is not None:
-        used = np.flatnonzero(tier)
+    if level is not None:
+        used = np.flatnonzero(level)
         terms = tuple(model.terms[k] for k in used)
-        values = tuple((tier[used] / tier.max()).tolist())
+        values = tuple((level[used] / level.max()).tolist())
         term_targets = tuple(rhs.terms[k] for k in used)
     return replace(
-        round_,
-        model=replace(round_.model, terms=terms),
+        stage,
+        model=replace(stage.model, terms=terms),
         weights=Weights(values),
-        rhs=RightHandSide(term_targets, round_.rhs.constraints),
+        rhs=RightHandSide(term_targets, stage.rhs.constraints),
     )
 
 
-def _keeping(round_: Round, optimum: Optimum) -> Round:
-    """The round's bounds and constraints, narrowed to its set of minimisers."""
-    fixed, x = optimum.firm.copy(), optimum.x
-    constraints, images = list(round_.model.constraints), list(round_.rhs.constraints)
-    for term in round_.model.terms:
+def _keeping(stage: Stage, optimum: Optimum) -> Stage:
+    """The stage's bounds and constraints, narrowed to its set of minimisers."""
+    fixed, x = optimum.strictly_active.copy(), optimum.x
+    constraints, images = list(stage.model.constraints), list(stage.rhs.constraints)
+    for term in stage.model.terms:
         rows = np.flatnonzero(term.weight_diagonal())
         operator: Operator
         if is_explicit(term):
             # A row with one variable left only fixes it, which is cheaper said with bounds.
             matrix = term.dense_or_csr()[rows]
             touches = (matrix != 0).astype(float)
-            counts = touches @ ~optimum.firm
+            counts = touches @ ~optimum.strictly_active
             fixed |= touches.T @ (counts == 1) > 0
             if not (counts > 1).any():
                 continue
@@ -206,15 +206,15 @@ def _keeping(round_: Round, optimum: Optimum) -> Round:
             operator = Product(Matrix(selection(rows, term.rows)), term.operator)
         constraints.append(WeightedOperator(term.name, operator))
         images.append(operator.apply(x))
-    held = round_.clipped(x)
-    if round_.model.relative_error((x - held) * fixed, x) > 4 * optimum.error:
+    held = stage.clipped(x)
+    if stage.model.relative_error((x - held) * fixed, x) > 4 * optimum.error:
         raise Unsuited("it could not choose among the minimisers")
     return replace(
-        round_,
-        model=replace(round_.model, constraints=tuple(constraints)),
-        rhs=RightHandSide(round_.rhs.terms, tuple(images)),
-        lower=np.where(fixed, held, round_.lower),
-        upper=np.where(fixed, held, round_.upper),
+        stage,
+        model=replace(stage.model, constraints=tuple(constraints)),
+        rhs=RightHandSide(stage.rhs.terms, tuple(images)),
+        lower=np.where(fixed, held, stage.lower),
+        upper=np.where(fixed, held, stage.upper),
     )
 
 

@@ -18,6 +18,7 @@ from lsqfront.arrays import Array
 
 STENCIL = np.array([-1.0, 3.0, -3.0, 1.0])
 SERIES_SCALES, IMAGE_SCALES = 7, 3
+"""Enough to span noise of correlation 0.9; in an image the scene fills any coarser scale."""
 LEAST_SPANS = 4
 """A scale of a series needs room for this many differences end to end."""
 LEAST_DETAILS, MOST_DETAILS = 400, 60_000

@@ -10,7 +10,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.nonlinear.steps.linearised import column_norms
-from lsqfront_server.engine.nonlinear.steps.normal import Gram, Inverse
+from lsqfront_server.engine.nonlinear.steps.normal_equations import Gram, Inverse
 
 _RESIDUAL = 1e-10
 """Relative to the gradient, which itself vanishes as the steps converge."""

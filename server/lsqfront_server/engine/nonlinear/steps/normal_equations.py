@@ -25,6 +25,7 @@ Inverse: TypeAlias = Callable[[Array], Array]
 LEAST_DAMPING = 1e-14
 """Keeps the factor definite where the residuals leave some direction free."""
 _HOLDING = 1e40
+"""A damping that holds an unknown on its bound, and keeps the pattern of the factor."""
 
 
 class Gram(Protocol):
@@ -63,7 +64,7 @@ class NormalSteps(Linearised):
         return change
 
     def respond(self, residuals: Array, damping: float) -> Array | None:
-        """Damped steps are left straight: where they were bent, large problems took longer."""
+        """Only for undamped steps: accelerating damped ones made large problems slower."""
         assert self._latest is not None
         return None if damping else self._latest[0](-(residuals @ self.point.jacobian))
 
@@ -89,12 +90,12 @@ class DenseGram:
         scale = np.sqrt(self._product.diagonal() + shift)
         rows = scipy.linalg.orth(unit_rows(self._constraints.toarray() / scale).T).T * scale
         inverse = dense_inverse(self._product + rows.T @ rows, shift)
-        pulls = inverse(rows.T)
-        coupling = dense_inverse(rows @ pulls, np.zeros(len(rows)))
+        responses = inverse(rows.T)
+        coupling = dense_inverse(rows @ responses, np.zeros(len(rows)))
 
         def constrained(rhs: Array) -> Array:
             step = inverse(rhs)
-            step = step - pulls @ coupling(rows @ step)
+            step = step - responses @ coupling(rows @ step)
             return np.asarray(step - (rows @ step) @ rows / scale**2)
 
         return constrained

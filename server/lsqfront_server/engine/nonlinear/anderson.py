@@ -13,13 +13,14 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.nonlinear.steps.linearised import Linearised, Step
 
 _DEPTH = 3
+"""Older steps are nearly dependent on these, and from where the model was different."""
 _NEAR = 1e-2
 """The share of the cost below which a step's gain shows that the end is near."""
 _QUICK = 1e-3
 """Gains that shrink by this factor from step to step need no help."""
 
 
-class Extrapolation:
+class Anderson:
     def __init__(self) -> None:
         self._history: list[Step] = []
 

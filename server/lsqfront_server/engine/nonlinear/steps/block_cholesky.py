@@ -17,8 +17,8 @@ from lsqfront_server.engine.linalg.factors.cholesky import NotDefinite, minimum_
 from lsqfront_server.engine.linalg.factors.frontal import Tree
 from lsqfront_server.engine.linalg.factors.pattern import Pattern
 from lsqfront_server.engine.nonlinear.residual import Matrix
-from lsqfront_server.engine.nonlinear.steps.normal import Inverse
-from lsqfront_server.engine.nonlinear.steps.products import Columns, indices, writable
+from lsqfront_server.engine.nonlinear.steps.normal_equations import Inverse
+from lsqfront_server.engine.nonlinear.steps.sparse_gram import Columns, indices, writable
 
 _LEAST_SHARING = 1.25
 """How many of a triple's unknowns a residual must use, on average, if it uses any."""
@@ -26,7 +26,7 @@ _LONGEST_COLUMN = 100
 """Beyond this many blocks in a typical column, a factor that uses BLAS is quicker."""
 
 
-def in_triples(jacobian: Sparse, columns: Columns, memory_bytes: int) -> TripleGram | None:
+def block_gram(jacobian: Sparse, columns: Columns, memory_bytes: int) -> BlockGram | None:
     """Tries neighbouring unknowns as triples, then the same entry of three equal arrays."""
     rows, size = jacobian.shape
     if size % 3 or 12 * int(np.diff(jacobian.indptr).max()) ** 2 > memory_bytes:
@@ -44,11 +44,11 @@ def in_triples(jacobian: Sparse, columns: Columns, memory_bytes: int) -> TripleG
         counts = Tree(graph, order).counts.astype(float)
         if counts @ counts > _LONGEST_COLUMN * counts.sum() or 160 * counts.sum() > memory_bytes:
             return None
-        return TripleGram(jacobian, columns, members, graph, order)
+        return BlockGram(jacobian, columns, members, graph, order)
     return None
 
 
-class TripleGram:
+class BlockGram:
     def __init__(
         self, jacobian: Sparse, columns: Columns, members: Array, graph: Sparse, order: Array
     ) -> None:
