@@ -20,6 +20,7 @@ from lsqfront.ops.base import as_operator
 from lsqfront_server.engine.operators.canonical import tags_of
 from lsqfront_server.engine.problem.lowering import Lowered
 from lsqfront_server.engine.problem.weights import Weights
+from lsqfront_server.engine.solvers.banded.method import Banded
 from lsqfront_server.engine.solvers.contract import Goal
 from lsqfront_server.engine.solvers.grid.dct import CosineTransform
 
@@ -145,3 +146,18 @@ def test_the_canonical_form_is_the_same_operator():
     nested = 2 * (scales @ (-D)) @ (Diagonal(ramp(6)) @ Stack([3 * Differences(7)]))
     for operator in nested, Channels(scales @ D, 2), Channels(scales, 3), Stack([2 * D, D]):
         np.testing.assert_allclose(dense(tags_of(operator).operator()), dense(operator))
+
+
+@pytest.mark.parametrize("fit", FITS.values(), ids=FITS)
+def test_the_residual_degrees_of_freedom_count_the_callers_rows(fit):
+    A, D = dense(fit), dense(smooth := -2 * Differences(SIZE, 2))
+    model = Lowered(lf.Problem({"fit": term(fit), "smooth": lf.Term(smooth)}), 1 << 30).model
+    hat = A @ np.linalg.solve(A.T @ A + 5 * D.T @ D, A.T)
+    dof = Banded(model).at(Weights((1.0, 5.0))).residual_dof(0)
+    assert dof == pytest.approx(len(A) - np.trace(hat), rel=1e-9)
+
+
+def test_raw_differences_without_a_fit_stay_matrices_for_the_methods_on_graphs():
+    first, second = (Differences(SIZE, order).to_sparse() for order in (1, 2))
+    problem = lf.Problem({"slopes": term(first), "smooth": lf.Term(second)})
+    assert all(part.is_sparse_matrix for part in Lowered(problem, 1 << 30).model.terms)

@@ -44,7 +44,8 @@ class WeightedOperator:
     def acts_on_single_unknowns(self) -> bool:
         """Whether each row has at most one entry, as in a diagonal or a selection."""
         core = self.tags.core
-        if not isinstance(core, Matrix | Composition) or core.entries > self.rows:
+        has_matrix = isinstance(core, Matrix | Composition) and not core.is_complex
+        if not has_matrix or core.entries > self.rows:
             return isinstance(core, Identity)
         return bool((np.diff(self.matrix.indptr) <= 1).all()) and is_moderate(self.matrix.data)
 

@@ -12,7 +12,7 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
-from lsqfront.ops import External, Matrix, Operator
+from lsqfront.ops import Differences, External, Matrix, Operator
 from lsqfront.problem import Problem
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
@@ -149,9 +149,11 @@ def _doubling(problem: Problem) -> tuple[int, list[int]]:
 
 
 def _is_structured(terms: Sequence[WeightedOperator]) -> bool:
-    """Whether some term joins unknowns, and none that does is a general matrix."""
-    cores = [term.tags.core for term in terms if not term.acts_on_single_unknowns]
-    return bool(cores) and not any(isinstance(core, Matrix) for core in cores)
+    """Whether a structured method could use the tags of the sparse matrices among them."""
+    joining = [term for term in terms if not term.acts_on_single_unknowns]
+    if not any(term.is_sparse_matrix for term in joining):
+        return bool(joining) and not any(isinstance(t.tags.core, Matrix) for t in joining)
+    return len(terms) > len(joining) == 1 and isinstance(joining[0].tags.core, Differences)
 
 
 def _canonical(part: WeightedOperator, keeps_matrices: bool) -> WeightedOperator:
