@@ -150,7 +150,10 @@ def other_interfaces(stack):
 
 
 def features(solver, names=tuple(FEATURES)):
-    """Every problem is new. A tiny or medium one follows another of its kind, as a warm-up."""
+    """Every problem has new data. A tiny or medium one follows another of its kind, as a warm-up.
+
+    Where the two have equal operators, it finds their set-up in the cache, on every interface.
+    """
     rng = np.random.default_rng(0)
     with ExitStack() as stack:
         interfaces = other_interfaces(stack) | {"gRPC": blocking(solver)}

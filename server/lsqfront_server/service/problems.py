@@ -13,11 +13,9 @@ from lsqfront.callback import Callback
 from lsqfront.problem import Problem, naming
 from lsqfront.requests import AnyProblem
 from lsqfront.wire import Decoder
+from lsqfront_server.engine.session.cache import MAX_DATA_SETS
 from lsqfront_server.service.jobs import PROBLEMS_KEPT, Job
 from lsqfront_server.service.limits import Limits
-
-DATA_SETS_KEPT = 4
-"""Of one structure: as many as the engine keeps a basis for."""
 
 
 @dataclass
@@ -92,7 +90,7 @@ class DecodedProblems:
 
     def _keep(self, job: Job, kept: _Kept, problem: AnyProblem) -> None:
         others = [pair for pair in kept.problems.items() if pair[0] != job.problem_key]
-        kept.problems = dict([*others[1 - DATA_SETS_KEPT :], (job.problem_key, problem)])
+        kept.problems = dict([*others[1 - MAX_DATA_SETS :], (job.problem_key, problem)])
         room = self._kept.maxsize
         if kept.total_bytes > room:
             kept.problems = {job.problem_key: problem}
