@@ -60,7 +60,8 @@ class Lowered:
         parts += [
             WeightedOperator(name, c.C, None, c.multipliers) for name, c in constraints.items()
         ]
-        keeps_matrices = not _is_structured(parts[: len(terms)])
+        # With bounds, projected CG on the matrices finds the active set more surely.
+        keeps_matrices = bounds is not None or not _is_structured(parts[: len(terms)])
         parts = [_canonical(p, keeps_matrices or k >= len(terms)) for k, p in enumerate(parts)]
         parts = [self._real(*pair) for pair in zip(parts, self.heights, strict=True)]
         return Model(
