@@ -159,3 +159,13 @@ def test_columns_of_very_different_sizes_do_not_end_the_search_early(local, rule
     terms = {"fit": lf.Term(powers, y), "size": lf.Term(np.eye(6)[1:])}
     chosen = local.choose(lf.Problem(terms, bounds=bounds), "size", rule)
     assert chosen.costs["fit"] < 1.2 * np.polyfit(u, y, 5, full=True)[1].item()
+
+
+@pytest.mark.parametrize("bounds", [([0] + [-np.inf] * 5, None), (None, [0] + [np.inf] * 5)])
+def test_plain_powers_of_years_within_a_bound_are_not_smoothed_flat(local, bounds):
+    u = np.linspace(-1, 1, 31)
+    y = 5 + 10 * u + 4 * u**2 - 3 * u**3 + 0.3 * np.random.default_rng(0).standard_normal(31)
+    powers = np.vander(np.arange(1990.0, 2021), 6, increasing=True)
+    terms = {"fit": lf.Term(powers, y), "size": lf.Term(np.eye(6)[1:])}
+    chosen = local.choose(lf.Problem(terms, bounds=bounds), "size", lf.GCV())
+    assert chosen.costs["fit"] < 1.2 * np.polyfit(u, y, 3, full=True)[1].item()

@@ -15,12 +15,13 @@ CUTS = (0.1, 1e-4, 1e-9, 0.0)
 """Rows with smaller shares than these of the largest multiplier are left out, in turn."""
 
 
+@np.errstate(over="ignore")  # Multipliers that diverge prove nothing.
 def conflicting_rows(stage: Stage, multipliers: list[Array], x: Array) -> tuple[Array, ...] | None:
     """Rows of each constraint that these multipliers prove to conflict. `x` gives the scale."""
     pairs = zip(stage.model.constraints, multipliers, strict=True)
     sizes = [np.abs(z) * magnitudes(part).rows for part, z in pairs]
     largest = max((size.max(initial=0.0) for size in sizes), default=0.0)
-    for cut in CUTS if largest else ():
+    for cut in CUTS if 0 < largest < np.inf else ():
         kept = [
             z / largest * (size > cut * largest) for z, size in zip(multipliers, sizes, strict=True)
         ]

@@ -82,11 +82,13 @@ class _Path:
             with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
                 curvatures = self.complementarity / self.slack / self.slack
                 diagonal = self._gathered(curvatures)
-            if not (0 < gap < math.inf and diagonal.max() < math.inf):
+                curvatures *= self.offset
+                downhill = -self._gathered(curvatures)
+            if not (
+                0 < gap < math.inf and diagonal.max() < math.inf and np.isfinite(downhill).all()
+            ):
                 return
             newton = self._newton(diagonal)
-            curvatures *= self.offset
-            downhill = -self._gathered(curvatures)
 
             _, slack = newton(downhill)
             if (rows := conflicting_rows(self.stage, self.multipliers, self.x)) is not None:

@@ -91,16 +91,18 @@ class _Search:
                     self.finding = self._named(degeneracy)
             elif has_ended or best.steps <= _PATIENCE + _TRIAL_STEPS:
                 self._restart(degeneracy)
-            if self.best is best and has_ended and not self.finding:
-                self._check_curvature(degeneracy)
-            if self.best is best and has_ended:
-                is_failure = self.finding or self._has_stalled(best)
-                return self._failure() if is_failure else self._success(degeneracy)
+            if self.best is not best or not has_ended:
+                continue
+            if self.finding or self._has_stalled(best):
+                return self._failure()
+            self._check_curvature(degeneracy)
+            if self.best is best:
+                return self._failure() if self.finding else self._success(degeneracy)
 
     def _check_curvature(self, degeneracy: Degeneracy) -> None:
         """Leaves a saddle. At a minimum that the undamped step misjudges, finds the true error."""
         setting, best = self._setting, self.best
-        if not may_be_saddle(setting, best) or self._has_stalled(best):
+        if not may_be_saddle(setting, best):
             return
         # A difference that is lost in rounding gives a zero step, which says nothing of the error.
         is_blind = degeneracy.kind is Kind.SINGULAR and not setting.callback.has_jacobian

@@ -20,7 +20,7 @@ from lsqfront.solver import vouched
 from lsqfront_server.engine.backend.monitor import limit_message
 from lsqfront_server.engine.session.choice.minimum import refined_minimum
 from lsqfront_server.engine.session.choice.residual_dof import EXACT_UP_TO, ResidualDof
-from lsqfront_server.engine.session.choice.scan import LIMITS, MANY_ITERATIONS, Scan
+from lsqfront_server.engine.session.choice.scan import LIMITS, MANY_ITERATIONS, MAX_DECADES, Scan
 
 Estimate: TypeAlias = Callable[[Array, Array], Array]
 """Takes mean squared residuals and the residual share of the degrees of freedom. What it returns
@@ -75,6 +75,17 @@ class Risk:
                 self._record(point)
         if not scan.finite_weights():
             vouched(scan.points[scan.weight(0)])
+        # Columns of very different sizes make a staircase, with a local minimum on each step and
+        # perhaps unsolved points between them.
+        is_resumed = False
+        for weight in map(scan.weight, range(-1, -MAX_DECADES - 1, -1)):
+            if weight in scan.points:
+                continue
+            is_falling = is_resumed and not self._ends(-1)
+            if not (is_falling or self._is_beaten_unpenalised()) or is_low_enough():
+                break
+            is_resumed = True
+            self._record(scan.visit(weight, self._per_column, is_far=True))
         return [weight for weight in scan.finite_weights() if np.isfinite(self.at(weight)).all()]
 
     def minimum(self, grid: list[float], precision: float = ROUGH_PRECISION) -> tuple[float, int]:
@@ -83,6 +94,8 @@ class Risk:
         def total(weight: float) -> float:
             return float(self.at(weight).sum())
 
+        if self._is_beaten_unpenalised() and self._scan.visit_limit(-1).status.ok:
+            return grid[0], -1
         if self._is_quick:  # A second minimum may hide between two decades.
             close = CLOSE * min(map(total, grid))
             pairs = (pair for pair in pairwise(grid) if min(map(total, pair)) <= close)
@@ -115,11 +128,13 @@ class Risk:
             return True
         if (last < (1 - (FLAT if self._is_quick else SLOWLY_FALLING)) * before).any():
             return False
-        if not (scan.has_ended(direction) or (direction < 0 and not self._is_quick)):
+        return scan.has_ended(direction) or (direction < 0 and not self._is_quick)
+
+    def _is_beaten_unpenalised(self) -> bool:
+        if (unpenalised := self.unpenalised) is None:
             return False
-        # Columns of very different sizes make a staircase, with a local minimum on each step.
-        unpenalised = self.unpenalised if direction < 0 else None
-        return unpenalised is None or bool(least.mean() <= self._estimate(*unpenalised).mean())
+        least = np.min([self.at(weight) for weight in self._scan.finite_weights()], axis=0)
+        return bool(self._estimate(*unpenalised).mean() < least.mean() < math.inf)
 
     @cached_property
     def unpenalised(self) -> tuple[Array, Array] | None:
@@ -128,9 +143,14 @@ class Risk:
         share = 1 - self._problem.size / rows
         if share < OVERDETERMINED or not scan.is_small:
             return None
-        point = scan.job.solve((0.0,), False, scan.allowance)
-        residuals = point.costs[self._fit] / (self._problem.columns or 1) / rows
-        return (np.array([residuals]), np.array([share])) if point.status.ok else None
+        # Where the limit is too ill-conditioned to solve, a very light weight stands for it.
+        for weight in 0.0, scan.weight(-MAX_DECADES), scan.weight(-MAX_DECADES / 2):
+            if (point := scan.job.solve((weight,), False, scan.allowance)).status.ok:
+                residuals = point.costs[self._fit] / (self._problem.columns or 1) / rows
+                return np.array([residuals]), np.array([share])
+            if point.status is Status.LIMIT:
+                break
+        return None
 
     def _record(self, point: Solution) -> None:
         """Keeps its mean squared residuals, while its x is at hand."""
