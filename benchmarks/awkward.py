@@ -1,14 +1,14 @@
-"""Shapes that no method was tuned to, at the default tolerance, against the best plain tool."""
+"""Less usual shapes of matrix, at the default tolerance, against the best plain tool."""
 
 from functools import partial
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
-from scipy.sparse.linalg import LinearOperator, cg, lsqr
+from scipy.sparse.linalg import LinearOperator, cg, lsqr, spsolve
 
 import lsqfront as lf
-from benchmarks.harness import AGREEMENT, Row, relative_error, timed, timed_sweep
+from benchmarks.harness import AGREEMENT, Row, relative_error, timed, timed_sweep, unseen
 from benchmarks.peers import FACTOR, analyse, factor_per_weight
 
 LSQR_TOLERANCES = {"atol": 1e-11, "btol": 1e-11}
@@ -67,7 +67,7 @@ def sweeps(solver):
     usual, wide = np.logspace(-3, 3, 20), np.logspace(-8, 8, 33)
     for work, problem, weights in (
         ("Raw matrices of a 351 × 349 grid", as_matrices(gappy((351, 349), 0.3)), usual),
-        ("The same over 16 decades", as_matrices(gappy((351, 349), 0.3)), wide),
+        ("The same over 16 decades", unseen(as_matrices(gappy((351, 349), 0.3))), wide),
         ("Raw matrices of a 36³ mesh", as_matrices(gappy((36, 36, 36), 0.3)), usual),
     ):
         peer = factor_per_weight(problem, weights, spread(weights))
@@ -87,6 +87,28 @@ def graph_sweep(solver):
     solutions = [x - x.mean() for x in np.insert(peer.solutions, 0, 0.0, axis=1)]
     work, name = "A 120² graph whose terms both ignore a constant", f"{peer.name}, told so"
     yield sweep_row(solver, work, problem(slice(None)), weights, name, peer.seconds, solutions)
+
+
+def uneven_graph(solver, nodes=1500, links=7500):
+    """Random edges whose scales span sixteen powers of two. The peer is told the null space."""
+    random, identity = np.random.default_rng(8), sp.eye_array(nodes, format="csr")
+    ends = random.integers(nodes, size=(2, links))
+    scales = sp.diags_array(2.0 ** random.integers(-8, 8, links))
+    edges, b = scales @ (identity[ends[0]] - identity[ends[1]]), random.standard_normal(links)
+    laplacian = edges.T @ edges
+
+    def by_spsolve():
+        normal = (laplacian + laplacian @ laplacian).tocsc()[1:, 1:]
+        x = np.r_[0, spsolve(normal, (edges.T @ b)[1:])]
+        return x - x.mean()
+
+    solver.solve(as_matrices(gappy((150, 150), 0.3)))
+    problem = lf.Problem({"fit": lf.Term(edges, b), "smooth": lf.Term(laplacian)})
+    ours, solution = timed(partial(solver.solve, problem))
+    seconds, x = timed(by_spsolve)
+    work, peer = f"A random graph of {nodes:,} nodes with uneven edges", "`spsolve`, told so"
+    note = f"by {solution.method}; {AGREEMENT}"
+    yield Row(work, peer, ours, seconds, relative_error(solution.x, x), None, 0.5, note)
 
 
 def solves(solver):
@@ -197,6 +219,7 @@ def dense(solver):
 CASES = {
     "sweeps": sweeps,
     "graph_sweep": graph_sweep,
+    "uneven_graph": uneven_graph,
     "solves": solves,
     "random_sweeps": random_sweeps,
     "dense": dense,

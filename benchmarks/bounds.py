@@ -9,7 +9,7 @@ from scipy.optimize import Bounds, lsq_linear, minimize, nnls
 from scipy.sparse.linalg import splu
 
 import lsqfront as lf
-from benchmarks.harness import Row, relative_error, timed, timed_sweep
+from benchmarks.harness import Row, relative_error, timed, timed_sweep, unseen
 from benchmarks.signals import series
 
 PEER_TOL = 1e-11
@@ -96,7 +96,7 @@ class Plain:
 
 def compare(solver, work, build, size, weights, peers):
     solver.solve(build(max(size // 8, 20)), weights)
-    problem = build(size)
+    problem = unseen(build(size))
     seconds, solution = timed(lambda: solver.solve(problem, weights))
     plain = Plain.of(problem, weights)
     reference = plain.reference(solution.x)

@@ -4,7 +4,7 @@ import numpy as np
 import scipy.linalg
 
 import lsqfront as lf
-from benchmarks.harness import AGREEMENT, Row, relative_error, timed, timed_sweep
+from benchmarks.harness import AGREEMENT, Row, relative_error, timed, timed_sweep, unseen
 from benchmarks.peers import FACTOR, factor_once, factor_per_weight
 
 WEIGHTS = np.logspace(-3, 3, 20)
@@ -17,7 +17,7 @@ def sparse(solver, side=150):
     def problem(count):
         picks = lf.ops.Identity(side**2).to_sparse()[known]
         fit = lf.Term(picks, random.standard_normal((known.sum(), count)))
-        return lf.Problem({"fit": fit, "smooth": lf.Term(edges)})
+        return unseen(lf.Problem({"fit": fit, "smooth": lf.Term(edges)}))
 
     title, many = f"Raw matrices of a {side}² grid", problem(200)
     ours, solution = timed(lambda: solver.solve(many))

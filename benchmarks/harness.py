@@ -3,12 +3,14 @@
 Each function takes a solver, connected to a started server on loopback, and yields `Row`s.
 """
 
+import itertools
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 AGREEMENT = "the error is our distance from the peer"
+_NUDGES = itertools.count(1)
 
 
 @dataclass
@@ -24,6 +26,13 @@ class Row:
     must: float | None = None
     """The least acceptable ratio of the peer's time to ours."""
     note: str = ""
+
+
+def unseen(problem):
+    """The same problem but for the last digits of a weight, so that no cache knows it."""
+    name, term = list(problem.terms.items())[-1]
+    weight = term.weight * (1 + next(_NUDGES) * np.finfo(float).eps)
+    return problem.extended({name: replace(term, weight=weight)})
 
 
 def timed(work):

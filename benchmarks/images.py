@@ -16,7 +16,7 @@ import skimage.transform
 
 import lsqfront as lf
 from benchmarks.grids import FEW, described
-from benchmarks.harness import Row, relative_error, timed, timed_sweep
+from benchmarks.harness import Row, relative_error, timed, timed_sweep, unseen
 from lsqfront.launch import running_server
 from lsqfront.models import restore_image
 
@@ -117,7 +117,7 @@ def one_weight(solver, size=1024):
     runs = []
     for weight in (0.01, 1.0, 100.0):
         image = scene(known.shape, None)
-        problem = restore_image(image, known)
+        problem = unseen(restore_image(image, known))
         seconds, ours = timed(lambda p=problem, w=weight: solver.solve(p, {"smooth": w}, tol=TOL))
         peer_seconds, peer_error, reference = Peer(image, known).run(weight)
         runs.append((seconds, peer_seconds, relative_error(ours.x, reference), peer_error))
@@ -141,7 +141,8 @@ def denoising(remote):
     for (shape, weights), solver in itertools.product(cases, (remote, lf.local())):
         timed_sweep(solver, restore_image(scene((260, 260), 0)), "smooth", [1, 2])
         image, middle = scene(shape, None), weights[len(weights) // 2]
-        seconds, _, kept = timed_sweep(solver, restore_image(image), "smooth", weights, {middle})
+        problem = unseen(restore_image(image))
+        seconds, _, kept = timed_sweep(solver, problem, "smooth", weights, {middle})
         peer_seconds, peer = timed(partial(cosine_filter, image, weights, middle))
         # No eigenvalue of the normal equations is below 1, so the residual bounds the error.
         differences = lf.ops.GridDifferences(shape).to_sparse()

@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import splu
 
 import lsqfront as lf
-from benchmarks.harness import Row, relative_error, timed
+from benchmarks.harness import Row, relative_error, timed, unseen
 from lsqfront import aio
 from lsqfront.launch import running_server
 from tests.dask_cluster import DaskCluster
@@ -150,16 +150,14 @@ def other_interfaces(stack):
 
 
 def features(solver, names=tuple(FEATURES)):
-    """Every problem has new data. A tiny or medium one follows another of its kind, as a warm-up.
-
-    Where the two have equal operators, it finds their set-up in the cache, on every interface.
-    """
+    """Every problem is new. A tiny or medium one follows another of its kind, as a warm-up."""
     rng = np.random.default_rng(0)
     with ExitStack() as stack:
         interfaces = other_interfaces(stack) | {"gRPC": blocking(solver)}
         for title, build, call, sizes in map(FEATURES.get, names):
             for size, runs in zip(sizes, (TINY_REPEATS, 2, 1), strict=True):
                 problems = [build(size, rng) for _ in range(runs)]
+                problems = [unseen(p) if isinstance(p, lf.Problem) else p for p in problems]
                 seconds, answers = {}, {}
                 for name, ask in interfaces.items():
                     results = [timed(lambda: ask(p, *call)) for p in problems]  # noqa: B023

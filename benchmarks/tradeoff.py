@@ -4,7 +4,7 @@ import numpy as np
 import scipy.linalg
 
 import lsqfront as lf
-from benchmarks.harness import Row, relative_error, timed, timed_sweep
+from benchmarks.harness import Row, relative_error, timed, timed_sweep, unseen
 from benchmarks.images import TOL, WEIGHTS, known_pixels, scene
 
 
@@ -14,7 +14,7 @@ def inpainting(solver, side=1024):
     title = f"Inpainting {side}²"
 
     def fresh():
-        return lf.models.restore_image(scene((side, side), None), known)
+        return unseen(lf.models.restore_image(scene((side, side), None), known))
 
     problem = fresh()
     cold, _ = timed(lambda: solver.solve(problem, {"smooth": 0.37}, tol=TOL))

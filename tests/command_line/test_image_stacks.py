@@ -147,6 +147,11 @@ def test_a_batch_has_one_solver_and_a_curve_for_each_file(run, pair, monkeypatch
     assert_allclose(np.load("out/b.npy"), [[600, 300]])
 
 
+def test_explaining_a_batch_makes_no_folder(run, pair):
+    assert "dense" in run("image a.png b.tif --weight 1 --explain -o out").stdout
+    assert not Path("out").exists()
+
+
 def test_an_unsolved_file_is_not_written(run, pair):
     result = run("image a.png b.tif --time-limit 1e-9 --json -o out", code=1)
     assert [file["status"] for file in json.loads(result.stdout)["files"]] == ["LIMIT"] * 2

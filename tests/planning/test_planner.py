@@ -62,3 +62,17 @@ def test_a_dense_matrix_meets_no_sparse_factor():
 def test_a_grid_of_four_axes_is_iterated_before_it_is_factored():
     assert precedes(planned(lf.ops.GridDifferences((8, 8, 8, 8))), "cg", "cholesky")
     assert precedes(planned(lf.ops.GridDifferences((16, 1, 16, 16))), "cholesky", "cg")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_random_graph_with_uneven_edges_needs_no_dense_factor(seed, nodes=1500):
+    random, identity = np.random.default_rng(seed), sp.eye_array(nodes, format="csr")
+    ring = [np.arange(nodes), np.arange(nodes) - 1]
+    ends = np.hstack([random.integers(nodes, size=(2, 4 * nodes)), ring])
+    scales = sp.diags_array(2.0 ** random.integers(-8, 8, ends.shape[1]))
+    edges = scales @ (identity[ends[0]] - identity[ends[1]])
+    laplacian, x = edges.T @ edges, random.integers(-99, 99, nodes).astype(float)
+    terms = {"fit": lf.Term(edges, edges @ x), "smooth": lf.Term(laplacian, laplacian @ x)}
+    solution = lf.local().solve(lf.Problem(terms))
+    assert solution.method not in ("dense", "qr")
+    assert np.linalg.norm(solution.x - (x - x.mean())) <= 1e-8 * np.linalg.norm(x)

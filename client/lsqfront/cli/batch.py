@@ -57,7 +57,7 @@ def prepare(batch: Sequence[Item], other_inputs: Sequence[Path]) -> None:
                     "Name another folder, or rename the input."
                 )
             taken[key] = f"the output for {item.source}"
-    if first := batch[0].output:
+    if (first := batch[0].output) and not batch[0].job.explain:
         try:
             with failures_naming(first.parent):
                 first.parent.mkdir(parents=True, exist_ok=True)

@@ -143,8 +143,8 @@ class Chain:
             if forced and isinstance(method, Unsuited):
                 kind = NoRoomError if isinstance(method, TooLarge) else ProblemError
                 raise kind(f"Method {forced!r} cannot solve this problem: {method}")
-            quicker = () if forced or isinstance(method, Unsuited) else method.quicker(many)
-            for name in (*quicker, planned):
+            is_expensive = not forced and isinstance(method, Method) and method.is_expensive(many)
+            for name in (planner.BEFORE_EXPENSIVE, planned) if is_expensive else (planned,):
                 if name not in seen and isinstance(method := self._prepared(name), Method):
                     seen.add(name)
                     yield name, method

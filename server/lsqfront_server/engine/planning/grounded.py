@@ -57,7 +57,7 @@ class GroundedLaplacian(Method):
             _, self.cholesky = next(self.driver.methods(many=True, forced="cholesky"))
         except ProblemError as refusal:
             raise Unsuited(str(refusal)) from None
-        if self.cholesky.quicker(many=True):
+        if self.cholesky.is_expensive(many=True):
             raise Unsuited("iteration is quicker than its factors")
         self._grounded: WeakKeyDictionary[RightHandSide, RightHandSide] = WeakKeyDictionary()
 

@@ -27,6 +27,8 @@ from lsqfront_server.engine.problem.model import Model
 
 CHOLESKY_UP_TO, QR_UP_TO = 15_000, 5000
 """Up to this many unknowns, a full factor of each kind takes under a minute."""
+BEFORE_EXPENSIVE = "cg"
+"""Goes first where a factor's analysis, too slow to plan with, shows it to be expensive."""
 
 
 @dataclass(frozen=True)
@@ -203,7 +205,12 @@ ROUTES = (
         lambda c: c.is_sweep and c.ignores_constants,
     ),
     Route("least-norm", "every term ignores a constant", lambda c: c.ignores_constants),
-    Route("cholesky", "it is the quickest general factor", lambda c: c.can_factor),
+    Route("levelled", "a grounded Laplacian is nonsingular", lambda c: c.ignores_constants),
+    Route(
+        "cholesky",
+        f"it is the quickest general factor; if that would fill in, {BEFORE_EXPENSIVE} goes first",
+        lambda c: c.can_factor,
+    ),
     Route("least-norm", "the rank may be low", lambda c: c.can_factor and not c.suits_kkt),
     Route("lanczos", "a wide matrix would fill a factor in", lambda c: c.suits_lanczos),
     Route("dense", "a factor would be small or full", lambda c: c.is_narrow or c.fills_in(SMALL)),

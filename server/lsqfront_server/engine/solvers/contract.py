@@ -139,9 +139,9 @@ class Method(ABC):
     def at(self, weights: Weights) -> System:
         """Raises `Unsuited` for weights at which it cannot find the least-norm minimiser."""
 
-    def quicker(self, many: bool) -> tuple[str, ...]:
-        """Methods that its set-up showed to be likely quicker here, and that go before it."""
-        return ()
+    def is_expensive(self, many: bool) -> bool:
+        """Whether its symbolic analysis shows that iteration is likely to be quicker."""
+        return False
 
     def gram_product(self, term: int, x: Array) -> Array:
         """AᵀWA x for one term. The basis calls it once a vector; override it to be quicker."""

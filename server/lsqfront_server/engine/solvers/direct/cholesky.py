@@ -137,17 +137,17 @@ class Cholesky(Method):
             system.require_convergence(self._probe)
         return system
 
-    def quicker(self, many: bool) -> tuple[str, ...]:
+    def is_expensive(self, many: bool) -> bool:
         if self._is_solid and not many:
-            return ("cg",)
+            return True
         try:
             if self._analysis is None:
-                return ()
+                return False
         except Unsuited:
-            return ("cg",)
+            return True
         limit = EXPENSIVE_IN_A_SWEEP if many else EXPENSIVE_ONCE
         limit *= self._analysis.pattern.structure.nnz
-        return ("cg",) if self._analysis.flops > max(limit, QUICK_FLOPS) else ()
+        return self._analysis.flops > max(limit, QUICK_FLOPS)
 
     def gram_product(self, term: int, x: Array) -> Array:
         if self._long[term].size:

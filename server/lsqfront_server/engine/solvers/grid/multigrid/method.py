@@ -74,13 +74,6 @@ class Multigrid(TaggedMethod):
     def cores_at(self, weights: Weights) -> System:
         return _GridSystem(self, weights)
 
-    def quicker(self, many: bool) -> tuple[str, ...]:
-        """With both gaps and weighted edges, an image's sweep takes half as long by factors."""
-        if not many or self.weighted is None or len(self.layout.sides) > 2:
-            return ()
-        fits = [t.row_weights for k, t in enumerate(self.cores.terms) if k != self.smooth]
-        return ("cholesky",) if all(w is not None and not w.all() for w in fits) else ()
-
     def gram_product(self, term: int, x: Array) -> Array:
         return self.rescaled(term, self.core_product(term, x))
 
