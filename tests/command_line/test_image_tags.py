@@ -187,6 +187,14 @@ def test_each_page_may_have_its_own_nodata(run):
     assert "page 2 has its own" in run("image in.tif", 2).stderr
 
 
+def test_one_page_does_not_claim_the_shape_of_its_stack(run):
+    stated = '{"axes": "ZYX", "shape": [2, 8, 8]}'
+    tifffile.imwrite("in.tif", np.ones((2, 8, 8), "i2"), description=stated, metadata=None)
+    run("image in.tif --page 2 --weight 1 -o out.tif")
+    with tifffile.TiffFile("out.tif") as file:
+        assert list(file.shaped_metadata[0]["shape"]) == [8, 8]
+
+
 @pytest.mark.parametrize("top", [32767, 65535])
 def test_highlights_are_no_codes(run, top):
     sky = np.random.default_rng(0).poisson(500, (24, 24))

@@ -43,8 +43,9 @@ def calibrated(
     else:
         return metadata
     text = {key: value for key, value in metadata.text.items() if key != "Description"}
-    if not (file.is_ome or file.is_imagej) and "shape" not in file.pages.first.description[:8]:
-        text["Description"] = file.pages.first.description  # It stands beside tifffile's own.
+    first = file.pages.first
+    if not (file.is_ome or file.is_imagej) and first.description != first.shaped_description:
+        text["Description"] = first.description  # It stands beside tifffile's own.
     return replace(
         metadata,
         text=text,
