@@ -6,12 +6,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import lsqfront as lf
-from lsqfront_server.engine.nonlinear.steps import (
-    block_cholesky,
-    conjugate_gradients,
-    schur,
-    sparse_gram,
-)
+from lsqfront_server.engine.nonlinear.steps import conjugate_gradients, sparse_gram
 
 SIZES = [12, 240]
 
@@ -115,15 +110,12 @@ def test_conflicting_constraints_are_named(solver):
 
 
 @pytest.mark.parametrize("width", [1, 2, 3, 6])
-@pytest.mark.parametrize(
-    "build", [schur.schur_gram, block_cholesky.block_gram, sparse_gram.SparseGram]
-)
-def test_each_factor_agrees_with_a_dense_solve(build, width):
+def test_the_sparse_factor_agrees_with_a_dense_solve(width):
     rng = np.random.default_rng(width)
     own = sp.kron(sp.eye_array(30), np.ones((4, width)))
     shared = sp.kron(sp.random_array((120, 5), density=0.4, rng=rng), np.ones((1, 3)))
     jacobian = sp.hstack([shared, own], format="csr").sorted_indices()
-    gram = build(jacobian, sparse_gram.by_columns(jacobian), 1 << 30)
+    gram = sparse_gram.SparseGram(jacobian, None, 1 << 30)
     for _ in range(2):
         jacobian.data = rng.standard_normal(jacobian.nnz)
         shift, rhs = rng.uniform(0.1, 1, (2, jacobian.shape[1]))
@@ -154,7 +146,7 @@ def test_a_tall_fit_is_right_whether_or_not_its_columns_are_nearly_parallel(offs
 @pytest.mark.parametrize("converges", [True, False])
 def test_a_random_pattern_takes_a_factor_only_where_iteration_fails(monkeypatch, converges):
     if converges:
-        monkeypatch.delattr(sparse_gram, "SparseGram")
+        monkeypatch.delattr(sparse_gram.SparseGram, "factor")
     else:
         monkeypatch.setattr(conjugate_gradients, "_MOST_ITERATIONS", 2)
     rng = np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""Small problems that between them run the kernels of the sparse steps."""
+"""A small problem that runs the kernel of the sparse steps."""
 
 from __future__ import annotations
 
@@ -11,7 +11,4 @@ from lsqfront.requests import SolveRequest
 
 
 def samples() -> Iterator[SolveRequest]:
-    chain = "sinh(x) - 1, diff(x, axis=0)"
-    coupled = "sinh(x) - 1, norm(1 + diff(x, axis=0), axis=1) - sqrt(3)"
-    for formula, shape in (coupled, (2500, 3)), ("sinh(x) + x[0] - 1", (300,)), (chain, (2500,)):
-        yield SolveRequest(NonlinearProblem(formula, {"x": np.full(shape, 0.5)}))
+    yield SolveRequest(NonlinearProblem("sinh(x) - 1, diff(x)", {"x": np.full(2500, 0.5)}))

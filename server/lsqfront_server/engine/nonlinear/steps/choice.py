@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -56,19 +57,11 @@ class Grams:
         return known[2]
 
     def _sparse(self, jacobian: Sparse, constraints: Sparse) -> Gram:
-        # These load numba, which small problems do without.
-        from lsqfront_server.engine.nonlinear.steps import block_cholesky, schur, sparse_gram
+        # It loads numba, which small problems do without.
+        from lsqfront_server.engine.nonlinear.steps.sparse_gram import SparseGram
 
-        given = jacobian, sparse_gram.by_columns(jacobian), self.memory_bytes
-        if constraints is not None:
-            return sparse_gram.SparseGram(*given, constraints)
-        if gram := schur.schur_gram(*given):
-            return gram
-
-        def factored() -> Gram:
-            return block_cholesky.block_gram(*given) or sparse_gram.SparseGram(*given)
-
-        return IteratedGram(factored) if _fills_in(jacobian) else factored()
+        factored = partial(SparseGram, jacobian, constraints, self.memory_bytes)
+        return IteratedGram(factored) if constraints is None and _fills_in(jacobian) else factored()
 
 
 class Stepper:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
-
 import numpy as np
 import scipy.sparse as sp
 
@@ -13,32 +11,29 @@ from lsqfront_server.engine.backend.norms import norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.backend.threads import kernel
 from lsqfront_server.engine.linalg.factors.cholesky import Analysis
+from lsqfront_server.engine.linalg.factors.pattern import with_values
 from lsqfront_server.engine.nonlinear.steps.linearised import column_norms
 from lsqfront_server.engine.nonlinear.steps.normal_equations import Inverse
-
-Columns: TypeAlias = tuple[Array, Array, Array]
-"""Where each column starts, then the row and the place in `data` of each of its entries."""
 
 
 class SparseGram:
     """For Jacobians with the pattern of the one given."""
 
-    def __init__(
-        self, jacobian: Sparse, columns: Columns, memory_bytes: int, constraints: Sparse = None
-    ) -> None:
+    def __init__(self, jacobian: Sparse, constraints: Sparse, memory_bytes: int) -> None:
         size = jacobian.shape[1]
         require_fit(
             48 * int(np.diff(jacobian.indptr).max()) ** 2, memory_bytes, "the factor of a dense row"
         )
-        marks = np.ones(jacobian.nnz, bool)
-        marked = sp.csr_array((marks, jacobian.indices, jacobian.indptr), shape=jacobian.shape)
+        marked = with_values(jacobian, np.ones(jacobian.nnz, bool))
+        marked = sp.vstack([marked, sp.eye_array(size, format="csr", dtype=bool)])
         # The conversion from CSC sorts the indices in linear time.
-        pattern = (marked.T @ marked + sp.eye_array(size, format="csc", dtype=bool)).tocsr()
+        pattern = (marked.T @ marked).tocsr()
         self._matrix, self._constraints = pattern.astype(float), constraints
-        self._layout = (
-            *map(indices, (jacobian.indptr, jacobian.indices, pattern.indptr, pattern.indices)),
-            *columns,
-        )
+        places = with_values(jacobian, np.arange(jacobian.nnz)).tocsc()
+        layout = jacobian.indptr, jacobian.indices, pattern.indptr, pattern.indices
+        layout += places.indptr, places.indices, places.data
+        # Unsigned indices spare the kernel a test for negative ones.
+        self._layout = [array.astype(np.uint32) for array in layout]
         rows = np.repeat(np.arange(size), np.diff(pattern.indptr))
         self._on_diagonal = np.flatnonzero(rows == pattern.indices)
         if constraints is not None:
@@ -47,7 +42,8 @@ class SparseGram:
         self._analysis.require_fit(memory_bytes)
 
     def update(self, jacobian: Sparse) -> None:
-        self._matrix.data = _gram(writable(jacobian.data), *self._layout)
+        # Read-only arrays are another type to numba, and would compile the kernel twice.
+        self._matrix.data = _gram(np.require(jacobian.data, float, ["C", "W"]), *self._layout)
         self._diagonal = self._matrix.data[self._on_diagonal]
 
     def factor(self, shift: Array) -> Inverse:
@@ -82,22 +78,6 @@ class SparseGram:
         return inverse
 
 
-def by_columns(matrix: Sparse) -> Columns:
-    places = np.arange(matrix.nnz, dtype=np.uint32)
-    columns = sp.csr_array((places, matrix.indices, matrix.indptr), shape=matrix.shape).tocsc()
-    return indices(columns.indptr), indices(columns.indices), columns.data
-
-
-def indices(array: Array) -> Array:
-    """Unsigned, which spares the kernels a test for negative indices."""
-    return array.astype(np.uint32)
-
-
-def writable(array: Array) -> Array:
-    """Read-only arrays are another type to numba, and would compile a kernel twice."""
-    return np.require(array, float, ["C", "W"])
-
-
 @kernel
 def _gram(
     data: Array,
@@ -109,6 +89,10 @@ def _gram(
     column_rows: Array,
     column_places: Array,
 ) -> Array:
+    """The entries of JᵀJ on its CSR pattern: each row's upper part is summed, then mirrored.
+
+    J comes by rows, and by columns with the place in `data` of each entry.
+    """
     size = starts.size - 1
     values, sums, mirrors = np.empty(columns.size), np.zeros(size), starts.copy()
     for column in range(size):
