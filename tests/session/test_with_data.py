@@ -15,6 +15,8 @@ import lsqfront as lf
 from lsqfront import ops
 from lsqfront.requests import SolveRequest
 from lsqfront_server.engine import Engine
+from lsqfront_server.engine.linalg.factors import cholesky
+from lsqfront_server.engine.planning import planner
 from lsqfront_server.engine.solvers import catalogue
 from lsqfront_server.engine.solvers.contract import Method
 
@@ -70,6 +72,37 @@ def test_new_data_makes_no_new_factor(local, set_ups, derive):
         assert_close(solution.x, smoothed(b.real) + 1j * smoothed(b.imag))
     assert set_ups == []
     assert_close(local.solve(problem).x, smoothed(normal(0, SIZE)))
+
+
+@pytest.fixture
+def analyses(monkeypatch):
+    """Lists the size of each pattern that is analysed."""
+    sizes, analyse = [], cholesky._analysed
+    monkeypatch.setattr(
+        cholesky, "_analysed", lambda *given: sizes.append(given[0].shape[0]) or analyse(*given)
+    )
+    return sizes
+
+
+def test_new_row_weights_need_no_new_analysis(local, analyses, backend):
+    b = normal(0, SIZE)
+    for seed in range(3):
+        weights = np.exp(normal(seed, D.shape[0]))
+        problem = grid(b).extended({"smooth": lf.Term(D, row_weights=weights)})
+        normal_matrix = sp.eye_array(SIZE) + D.T @ sp.diags_array(weights) @ D
+        assert_close(local.solve(problem).x, spsolve(normal_matrix.tocsc(), b))
+    assert analyses == [SIZE]
+
+
+def test_newton_steps_share_one_plan_and_one_analysis(local, analyses, monkeypatch):
+    plans, plan = [], planner.plan
+    monkeypatch.setattr(planner, "plan", lambda *given: plans.append(given[0]) or plan(*given))
+    b = normal(0, SIZE)
+    solution = local.solve(grid(b).extended(bounds=(0, None)), method="interior-point")
+    gradient = solution.x + D.T @ (D @ solution.x) - b
+    assert abs(np.minimum(solution.x, gradient)).max() < 1e-8
+    assert solution.iterations > 5
+    assert (analyses.count(SIZE), sum(len(model.terms) == 3 for model in plans)) == (1, 1)
 
 
 def test_a_series_in_any_order_shares_its_reduction(local, set_ups):

@@ -71,6 +71,7 @@ class _Path:
         self.offset = room - self.slack
         self.complementarity = np.full(room.size, self._typical_cost(distance))
         self.multipliers: list[Array] = []
+        self._chain = Chain(with_penalty(self.within.model, np.zeros(self.within.free.size)))
 
     def guesses(self) -> Iterator[Guess]:
         """The face that the path points to, whenever that has steadied at a new level."""
@@ -124,7 +125,7 @@ class _Path:
 
     def _newton(self, diagonal: Array) -> Callable[[Array], tuple[Array, Array]]:
         """A map from minus the barrier's gradient to the changes in x and the slacks."""
-        chain = Chain(with_penalty(self.within.model, diagonal))
+        chain = self._chain.with_row_weights(-1, diagonal)
         weights = Weights((*self.stage.weights.values, 1.0))
         residuals = self.within.kept_term_rows([-misfit for misfit in self.stage.misfits(self.x)])
         divisor = np.where(diagonal > 0, diagonal, 1.0)

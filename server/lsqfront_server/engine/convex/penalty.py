@@ -79,10 +79,11 @@ def follow_penalty(stage: Stage, x: Array, is_warm: bool) -> Guess:
     level = (float(energy) / model.size or 1.0) * (GROWTH**2 if is_warm else 1.0)
     penalties, first = level / units**2 * (sides != 0), 0.0
     weights, targets = Weights((*stage.weights.values, 1.0)), stage.clipped(x)
+    chain = Chain(with_penalty(model, penalties))
     for _ in range(MAX_STEPS):
         stage.step("penalty", x)
         rhs = replace(stage.rhs, terms=(*stage.rhs.terms, targets))
-        answer = Chain(with_penalty(model, penalties)).solve(weights, rhs, Goal(ROUGH_TOL, x))
+        answer = chain.with_row_weights(-1, penalties).solve(weights, rhs, Goal(ROUGH_TOL, x))
         if answer.x is None or answer.conflicts is not None:
             raise Unsuited(answer.message or "the constraints conflict")
         x, held, before = answer.x, np.flatnonzero(sides), sides

@@ -8,9 +8,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
+from typing import Any, Self
 
 import numpy as np
 
+from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront_server.engine.backend.memory import TooLarge, current_room
 from lsqfront_server.engine.backend.monitor import LimitReached, current, limit_message
@@ -33,6 +35,12 @@ class Chain:
         self._methods: dict[str, Method | Unsuited] = {}
         self._latest: dict[Method, tuple[Weights, System | str]] = {}
         self._used: set[Method] = set()
+
+    def with_row_weights(self, term: int, row_weights: Array) -> Self:
+        """A chain that keeps this one's plans and symbolic analyses, as for a Newton step."""
+        other = type(self)(self.model.with_row_weights(term, row_weights))
+        other._plans = self._plans
+        return other
 
     def methods(
         self, many: bool = False, forced: str | None = None
@@ -118,7 +126,8 @@ class Chain:
     @property
     def nbytes(self) -> int:
         methods = [method for method in self._methods.values() if isinstance(method, Method)]
-        return sum(m.nbytes for m in methods) + sum(system.nbytes for system in self._systems())
+        held: list[Any] = [*methods, *self._systems(), *self.model.symbolic.values()]
+        return sum(each.nbytes for each in held)
 
     def forget(self, rhs: RightHandSide) -> None:
         """Drops whatever is kept for this right-hand side."""

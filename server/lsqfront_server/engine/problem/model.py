@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +38,13 @@ class Model:
     blocks: tuple[slice, ...] = ()
     memory_bytes: int = 8 << 30
     """What a method may allocate. One that needs more raises `Unsuited` first."""
+    symbolic: dict[bool, Any] = field(default_factory=dict)
+    """The latest symbolic analyses, for `Analysis`. Copies of the model share them."""
+
+    def with_row_weights(self, term: int, row_weights: Array) -> Model:
+        terms = list(self.terms)
+        terms[term] = replace(terms[term], row_weights=row_weights)
+        return replace(self, terms=tuple(terms))
 
     @property
     def parts(self) -> tuple[WeightedOperator, ...]:

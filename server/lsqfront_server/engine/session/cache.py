@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import ref
 
 from lsqfront.problem import Problem
@@ -71,6 +72,13 @@ class SessionCache:
             if is_equal and session.takes_data_of(problem):
                 return session
         return None
+
+    def symbolic(self, size: int, tenant: str) -> dict[bool, Any]:
+        """The latest analyses of this size. Other row weights may give the same pattern."""
+        with self._lock:
+            solvers = (f.latest.linear for f in reversed(self._families) if f.tenant == tenant)
+            known = (dict(s.model.symbolic) for s in solvers if s and s.problem.size == size)
+            return next(filter(None, known), {})
 
     def keep(self, problem: AnyProblem, session: Session, tenant: str) -> None:
         with session.lock:

@@ -89,6 +89,7 @@ class Engine:
         problem = request.problem
         session = self._cache.own(problem, tenant)
         similar = None if session else self._cache.similar(problem, tenant)
+        symbolic = {} if session or similar else self._cache.symbolic(problem.size, tenant)
         if not (session or similar) and problem.size >= TRIMS_CACHE_FROM:
             self._cache.trim(self._cache.max_bytes // 16)
         room = session.room if session else similar.room if similar else Room(self._memory_bytes)
@@ -99,6 +100,8 @@ class Engine:
                 if similar is not None:
                     session = similar.with_data(problem)
                 session, similar = session or Session(problem, room), None
+                while symbolic and session.linear:  # Emptied, so that a retry holds none of it.
+                    session.linear.model.symbolic.setdefault(*symbolic.popitem())
                 for solution in _within(room, _solutions(session, request, report, began)):
                     if room.is_short and _is_failure(solution, request.options):
                         if self._may_stretch(room):

@@ -6,6 +6,8 @@ one. The rest, and the ordering, go to CHOLMOD where it is usable and to SuperLU
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from lsqfront.arrays import Array, Sparse
@@ -14,7 +16,12 @@ from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.linalg.factors import library_factors, suitesparse
-from lsqfront_server.engine.linalg.factors.pattern import Elimination, Factor, Pattern
+from lsqfront_server.engine.linalg.factors.pattern import (
+    Elimination,
+    Factor,
+    Pattern,
+    has_same_pattern,
+)
 
 _COMPILED_FROM = 12_000
 """The size from which our own factors repay loading their compiled kernels."""
@@ -37,22 +44,42 @@ class NotDefinite(Unsuited):
         super().__init__(message)
 
 
+class Symbolic(NamedTuple):
+    """All of an analysis that depends on the pattern alone."""
+
+    structure: Sparse
+    elimination: Elimination
+    is_narrow: bool
+    """Whether a factor costs little more than a solve with it."""
+
+    @property
+    def nbytes(self) -> int:
+        """The pattern, the elimination's copy of it, and a few indices for each unknown."""
+        return int(16 * self.structure.nnz + 64 * self.structure.shape[0])
+
+
 class Analysis:
     """The plan and predicted cost of factors of matrices within the union of some patterns.
 
     `quasi_definite` allows negative pivots (LDLᵀ without pivoting), as in [[H, Cᵀ], [C, −δI]].
-    `entries`, `flops`, `nbytes` and `seconds` predict one factor.
+    `entries`, `flops`, `nbytes` and `seconds` predict one factor. `known` is a model's `symbolic`:
+    an analysis of the same pattern is taken from there, and a new one is left there.
     """
 
-    def __init__(self, *matrices: Sparse, quasi_definite: bool = False) -> None:
+    def __init__(
+        self,
+        *matrices: Sparse,
+        quasi_definite: bool = False,
+        known: dict[bool, Symbolic] | None = None,
+    ) -> None:
         current().require_time(budget.ANALYSIS * max(matrix.nnz for matrix in matrices))
         self.pattern = Pattern(matrices)
         structure = self.pattern.structure
-        is_compiled = structure.shape[0] >= _COMPILED_FROM and not quasi_definite
-        narrow = _narrow_envelope(structure) if is_compiled else None
-        self.is_narrow = narrow is not None
-        """Whether a factor costs little more than a solve with it."""
-        self._elimination = narrow or _reordered(structure, is_compiled, quasi_definite)
+        known = {} if known is None else known
+        found = known.get(quasi_definite)
+        if found is None or not has_same_pattern(found.structure, structure):
+            found = known[quasi_definite] = _analysed(structure, quasi_definite)
+        self._elimination, self.is_narrow = found.elimination, found.is_narrow
         self.entries = int(self._elimination.counts.sum())
         self.flops = _flops(self._elimination.counts)
         self.nbytes = self._elimination.bytes_per_entry * self.entries
@@ -85,6 +112,13 @@ def minimum_degree_order(structure: Sparse) -> Array:
     if suitesparse.is_usable():
         return library_factors.amd_order(structure)
     return library_factors.superlu_order(structure)
+
+
+def _analysed(structure: Sparse, quasi_definite: bool) -> Symbolic:
+    is_compiled = structure.shape[0] >= _COMPILED_FROM and not quasi_definite
+    if is_compiled and (narrow := _narrow_envelope(structure)):
+        return Symbolic(structure, narrow, True)
+    return Symbolic(structure, _reordered(structure, is_compiled, quasi_definite), False)
 
 
 def _narrow_envelope(structure: Sparse) -> Elimination | None:

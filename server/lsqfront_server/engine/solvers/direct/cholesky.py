@@ -161,7 +161,7 @@ class Cholesky(Method):
     def _analysis(self) -> Analysis | None:
         if not self._is_sparse:
             return None
-        analysis = Analysis(*self._grams)
+        analysis = Analysis(*self._grams, known=self.model.symbolic)
         analysis.require_fit(self.model.memory_bytes)
         return analysis
 

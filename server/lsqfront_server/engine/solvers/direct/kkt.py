@@ -143,7 +143,8 @@ class StagePlan:
         if level is None:
             builders = least_norm_candidates(system, memory, uses_qr, self.is_cautious)
         else:
-            builders = Candidates(system, level.light, memory).builders(uses_qr, self.is_cautious)
+            candidates = Candidates(system, level.light, memory, model.symbolic)
+            builders = candidates.builders(uses_qr, self.is_cautious)
         reports = any(part.reports_multipliers for part in model.constraints)
         has_multipliers = reports and level is not None and level.is_main
         found, refusal = None, ""

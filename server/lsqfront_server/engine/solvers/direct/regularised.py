@@ -158,8 +158,15 @@ def least_norm_candidates(
 class Candidates:
     """The solvers worth trying on one system. `light` is a typical light weight."""
 
-    def __init__(self, system: AugmentedSystem, light: float, memory_bytes: int) -> None:
+    def __init__(
+        self,
+        system: AugmentedSystem,
+        light: float,
+        memory_bytes: int,
+        known: dict[bool, cholesky.Symbolic] | None = None,
+    ) -> None:
         self.system, self.light, self.memory_bytes = system, light, memory_bytes
+        self.known = known
         matrix: Sparse = system.matrix
         size = matrix.shape[1]
         lengths = np.diff(matrix.indptr)
@@ -170,7 +177,7 @@ class Candidates:
         self.analysis = None
         if not fills_in(lengths, size) and fits(40 * products, memory_bytes):
             pattern = self.short.astype(bool)
-            self.analysis = cholesky.Analysis(pattern.T.tocsr() @ pattern)
+            self.analysis = cholesky.Analysis(pattern.T.tocsr() @ pattern, known=known)
 
     def off_diagonal(self) -> Sparse:
         matrix = self.system.matrix
@@ -182,7 +189,7 @@ class Candidates:
         least_norm = self.system.curvature is not None
         if analysis is None:
             yield partial(Augmented, self, 1.0, 1e10, 1e-11)
-            analysis = cholesky.Analysis(self.off_diagonal(), quasi_definite=True)
+            analysis = cholesky.Analysis(self.off_diagonal(), quasi_definite=True, known=self.known)
             yield from self._pivoted(analysis, cautious)
             return
         analysis.require_fit(self.memory_bytes)
