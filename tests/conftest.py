@@ -1,11 +1,18 @@
 from pathlib import Path
 
 import pytest
+from threadpoolctl import threadpool_limits
 
 import lsqfront as lf
 from lsqfront_server.engine.linalg.factors import suitesparse
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_collection_finish(session):
+    """Test processes that run side by side would spend their time waiting on BLAS's threads."""
+    if hasattr(session.config, "workerinput"):
+        threadpool_limits(1)
 
 
 @pytest.fixture(scope="session")
