@@ -12,9 +12,8 @@ import numpy as np
 
 from lsqfront.arrays import Array, Sparse
 
-_COMPILED_FROM = 50_000
-"""Sparse entries, or entries of a vector, from which a compiled loop repays loading it."""
-_DENSE_COMPILED_FROM = 200_000
+_COMPILED_FROM, _DENSE_COMPILED_FROM = 50_000, 200_000
+"""Entries from which a compiled loop repays loading it: sparse or in a vector, and dense."""
 _CHUNK = 12_000
 """Dense entries handled at a time, so that the temporaries stay in cache."""
 

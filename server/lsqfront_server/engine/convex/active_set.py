@@ -23,6 +23,7 @@ from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.solvers.contract import Goal
 
 PATIENCE = 3
+"""Pivots that gain little, as Júdice and Pires allow, before the interior point takes over."""
 QUICK_ORDER = 1500
 """Up to this order, a few dozen dense factors take under a second."""
 SPARSE_ORDER, DENSE_ORDER = 2500, 5000
@@ -31,8 +32,8 @@ CROWDED = 20
 """With more entries than this in each column, a factor is likely to fill in."""
 GLANCE = 20
 """If these steps of descent, and a hundredth of those allowed, meet no bound, none may hold."""
-STEPS_BESIDE_A_FACTOR = 500
-STEPS_WITHOUT_A_FACTOR = 10_000
+STEPS_BESIDE_A_FACTOR, STEPS_WITHOUT_A_FACTOR = 500, 10_000
+"""Of projected CG: about the cost of pivoting on a sparse factor, and on one that fills in."""
 
 
 class ActiveSet(BoundedMethod):

@@ -25,6 +25,7 @@ from lsqfront_server.engine.problem.weights import Weights
 NEAR = (1e-3, 1e-6, 1e-9)
 """Variables this close to a bound, relative to x, are pinned; each is tried in turn."""
 MAX_ENTRIES = 5e7
+"""The proof works on dense copies of A, which then take 400 MB each."""
 
 
 def exact_fit(stage: Stage, guess: Array, tol: float) -> Optimum | None:

@@ -27,9 +27,12 @@ from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Goal
 
 MAX_STEPS = 120
-MAX_GUESSES = 6
-PATIENCE = 2
+"""Several times the 10 to 30 that the method usually takes."""
+MAX_GUESSES, PATIENCE = 6, 2
+"""Each guess follows a thousandfold fall in the gap, so six span float64. A poor guess is dropped
+after two pivots that gain little, since a few more Newton steps give a better one."""
 JAMMED = 0.1
+"""A shorter step, while the bounds are not yet met, shows an iterate too near the boundary."""
 
 
 class InteriorPoint(BoundedMethod):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections import deque
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -21,6 +20,7 @@ from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.convex.box import Infeasible, Optimum, Stage
 from lsqfront_server.engine.convex.columns import is_explicit, per_part, selection
 from lsqfront_server.engine.convex.polynomials import bounded_polynomial
+from lsqfront_server.engine.linalg.nearby import Starts
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.weights import Weights
@@ -43,9 +43,7 @@ class BoundedMethod(Method):
         self.lower, self.upper = model.bounds
         self.constraints = tuple(replace(c, reports_multipliers=True) for c in model.constraints)
         self.unbounded = Driver(replace(model, bounds=None))
-        self._solved: WeakKeyDictionary[RightHandSide, deque[tuple[Array, Array]]] = (
-            WeakKeyDictionary()
-        )
+        self._starts: WeakKeyDictionary[RightHandSide, Starts] = WeakKeyDictionary()
 
     @abstractmethod
     def minimise(self, stage: Stage, goal: Goal) -> Optimum:
@@ -54,18 +52,12 @@ class BoundedMethod(Method):
     def at(self, weights: Weights) -> System:
         return _Stages(self, weights)
 
-    def remember(self, weights: Weights, rhs: RightHandSide, x: Array) -> None:
-        self._solved.setdefault(rhs, deque(maxlen=REMEMBERED)).append((_logs(weights), x))
-
-    def nearest(self, weights: Weights, rhs: RightHandSide) -> Array | None:
-        """The answer remembered for the most similar weights."""
-        logs, solved = _logs(weights), list(self._solved.get(rhs, ()))
-        return min(solved, key=lambda s: np.ptp(np.r_[s[0] - logs, 0]))[1] if solved else None
+    def starts(self, rhs: RightHandSide) -> Starts:
+        return self._starts.setdefault(rhs, Starts(REMEMBERED))
 
     @property
     def nbytes(self) -> int:
-        answers = sum(map(len, list(self._solved.values())))
-        return 8 * self.model.size * answers + self.unbounded.nbytes
+        return sum(starts.nbytes for starts in list(self._starts.values())) + self.unbounded.nbytes
 
 
 class _Stages(System):
@@ -94,7 +86,7 @@ class _Stages(System):
 
     def _solved(self, rhs: RightHandSide, goal: Goal, iterates: dict[str, Array]) -> Answer:
         method, model = self.method, self.method.model
-        nearest = method.nearest(self.weights, rhs)
+        nearest = method.starts(rhs).nearest(self.weights.values)
         if (start := nearest if goal.start is None else goal.start) is not None:
             iterates["start"] = start
         was_free = (
@@ -136,7 +128,7 @@ class _Stages(System):
                 answer.multipliers = tuple(scale * z for z in multipliers)
             if optimum.is_least_norm and number >= len(levels) - 1:
                 answer.x = optimum.x
-                method.remember(self.weights, rhs, optimum.x)
+                method.starts(rhs).add(self.weights.values, optimum.x)
                 return answer
             stage = _keeping(stage, optimum)
         raise Unsuited("it could not find the minimiser of least norm")
@@ -149,7 +141,7 @@ class _Stages(System):
             return None
         if not ((method.lower <= answer.x) & (answer.x <= method.upper)).all():
             return None
-        method.remember(self.weights, rhs, answer.x)
+        method.starts(rhs).add(self.weights.values, answer.x)
         return answer
 
     def _minimise(self, stage: Stage, goal: Goal) -> Optimum:
@@ -216,7 +208,3 @@ def _keeping(stage: Stage, optimum: Optimum) -> Stage:
         lower=np.where(fixed, held, stage.lower),
         upper=np.where(fixed, held, stage.upper),
     )
-
-
-def _logs(weights: Weights) -> Array:
-    return np.log(np.clip(weights.array, 1e-100, 1e100))

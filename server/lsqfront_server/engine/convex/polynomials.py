@@ -20,8 +20,8 @@ from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal
 
-MAX_ORDER = 8
-MAX_SAMPLES = 100
+MAX_ORDER, MAX_SAMPLES = 8, 100
+"""A polynomial touches its bounds about once for each degree, so these leave ample room."""
 
 
 def bounded_polynomial(

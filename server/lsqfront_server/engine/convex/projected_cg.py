@@ -26,6 +26,7 @@ from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.products import Products, error_within
 
 OTHER_UNIT = 0.7
+"""Any scale that is no power of two rounds differently, and so shows the gradient's rounding."""
 REVIEW = 40
 """Steps between forecasts of how many more it will take."""
 AMPLE_CURVATURE = 1e-3

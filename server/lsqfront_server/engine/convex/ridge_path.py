@@ -19,11 +19,12 @@ LEAST_RIDGE = 1e-13
 """Relative to the diagonal. Any less would be lost in the rounding of the normal equations."""
 FEW = 0.05
 """On the way down, a face will do if no more than this share of its free variables is wrong."""
-QUICK_STEPS = 8
-MAX_STEPS = 60
+QUICK_STEPS, MAX_STEPS = 8, 60
+"""Newton steps at one ridge: where the walk can take over, and where it cannot."""
 WALK_UP_TO = 400
 """With more free variables, a factor for each one that moves would cost too much."""
 MULTIPLIER_UPDATES = 6
+"""Each gains about two digits on the constraints, which is enough to tell the face."""
 
 
 def follow_ridge(stage: Stage, start: Array | None) -> Guess:

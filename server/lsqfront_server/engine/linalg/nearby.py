@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -56,6 +56,9 @@ class Nearby(Generic[Value]):
     def add(self, weights: Array, value: Value) -> None:
         self._entries.append((weights, value))
 
+    def drop_oldest(self) -> None:
+        self._entries.popleft()
+
     def matches(self, weights: Array, max_spread: float = math.inf) -> list[Match[Value]]:
         """The values for the same terms within this spread: the nearest, then the newest, first."""
         used = weights > 0
@@ -74,3 +77,25 @@ class Nearby(Generic[Value]):
             return found[0]
         self.add(weights, value := build(weights))
         return Match(value, np.zeros(np.count_nonzero(weights)))
+
+
+class Starts:
+    """Recent answers, of which the one at the nearest weights starts the next solve."""
+
+    def __init__(self, capacity: int) -> None:
+        self._answers: Nearby[Array] = Nearby(capacity)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self._answers)
+
+    def add(self, weights: Collection[float], x: Array) -> None:
+        self._answers.add(_finite(weights), x)
+
+    def nearest(self, weights: Collection[float]) -> Array | None:
+        return next((match.value for match in self._answers.matches(_finite(weights))), None)
+
+
+def _finite(weights: Collection[float]) -> Array:
+    """A limit counts as a far weight. The 1 stands for the terms whose weights never change."""
+    return np.clip([*weights, 1.0], 1e-100, 1e100)

@@ -90,9 +90,9 @@ class _Grounded(System):
     def rank(self) -> int:
         return self.method.rank
 
-    def solve_columns(self, pulls: Array) -> Array:
+    def solve_columns(self, gradients: Array) -> Array:
         system = self.method.driver.system(self.method.cholesky, self.weights)
-        return self.method.centred(system.solve_columns(pulls[self.method.free]))
+        return self.method.centred(system.solve_columns(gradients[self.method.free]))
 
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
         model, grounded = self.method.model, self.method.grounded(rhs)

@@ -14,6 +14,7 @@ from lsqfront.requests import AnyProblem
 from lsqfront_server.engine.session.job import Session
 
 MAX_STRUCTURES = 32
+"""Keeps the search for an equal one short, however small they are."""
 MAX_DATA_SETS = 4
 """Of one structure. Each keeps its own basis, for a caller who goes back and forth between them."""
 

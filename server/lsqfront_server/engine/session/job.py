@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from lsqfront.arrays import Array
 from lsqfront.problem import Problem
 from lsqfront.requests import AnyProblem, Options
 from lsqfront.solution import Progress, Solution, Status, unsolved
 from lsqfront_server.engine.backend.memory import Room
 from lsqfront_server.engine.backend.monitor import Monitor, Throttled, limit_message
+from lsqfront_server.engine.linalg.nearby import Starts
 from lsqfront_server.engine.linear.session import LinearSession
 
 if TYPE_CHECKING:
@@ -67,7 +67,8 @@ class Job:
     progress: Callable[[Progress], None]
     swept: tuple[str, ...] = ()
     many: bool = False
-    _minima: dict[tuple[float, ...], Array] = field(default_factory=dict)
+    _minima: Starts = field(default_factory=lambda: Starts(32))
+    """Of a nonlinear sweep, whose points start from their neighbours'."""
     began: float = field(default_factory=time.monotonic)
 
     @property
@@ -106,11 +107,13 @@ class Job:
                 if solution.iterations > (most := self.options.max_iterations or math.inf):
                     solution = replace(solution, iterations=int(most))
             else:
-                solution = solver.solve(named, self.options, self.progress, self._neighbour(point))
+                start = self._minima.nearest(point)
+                solution = solver.solve(named, self.options, self.progress, start)
                 if monitor.limit and solution.status.ok:  # An unfinished step looks like a minimum.
                     message = limit_message(monitor.limit)
                     solution = replace(solution, status=Status.LIMIT, message=message)
-                self._remember(point, solution)
+                if point and solution.status.ok and solution.x is not None:
+                    self._minima.add(point, solution.x.copy())
         taken = time.perf_counter() - began
         if solution.status.ok:
             self.session.longest_solve = max(self.session.longest_solve, taken)
@@ -127,19 +130,3 @@ class Job:
         return unsolved(
             self.session.problem.default_weights, self.named(point), self.swept, message
         )
-
-    def _neighbour(self, point: Collection[float]) -> Array | None:
-        """The nonlinear minimum found at the nearest weights."""
-        place = _logs(point)
-        nearest = min(self._minima, key=lambda other: math.dist(place, other), default=None)
-        return None if nearest is None else self._minima[nearest]
-
-    def _remember(self, point: Collection[float], solution: Solution) -> None:
-        if point and solution.status.ok and solution.x is not None:
-            self._minima[_logs(point)] = solution.x.copy()
-            if len(self._minima) > 32:
-                del self._minima[next(iter(self._minima))]
-
-
-def _logs(point: Collection[float]) -> tuple[float, ...]:
-    return tuple(math.log(min(max(weight, 1e-300), 1e300)) for weight in point)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lsqfront_server.engine.backend.memory import shared_bytes
+from lsqfront_server.engine.linalg.nearby import Nearby
 from lsqfront_server.engine.planning.chain import Chain
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.weights import Weights
@@ -27,7 +28,7 @@ class Driver(Chain):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._bases: dict[RightHandSide, Basis] = {}
-        self._poles: list[Pole] = []
+        self._poles: Nearby[Pole] = Nearby()
 
     @property
     def nbytes(self) -> int:
@@ -82,30 +83,27 @@ class Driver(Chain):
         self, method: Method, basis: Basis, weights: Weights, rhs: RightHandSide, goal: Goal
     ) -> Answer:
         values = weights.array
-        poles = [pole for pole in self._poles if pole.method is method]
-        nearest = min(poles, key=lambda pole: pole.distance(values), default=None)
-        if nearest is not None and (nearest.weights == values).all():
-            return nearest.system.solve(rhs, goal)
-        own_factor = basis.is_empty or (goal.polish and self.model.size <= POLISH_UP_TO)
-        near = nearest is not None and nearest.distance(values) <= MAX_RATIO
-        if nearest is not None and near and not own_factor:
-            answer = nearest.solve(basis, values, rhs, goal)
-            if answer is not None:
-                return answer
+        near = (match.value for match in self._poles.matches(values, MAX_RATIO))
+        pole = next((pole for pole in near if pole.method is method), None)
+        if pole is not None and (pole.weights == values).all():
+            return pole.system.solve(rhs, goal)
+        wants_own_factor = basis.is_empty or (goal.polish and self.model.size <= POLISH_UP_TO)
+        if pole and not wants_own_factor and (answer := pole.solve(basis, values, rhs, goal)):
+            return answer
         self._make_room()
         system = self.system(method, weights)
         answer = system.solve(rhs, goal)
         # Where x is not unique, a projection need not be the least-norm minimiser.
         if _passed(answer, goal) and answer.rank in (None, self.model.size):
-            self._poles.append(Pole(method, values, system))
+            self._poles.add(values, Pole(method, values, system))
         return answer
 
     def _make_room(self) -> None:
-        def held() -> int:
-            return sum(pole.system.nbytes for pole in self._poles)
-
-        while len(self._poles) >= MAX_POLES or held() > shared_bytes(self.model.memory_bytes) // 3:
-            self._poles.pop(0)
+        allowed = shared_bytes(self.model.memory_bytes) // 3
+        sizes = [pole.system.nbytes for pole in self._poles]
+        while len(sizes) >= MAX_POLES or sum(sizes) > allowed:
+            self._poles.drop_oldest()
+            del sizes[0]
 
 
 def _passed(answer: Answer, goal: Goal) -> bool:

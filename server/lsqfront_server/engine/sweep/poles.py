@@ -47,17 +47,11 @@ class Pole:
         self.system = system
         self._checks_passed = 0
 
-    def distance(self, weights: Array) -> float:
-        """The condition number of the system at `weights`, preconditioned by this factor."""
-        if ((weights > 0) != (self.weights > 0)).any():
-            return math.inf
-        ratios = self._ratios(weights)
-        return float(ratios.max() / ratios.min())
-
     def solve(self, basis: Basis, weights: Array, rhs: RightHandSide, goal: Goal) -> Answer | None:
         """A checked answer, or None where the iteration stalls short of `goal.tol`."""
         model = self.method.model
-        amplification = CAUTION / self._ratios(weights).min()
+        used = weights > 0
+        amplification = CAUTION * float((self.weights[used] / weights[used]).max())
         errors: list[float] = []
         while len(errors) < MAX_STEPS:
             current().check()
@@ -72,8 +66,8 @@ class Pole:
             is_done = error <= goal.tol
             if is_done and goal.wants_multipliers(model):
                 imbalance = norm(weighted_gradient(self._terms, self.weights, step)[0])
-                forces = term_forces(self._terms, weights, found)
-                is_done = not spoils_multipliers(imbalance, gradient, forces, goal.tol)
+                sizes = term_forces(self._terms, weights, found)
+                is_done = not spoils_multipliers(imbalance, gradient, sizes, goal.tol)
             if is_done:
                 self._checks_passed += 1
                 error += self._drift_from_constraints(rhs, x)
@@ -84,10 +78,6 @@ class Pole:
             if not grew or (earlier and not min(recent) < min(earlier) / 2):
                 break
         return None
-
-    def _ratios(self, weights: Array) -> Array:
-        active = self.weights > 0
-        return np.asarray(weights[active] / self.weights[active])
 
     def _probed_error(self, gradient: Array, x: Array) -> float:
         """Estimates ‖H⁻¹ gradient‖ / ‖x‖ with no solve, once a factor has proved much used."""
