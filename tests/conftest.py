@@ -49,7 +49,7 @@ def solver(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["CHOLMOD", "SuperLU"] if suitesparse.is_usable() else ["SuperLU"])
+@pytest.fixture(params=["SuiteSparse", "SuperLU"] if suitesparse.is_usable() else ["SuperLU"])
 def backend(request, monkeypatch):
     """Runs a test with each usable library of sparse factors."""
     if request.param == "SuperLU":

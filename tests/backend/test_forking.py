@@ -12,7 +12,7 @@ import scipy.sparse as sp
 import lsqfront as lf
 from lsqfront import ops
 from lsqfront_server.engine.backend import pool, threads
-from lsqfront_server.engine.linalg.factors import frontal, library_factors
+from lsqfront_server.engine.linalg.factors import frontal, superlu
 from tests import method_cases
 
 pytestmark = [
@@ -43,7 +43,7 @@ def mesh(*grid):
 def test_every_method_with_a_new_solver_and_the_parents(local):
     ripples = np.sin(np.arange(300.0**2)).reshape(300, 300)
     threaded = [
-        (mesh(16, 16, 16), "cholesky"),  # CHOLMOD's OpenMP
+        (mesh(16, 16, 16), "cholesky"),  # BLAS inside a kernel
         (mesh(120, 120), "cholesky"),  # The pool
         (lf.models.restore_image(ripples, psf=[[1, 2, 1]]), "dct"),  # scipy.fft
         (method_cases.dense(600, 400), "dense"),  # BLAS
@@ -97,7 +97,7 @@ def test_a_child_finds_no_lock_taken_by_another_thread(lock):
 
 def test_a_child_solves_with_a_factor_that_a_background_thread_holds():
     matrix = sp.diags_array([1.0, 4.0, 2.0], offsets=[-1, 0, 1], shape=(50, 50), format="csc")
-    factor = library_factors.lu(matrix)
+    factor = superlu.lu(matrix)
     np.testing.assert_allclose(in_child(lambda: factor.solve(matrix @ np.ones(50))), 1)
 
 

@@ -15,13 +15,7 @@ import scipy.sparse as sp
 
 from lsqfront import ops
 from lsqfront_server.engine.backend import background, forking, lapack
-from lsqfront_server.engine.linalg.factors import (
-    cholesky,
-    frontal,
-    library_factors,
-    suitesparse,
-    suitesparse_calls,
-)
+from lsqfront_server.engine.linalg.factors import frontal, suitesparse, superlu
 from tests import method_cases
 from tests.solvers.direct.common import assert_close
 
@@ -102,9 +96,9 @@ def test_long_orderings_and_qr_agree_with_scikit_sparse(handed):
         matrix.indices, matrix.indptr = (
             a.astype(index_type) for a in (matrix.indices, matrix.indptr)
         )
-        assert np.array_equal(suitesparse_calls.amd_order(matrix), amd(matrix))
+        assert np.array_equal(suitesparse.amd_order(matrix), amd(matrix))
     tall = sp.vstack([matrix, sp.eye_array(56)], format="csc")
-    triangle, order = suitesparse_calls.qr_triangle(tall, 1)
+    triangle, order = suitesparse.qr_triangle(tall, 1)
     assert not sp.tril(triangle, -1).nnz
     assert_close((triangle.T @ triangle).toarray(), (tall.T @ tall)[order][:, order].toarray())
     assert len(handed) == 3
@@ -115,7 +109,7 @@ def test_superlu_factors_from_the_background_are_freed(handed):
 
     def memory_after(factors):
         for _ in range(factors):
-            solve = library_factors.lu(matrix).solve
+            solve = superlu.lu(matrix).solve
             handed.clear()
             assert_close(solve(matrix @ ones), ones)
         return psutil.Process().memory_info().rss
@@ -149,7 +143,7 @@ def test_an_interrupted_multifrontal_factor_stops_and_can_be_done_again(handed, 
 
 ENDLESS = """
 import os, signal, sys, threading, numpy as np, scipy.sparse as sp
-from lsqfront_server.engine.linalg.factors.library_factors import lu
+from lsqfront_server.engine.linalg.factors.superlu import lu
 from lsqfront_server.engine.backend import background
 square = np.ones((2000, 2000))
 tangle = sp.random_array((40_000,) * 2, density=2e-4, format="csc", rng=0)
@@ -185,12 +179,3 @@ def test_an_interrupted_problem_is_prepared_afresh(local):
         case.run(local, progress=interrupt)
     assert not local._engine._cache
     assert method_cases.true_error(case.run(local), method_cases.expected(case)) < 1e-7
-
-
-@needs_suitesparse
-@pytest.mark.parametrize("quasi_definite", [False, True])
-def test_cholmod_is_given_no_long_factor(monkeypatch, quasi_definite):
-    monkeypatch.setattr(cholesky, "_CHOLMOD_SECONDS", 0)
-    monkeypatch.setattr(library_factors.ByCholmod, "factor", None)
-    matrix, ones = mesh(9, 9), np.ones(81)
-    assert_close(cholesky.factorize(matrix, quasi_definite).solve(matrix @ ones), ones)

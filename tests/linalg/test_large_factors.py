@@ -1,25 +1,24 @@
 """The compiled paths of the sparse factor methods, made to serve small problems."""
 
-import weakref
-
 import numpy as np
 import pytest
 import scipy.linalg
 import scipy.sparse as sp
 
 import lsqfront as lf
+from lsqfront_server.engine.backend import extended
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.linalg import gradient
-from lsqfront_server.engine.linalg.factors import cholesky, suitesparse
-from lsqfront_server.engine.linalg.factors.library_factors import ByCholmod, lu, superlu_order
+from lsqfront_server.engine.linalg.factors import cholesky
+from lsqfront_server.engine.linalg.factors.frontal import FrontalFactor
+from lsqfront_server.engine.linalg.factors.superlu import lu, mmd_order
 from tests.solvers.direct.common import assert_close, fit, grid_differences
 from tests.solvers.direct.test_properties import is_solved, random_case
 
 
 @pytest.fixture
 def compiled(monkeypatch):
-    monkeypatch.setattr(cholesky, "_COMPILED_FROM", 0)
-    monkeypatch.setattr(gradient, "_COMPILED_FROM", 0)
+    monkeypatch.setattr(cholesky, "_LARGE", 0)
+    monkeypatch.setattr(extended, "_COMPILED_FROM", 0)
 
 
 def narrow_rows(kind, size=300):
@@ -45,7 +44,7 @@ def test_narrow_factors_agree_with_dense_algebra(compiled, kind):
     dense, rhs = 2 * (rows.T @ rows).toarray() + 0.1 * np.eye(300), np.eye(300)[:, ::40]
     factor = analysis.factor(matrix)
     assert_close(factor.solve(rhs), np.linalg.solve(dense, rhs))
-    assert_close(factor.pivots(), np.linalg.cholesky(dense).diagonal() ** 2)
+    assert np.log(factor.pivots()).sum() == pytest.approx(np.linalg.slogdet(dense)[1])
     with pytest.raises(cholesky.NotDefinite):
         analysis.factor(analysis.pattern.combine([2.0, -0.5]))
 
@@ -54,7 +53,7 @@ def test_narrow_factors_agree_with_dense_algebra(compiled, kind):
 def test_multifrontal_factor_solves_many_columns(compiled, count):
     rows = grid_differences(22)
     matrix = rows.T @ rows + sp.eye_array(484)
-    assert not cholesky.Analysis(matrix).is_narrow
+    assert isinstance(cholesky.factorize(matrix), FrontalFactor)
     rhs = np.random.default_rng(0).standard_normal((count, 484)).T
     assert_close(cholesky.factorize(matrix).solve(rhs), np.linalg.solve(matrix.toarray(), rhs))
 
@@ -62,7 +61,7 @@ def test_multifrontal_factor_solves_many_columns(compiled, count):
 def test_superlu_orders_long_columns_last():
     star = sp.lil_array(sp.eye_array(900))
     star[5], star[:, 5] = 1.0, 1.0
-    order = superlu_order(star.tocsr())
+    order = mmd_order(star.tocsr())
     assert order[-1] == 5
     assert sorted(order) == list(range(900))
 
@@ -87,7 +86,8 @@ def test_compiled_gradient_refines_a_tiny_coefficient_to_rounding(compiled):
         np.testing.assert_allclose(solver.solve(problem, method="cholesky").x, planted, rtol=1e-15)
 
 
-def test_compiled_paths_mark_no_wrong_answer_solved(compiled):
+def test_compiled_paths_mark_no_wrong_answer_solved(compiled, monkeypatch):
+    monkeypatch.setattr(cholesky, "_NARROW", 0)
     assert sum(is_solved(random_case(seed), "cholesky") for seed in range(60)) > 3
 
 
@@ -185,22 +185,11 @@ def test_a_cube_is_dissected_where_that_fills_in_less(compiled, monkeypatch):
     matrix = sp.csr_array(rows.T @ rows + sp.eye_array(rows.shape[1]))
     by_degree = cholesky.Analysis(matrix)
     monkeypatch.setattr(cholesky, "_DISSECTED_FROM", 0)
+    monkeypatch.setattr(cholesky, "_QUICK_FLOPS", 0)
     dissected = cholesky.Analysis(matrix)
     assert dissected.flops < 0.6 * by_degree.flops
     planted = np.random.default_rng(0).standard_normal(rows.shape[1])
     assert_close(dissected.factor(matrix).solve(matrix @ planted), planted)
-
-
-@pytest.mark.skipif(not suitesparse.is_usable(), reason="it needs scikit-sparse")
-def test_a_cholmod_analysis_is_freed_with_its_owner():
-    rows = grid_differences(6)
-    matrix = sp.csr_array(rows.T @ rows + sp.eye_array(36)).sorted_indices()
-    analysis = ByCholmod(matrix, quasi_definite=False)
-    factor, counts = analysis.factor(matrix.data), weakref.ref(analysis.counts)
-    del analysis
-    assert counts() is None
-    assert_close(factor.solve(matrix @ np.ones(36)), np.ones(36))
-    assert np.log(factor.pivots()).sum() == pytest.approx(np.linalg.slogdet(matrix.toarray())[1])
 
 
 def test_a_sweep_refines_multipliers_of_unknowns_in_small_units():

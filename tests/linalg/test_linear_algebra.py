@@ -27,12 +27,10 @@ def test_extended_products_have_thirty_digits(monkeypatch, kind, transposed):
     assert (abs(missed) < 1e-30 * (abs(A) @ abs(x.high))).all()
 
 
-@pytest.fixture(params=["library", "counted", "multifrontal"])
+@pytest.fixture(params=["band", "multifrontal"])
 def factors(request, backend, monkeypatch):
-    if request.param != "library":
-        monkeypatch.setattr(cholesky, "_COUNTED_FROM", 0)
     if request.param == "multifrontal":
-        monkeypatch.setattr(cholesky, "_COMPILED_FROM", 0)
+        monkeypatch.setattr(cholesky, "_LARGE", 0)
 
 
 def gram(kind):
@@ -59,10 +57,15 @@ def test_factors_agree_with_dense_algebra(factors, kind):
         )
     units = np.arange(1.0, G.shape[0] + 1)
     assert_close(analysis.factor(sp.diags_array(units)).pivots(), units)
+
+
+@pytest.mark.parametrize("kind", ["grid", "random"])
+def test_the_fill_is_predicted_exactly(backend, kind):
+    matrix = gram(kind) + sp.eye_array(gram(kind).shape[0])
+    analysis = cholesky.Analysis(matrix, least_fill=True)
     order = cholesky.minimum_degree_order(analysis.pattern.structure)
-    order = np.sort(order) if analysis.is_narrow else order
-    triangle = np.linalg.cholesky((G + identity).toarray()[np.ix_(order, order)])
-    assert analysis.entries in (np.count_nonzero(triangle), len(order) * (len(order) + 1) // 2)
+    triangle = np.linalg.cholesky(matrix.toarray()[np.ix_(order, order)])
+    assert analysis.entries == np.count_nonzero(triangle)
 
 
 def test_factors_refuse_what_they_cannot_do(factors):

@@ -18,19 +18,19 @@ print(engine.describe())
 
 
 @pytest.mark.parametrize(
-    ("package", "cholmod", "said"),
+    ("package", "spqr", "said"),
     [
         ("__version__ = '0.4.16'", "", "0.4.16 is too old"),
-        ("__version__ = '0.10.0'", "raise ImportError('no libcholmod')", "imported: no libcholmod"),
-        ("raise ValueError('numpy.dtype size changed')", "", "imported: numpy.dtype"),
+        ("__version__ = '0.10.0'", "raise ImportError('no libcholmod')", "loaded: no libcholmod"),
+        ("raise ValueError('numpy.dtype size changed')", "", "loaded: numpy.dtype"),
         ("raise ModuleNotFoundError(name='sksparse')", "", "is absent"),
     ],
 )
-def test_an_old_or_broken_install_gives_way_to_superlu(tmp_path, package, cholmod, said):
+def test_an_old_or_broken_install_gives_way_to_superlu(tmp_path, package, spqr, said):
     (tmp_path / "sksparse").mkdir()
-    for name, source in {"__init__": package, "amd": "", "cholmod": cholmod}.items():
+    for name, source in {"__init__": package, "amd": "", "spqr": spqr}.items():
         (tmp_path / "sksparse" / f"{name}.py").write_text(source)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     line = subprocess.check_output([sys.executable, "-c", SOLVES], env=environment, text=True)
     assert "SuperLU" in line
     assert said in line

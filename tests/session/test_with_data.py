@@ -77,9 +77,9 @@ def test_new_data_makes_no_new_factor(local, set_ups, derive):
 @pytest.fixture
 def analyses(monkeypatch):
     """Lists the size of each pattern that is analysed."""
-    sizes, analyse = [], cholesky._analysed
+    sizes, analyse = [], cholesky._elimination
     monkeypatch.setattr(
-        cholesky, "_analysed", lambda *given: sizes.append(given[0].shape[0]) or analyse(*given)
+        cholesky, "_elimination", lambda *given: sizes.append(given[0].shape[0]) or analyse(*given)
     )
     return sizes
 

@@ -8,9 +8,7 @@ __all__ = ["Engine", "describe"]
 
 
 def describe() -> str:
-    """Says which libraries serve beside our own large Cholesky factors."""
+    """Says which libraries serve beside our own Cholesky factors."""
     if suitesparse.is_usable():
-        return "small and indefinite sparse factors by CHOLMOD, sparse QR by SuiteSparseQR"
-    return (
-        f"small and indefinite sparse factors by SuperLU, no sparse QR ({suitesparse.obstacle()})"
-    )
+        return "sparse orderings by AMD, sparse QR by SuiteSparseQR"
+    return f"sparse orderings by SuperLU, no sparse QR ({suitesparse.obstacle()})"

@@ -30,11 +30,3 @@ def inverse_norm(solve: Callable[[Array], Array], scale: Array, probe: Array) ->
     length = np.float64(norm(response))
     with np.errstate(all="ignore"):
         return float(max(length, length**2 / abs(dot(probe, response))))
-
-
-def inherited_inverse_norm(known: float, known_weights: Array, weights: Array) -> float:
-    """A bound for H = Σ λG at new weights: it grows by at most the spread of their ratios."""
-    used = (known_weights > 0) | (weights > 0)
-    with np.errstate(all="ignore"):
-        ratios = weights[used] / known_weights[used]
-        return float(known * ratios.max() / ratios.min())

@@ -11,7 +11,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront_server.engine.backend import background
 from lsqfront_server.engine.backend.threads import kernel
-from lsqfront_server.engine.linalg.factors.suitesparse_calls import ORDERING_SECONDS
+from lsqfront_server.engine.linalg.factors.suitesparse import ORDERING_SECONDS
 
 _LEAF = 16
 """The order within a part this small hardly changes the fill."""

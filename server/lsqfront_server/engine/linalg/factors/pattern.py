@@ -92,7 +92,7 @@ class Pattern:
         return np.flatnonzero(marks.data == 3), values
 
 
-def by_unknown(values: Array, order: Array) -> Array:
+def by_unknown(values: Array, order: Array | slice) -> Array:
     """Puts back values that are in the order of elimination."""
     result = np.empty_like(values)
     result[order] = values

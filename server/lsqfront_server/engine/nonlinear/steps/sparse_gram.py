@@ -38,7 +38,7 @@ class SparseGram:
         self._on_diagonal = np.flatnonzero(rows == pattern.indices)
         if constraints is not None:
             pattern = sp.block_array([[pattern, constraints.T], [constraints, None]], format="csr")
-        self._analysis = Analysis(pattern, quasi_definite=constraints is not None)
+        self._analysis = Analysis(pattern, quasi_definite=constraints is not None, least_fill=True)
         self._analysis.require_fit(memory_bytes)
 
     def update(self, jacobian: Sparse) -> None:

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.sparse as sp
@@ -23,11 +22,7 @@ from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.linalg.budget import SMALL
-from lsqfront_server.engine.linalg.condition import (
-    FACTOR_ERROR,
-    inherited_inverse_norm,
-    inverse_norm,
-)
+from lsqfront_server.engine.linalg.condition import FACTOR_ERROR, inverse_norm
 from lsqfront_server.engine.linalg.factors.border import Border, fills_in, grounded, long_row_length
 from lsqfront_server.engine.linalg.factors.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.linalg.factors.pattern import grows_as_a_solid
@@ -38,11 +33,6 @@ from lsqfront_server.engine.solvers.contract import Method, Sharing
 from lsqfront_server.engine.solvers.direct.fixed_unknowns import FixedUnknowns
 from lsqfront_server.engine.solvers.direct.normal import NormalEquations
 
-if TYPE_CHECKING:
-    from lsqfront_server.engine.operators.sparse_products import SparseRows
-
-THREADED_FROM = 300_000
-"""Entries from which a product with a Gram matrix repays the threads."""
 SOLID_FROM = 50_000
 """Unknowns from which analysing a 3-D mesh takes longer than solving it by iteration."""
 EXPENSIVE_ONCE, EXPENSIVE_IN_A_SWEEP = 15_000, 150_000
@@ -53,8 +43,6 @@ LONG_SERIES = 100_000
 """Lags of fewer entries are quick to form, and then each tap is refined to rounding level."""
 MAX_DENSE_CONTRACTION = 1e-3
 """Beyond this, dense normal equations that only serve as a shortcut leave the problem to QR."""
-MAX_INHERITED_CONTRACTION = 1e-6
-"""A bound from other weights that is this low costs no extra step, and spares a probe."""
 
 
 class Cholesky(Method):
@@ -99,8 +87,6 @@ class Cholesky(Method):
         self._is_solid = self._is_sparse and size >= SOLID_FROM and grows_as_a_solid(self._grams)
         if not self._is_solid and self._analysis is not None and self._analysis.is_narrow:
             self.sharing = Sharing.NONE
-        self._probed: tuple[float, Array] | None = None
-        """The latest estimate of ‖H⁻¹‖, and its weights."""
 
     @property
     def nbytes(self) -> int:
@@ -126,7 +112,7 @@ class Cholesky(Method):
             if not (scale.min() > 1e-100 and scale.max() < 1e100):
                 raise Unsuited("the squares of the entries leave the range of float64")
             border, nbytes = self._factor(values, rows, row_weights, diagonal)
-            estimate = self._inverse_norm(values, border, scale)
+            estimate = inverse_norm(lambda vector: border.solve(vector)[0], scale, self._probe)
             # The Gram matrix of lags rounds as their products do.
             excess = 1 if self._gains is None else values @ self._gains / diagonal.min()
             if self._is_shortcut and not FACTOR_ERROR * estimate * excess < MAX_DENSE_CONTRACTION:
@@ -150,12 +136,9 @@ class Cholesky(Method):
         return self._analysis.flops > max(limit, QUICK_FLOPS)
 
     def gram_product(self, term: int, x: Array) -> Array:
-        if self._long[term].size:
-            return super().gram_product(term, x)
         gram = self._grams[term]
-        if isinstance(gram, np.ndarray) or gram.nnz < THREADED_FROM:
-            return np.asarray(gram @ x)
-        return self._threaded_grams[term].apply(x)
+        is_whole = isinstance(gram, np.ndarray) and not self._long[term].size
+        return np.asarray(gram @ x) if is_whole else super().gram_product(term, x)
 
     @cached_property
     def _analysis(self) -> Analysis | None:
@@ -164,21 +147,6 @@ class Cholesky(Method):
         analysis = Analysis(*self._grams, known=self.model.symbolic)
         analysis.require_fit(self.model.memory_bytes)
         return analysis
-
-    @cached_property
-    def _threaded_grams(self) -> dict[int, SparseRows]:
-        from lsqfront_server.engine.operators.sparse_products import SparseRows
-
-        return {k: SparseRows(g, None) for k, g in enumerate(self._grams) if sp.issparse(g)}
-
-    def _inverse_norm(self, weights: Array, border: Border, scale: Array) -> float:
-        if self._probed is not None:
-            bound = inherited_inverse_norm(*self._probed, weights)
-            if FACTOR_ERROR * bound < MAX_INHERITED_CONTRACTION:
-                return bound
-        estimate = inverse_norm(lambda vector: border.solve(vector)[0], scale, self._probe)
-        self._probed = None if len(border.rows) else (estimate, weights)
-        return estimate
 
     @cached_property
     def _probe(self) -> Array:

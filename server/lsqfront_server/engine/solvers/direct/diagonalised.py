@@ -15,7 +15,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.extended import Pair
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.linalg.gradient import extended_gradient
+from lsqfront_server.engine.linalg.gradient import extended_descent
 from lsqfront_server.engine.linalg.refinement import Progress
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
@@ -128,7 +128,7 @@ class Diagonalised(System):
     def _descent(self, rhs: RightHandSide, x: Pair) -> tuple[Array, Array | None]:
         if not self._is_sharp:
             return self._model.descent(self._all_weights, rhs, x.high)
-        return extended_gradient(self._model, self._all_weights, rhs.terms, x).descent, None
+        return extended_descent(self._model, self._all_weights, rhs.terms, x), None
 
     def _unrefined(self, coordinates: Array, rhs: RightHandSide, goal: Goal) -> Answer | None:
         """An answer with no pass over the matrices, if the decomposition's errors allow it.

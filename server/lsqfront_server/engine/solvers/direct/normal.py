@@ -6,9 +6,7 @@ Errors are measured on x times the square root of H's diagonal, where rounding s
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -16,10 +14,9 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.extended import Pair
 from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.linalg.condition import FACTOR_ERROR
 from lsqfront_server.engine.linalg.factors.border import Border
-from lsqfront_server.engine.linalg.gradient import Gradient, extended_gradient
+from lsqfront_server.engine.linalg.gradient import extended_descent
 from lsqfront_server.engine.linalg.refinement import Correction, Progress, is_polished, refine
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import error_within
@@ -29,8 +26,6 @@ from lsqfront_server.engine.solvers.direct.fixed_unknowns import FixedUnknowns
 
 ACCURATE = 0.01
 """A factor that may leave more than this of an error in a step has to prove that it converges."""
-TYPICAL_NOISE = 1 / 64
-"""The share of its bound that rounding usually reaches. Only the last digit of x rests on it."""
 SLOW = 1 / 3
 """The contraction assumed for such a factor, which has shown at least 1/8 on a random error."""
 CAUTIOUS = 2 / 3
@@ -114,65 +109,47 @@ class NormalEquations(System):
         elif data:
             first, *others = (weight * term.weighted_adjoint(b) for weight, term, b in data)
             start = self._solve(sum(others, first))
-        answer, x = self._refined(Pair.of(start), rhs, goal)
-        if self.model.constraints:
-            answer.multipliers = self.fixed.multipliers(self._descent(rhs, x))
-        return answer
+        return self._refined(Pair.of(start), rhs, goal)
 
-    def _refined(self, x: Pair, rhs: RightHandSide, goal: Goal) -> tuple[Answer, Pair]:
+    def _refined(self, start: Pair, rhs: RightHandSide, goal: Goal) -> Answer:
         answer = Answer(None, math.inf, rank=self.rank)
 
-        def correct(gradient_at: Callable[[Pair], Gradient], x: Pair) -> Correction:
-            descent, residual_error, entry_errors, answer.costs = gradient_at(x)
+        def correct(x: Pair) -> Correction:
+            if self.gains is None:
+                descent, noise = self._descent(rhs, x), 0.0
+            else:
+                descent, answer.costs = self.model.descent(self.weights, rhs, x.high)
+                noise = self._convolution_noise(self.gains, x.high, answer.costs)
             step = self._solve(descent)
-            noise = math.sqrt(self.inverse_norm) * residual_error
-            if np.any(entry_errors):
-                noise += self.inverse_norm * norm(entry_errors / self.scale)
             return Correction(step, norm(step * self.scale), noise)
 
-        def error(x: Array, remaining: float, noise: float) -> float:
-            from_steps = max(self.model.relative_error(remaining / self.scale, x), EPS)
-            return from_steps + (noise and error_within(self.model, noise, x, 1 / self.scale))
-
         def is_accurate(x: Array, remaining: float, noise: float) -> bool:
-            answer.error = error(x, remaining, noise)
-            polishes = goal.polish and self.gains is None
-            return answer.error <= goal.tol and (
-                not polishes or is_polished(remaining + TYPICAL_NOISE * noise, x * self.scale)
-            )
+            answer.error = max(self.model.relative_error(remaining / self.scale, x), EPS)
+            if self.gains is not None:
+                answer.error += noise and error_within(self.model, noise, x, 1 / self.scale)
+            elif goal.polish and not is_polished(remaining, x * self.scale):
+                return False
+            return answer.error <= goal.tol
 
-        for gradient_at in self._gradients(rhs):
-            refined = refine(x, partial(correct, gradient_at), is_accurate, self.contraction)
-            answer.iterations += refined.steps
-            if refined.is_accurate:
-                break
-            # Slices overflow sooner than double-double products, which then start afresh.
-            x = refined.x if np.isfinite(refined.x.high).all() else x
-        answer.x = refined.x.high
-        return answer, refined.x
+        refined = refine(start, correct, is_accurate, self.contraction)
+        answer.x, answer.iterations = refined.x.high, refined.steps
+        if self.model.constraints:
+            answer.multipliers = self.fixed.multipliers(self._descent(rhs, refined.x))
+        return answer
 
-    def _gradients(self, rhs: RightHandSide) -> Iterator[Callable[[Pair], Gradient]]:
-        """From the cheapest to the most precise. Each goes on where the last ran out of digits."""
-        if self.gains is not None:
-            yield partial(self._rounded_gradient, self.gains, rhs)
-            return
-        is_narrow = self.model.size <= SMALL and any(term.is_dense for term in self.model.terms)
-        for slices in (1, 2, 3, 0) if is_narrow and not self.model.constraints else (0,):
-            yield partial(extended_gradient, self.model, self.weights, rhs.terms, slices=slices)
-
-    def _rounded_gradient(self, gains: Array, rhs: RightHandSide, x: Pair) -> Gradient:
-        """Convolutions round in proportion to x, and then to the residual."""
-        descent, costs = self.model.descent(self.weights, rhs, x.high)
-        residual_error = 4 * EPS * norm(x.high) * math.sqrt(self.weights @ gains)
-        entry_error = 4 * EPS * self.weights @ np.sqrt(gains * costs / descent.size)
-        return Gradient(descent, residual_error, entry_error, costs)
+    def _convolution_noise(self, gains: Array, x: Array, costs: Array) -> float:
+        """What rounding adds to a step. Ax rounds in proportion to x, and Aᵀr to the residual."""
+        in_residual = 4 * EPS * norm(x) * math.sqrt(self.weights @ gains)
+        in_entries = 4 * EPS * self.weights @ np.sqrt(gains * costs / x.size)
+        inverse = self.inverse_norm
+        return float(math.sqrt(inverse) * in_residual + inverse * norm(in_entries / self.scale))
 
     def _descent(self, rhs: RightHandSide, x: Pair) -> Array:
-        return extended_gradient(self.model, self.weights, rhs.terms, x).descent
+        return extended_descent(self.model, self.weights, rhs.terms, x)
 
     def _homogeneous_descent(self, x: Array) -> Array:
         """−Hx, from the terms and not from their rounded Gram matrices."""
-        return extended_gradient(self.model, self.weights, None, Pair.of(x)).descent
+        return extended_descent(self.model, self.weights, None, Pair.of(x))
 
     def _solve(self, vectors: Array) -> Array:
         return self.factor.solve(self.fixed.zeroed(vectors))[0]

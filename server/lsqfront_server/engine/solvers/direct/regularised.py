@@ -22,8 +22,8 @@ from lsqfront_server.engine.backend.memory import fits
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.factors import cholesky
 from lsqfront_server.engine.linalg.factors.border import Border, fills_in, long_row_length
-from lsqfront_server.engine.linalg.factors.library_factors import lu
-from lsqfront_server.engine.linalg.factors.suitesparse_calls import qr_triangle
+from lsqfront_server.engine.linalg.factors.suitesparse import qr_triangle
+from lsqfront_server.engine.linalg.factors.superlu import lu
 from lsqfront_server.engine.linalg.null_probes import counted_nulls
 from lsqfront_server.engine.solvers.direct import scaling
 from lsqfront_server.engine.solvers.direct.augmented import AugmentedSystem, leaves_x_free

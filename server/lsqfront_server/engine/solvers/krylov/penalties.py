@@ -20,7 +20,7 @@ from lsqfront_server.engine.solvers.krylov.fourier import cosine_filtered
 MAX_CONDITION = 1e10
 """Beyond this, rounding in the factor of R leaves too few digits to refine."""
 ALWAYS_AFFORDABLE = 3000
-"""Up to this size even a full factor is small, and SuperLU's are all predicted to be full."""
+"""Up to this size even a full factor is small."""
 Mixture = list[tuple[float, Products]]
 
 
@@ -79,7 +79,7 @@ class FactoredPenalty(Penalty):
         self.is_singular = not any(term.gradient(np.ones(size))[1] for _, term in mixture)
         if self.is_singular:  # Holding one unknown at zero changes x by only a constant.
             gram = gram + sp.diags_array(self.peak * np.eye(1, size, size // 2)[0])
-        analysis = Analysis(gram)
+        analysis = Analysis(gram, least_fill=True)
         if analysis.entries > max_entries and size > ALWAYS_AFFORDABLE:
             raise Unsuited("the penalties are too full to factor")
         self._factor, self.nbytes = analysis.factor(gram), analysis.nbytes
