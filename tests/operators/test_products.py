@@ -32,7 +32,7 @@ def check(operator, row_weights=None):
     for target in (None, b):
         misfit = matrix @ x - (0 if target is None else target)
         pull = misfit if row_weights is None else row_weights * misfit
-        gradient, cost = products.add_gradient(total.copy(), 0.3, x, target, False)
+        gradient, cost = products.add_gradient(total.copy(), 0.3, x, target)
         assert_close(gradient, total + 0.3 * (matrix.T @ pull))
         assert cost == pytest.approx(pull @ misfit, rel=1e-11)
 

@@ -1,4 +1,4 @@
-"""The edge preconditioner, the Lanczos basis and the memory of probes, each by itself."""
+"""The edge preconditioner, the Lanczos basis and the cache of set-ups, each by itself."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,6 @@ import lsqfront as lf
 from lsqfront_server.engine.linalg.krylov_space import KrylovSpace
 from lsqfront_server.engine.linalg.nearby import Nearby
 from lsqfront_server.engine.solvers.krylov.edges import Edges
-from lsqfront_server.engine.solvers.krylov.probes import Probes
 
 
 def preconditioned(grid, kernel, boundary, weights):
@@ -64,14 +63,3 @@ def test_a_set_up_serves_nearby_weights_of_any_size():
     assert [near.value for near in nearby.matches(np.array([1.0, 2.0]))] == [(1, 1), (1, 6)]
     assert nearby.at(np.array([1.0, 0.0]), 5, tuple).value == (1, 0)
     assert list(nearby) == [(1, 6), (1, 0)]
-
-
-def test_probes_bound_the_eigenvalue_between_and_near_them():
-    probes = Probes()
-    for weight, smallest in ((1, 0.5), (100, 0.8), (1e-4, 0)):
-        probes.record(np.array([1.0, weight]), smallest, limit=50)
-    bounds = [probes.bound(np.array([1.0, weight])) for weight in (10, 0.1, 1e4, 1e-4, 0)]
-    assert bounds == pytest.approx([0.5, 0.05, 0, 0, 0])
-    assert probes.would_fail(np.array([1.0, 1e-5]), limit=50)
-    assert not probes.would_fail(np.array([1.0, 1e-5]), limit=51)
-    assert not probes.would_fail(np.array([1.0, 0.1]), limit=50)

@@ -126,7 +126,7 @@ class ProjectedCG:
     def _product(self, x: Array) -> Array:
         total = None if self._merged is None else np.asarray(self._merged @ x)
         for weight, term in self._others:
-            total, _ = term.add_gradient(total, weight, x, None, False)
+            total, _ = term.add_gradient(total, weight, x, None)
         assert total is not None
         return total
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -20,13 +22,15 @@ from lsqfront_server.engine.backend.threads import (
 
 LANES = 8
 """One for each symmetry of a square, and a whole cache line of doubles."""
+THREADED_FROM = 200_000
+"""On fewer cells, waking the threads takes as long as they save."""
 
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _VALUES = types.Array(types.float64, 1, "C", readonly=True)
 _INDICES = types.Array(types.uint32, 1, "C", readonly=True)
 _OUT = types.float64[::1]
 _RANGE = types.intp, types.intp
-_BY_ROWS = _INDICES, _INDICES, _INDICES, _VALUES
+_BY_ROWS = *_RANGE, _INDICES, _INDICES, _VALUES
 _BY_LANES = types.void(_INDICES, _INDICES, _VALUES, _INDICES, _VALUES, _OUT)
 
 
@@ -40,12 +44,6 @@ def _compiled(signature: Any) -> Any:
         return kernel
 
     return decorate
-
-
-def on_all_cores(kernel: Any, size: int, work: float, *arguments: Any) -> list[Any]:
-    """Runs a kernel over a range of cells, on one thread if it makes few multiplications."""
-    parts = THREADS if work >= 200_000 else 1
-    return over_ranges(kernel, [size * part // parts for part in range(parts + 1)], *arguments)
 
 
 _intrinsic: Any = intrinsic  # Its stub counts the typing context as an argument.
@@ -106,25 +104,26 @@ def _add_row(
 
 @_compiled(types.void(*_BY_ROWS, _VALUES, _OUT))
 def multiply_rows(
-    rows: Array, pointers: Array, columns: Array, values: Array, x: Array, out: Array
+    first: int, stop: int, pointers: Array, columns: Array, values: Array, x: Array, out: Array
 ) -> None:
     """Sets some rows of Ax, for a CSR matrix."""
-    for row in rows:
+    for row in range(first, stop):
         out[row] = _row_times(pointers[row], pointers[row + 1], columns, values, x)
 
 
 @_compiled(types.void(*_BY_ROWS, _VALUES, _OUT))
 def add_rows(
-    rows: Array, pointers: Array, columns: Array, values: Array, y: Array, out: Array
+    first: int, stop: int, pointers: Array, columns: Array, values: Array, y: Array, out: Array
 ) -> None:
     """Adds those rows' share of Aᵀy."""
-    for row in rows:
+    for row in range(first, stop):
         _add_row(pointers[row], pointers[row + 1], columns, values, y[row], out)
 
 
 @_compiled(types.float64(*_BY_ROWS, _VALUES, _VALUES, _VALUES, types.float64, _OUT))
 def add_row_gradients(
-    rows: Array,
+    first: int,
+    stop: int,
     pointers: Array,
     columns: Array,
     values: Array,
@@ -139,14 +138,14 @@ def add_row_gradients(
     An empty `target` stands for zeros, and empty `row_weights` for ones.
     """
     cost = 0.0
-    for row in rows:
-        first, stop = pointers[row], pointers[row + 1]
-        misfit = _row_times(first, stop, columns, values, x)
+    for row in range(first, stop):
+        start, end = pointers[row], pointers[row + 1]
+        misfit = _row_times(start, end, columns, values, x)
         if target.size:
             misfit -= target[row]
         weighted = misfit * row_weights[row] if row_weights.size else misfit
         cost += weighted * misfit
-        _add_row(first, stop, columns, values, weight * weighted, out)
+        _add_row(start, end, columns, values, weight * weighted, out)
     return cost
 
 
@@ -195,7 +194,7 @@ def add_projections(
 
 
 @_compiled(types.float64(*_RANGE, types.intp[::1], _VALUES, types.float64, _OUT))
-def add_differences(
+def _add_differences(
     first: int, stop: int, spans: Array, x: Array, weight: float, out: Array
 ) -> float:
     """Adds the weighted gradient of a grid's differences at some cells; returns their cost.
@@ -221,14 +220,9 @@ def add_differences(
     return cost
 
 
-@_compiled(types.void(*_RANGE, types.intp[::1], _VALUES, _VALUES, _OUT))
-def add_shifted(first: int, stop: int, shifts: Array, taps: Array, x: Array, out: Array) -> None:
-    """out[i] += Σ taps[k] × x[i + shifts[k]], for a multiple of four taps."""
-    for start in range(first, stop, 1024):
-        sums = out[start : min(start + 1024, stop)]
-        for k in range(0, taps.size, 4):
-            a, b = x[start + shifts[k] :], x[start + shifts[k + 1] :]
-            c, d = x[start + shifts[k + 2] :], x[start + shifts[k + 3] :]
-            of_a, of_b, of_c, of_d = taps[k], taps[k + 1], taps[k + 2], taps[k + 3]
-            for i in range(sums.size):
-                sums[i] += of_a * a[i] + of_b * b[i] + of_c * c[i] + of_d * d[i]
+def add_laplacian(grid: tuple[int, ...], total: Array, weight: float, x: Array) -> float:
+    """Adds weight × DᵀDx to `total` for a grid's differences D, and returns ‖Dx‖²."""
+    spans = np.array([math.prod(grid[axis:]) for axis in range(len(grid) + 1)])
+    parts = THREADS if x.size >= THREADED_FROM else 1
+    edges = [x.size * part // parts for part in range(parts + 1)]
+    return float(sum(over_ranges(_add_differences, edges, spans, x.ravel(), weight, total)))

@@ -12,7 +12,6 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Diagonal, Differences, Identity, Matrix, Operator, Scaled
-from lsqfront.ops.convolution import Convolution
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
 from lsqfront_server.engine.backend.norms import dot, norm
@@ -20,17 +19,12 @@ from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 
 if TYPE_CHECKING:
-    from lsqfront_server.engine.operators.blur_products import BlurGram
     from lsqfront_server.engine.operators.sparse_products import SparseRows
 
 KERNELS_FROM = 100_000
 """An operator with fewer entries is multiplied quickly enough without threads or numba."""
 CELLS_FROM = 10_000
 """The same for the cells of a grid, each of which has several entries."""
-FEW_TAPS = 125
-"""Up to this many, a blur is quicker tap by tap than by Fourier transforms."""
-BLUR_GRAM_FROM = 150_000
-"""On fewer cells, its extra transforms along the faces cost more than it saves."""
 SAMPLES = 16
 """Random products that estimate a diagonal, to √(2/16) of each entry: enough to precondition."""
 
@@ -88,7 +82,7 @@ class Products:
 
     @may_overflow
     def add_gradient(
-        self, total: Array | None, weight: float, x: Array, target: Array | None, ignores_cost: bool
+        self, total: Array | None, weight: float, x: Array, target: Array | None
     ) -> tuple[Array, float]:
         """`total`, which may be overwritten, plus `weight` times the gradient; and the cost."""
         operator, row_weights = self.part.operator, self.part.row_weights
@@ -101,21 +95,24 @@ class Products:
             and is_plain
             and not (operator.diagonals or operator.spacing)
         ):
+            from lsqfront_server.engine.operators.product_kernels import add_laplacian
+
             total = np.zeros(x.size) if total is None else total
-            return total, _add_differences(operator.grid, total, weight, x)
-        by_gram = self._by_blur_gram(x, ignores_cost) if target is None else None
-        gradient, cost = by_gram or self._by_misfit(x, target)
+            return total, add_laplacian(operator.grid, total, weight, x)
+        misfit = self._misfit(x, target)
+        weighted = self.part.weigh(misfit)
+        gradient, cost = self.quick.adjoint(weighted), dot(weighted, misfit)
         if weight != 1:
             gradient *= weight
         return gradient if total is None else np.add(total, gradient, out=total), cost
 
     def gradient(self, x: Array, target: Array | None = None) -> tuple[Array, float]:
         """AᵀW(Ax − b) as a new array, and the cost."""
-        return self.add_gradient(None, 1.0, x, target, False)
+        return self.add_gradient(None, 1.0, x, target)
 
     def gram_product(self, x: Array) -> Array:
         """AᵀWAx as a new array."""
-        return self.add_gradient(None, 1.0, x, None, True)[0]
+        return self.gradient(x)[0]
 
     @may_overflow
     def cost(self, x: Array, target: Array | None) -> float:
@@ -144,42 +141,15 @@ class Products:
     @cached_property
     def quick(self) -> Multiplier:
         """The products of A, without W."""
-        return self._symmetric_rays or self._sparse_rows or self._direct_blur or self.part.operator
+        return self._symmetric_rays or self._sparse_rows or self.part.operator
 
     @property
     def _roots(self) -> float | Array:
         weights = self.part.row_weights
         return 1.0 if weights is None else np.sqrt(weights, dtype=float)
 
-    @cached_property
-    def _direct_blur(self) -> Multiplier | None:
-        blur, cells = self.part.operator, self.core.shape[1]
-        if (
-            not isinstance(blur, Convolution)
-            or cells < CELLS_FROM
-            or blur.entries > FEW_TAPS * cells
-        ):
-            return None
-        from lsqfront_server.engine.operators.blur_products import DirectBlur
-
-        return DirectBlur(blur.grid, blur.kernel, blur.boundary)
-
     def _misfit(self, x: Array, target: Array | None) -> Array:
         return self.quick.apply(x) if target is None else self.quick.apply(x) - target
-
-    def _by_misfit(self, x: Array, target: Array | None) -> tuple[Array, float]:
-        misfit = self._misfit(x, target)
-        weighted = self.part.weigh(misfit)
-        return self.quick.adjoint(weighted), dot(weighted, misfit)
-
-    def _by_blur_gram(self, x: Array, ignores_cost: bool) -> tuple[Array, float] | None:
-        """None where the cost is wanted, and is a small difference of large numbers."""
-        if self._blur_gram is None:
-            return None
-        gradient = self._blur_gram(x)
-        cost = dot(x, gradient)
-        is_accurate = ignores_cost or 1e-5 * self._blur_gram.peak * dot(x, x) < cost < math.inf
-        return (gradient, cost) if is_accurate else None
 
     @cached_property
     def _symmetric_rays(self) -> Multiplier | None:
@@ -198,18 +168,6 @@ class Products:
         from lsqfront_server.engine.operators.sparse_products import SparseRows
 
         return SparseRows(self.part.matrix, self.part.row_weights)
-
-    @cached_property
-    def _blur_gram(self) -> BlurGram | None:
-        blur = self.part.operator
-        if not isinstance(blur, Convolution) or self.part.row_weights is not None:
-            return None
-        is_narrow = (np.array(blur.grid) >= 16 * np.array(blur.kernel.shape)).all()
-        if not is_narrow or blur.shape[1] < BLUR_GRAM_FROM:
-            return None
-        from lsqfront_server.engine.operators.blur_products import BlurGram
-
-        return BlurGram(blur)
 
 
 _SHARED: WeakKeyDictionary[Model, list[Products]] = WeakKeyDictionary()
@@ -231,19 +189,16 @@ def _shared(model: Model) -> list[Products]:
 
 
 def weighted_gradient(
-    terms: Sequence[Products],
-    weights: Array,
-    x: Array,
-    rhs: RightHandSide | None = None,
+    terms: Sequence[Products], weights: Array, x: Array, rhs: RightHandSide | None = None
 ) -> tuple[Array, Array]:
     """Σ λAᵀW(Ax − b), and the costs of the terms that have any weight.
 
-    Without `rhs` it is only the product with H, and the costs are not to be used.
+    Without `rhs`, every b is zero and it is the product with H.
     """
     total, costs = None, np.zeros(len(terms))
     for index in np.flatnonzero(weights).tolist():
         target = rhs.terms[index] if rhs else None
-        total, costs[index] = terms[index].add_gradient(total, weights[index], x, target, not rhs)
+        total, costs[index] = terms[index].add_gradient(total, weights[index], x, target)
     return np.zeros(x.size) if total is None else total, costs
 
 
@@ -274,11 +229,3 @@ def error_within(model: Model, bound: float, x: Array, scales: Array | None = No
             change[block][0] = bound * scales[block].max()
             worst = max(worst, model.relative_error(change, x))
     return worst
-
-
-def _add_differences(grid: tuple[int, ...], total: Array, weight: float, x: Array) -> float:
-    from lsqfront_server.engine.operators.product_kernels import add_differences, on_all_cores
-
-    spans = np.array([math.prod(grid[axis:]) for axis in range(len(grid) + 1)])
-    given = spans, np.ascontiguousarray(x), weight, total
-    return float(sum(on_all_cores(add_differences, x.size, x.size, *given)))

@@ -4,8 +4,8 @@ It needs only products with each Aₖ, and iterates in the null space of C by pr
 Hribar and Nocedal, SIAM Journal on Scientific Computing, 2001). The preconditioner M comes from the
 operators' structure. An error can hide from the residual in any direction that M⁻¹H shrinks, so
 before an answer is trusted a solve with a random right-hand side measures the smallest eigenvalue
-of M⁻¹H, unless a diagonal term bounds it. Where that solve fails x may not be unique, and the
-method declines. It also declines once a factor would have been quicker.
+of M⁻¹H. Where that solve fails x may not be unique, and the method declines. It also declines once
+a factor would have been quicker.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from lsqfront_server.engine.linalg.cg import (
     probe_smallest,
 )
 from lsqfront_server.engine.linalg.feasible import Conflict, FeasibleSet, NormalEquations
+from lsqfront_server.engine.linalg.nearby import Nearby
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import (
     error_within,
@@ -42,16 +43,17 @@ from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, Sharin
 from lsqfront_server.engine.solvers.krylov.drafts import needs_draft
 from lsqfront_server.engine.solvers.krylov.fourier import Fourier, grid_of
 from lsqfront_server.engine.solvers.krylov.limits import leading_weights
-from lsqfront_server.engine.solvers.krylov.preconditioning import Algebraic, Preconditioner
-from lsqfront_server.engine.solvers.krylov.probes import Probes
+from lsqfront_server.engine.solvers.krylov.preconditioning import Algebraic
 from lsqfront_server.engine.solvers.null_space import reduced_at_infinity
 
 OVERSHOOT = 0.2
 """A start that fails goes this far below the tolerance, which spares its neighbours."""
 TINY = sys.float_info.min
 """A smaller product loses digits."""
-USEFUL_FLOOR = 0.003
-"""A proven eigenvalue this large costs fewer extra iterations than a probe would take."""
+PROBE_SPREAD = 12.0
+"""A probe serves weights within this spread. Its bound is then about one digit too cautious."""
+FAILURE_SPREAD = 1000.0
+"""A failed probe is the costliest kind, so it is taken to speak for three decades."""
 
 
 class ConjugateGradients(Method):
@@ -68,8 +70,8 @@ class ConjugateGradients(Method):
         self.preconditioners = (
             Fourier(model, grid, self.terms) if grid else Algebraic(model, self.terms)
         )
-        self.probes: dict[str, Probes] = defaultdict(Probes)
-        """For each kind of preconditioner."""
+        self.probes: dict[str, Nearby[float]] = defaultdict(Nearby)
+        """The smallest eigenvalues found with each kind of preconditioner; 0 for a failure."""
 
     @may_overflow
     def at(self, weights: Weights) -> System:
@@ -99,7 +101,7 @@ class _Iterated(System):
         self._equations = NormalEquations(method.terms, self._weights, method.feasible)
         self._limit = limit
         self._smallest = 0.0
-        """A lower bound on the smallest eigenvalue of M⁻¹H, once `_prepare` has chosen M."""
+        """A lower bound on the smallest eigenvalue of M⁻¹H, once M is chosen."""
 
     @may_overflow
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
@@ -110,12 +112,20 @@ class _Iterated(System):
             return Answer(np.zeros(start.size), math.inf, conflicts=conflict.rows)
         if moved is not start and self._model.relative_error(moved - start, start) > 100 * EPS:
             start = moved
-        drafts = [start]
         try:
-            self._prepare(goal, rhs, drafts)
+            if not self._smallest:
+                limit = self._choose_preconditioner(goal)
+                if (known := self._known_smallest(limit)) is None and needs_draft(
+                    self._model, limit
+                ):
+                    start = self._draft(start, rhs, goal.tol, limit)
+                    current().check()
+                self._smallest = self._probed(limit) if known is None else known
+                if not self._smallest:
+                    refusal = Postponed if limit < self._limit else Unsuited
+                    raise refusal(f"x is not unique, or {limit} iterations are too few to find it")
         except LimitReached:
-            return Answer(drafts[-1], math.inf)
-        start = drafts[-1]
+            return Answer(start, math.inf)
         smallest, limit = self._smallest, self._limit
         latest: list[Array] = []
 
@@ -176,32 +186,15 @@ class _Iterated(System):
     def _precondition(self, residual: Array) -> Array:
         return self._feasible.project(self._inverse.apply(residual))
 
-    def _prepare(self, goal: Goal, rhs: RightHandSide, drafts: list[Array]) -> None:
-        """Takes the first preconditioner that a probe here or nearby accepts.
-
-        `drafts` holds the start. Where a probe might meet a limit, a better x is added first.
-        """
-        if self._smallest:
-            return
+    def _choose_preconditioner(self, goal: Goal) -> int:
+        """Returns the iterations that its probe may take."""
         is_sweep = not goal.polish
         trial = math.inf if goal.is_forced else budget.trial_iterations(self._model, is_sweep)
         if not trial:
             raise Postponed("a factor is quicker")
-        limit = int(min(trial, self._limit))
-        for inverse in self._method.preconditioners.at(self._weights):
-            self._inverse: Preconditioner = inverse
-            self._scales = np.sqrt(inverse.gain) if isinstance(inverse.gain, np.ndarray) else None
-            allowed = min(limit, inverse.max_iterations)
-            if (smallest := self._known_smallest(allowed)) is None:
-                if needs_draft(self._model, allowed):
-                    drafts.append(self._draft(drafts[0], rhs, goal.tol, allowed))
-                    current().check()
-                smallest = self._probed(allowed)
-            self._smallest = smallest
-            if self._smallest:
-                return
-        refusal = Postponed if limit < self._limit else Unsuited
-        raise refusal(f"x is not unique, or {limit} iterations are too few to find it")
+        self._inverse = inverse = self._method.preconditioners.at(self._weights)
+        self._scales = np.sqrt(inverse.gain) if isinstance(inverse.gain, np.ndarray) else None
+        return int(min(trial, self._limit, inverse.max_iterations))
 
     def _draft(self, start: Array, rhs: RightHandSide, tol: float, limit: int) -> Array:
         """Stops by its own Ritz values, which are too large if an eigenvalue is hidden."""
@@ -209,16 +202,18 @@ class _Iterated(System):
         return conjugate_gradients(iteration, start, tol, 1.0, limit, OVERSHOOT).x
 
     def _known_smallest(self, limit: int) -> float | None:
-        """What `_probed` would give, where theory or the earlier probes tell."""
-        inverse, probes = self._inverse, self._method.probes[self._inverse.kind]
+        """What `_probed` would give, where the earlier probes tell.
+
+        H and M are both linear in the weights, so the eigenvalue changes by at most their spread.
+        """
         if self._feasible.is_point:
             return 1.0
-        if inverse.floor >= USEFUL_FLOOR:
-            return inverse.floor
-        if (bound := probes.bound(self._weights) / inverse.slack) >= inverse.least:
+        probes = self._method.probes[self._inverse.kind].matches(self._weights, FAILURE_SPREAD)
+        bounds = [probe.value / probe.spread for probe in probes if probe.spread <= PROBE_SPREAD]
+        if (bound := max(bounds, default=0.0) / self._inverse.slack) >= self._inverse.least:
             return bound
         has_alternative = limit < self._limit
-        return 0.0 if has_alternative and probes.would_fail(self._weights, limit) else None
+        return 0.0 if has_alternative and probes and not probes[0].value else None
 
     def _probed(self, limit: int) -> float:
         """The smallest eigenvalue of M⁻¹H; 0 if it may be zero."""
@@ -229,7 +224,7 @@ class _Iterated(System):
             self._equations.product, self._precondition, noise, limit, inverse.risk
         )
         smallest = smallest if smallest >= inverse.least else 0.0
-        probes.record(self._weights, smallest / inverse.slack, limit)
+        probes.add(self._weights, smallest / inverse.slack)
         return smallest
 
     def _rounding(self, x: Array, rhs: RightHandSide, gradient: Array, costs: Array) -> float:

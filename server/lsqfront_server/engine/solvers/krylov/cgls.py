@@ -30,12 +30,7 @@ from lsqfront_server.engine.linalg.cg import (
     relative_size,
     unpreconditioned,
 )
-from lsqfront_server.engine.linalg.null_probes import (
-    NullSpace,
-    local_null_space,
-    probed_nullity,
-    small_null_space,
-)
+from lsqfront_server.engine.linalg.null_probes import probed_nullity, small_null_space
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import Products
@@ -102,17 +97,12 @@ class Iterated(StackSystem):
             )
         assert self._smallest is not None
         self._least: float = math.sqrt(self._smallest)
-        self._null: NullSpace | None = None if null is None else self._null_space(stack.tall, null)
-        super().__init__(stack, self._null.dimension if self._null else nullity)
-
-    def _null_space(self, tall: Sparse, null: Array) -> NullSpace | None:
-        given = tall, self._lengths, null, self._least
-        ratio = self._lengths.max() / self._lengths.min()
-        if (local := local_null_space(*given)) or ratio < SCALED_FROM:
-            return local
-        with suppress(Unsuited), current().probing():
-            return small_null_space(*given, self._fit, min(int(ratio / 2), MOST_PROBES))
-        return None
+        self._null, ratio = None, stack.lengths.max() / stack.lengths.min()
+        if null is not None and ratio >= SCALED_FROM:
+            given = stack.tall, stack.lengths, null, self._least, self._fit
+            with suppress(Unsuited), current().probing():
+                self._null = small_null_space(*given, min(int(ratio / 2), MOST_PROBES))
+        super().__init__(stack, self._null.basis.shape[1] if self._null else nullity)
 
     def find(self, b: Array, tol: float, polish: bool) -> Found:
         least, null, weakest = self._least, self._null, self._least * self._lengths.min()

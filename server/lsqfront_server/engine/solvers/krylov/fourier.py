@@ -9,7 +9,6 @@ reading covers, which get a multigrid cycle of their own.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -87,11 +86,11 @@ class Fourier:
         held = sum(array.nbytes for array in (*self._spectra, *factors))
         return held + (self._edges.nbytes if self._edges else 0)
 
-    def at(self, weights: Array) -> Iterator[Preconditioner]:
+    def at(self, weights: Array) -> Preconditioner:
         condition = self._balanced_condition(weights > 0)
         if not condition < 1e13:
             raise Unsuited("some frequencies are all but lost in every term")
-        spectrum = self._combined(self._with_more_smoothing(weights))
+        spectrum = self._combined(weights)
         gains, peak = 1 / spectrum, float(spectrum.max())
         inverse = Preconditioner(
             "cosine",
@@ -105,7 +104,7 @@ class Fourier:
         local, wide = (weights * self._peaks @ side for side in (self._is_local, ~self._is_local))
         if peak * gains.max() < EDGES_UP_TO and self._are_edges_quicker(local, wide):
             inverse = self._with_edges(inverse, weights, peak)
-        yield self._with_holes(inverse, weights) if local < wide else inverse
+        return self._with_holes(inverse, weights) if local < wide else inverse
 
     def _with_edges(self, inverse: Preconditioner, weights: Array, peak: float) -> Preconditioner:
         if self._edges is None:
@@ -134,22 +133,6 @@ class Fourier:
             return step
 
         return replace(inverse, apply=apply)
-
-    def _with_more_smoothing(self, weights: Array) -> Array:
-        """Weights with enough smoothing to precondition projections from too few angles.
-
-        Such rays see some high frequencies strongly and others not at all. Their mean spectrum then
-        suits neither, and M serves best if smoothing dominates it there.
-        """
-        wanted = sum(
-            2 * weight * mean * max(term.core.shape[1] / max(term.observed_rows, 1) - 0.5, 0)
-            for weight, mean, term in zip(weights, self._means, self._terms, strict=True)
-            if isinstance(term.core, Rays)
-        )
-        local = (weights * self._peaks) @ self._is_local
-        if not 0 < local < wanted:
-            return weights
-        return np.where(self._is_local, weights / local * wanted, weights)
 
     def _combined(self, weights: Array) -> Array:
         return np.asarray(sum(w * s for w, s in zip(weights, self._spectra, strict=True) if w))
@@ -217,9 +200,7 @@ class Fourier:
 
     def _new_hole_cycle(self, weights: Array) -> Map | None:
         shares = weights * self._is_local
-        if not shares.any() or not any(map(self._may_have_holes, self._terms)):
-            return None
-        if not self._holes.size:
+        if not (shares.any() and any(map(self._may_have_holes, self._terms)) and self._holes.size):
             return None
         matrix = sp.diags_array(weights @ self._coverage[:, self._holes])
         for share, term in zip(shares, self._terms, strict=True):

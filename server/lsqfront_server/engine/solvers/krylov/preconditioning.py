@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -30,8 +29,9 @@ MULTIGRID_SHIFT = 1e-10
 """Keeps M definite, so that a null vector of H shows as a tiny eigenvalue of M⁻¹H."""
 MULTIGRID_SPREAD = 4.0
 """A hierarchy serves weights within this spread, which at worst doubles the iterations."""
-DIAGONAL_TRIAL = 130
-"""If a probe with the diagonal needs more iterations, multigrid repays its set-up."""
+WEAK_DOMINANCE, WEAK_AT_HIGH_FILL_IN = 0.02, 0.002
+"""Below this mean of |row sum| / diagonal, the diagonal takes over a hundred iterations, and
+multigrid repays its set-up. Beside a random pattern it has less to gain."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,6 @@ class Preconditioner:
     """Needing more iterations than this shows that it does not suit H."""
     slack: float = 1.0
     """Its set-up is for nearby weights, which may change an eigenvalue by this factor."""
-    floor: float = 0.0
-    """A proven lower bound on the eigenvalues of M⁻¹H."""
     risk: float = 1e-3
     """The chance of missing an eigenvalue that `probe_smallest` may take."""
     mismatch: float = 0.0
@@ -104,8 +102,7 @@ class Algebraic:
         self._cycles: Nearby[Map] = Nearby(capacity=3)
         self.nbytes = 0
 
-    def at(self, weights: Array) -> Iterator[Preconditioner]:
-        """Those worth trying, the cheapest first."""
+    def at(self, weights: Array) -> Preconditioner:
         pairs = list(zip(weights, self._terms, strict=True))
         diagonals: list[float | Array] = [term.diagonal if w else 0.0 for w, term in pairs]
         total = np.asarray(sum(w * term.diagonal for w, term in pairs if w))
@@ -113,61 +110,48 @@ class Algebraic:
             raise Unsuited("some unknowns are in no term, so x is not unique")
         gains = 1 / np.where(total > 0, total, total.max() or 1.0)
         roots = 1 / np.sqrt(gains)
-        curvatures = [(w, term.part.curvature) for w, term in pairs if w]
         plain = Preconditioner(
             "diagonal",
             apply=gains.__mul__,
             root=roots.__mul__,
             gain=gains,
             diagonals=diagonals,
-            floor=float((gains * sum(w * c for w, c in curvatures if c is not None)).min()),
             risk=1e-5,  # One repeated column is common, and only the probe can find it.
         )
-        if not total.all() or self._constant_costs is None:
-            yield plain
-            return
-        # A constant's Rayleigh quotient bounds the least eigenvalue of the scaled H from above.
-        quotient = (weights @ self._constant_costs) / total.sum()
-        is_stiff = 1e3 * EPS < quotient < (1e-3 if self._model.has_high_fill_in else 0.01)
-        if not is_stiff and (self._model.has_high_fill_in or not self._has_holes(weights, total)):
-            yield plain
-            return
-        if quotient > 1e-3:
-            yield replace(plain, max_iterations=DIAGONAL_TRIAL)
+        if not (total.all() and self._is_sparse and self._is_laplacian_like(weights, total)):
+            return plain
         near = self._cycles.at(weights, MULTIGRID_SPREAD, self._new_cycle)
         cycle, scale = near.value, near.scale
         noise = np.random.default_rng(0).standard_normal(total.size)
-        yield replace(
+        return replace(
             plain,
             kind="multigrid",
             apply=lambda residual: cycle(residual) / scale,
             gain=norm(roots * cycle(roots * noise)) / norm(noise) / scale * gains,
             least=1e-4,
-            floor=0.0,
             max_iterations=500,
             slack=near.slack,
         )
 
-    def _has_holes(self, weights: Array, diagonal: Array) -> bool:
-        """Whether many unknowns are only in differences with their neighbours, as in a hole."""
-        pairs = zip(weights, self._row_sums, strict=True)
-        is_in_hole = abs(sum(w * sums for w, sums in pairs)) < 1e-3 * diagonal
-        return bool(0.05 < is_in_hole.mean() < 1)
+    def _is_laplacian_like(self, weights: Array, diagonal: Array) -> bool:
+        """Whether the rows of H nearly add up to zero. If they do exactly, H is singular."""
+        used = weights > 0
+        dominance = np.mean(abs(weights[used] @ self._row_sums[used]) / diagonal)
+        weak = WEAK_AT_HIGH_FILL_IN if self._model.has_high_fill_in else WEAK_DOMINANCE
+        return bool(1e3 * EPS < dominance < weak)
 
     @cached_property
-    def _row_sums(self) -> list[Array]:
-        return [term.gradient(np.ones(self._model.size))[0] for term in self._terms]
+    def _row_sums(self) -> Array:
+        return np.array([term.gram_product(np.ones(self._model.size)) for term in self._terms])
 
     @cached_property
-    def _constant_costs(self) -> Array | None:
-        """Each term's cost at x = 1, or None where H is too small or too full for multigrid."""
+    def _is_sparse(self) -> bool:
+        """Whether H is large enough, and has few enough entries, for multigrid."""
         parts, size = self._model.terms, self._model.size
         if size < MULTIGRID_FROM or any(p.operator.entries > 30 * (p.rows + size) for p in parts):
-            return None
+            return False
         pairs = sum(float((np.diff(part.matrix.indptr) ** 2.0).sum()) for part in parts)
-        if pairs > min(300 * size, self._model.memory_bytes / 50, 2**31 - size):
-            return None
-        return np.array([sums.sum() for sums in self._row_sums])
+        return pairs <= min(300 * size, self._model.memory_bytes / 50, 2**31 - size)
 
     def _new_cycle(self, weights: Array) -> Map:
         matrix: Sparse = sum(
