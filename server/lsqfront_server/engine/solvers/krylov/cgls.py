@@ -30,7 +30,7 @@ from lsqfront_server.engine.linalg.cg import (
     relative_size,
     unpreconditioned,
 )
-from lsqfront_server.engine.linalg.null_probes import probed_nullity, small_null_space
+from lsqfront_server.engine.linalg.null_probes import NullSpace, probed_nullity, small_null_space
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import Products
@@ -97,7 +97,8 @@ class Iterated(StackSystem):
             )
         assert self._smallest is not None
         self._least: float = math.sqrt(self._smallest)
-        self._null, ratio = None, stack.lengths.max() / stack.lengths.min()
+        self._null: NullSpace | None = None
+        ratio = stack.lengths.max() / stack.lengths.min()
         if null is not None and ratio >= SCALED_FROM:
             given = stack.tall, stack.lengths, null, self._least, self._fit
             with suppress(Unsuited), current().probing():
