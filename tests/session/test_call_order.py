@@ -5,6 +5,7 @@ import pytest
 
 import lsqfront as lf
 from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.solvers.direct import cholesky, dense, kkt
 from lsqfront_server.engine.solvers.krylov import least_norm, lsqr
 from tests.method_cases import DIRECT, ITERATIVE, expected, true_error
@@ -42,7 +43,7 @@ def test_any_order_of_calls_gives_what_a_new_solver_does(local, case):
 def test_a_failure_with_other_data_is_not_held_against_a_solve(local, monkeypatch):
     case = ITERATIVE["uneven ridge"]
     with monkeypatch.context() as patch:
-        patch.setattr("lsqfront_server.engine.solvers.krylov.shifts.cg", lambda _, g, **__: (g, 1))
+        patch.setattr(budget, "worthwhile_steps", lambda *_: 1)
         assert not case.run(local, {"p0": 1.0}).status.ok
     assert true_error(case.run(local), expected(case)) < 1e-8
 

@@ -48,7 +48,7 @@ def test_one_krylov_space_solves_a_graded_system_at_every_shift():
     b = np.random.default_rng(0).standard_normal(diagonal.size)
     space = KrylovSpace(b, 600)
     for shift in (1.0, 100.0, 1e6):
-        u = space.combined(space.solve(diagonal.__mul__, shift, lambda _: -1)[0])
+        u = space.combined(space.solve(diagonal.__mul__, shift, 0.0)[0])
         u += space.correction(shift, 600, b - (diagonal + shift) * u)
         np.testing.assert_allclose(u * (diagonal + shift), b, atol=1e-9)
 

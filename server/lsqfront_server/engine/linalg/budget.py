@@ -91,6 +91,12 @@ def iteration_limit(model: Model, weights: Weights | None = None) -> int:
     return int(min(affordable, 50 * model.size + 200))
 
 
+def worthwhile_steps(model: Model, size: int) -> int:
+    """The iterations that take as long as solving by a full factor of this size, within reason."""
+    steps = 4 * cholesky_seconds(size) / iteration_seconds(model)
+    return min(max(int(steps), 300), iteration_limit(model))
+
+
 def trial_iterations(model: Model, is_sweep: bool) -> float:
     """How long CG's probe may run before a factor would have been quicker; 0 if it always is."""
     seconds, entries = _factor_costs(model)

@@ -1,7 +1,6 @@
 """A Lanczos basis, which solves (K + λ)u = b at every λ for a symmetric K.
 
-A shift changes no Krylov space, so the smallest λ pays for all the others (Frommer and Maass, SIAM
-Journal on Scientific Computing, 1999). Rounding makes each new vector lose its orthogonality to the
+The smallest λ pays for all the others. Rounding makes each new vector lose its orthogonality to the
 first ones, and much less often to the later ones. So a random sum of each group of vectors measures
 the loss, and only as much of the basis is read as needs to be (partial reorthogonalisation, after
 Simon, Mathematics of Computation, 1984).
@@ -16,7 +15,7 @@ import numpy as np
 from scipy.linalg import solve_banded
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.backend.memory import with_row
+from lsqfront_server.engine.backend.memory import require_fit, with_row
 from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
@@ -32,6 +31,9 @@ ORTHOGONALITY = 1e-10
 KERNELS_FROM = 300_000
 """A basis of fewer entries stays in the cache, and all of it is used at every step."""
 
+Solve = Callable[[Array, float], Array]
+"""Given the residual of u and the norm wanted of it, a step towards that."""
+
 
 class KrylovSpace:
     """An orthonormal basis in which K is tridiagonal, grown from b as far as it is needed."""
@@ -44,16 +46,15 @@ class KrylovSpace:
         self._vectors[0] = b / (self.length or 1.0)
         self._diagonal, self._subdiagonal = np.zeros(capacity), np.zeros(capacity)
         self.steps, self.capacity = 0, capacity if self.length else 0
-        self.is_invariant = False
 
     @property
     def nbytes(self) -> int:
         return int(self._vectors[: self.steps + 1].nbytes)
 
     def solve(
-        self, product: Map, shift: float, allowed: Callable[[Array], float], used: int = 0
+        self, product: Map, shift: float, wanted: float, used: int = 0
     ) -> tuple[Array, float]:
-        """u's coefficients y and the norm of its residual, once that is within `allowed(y)`.
+        """u's coefficients y and the norm of its residual, once that is within `wanted`.
 
         It takes more than `used` vectors, and stops short at the capacity or a limit. `product`
         multiplies by K, and returns a new array. Vectors from earlier solves count as iterations
@@ -62,8 +63,8 @@ class KrylovSpace:
         monitor = current()
         while True:
             # Vectors that exist already cost little, so they are taken in longer strides.
-            wanted = max(used + STRIDE, min(used * 5 // 4, self.steps))
-            while used < min(wanted, self.capacity) and monitor.step():
+            stop = max(used + STRIDE, min(used * 5 // 4, self.steps))
+            while used < min(stop, self.capacity) and monitor.step():
                 if used == self.steps:
                     self._append(product)
                 used += 1
@@ -71,7 +72,7 @@ class KrylovSpace:
                 return np.zeros(0), self.length
             y = self._solved(shift, np.eye(1, used)[0] * self.length)
             residual = float(abs(self._subdiagonal[used - 1] * y[-1]))
-            if residual <= allowed(y) or used == self.capacity or monitor.limit:
+            if residual <= max(wanted, EPS * self.length) or used == self.capacity or monitor.limit:
                 return y, residual
 
     def correction(self, shift: float, steps: int, residual: Array) -> Array:
@@ -102,7 +103,7 @@ class KrylovSpace:
         self._sums[k // GROUP] += self._signs[k] * latest
         self.steps += 1
         if self._subdiagonal[k] <= 1e3 * EPS * size:
-            self.capacity, self.is_invariant = self.steps, True
+            self.capacity = self.steps
         else:
             np.divide(fresh, self._subdiagonal[k], out=self._vectors[k + 1])
 
@@ -152,14 +153,33 @@ class KrylovSpaces:
     def nbytes(self) -> int:
         return sum(space.nbytes for space in self.kept.values())
 
-    def of(self, rhs: RightHandSide, b: Callable[[], Array]) -> KrylovSpace:
+    def solver(self, rhs: RightHandSide, b: Array, product: Map, shift: float) -> Solve:
+        """For the steps of one solve from u = 0, each given the true residual after the last."""
         if rhs not in self.kept:
             if self.nbytes > self._memory_bytes / 4:
                 self.kept.clear()
-            self.kept[rhs] = self.new(b())
-        return self.kept[rhs]
+            self.kept[rhs] = self._new(b)
+        space = self.kept[rhs]
+        y, claimed = np.zeros(0), space.length
 
-    def new(self, b: Array) -> KrylovSpace:
-        """A space that is not kept. It may fill half of the memory left, as growing copies it."""
+        def solve(residual: Array, wanted: float) -> Array:
+            nonlocal y, claimed
+            if (
+                norm(residual) <= 2 * claimed
+            ):  # Rounding is not yet the cause, so more vectors help.
+                if 0 < y.size == space.capacity:
+                    needed = 16 * b.size * self._max_steps
+                    require_fit(needed, self._memory_bytes, "the vectors of its Krylov space")
+                earlier, (y, claimed) = y, space.solve(product, shift, wanted, y.size)
+                return space.combined(y - np.pad(earlier, (0, y.size - earlier.size)))
+            if self._reorthogonalises and shift:  # The shift keeps the rest of the rounding small.
+                return space.correction(shift, y.size, residual)
+            fresh, claimed = self._new(residual), 0.0
+            return fresh.combined(fresh.solve(product, shift, wanted)[0])
+
+        return solve
+
+    def _new(self, b: Array) -> KrylovSpace:
+        """It may fill half of the memory left, as growing copies it."""
         room = (self._memory_bytes - self.nbytes) // (16 * b.size)
         return KrylovSpace(b, max(min(self._max_steps, room), 1), self._reorthogonalises)

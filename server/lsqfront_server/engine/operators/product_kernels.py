@@ -30,7 +30,7 @@ _VALUES = types.Array(types.float64, 1, "C", readonly=True)
 _INDICES = types.Array(types.uint32, 1, "C", readonly=True)
 _OUT = types.float64[::1]
 _RANGE = types.intp, types.intp
-_BY_ROWS = *_RANGE, _INDICES, _INDICES, _VALUES
+_BY_ROWS = _INDICES, _INDICES, _INDICES, _VALUES
 _BY_LANES = types.void(_INDICES, _INDICES, _VALUES, _INDICES, _VALUES, _OUT)
 
 
@@ -104,26 +104,25 @@ def _add_row(
 
 @_compiled(types.void(*_BY_ROWS, _VALUES, _OUT))
 def multiply_rows(
-    first: int, stop: int, pointers: Array, columns: Array, values: Array, x: Array, out: Array
+    rows: Array, pointers: Array, columns: Array, values: Array, x: Array, out: Array
 ) -> None:
     """Sets some rows of Ax, for a CSR matrix."""
-    for row in range(first, stop):
+    for row in rows:
         out[row] = _row_times(pointers[row], pointers[row + 1], columns, values, x)
 
 
 @_compiled(types.void(*_BY_ROWS, _VALUES, _OUT))
 def add_rows(
-    first: int, stop: int, pointers: Array, columns: Array, values: Array, y: Array, out: Array
+    rows: Array, pointers: Array, columns: Array, values: Array, y: Array, out: Array
 ) -> None:
     """Adds those rows' share of Aᵀy."""
-    for row in range(first, stop):
+    for row in rows:
         _add_row(pointers[row], pointers[row + 1], columns, values, y[row], out)
 
 
 @_compiled(types.float64(*_BY_ROWS, _VALUES, _VALUES, _VALUES, types.float64, _OUT))
 def add_row_gradients(
-    first: int,
-    stop: int,
+    rows: Array,
     pointers: Array,
     columns: Array,
     values: Array,
@@ -138,14 +137,14 @@ def add_row_gradients(
     An empty `target` stands for zeros, and empty `row_weights` for ones.
     """
     cost = 0.0
-    for row in range(first, stop):
-        start, end = pointers[row], pointers[row + 1]
-        misfit = _row_times(start, end, columns, values, x)
+    for row in rows:
+        first, stop = pointers[row], pointers[row + 1]
+        misfit = _row_times(first, stop, columns, values, x)
         if target.size:
             misfit -= target[row]
         weighted = misfit * row_weights[row] if row_weights.size else misfit
         cost += weighted * misfit
-        _add_row(start, end, columns, values, weight * weighted, out)
+        _add_row(first, stop, columns, values, weight * weighted, out)
     return cost
 
 

@@ -13,6 +13,8 @@ from lsqfront_server.engine.operators import product_kernels
 
 SHARES = min(THREADS, 4)
 """Memory bandwidth runs out beyond a few."""
+RUN = 1024
+"""Rows are reordered within runs of this many, which stay in the cache."""
 
 
 def equal_shares(pointers: Array) -> list[int]:
@@ -43,6 +45,13 @@ class SparseRows:
         indices = (a.astype(np.int32, copy=False) for a in (matrix.indptr, matrix.indices))
         self._arrays = (*(a.view(np.uint32) for a in indices), np.ascontiguousarray(matrix.data))
         self._edges = equal_shares(matrix.indptr)
+        # Rows of one length go together, or the processor would mispredict the end of each.
+        lengths = np.diff(matrix.indptr).clip(max=255).astype(np.uint8)
+        self._rows = np.arange(lengths.size, dtype=np.uint32)
+        whole = lengths.size // RUN * RUN
+        if lengths.min() < lengths.max():
+            order = np.argsort(lengths[:whole].reshape(-1, RUN), kind="stable")
+            self._rows[:whole] = (order + np.arange(0, whole, RUN)[:, None]).ravel()
 
     def apply(self, x: Array) -> Array:
         out, x = np.empty(self._shape[0]), _flat(x)
@@ -61,7 +70,7 @@ class SparseRows:
         return float(sum(accumulate(work, self._edges, total)))
 
     def _on_rows(self, kernel: Callable[..., Any], *given: Any) -> Callable[[int, int, Array], Any]:
-        return lambda first, stop, out: kernel(first, stop, *self._arrays, *given, out)
+        return lambda first, stop, out: kernel(self._rows[first:stop], *self._arrays, *given, out)
 
 
 def _flat(vector: Array | None) -> Array:

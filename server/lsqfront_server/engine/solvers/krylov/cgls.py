@@ -22,6 +22,7 @@ from lsqfront_server.engine.backend import lapack
 from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.linalg.budget import worthwhile_steps
 from lsqfront_server.engine.linalg.cg import (
     Map,
     Outcome,
@@ -43,7 +44,6 @@ from lsqfront_server.engine.solvers.krylov.stack import (
     StackSystem,
     require_stackable,
     rounding_bound,
-    worthwhile_steps,
 )
 
 LEAST_EIGENVALUE = 1e-10

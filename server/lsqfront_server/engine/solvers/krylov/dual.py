@@ -1,4 +1,4 @@
-"""The matrix K = AR⁺Aᵀ of the dual problem (K + λ)u = b, whose Krylov spaces `lanczos` grows."""
+"""The matrix G = AR⁺Aᵀ of the dual problem (G + λ)u = b, whose Krylov spaces `lanczos` grows."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ FACTOR_SHARE = 20
 
 
 class DualOperator:
-    """K and its factors, for one mixture R of the penalties. A includes the roots of W."""
+    """G and its factors, for one mixture R of the penalties. A includes the roots of W."""
 
     def __init__(self, model: Model, fit: int, roots: Array, shares: Array, max_steps: int) -> None:
         self.shares, self.roots, self._size = shares, roots, model.size
@@ -82,7 +82,7 @@ class DualOperator:
         return self.penalty.inverse(self._fit.quick.adjoint(self.roots * u))
 
     def product(self, u: Array) -> Array:
-        """Ku. Deflating both sides keeps K symmetric, and its basis orthogonal."""
+        """Gu. Deflating both sides keeps G symmetric, and its basis orthogonal."""
         return self.deflated(self.forward(self.backward(self.deflated(u))))
 
     def best_constant(self, rows: Array) -> float:

@@ -1,12 +1,11 @@
-"""Minimises ‖Ax − b‖² + λ xᵀRx at every λ from one Krylov space, for rays or a wide matrix A.
+"""The method of `shifts` for ‖Ax − b‖² + λ xᵀRx, where A is rays or a wide matrix.
 
-The cosine transform or one sparse factor inverts R. The minimiser is x = R⁺Aᵀu with (K + λ)u = b
-and K = AR⁺Aᵀ, and one Lanczos basis of K serves every λ. If R is zero on constants, the constant is
-fitted separately and its image is projected out of K and b (Eldén, BIT, 1982).
+The cosine transform or one sparse factor inverts R. The minimiser is x = R⁺Aᵀu with (G + λ)u = b
+and G = AR⁺Aᵀ. If R is zero on constants, the constant is fitted separately and its image is
+projected out of G and b (Eldén, BIT, 1982).
 
-With ρ the residual of u, the error has eᵀRe ≤ ‖ρ‖²/4λ, which R's least eigenvalue turns into a
-bound on ‖e‖. So the check needs no estimate of the condition number, except in the limit λ → 0,
-where eᵀRe ≤ ‖ρ‖²‖R‖/σ² for the least singular value σ of independent rows.
+The error has eᵀRe ≤ ‖ρ‖²/4λ, which R's least eigenvalue turns into a bound on ‖e‖. In the limit
+λ → 0, eᵀRe ≤ ‖ρ‖²‖R‖/σ² for the least singular value σ of independent rows, which takes a probe.
 """
 
 from __future__ import annotations
@@ -18,20 +17,18 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix, Rays
-from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Postponed, Unsuited
 from lsqfront_server.engine.linalg.budget import require_room, traced_bytes
 from lsqfront_server.engine.linalg.cg import least_eigenvalue
 from lsqfront_server.engine.linalg.feasible import FeasibleSet
-from lsqfront_server.engine.linalg.krylov_space import KrylovSpace
 from lsqfront_server.engine.problem.model import Model, RightHandSide
-from lsqfront_server.engine.problem.products import error_within, products_of
+from lsqfront_server.engine.problem.products import products_of
 from lsqfront_server.engine.problem.weights import Weights
-from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, Sharing, System
+from lsqfront_server.engine.solvers.contract import Goal, Method, Sharing, System
 from lsqfront_server.engine.solvers.krylov.drafts import by_products, drafted_first
 from lsqfront_server.engine.solvers.krylov.dual import DualOperator
-from lsqfront_server.engine.solvers.krylov.limits import as_shift
+from lsqfront_server.engine.solvers.krylov.shifts import Equations, Iterate, Shifted, as_shift
 
 MAX_STEPS = 3000
 """Each step is orthogonalised against all the earlier ones, so their cost is quadratic."""
@@ -77,7 +74,7 @@ class Lanczos(Method):
             is_ridge = all(self.model.terms[k].ridge_weight for k in np.flatnonzero(shares))
             if shift or is_ridge or not self.least_singular_value:
                 raise Unsuited("it needs finite weights on the fit and on a penalty")
-        return _Shifted(self, shares, shift)
+        return _Dual(self, shift, shares)
 
     def dual_for(self, shares: Array, is_forced: bool) -> DualOperator:
         if self.dual is None or not np.allclose(shares, self.dual.shares, 4 * EPS, 0):
@@ -137,81 +134,36 @@ class Lanczos(Method):
         return isinstance(core, Rays), core.entries / max(core.shape[0], 1)
 
 
-class _Shifted(System):
-    def __init__(self, method: Lanczos, shares: Array, shift: float) -> None:
-        self._method, self._model = method, method.model
-        self._shares, self._shift = shares, shift
+class _Dual(Shifted):
+    def __init__(self, method: Lanczos, shift: float, shares: Array) -> None:
+        super().__init__(method.model, method.fit, shift, shares)
+        self._method = method
 
-    @property
-    def _error_gain(self) -> float:
-        """The largest ‖e‖ for ‖ρ‖ = 1."""
-        dual = self._dual
-        if self._shift:
-            return dual.error_gain / (2 * math.sqrt(self._shift))
-        return dual.error_gain * math.sqrt(dual.penalty.peak) / self._method.least_singular_value
-
-    @property
-    def _suits_cg(self) -> bool:
-        method = self._method
-        if method.rays is None or method.evenness < EVEN_FROM:
-            return False
-        return self._shift * self._dual.penalty.peak >= WEAK_UP_TO * method.ray_strength
-
-    def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
-        self._dual = self._method.dual_for(self._shares, goal.is_forced)
-        dual, fit = self._dual, self._method.fit
-        given = [rhs.terms[index] for index in np.flatnonzero(dual.shares)]
-        if any(target is not None and target.any() for target in given):
-            raise Unsuited("a penalty has a right-hand side")
-        target = rhs.terms[fit]
-        b = dual.roots * (0.0 if target is None else target)
-        if goal.polish and not goal.is_forced and rhs not in dual.spaces.kept and self._suits_cg:
+    def equations(self, rhs: RightHandSide, b: Array, goal: Goal) -> Equations:
+        method, shift = self._method, self._shift
+        dual = method.dual_for(self._shares, goal.is_forced)
+        is_lone = goal.polish and not goal.is_forced and rhs not in dual.spaces.kept
+        suits_cg = is_lone and method.rays and method.evenness >= EVEN_FROM
+        if suits_cg and shift * dual.penalty.peak >= WEAK_UP_TO * method.ray_strength:
             raise Postponed("conjugate gradients are quicker at one weight")
-        space, steps, error = dual.spaces.of(rhs, lambda: dual.deflated(b)), 0, math.inf
-        # A first guess at ‖x‖.
-        size = norm(b) / norm(dual.constant_image) * math.sqrt(self._model.size)
-        for _ in range(4):  # Each pass knows ‖x‖ better, and so which residual will do.
-            wanted, previous = 0.7 * goal.tol * size / self._error_gain, error
-            y, claimed = self._converged(space, steps, wanted)
-            x, misfit, residual, error = self._formed(space, y, claimed, b, goal.tol)
-            is_stuck = len(y) == steps or residual > 2 * claimed or error > previous / 2
-            if error <= goal.tol or is_stuck or current().limit:
-                break
-            steps, size = len(y), size * goal.tol / error / 3
-        costs = [
-            dot(misfit, misfit)
-            if index == fit and self._method.rays
-            else term.cost(x, rhs.terms[index])
-            for index, term in enumerate(self._method.terms)
-        ]
-        return Answer(x, error, np.array(costs), rank=x.size, iterations=len(y))
-
-    def _formed(
-        self, space: KrylovSpace, y: Array, claimed: float, b: Array, tol: float
-    ) -> tuple[Array, Array, float, float]:
-        """The x of these coefficients, b − Ax, the norm of ρ, and the bound on x's error."""
-        dual, step = self._dual, space.combined(y)
+        b = dual.roots * b
         u, x = np.zeros(b.size), np.zeros(self._model.size)
-        # Corrections are added to x, since forming it afresh would bring its rounding back.
-        for corrections_left in (2, 1, 0):
+
+        def add(step: Array) -> Iterate:
+            """It adds to x too, since forming that afresh would bring its rounding back."""
+            nonlocal u, x
             step = dual.deflated(step)
-            u += step
-            x += dual.backward(step)
+            u, x = u + step, x + dual.backward(step)
             misfit = b - dual.forward(x)
             x += dual.best_constant(misfit)
             misfit = dual.deflated(misfit)
-            residual = misfit - self._shift * u
-            floor = dual.rounding(x, u) + 100 * EPS * norm(x)
-            error = error_within(self._model, self._error_gain * norm(residual) + floor, x)
-            can_improve = norm(residual) > 1.2 * claimed and floor < tol * norm(x)
-            if error <= tol or not (can_improve and corrections_left and y.size):
-                break
-            if self._shift:
-                step = space.correction(self._shift, y.size, residual)
-            else:  # The rounding outside the space matters too, and no quick method follows.
-                fresh, wanted = dual.spaces.new(residual), norm(residual) * tol / error / 4
-                step = fresh.combined(self._converged(fresh, 0, wanted)[0])
-        return x, misfit, norm(residual), error
+            cost = dot(misfit, misfit) if method.rays else None  # Empty rows are missing.
+            return Iterate(x, cost, misfit - shift * u, dual.rounding(x, u) + 100 * EPS * norm(x))
 
-    def _converged(self, space: KrylovSpace, steps: int, residual: float) -> tuple[Array, float]:
-        return space.solve(self._dual.product, self._shift, lambda _: residual, steps)
+        if shift:
+            gain = dual.error_gain / (2 * math.sqrt(shift))
+        else:
+            gain = dual.error_gain * math.sqrt(dual.penalty.peak) / method.least_singular_value
+        g, size = dual.deflated(b), norm(b) / norm(dual.constant_image) * math.sqrt(x.size)
+        solve = dual.spaces.solver(rhs, g, dual.product, shift)
+        return Equations(g, solve, add, gain, size, goal.tol)

@@ -18,21 +18,3 @@ def leading_weights(model: Model, weights: Weights) -> tuple[Array, list[int]]:
         raise Unsuited("it cannot find the multipliers at an infinite weight")
     first, *later = weights.lexicographic_levels() or [weights.array]
     return first, [int(index) for level in later for index in np.flatnonzero(level)]
-
-
-def as_shift(weights: Weights, fit: int) -> tuple[float, Array]:
-    """λ and the shares s, the largest being 1, that restate the weights as fit + λ Σ sₖ termₖ.
-
-    λ is 0 where the fit is minimised first, and inf where the other terms are.
-    """
-    levels = weights.lexicographic_levels()
-    others = [level * (np.arange(level.size) != fit) for level in levels]
-    if len(levels) == 2 and not others[0].any():
-        return 0.0, others[1] / others[1].max()
-    if math.inf in weights.values and not levels[0][fit]:
-        return math.inf, others[0]
-    if weights.is_limit or not (weights.values[fit] and others[0].any()):
-        raise Unsuited("it needs finite weights on the fit and on a penalty")
-    if not 0 < (shift := float(others[0].max()) / weights.values[fit]) < math.inf:
-        raise Unsuited("the weights are too far apart")
-    return shift, others[0] / others[0].max()

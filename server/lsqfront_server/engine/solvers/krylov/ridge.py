@@ -1,41 +1,39 @@
-"""Minimises ‖Ax − b‖² + λ‖x‖² through the Gram matrix G of A's shorter side.
+"""The method of `shifts` for ‖Ax − b‖² + λ‖x‖², where G is the Gram matrix of A's shorter side.
 
-For a tall A, (G + λ)x = Aᵀb; for a wide one, x = Aᵀu with (G + λ)u = b. Shifting G changes neither
-its eigenvectors nor its Krylov spaces, so every λ shares one or the other. A residual ρ, computed
-in extended precision, bounds the error in x by ‖ρ‖/λ or ‖ρ‖/2√λ, whatever the rank of A.
-The wide case is that of `lanczos` with R = I, where the matrix at hand allows this sharper check.
+For a tall A, (G + λ)x = Aᵀb; for a wide one, x = Aᵀu with (G + λ)u = b. The error in x is at most
+‖ρ‖/λ or ‖ρ‖/2√λ. With the matrix at hand ρ is computed in extended precision, so λ may be tiny.
 """
 
 from __future__ import annotations
 
 import math
-from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
+from lsqfront_server.engine.backend import lapack
 from lsqfront_server.engine.backend.extended import Pair, product
 from lsqfront_server.engine.backend.memory import require_fit
-from lsqfront_server.engine.backend.monitor import LimitReached, current
+from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg import budget
+from lsqfront_server.engine.linalg.cg import PlainIteration, conjugate_gradients
+from lsqfront_server.engine.linalg.krylov_space import KrylovSpaces, Solve
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
-from lsqfront_server.engine.problem.products import Products, error_within
+from lsqfront_server.engine.problem.products import Products
 from lsqfront_server.engine.problem.weights import Weights
-from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, Sharing, System
-from lsqfront_server.engine.solvers.krylov.limits import as_shift
-from lsqfront_server.engine.solvers.krylov.shifts import DenseShifts, KrylovShifts
-from lsqfront_server.engine.solvers.krylov.stack import worthwhile_steps
+from lsqfront_server.engine.solvers.contract import Goal, Method, Sharing, System
+from lsqfront_server.engine.solvers.krylov.shifts import Equations, Iterate, Shifted, as_shift
 
 DENSE_UP_TO = 600
 """Up to this size, eigenvectors of a sparse matrix's G are cheaper than iteration may be."""
-MAX_PASSES = 6
-"""Of refinement. One that gains under three digits a pass is better left to another method."""
+UNEVEN = 1000.0
+"""With G's diagonal this uneven, a scaled iteration at each shift beats one unscaled space."""
 POLISHED = 1e-14
 """A single solve by a dense factor is refined this far, as the other direct methods' are."""
 
@@ -56,128 +54,90 @@ class Ridge(Method):
         require_fit(32 * fit.operator.entries, model.memory_bytes, "the matrix")
         self.matrix, self.roots = fit.dense_or_csr(), np.sqrt(fit.weight_diagonal())
         self.is_wide = fit.rows < model.size
-        if not fit.is_dense and min(fit.rows, model.size) > DENSE_UP_TO:
-            self.sharing = Sharing.GROWS
         with np.errstate(all="ignore"):
-            self.scale = float(Products(fit).diagonal.max())
-        if not 1e-100 < self.scale < 1e100:
+            self.squares = Products(fit).diagonal
+        if not 1e-100 < self.squares.max() < 1e100:
             raise Unsuited("its entries are zero, or their squares leave the range of float64")
+        self.is_dense = fit.is_dense or min(fit.rows, model.size) <= DENSE_UP_TO
+        self.sharing = Sharing.NONE if self.is_dense else Sharing.GROWS
 
     def at(self, weights: Weights) -> System:
         shift, shares = as_shift(weights, self.index)
-        if shift == math.inf:
-            return _Shifted(self, shift, 1.0)
+        is_infinite = shift == math.inf
         shift *= float(shares @ [term.ridge_weight for term in self.model.terms])
         if not shift:
             raise Unsuited("it takes only finite weights")
-        if not 1e-20 < shift / self.scale < 1e50:  # Else even refinement has too few digits.
+        # Beyond these, even refinement has too few digits.
+        if not (1e-20 < shift / self.squares.max() < 1e50 or is_infinite):
             raise Unsuited("the weights are too far apart")
-        return _Shifted(self, shift, weights.values[self.index])
+        return _Ridge(self, shift, shares, weights.values[self.index])
 
     @cached_property
-    def shifts(self) -> DenseShifts | KrylovShifts:
+    def gram(self) -> _DenseGram | _SparseGram:
         tall = self.fit
         if self.is_wide:
             weighted = self.matrix
             if self.fit.row_weights is not None:
                 weighted = sp.diags_array(self.roots) @ weighted
             tall = WeightedOperator(self.fit.name, Matrix(weighted.T))
-        if self.sharing is Sharing.NONE:
-            current().require_time(budget.gram_seconds([tall]))
-            return DenseShifts(tall.dense_gram())
-        steps = worthwhile_steps(self.model, self.model.size)
-        return KrylovShifts(Products(tall), steps, self.model.memory_bytes)
+        return _DenseGram(tall) if self.is_dense else _SparseGram(tall, self.model)
 
     @property
     def nbytes(self) -> int:
-        return self.shifts.nbytes if "shifts" in vars(self) else 0
+        return self.gram.nbytes if "gram" in vars(self) else 0
 
 
-class _Shifted(System):
-    def __init__(self, method: Ridge, shift: float, fit_weight: float) -> None:
-        self._method, self._shift, self._fit_weight = method, shift, fit_weight
+class _Ridge(Shifted):
+    def __init__(self, method: Ridge, shift: float, shares: Array, fit_weight: float) -> None:
+        super().__init__(method.model, method.index, shift, shares)
+        self._method, self._fit_weight = method, fit_weight
 
-    @property
-    def rank(self) -> int:
-        return self._method.model.size
-
-    def solve_columns(self, gradients: Array) -> Array:
-        method, shift, shifts = self._method, self._shift, self._method.shifts
-        if not (isinstance(shifts, DenseShifts) and shift > 1e-10 * shifts.spectrum[0][-1]):
-            raise Unsuited("it takes one right-hand side at a time")
-        if not method.is_wide:
-            return shifts.solve(gradients / self._fit_weight, shift)
-        roots = method.roots[:, None]
-        u = shifts.solve(roots * (method.matrix @ gradients), shift)
-        return np.asarray((gradients - method.matrix.T @ (roots * u)) / (shift * self._fit_weight))
-
-    @np.errstate(all="ignore")
-    def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
-        method, model = self._method, self._method.model
-        if any(np.any(b) for index, b in enumerate(rhs.terms) if index != method.index):
-            raise Unsuited("a ridge term has a right-hand side")
-        b = rhs.terms[method.index]
-        if self._shift == math.inf or b is None or not method.fit.weigh(b).any():
-            return Answer(np.zeros(model.size), 0.0)
+    def equations(self, rhs: RightHandSide, b: Array, goal: Goal) -> Equations:
+        method, shift, tol = self._method, self._shift, goal.tol
+        if shift == math.inf or not method.fit.weigh(b).any():
+            x = np.zeros(self._model.size)
+            return Equations(x, lambda r, _: r, lambda _: Iterate(x, None, x, 0.0), 1.0, 0.0, tol)
         if not 1e-100 < norm(method.roots * b) < 1e100:
             raise Unsuited("the products of the entries leave the range of float64")
-        # The most that a residual of length 1 can mean for x.
-        gain = 0.5 / math.sqrt(self._shift) if method.is_wide else 1 / self._shift
-        shifts = method.shifts
-        is_dense = isinstance(shifts, DenseShifts)
-        wanted = min(goal.tol, POLISHED) if goal.polish and is_dense else goal.tol
-        v, previous = Pair.of(self._first(rhs, b, goal, gain)), math.inf
-        for passes in range(MAX_PASSES):
-            x, cost, residual = self._checked(v, b)
-            is_short = (
-                not method.is_wide and error_within(model, gain * norm(residual), x) > goal.tol
-            )
-            if is_short and isinstance(shifts, KrylovShifts):
-                with suppress(LimitReached):  # Only now is a probe worth it.
-                    gain = 1 / (shifts.smallest + self._shift)
-            bound = gain * norm(residual)
-            # The roots of the row weights are rounded.
-            floor = 2 * EPS * gain * math.sqrt(cost) if method.is_wide else 0.0
-            error = error_within(model, bound + floor, x) + EPS
-            is_last = passes == MAX_PASSES - 1 or current().limit
-            if error <= wanted or not bound < previous / 4 or is_last:
-                break
-            step = shifts.solve(residual, self._shift, max(wanted / error / 4, 1e-12))
-            v, previous = v + step, bound
-        costs = np.array([term.ridge_weight * dot(x, x) for term in model.terms])
-        costs[method.index] = cost
-        return Answer(x, error, costs, rank=self.rank, iterations=passes + 1)
+        g = method.roots * b if method.is_wide else method.fit.weighted_adjoint(b)
+        gain = 0.5 / math.sqrt(shift) if method.is_wide else 1 / shift
+        typical = method.squares.sum() / g.size  # G's mean eigenvalue.
+        size = norm(g) / (typical + shift) * (math.sqrt(typical) if method.is_wide else 1) / 2
+        gram, v = method.gram, Pair.of(np.zeros(g.size))
+        if isinstance(gram, _DenseGram):
+            solve = gram.solver(shift, is_lone=goal.polish)
+            tol = min(tol, POLISHED) if goal.polish else tol
+        elif method.is_wide or not gram.is_uneven(shift):
+            solve = gram.solver(rhs, g, shift)
+        else:
+            raise Unsuited("its columns differ too much in size to share a Krylov space")
+
+        def add(step: Array) -> Iterate:
+            nonlocal v
+            v += step
+            return self._checked(v, b, gain)
+
+        return Equations(g, solve, add, gain, size, tol)
+
+    def solve_columns(self, gradients: Array) -> Array:
+        method, shift, gram = self._method, self._shift, self._method.gram
+        if not (isinstance(gram, _DenseGram) and 1e-10 * gram.spectrum[0][-1] < shift < math.inf):
+            raise Unsuited("it takes one right-hand side at a time")
+        solve, roots = gram.solver(shift, is_lone=False), method.roots[:, None]
+        if not method.is_wide:
+            return solve(gradients / self._fit_weight, 0.0)
+        u = solve(roots * (method.matrix @ gradients), 0.0)
+        return np.asarray((gradients - method.matrix.T @ (roots * u)) / (shift * self._fit_weight))
 
     def residual_dof(self, term: int) -> float | None:
         method = self._method
-        if term != method.index or self._shift == math.inf or method.sharing is Sharing.GROWS:
+        if term != self._fit or self._shift == math.inf or not isinstance(method.gram, _DenseGram):
             return None
-        assert isinstance(method.shifts, DenseShifts)
         rows = int(np.count_nonzero(method.roots))
-        reached = method.shifts.spectrum[0][::-1][:rows]
+        reached = method.gram.spectrum[0][::-1][:rows]
         return rows - reached.size + float(np.sum(self._shift / (reached + self._shift)))
 
-    def _first(self, rhs: RightHandSide, b: Array, goal: Goal, gain: float) -> Array:
-        """x, or u for a wide A, before any refinement."""
-        method, shift, shifts = self._method, self._shift, self._method.shifts
-
-        def side() -> Array:
-            return method.roots * b if method.is_wide else method.fit.weighted_adjoint(b)
-
-        def allowed(size: float, energy: float) -> float:
-            return 0.5 * goal.tol * (energy if method.is_wide else size) / gain
-
-        if isinstance(shifts, DenseShifts):
-            if goal.polish:
-                shifts.factor(shift)
-        elif not shifts.is_uneven(shift):
-            return shifts.solve_in(shifts.spaces.of(rhs, side), shift, allowed)
-        elif not method.is_wide:
-            raise Unsuited("its columns differ too much in size to share a Krylov space")
-        return shifts.solve(side(), shift, 1e-9)  # Usually enough for the default tolerance.
-
-    def _checked(self, v: Pair, b: Array) -> tuple[Array, float, Array]:
-        """x, the cost of its fit, and the residual of v."""
+    def _checked(self, v: Pair, b: Array, gain: float) -> Iterate:
         method = self._method
         matrix, weights = method.matrix, method.fit.row_weights
 
@@ -192,4 +152,74 @@ class _Shifted(System):
             gradient = product(matrix, times(misfit, method.fit.weight_diagonal()), transposed=True)
         residual = gradient + v * Pair.of(np.array(self._shift))
         cost = dot(misfit.high, method.fit.weigh(misfit.high))
-        return x.high, cost, -residual.high
+        # The roots of the row weights are rounded.
+        floor = 2 * EPS * gain * math.sqrt(cost) if method.is_wide else 0.0
+        return Iterate(x.high, cost, -residual.high, floor)
+
+
+class _DenseGram:
+    def __init__(self, tall: WeightedOperator) -> None:
+        current().require_time(budget.gram_seconds([tall]))
+        self._gram = tall.dense_gram()
+        self.nbytes = 3 * self._gram.nbytes
+        self._lone: tuple[float, Array] | None = None
+
+    def solver(self, shift: float, is_lone: bool) -> Solve:
+        """By G's eigenvectors. A first lone shift takes a Cholesky factor, at a tenth the cost."""
+        if is_lone and self._lone is None and "spectrum" not in vars(self):
+            current().require_time(budget.cholesky_seconds(len(self._gram)))
+            shifted = self._gram + shift * np.eye(len(self._gram))
+            triangle, failed = lapack.dpotrf(shifted.T, lower=True, overwrite_a=True)
+            self._lone = None if failed else (shift, triangle)
+        if (lone := self._lone) is not None and lone[0] == shift:
+            return lambda g, _: lapack.dpotrs(lone[1], g, lower=True)[0]
+        values, vectors = self.spectrum
+        return lambda g, _: vectors @ (g.T @ vectors / (values + shift)).T
+
+    @cached_property
+    def spectrum(self) -> tuple[Array, Array]:
+        """The eigenvalues in rising order, and their vectors."""
+        current().require_time(budget.eigenvector_seconds(len(self._gram)))
+        values, vectors = lapack.eigh(self._gram, check_finite=False)
+        return np.maximum(values, 0), vectors
+
+
+class _SparseGram:
+    def __init__(self, tall: WeightedOperator, model: Model) -> None:
+        self._term, self._max_steps = Products(tall), budget.worthwhile_steps(model, model.size)
+        # A quantile, since a few weak columns cost only an iteration each.
+        self._weak = float(np.quantile(self._term.diagonal, 0.05))
+        # Losing orthogonality only delays the answer, and costs less than keeping it here.
+        self._spaces = KrylovSpaces(self._max_steps, model.memory_bytes, reorthogonalises=False)
+
+    @property
+    def nbytes(self) -> int:
+        return self._spaces.nbytes
+
+    def is_uneven(self, shift: float) -> bool:
+        return bool(self._term.diagonal.max() > UNEVEN * (self._weak + shift))
+
+    def solver(self, rhs: RightHandSide, g: Array, shift: float) -> Solve:
+        if self.is_uneven(shift):
+            return partial(self._by_scaled_cg, shift)
+        return self._spaces.solver(rhs, g, self._term.gram_product, shift)
+
+    def _by_scaled_cg(self, shift: float, g: Array, wanted: float) -> Array:
+        # This shift shares nothing, so it gets only its share of what a sweep may spend.
+        limit = max(self._max_steps // 8, min(self._max_steps, 300))
+        diagonal, unit = self._term.diagonal + shift, norm(g) or 1.0
+
+        def product(v: Array) -> Array:
+            return np.asarray(self._term.gram_product(v) + shift * v)
+
+        iteration = PlainIteration(
+            product,
+            lambda r: r / diagonal,
+            lambda v: g - product(v),
+            lambda z, _: norm(z * diagonal) / unit,
+        )
+        reduction = max(wanted / unit, 1e-9)  # Usually enough, and refinement follows.
+        run = conjugate_gradients(iteration, np.zeros(g.size), reduction, 1.0, limit)
+        if run.out_of_iterations and not current().limit:
+            raise Unsuited(f"{limit} iterations are too few")
+        return run.x

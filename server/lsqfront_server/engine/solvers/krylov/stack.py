@@ -20,7 +20,6 @@ from lsqfront_server.engine.backend.memory import require_fit
 from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.linalg.null_probes import NULL, row_lengths
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import error_within, products_of, weighted_gradient
@@ -36,12 +35,6 @@ def require_stackable(model: Model) -> None:
     require_fit(
         32 * sum(part.operator.entries for part in model.parts), model.memory_bytes, "the matrices"
     )
-
-
-def worthwhile_steps(model: Model, size: int) -> int:
-    """The iterations that take as long as solving by a full factor of this size, within reason."""
-    steps = 4 * budget.DENSE_PRODUCT * size**3 / 3 / budget.iteration_seconds(model)
-    return min(max(int(steps), 300), budget.iteration_limit(model))
 
 
 class Stack:
