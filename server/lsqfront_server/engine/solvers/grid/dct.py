@@ -10,36 +10,32 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy.fft
 
 from lsqfront.arrays import Array
-from lsqfront.ops import Convolution, GridDifferences, Identity
+from lsqfront.ops import Convolution, GridDifferences
 from lsqfront.ops.convolution import fft_workers
 from lsqfront_server.engine.backend.memory import require_fit
 from lsqfront_server.engine.backend.norms import norm
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
 from lsqfront_server.engine.solvers.grid.cosine import TRANSFORM_ERROR, Spectrum
 from lsqfront_server.engine.solvers.tagged import TaggedMethod
 
-if TYPE_CHECKING:
-    from lsqfront_server.engine.solvers.grid.denoising import Denoiser
-
 CHUNK = 65_536
 """Frequencies handled at a time, so that NumPy's temporaries stay in the cache. A grid of up to
-this many cells loads no compiled kernels and starts no threads."""
+this many cells starts no threads."""
 SMALL_MEAN = 1e-4
 """A mean this far below the data loses four digits in the transform, so it is summed exactly."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Data:
     """A term's right-hand side in the cosine basis."""
 
@@ -63,7 +59,6 @@ class CosineTransform(TaggedMethod):
         require_fit(8 * model.size * (2 * len(model.terms) + 2), model.memory_bytes, "the spectra")
         self.grid = grids.pop()
         self.spectra = list(map(Spectrum, model.terms))
-        self._denoisers: WeakKeyDictionary[RightHandSide, Denoiser] = WeakKeyDictionary()
         self._transforms: WeakKeyDictionary[RightHandSide, list[_Data | None]] = WeakKeyDictionary()
 
     def cores_at(self, weights: Weights) -> System:
@@ -71,7 +66,7 @@ class CosineTransform(TaggedMethod):
 
     @property
     def nbytes(self) -> int:
-        arrays = len(self._denoisers) + sum(spectrum.is_stored for spectrum in self.spectra)
+        arrays = sum(spectrum.is_stored for spectrum in self.spectra)
         arrays += sum(data is not None for held in self._transforms.values() for data in held)
         return super().nbytes + 8 * self.cores.size * arrays
 
@@ -82,16 +77,6 @@ class CosineTransform(TaggedMethod):
                 for term, target in enumerate(rhs.terms)
             ]
         return self._transforms[rhs]
-
-    def denoiser(self, rhs: RightHandSide, fit: int, smooth: int) -> Denoiser:
-        from lsqfront_server.engine.solvers.grid.denoising import Denoiser
-
-        if rhs not in self._denoisers:
-            differences = self.cores.terms[smooth].operator
-            assert isinstance(differences, GridDifferences)
-            image = np.asarray(rhs.terms[fit]).reshape(self.grid)
-            self._denoisers[rhs] = Denoiser(image, differences.spacing)
-        return self._denoisers[rhs]
 
     def cells(self, coefficients: Array) -> Array:
         """The inverse transform, which may overwrite its input."""
@@ -121,133 +106,110 @@ class CosineTransform(TaggedMethod):
         return _Data(coefficients, size, abs(coefficients[0]))
 
 
+class _Frequencies(NamedTuple):
+    """A run of frequencies. The lists have an entry for each term: an array, or one number.
+
+    A frequency takes its weights from the first lexicographic level that constrains it.
+    """
+
+    values: list[Any]
+    """The singular values s."""
+    weights: list[Any]
+    curvatures: list[Any]
+    """λs². A last entry, for ‖x‖², is 1 where no level constrains the frequency."""
+    inverse: Array
+    """One over the sum of the curvatures."""
+
+    def unexplained(self, term: int) -> Array:
+        """The share of a term's data that x leaves unfitted. It is 1 − λs² / Σλs², uncancelled."""
+        return np.asarray(_sum(self.curvatures, but=term) * self.inverse)
+
+
+class _Filtered(NamedTuple):
+    """What a run of coefficients adds to the answer."""
+
+    costs: Array
+    size: float
+    noise: float
+    """The size of the data times their largest gain."""
+    blur_error: float
+    """A bound on what the uncertainty of a blur's spectrum does to the coefficients."""
+    rank: int
+
+
 class _Filter(System):
     def __init__(self, method: CosineTransform, weights: Weights) -> None:
         self._method = method
         self._levels = list(map(_centred, weights.lexicographic_levels()))
 
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
-        answer = self._denoised(rhs, goal)
-        return answer if answer and answer.error <= goal.tol else self._general(rhs, goal)
-
-    def residual_dof(self, term: int) -> float | None:
-        def unexplained(span: slice) -> float:
-            *_, stiffness, inverse = self._eigenvalues_over(span)
-            return float(np.sum(_others(dict(enumerate(stiffness)), term) * inverse))
-
-        model = self._method.cores
-        return model.terms[term].rows - model.size + sum(_over_chunks(unexplained, model.size))
-
-    def _denoised(self, rhs: RightHandSide, goal: Goal) -> Answer | None:
-        """Twice as quick, for ‖x − b‖², differences and ‖x‖² at finite weights."""
-        method, terms = self._method, self._method.cores.terms
-        roles = _fit_and_smooth(terms, rhs)
-        if method.cores.size <= CHUNK or len(self._levels) != 1 or roles is None:
-            return None
-        (weights,), (fit, smooth) = self._levels, roles
-        fit_weight, stiffness = float(weights[fit]), float(weights[smooth])
-        size_weight = float(np.delete(weights, roles).sum())
-        if not 1e-100 * (stiffness + size_weight) < fit_weight < 1e100 * stiffness:
-            return None
-        denoiser = method.denoiser(rhs, fit, smooth)
-        found = denoiser.solve(fit_weight / stiffness, size_weight / stiffness)
-        if not 1e-250 < found.size < math.inf:  # The kernels' sums of squares left the range.
-            return None
-        costs = np.full(len(terms), found.size)
-        costs[fit], costs[smooth] = found.fit, found.roughness
-        x = denoiser.cells(found.coefficients) if goal.needs_x or method.cores.blocks else None
-        error = self._relative(found.error_bound, math.sqrt(found.size), x)
-        return Answer(x, error, costs, rank=method.cores.size)
-
-    def _general(self, rhs: RightHandSide, goal: Goal) -> Answer:
         method, model = self._method, self._method.cores
         data, coefficients = method.data(rhs), np.empty(model.size)
         chunks = _over_chunks(lambda span: self._filter(span, data, coefficients[span]), model.size)
         costs, sizes, noises, blur_errors, ranks = zip(*chunks, strict=True)
         unreachable = [0.0 if given is None else given.unreachable for given in data]
         size = math.hypot(*sizes)
-        error_bound = TRANSFORM_ERROR * (len(data) * max(noises) + size) + math.hypot(*blur_errors)
+        bound = TRANSFORM_ERROR * (len(data) * max(noises) + size) + math.hypot(*blur_errors)
         x = method.cells(coefficients) if goal.needs_x or model.blocks else None
-        error, total = self._relative(error_bound, size, x), np.sum([*costs, unreachable], axis=0)
-        return Answer(x, error, total, rank=sum(ranks))
-
-    def _relative(self, error_bound: float, size: float, x: Array | None) -> float:
         if x is not None:
-            size = min((norm(x[block]) for block in self._method.cores.blocks), default=size)
-        return 0.0 if error_bound == 0 else error_bound / size if 0 < size < math.inf else math.inf
+            size = min((norm(x[block]) for block in model.blocks), default=size)
+        error = 0.0 if bound == 0 else bound / size if 0 < size < math.inf else math.inf
+        return Answer(x, error, np.sum([*costs, unreachable], axis=0), rank=sum(ranks))
 
-    def _filter(
-        self, span: slice, data: list[_Data | None], coefficients: Array
-    ) -> tuple[Array, float, float, float, int]:
-        """Sets a run of coefficients. Returns their costs, norm, noise, blur error and rank.
+    def residual_dof(self, term: int) -> float | None:
+        model = self._method.cores
+        sums = _over_chunks(lambda s: self._frequencies(s).unexplained(term).sum(), model.size)
+        return float(model.terms[term].rows - model.size + sum(sums))
 
-        The noise is the data's size times its largest gain. The blur error bounds what the
-        uncertainty of a blur's spectrum may do to the coefficients.
-        """
-        values, weights, stiffness, inverse = self._eigenvalues_over(span)
-        shares, noise, blur_error, costs = {}, 0.0, 0.0, np.zeros(len(data))
+    def _filter(self, span: slice, data: list[_Data | None], out: Array) -> _Filtered:
+        """Sets `out` to a run of the coefficients of x."""
+        values, weights, curvatures, inverse = run = self._frequencies(span)
+        spectra, first = self._method.spectra, int(span.start == 0)
+        shares: list[Any] = [0.0] * len(data)
+        noise, blur_error, costs = 0.0, 0.0, np.zeros(len(data))
         for k, given in enumerate(data):
             if given is not None:
                 gain = weights[k] * values[k] * inverse
-                shares[k] = gain * given.coefficients[span]
-                if span.start == 0:
-                    noise, gain = max(noise, given.mean_size * abs(gain[0])), gain[1:]
-                noise = max(noise, given.size * _largest(gain))
-        coefficients[:] = _others(shares, -1)
-        size = norm(coefficients)
+                sizes = np.abs(gain) if spectra[k].uncertainty else gain  # Only a blur has signs.
+                largest = sizes[first:].max(initial=0.0)
+                noise = max(noise, given.size * largest, first * given.mean_size * sizes[0])
+                is_alone = data.count(None) == len(data) - 1
+                shares[k] = np.multiply(gain, given.coefficients[span], out if is_alone else gain)
+        out[:] = _sum(shares)
+        size = norm(out)
         for k, given in enumerate(data):
-            misfit = (
-                values[k] * coefficients if given is None and np.ndim(values[k]) else coefficients
-            )
-            if given is not None:
+            if given is None:
+                misfit = values[k] * out if np.ndim(values[k]) else out
+            else:
                 # The term's own share is left out of both sides, since it would cancel.
-                misfit = _others(dict(enumerate(stiffness)), k) * inverse * given.coefficients[span]
-                if len(shares) > 1:
-                    misfit -= values[k] * _others(shares, k)
-            length = size if misfit is coefficients else norm(misfit)
+                misfit = run.unexplained(k)
+                misfit *= given.coefficients[span]
+                if np.ndim(others := _sum(shares, but=k)):
+                    misfit -= values[k] * others
+            length = size if misfit is out else norm(misfit)
             costs[k] = length * length
-            if uncertainty := self._method.spectra[k].uncertainty:
+            if uncertainty := spectra[k].uncertainty:
                 response = weights[k] * inverse
-                moved = norm(response * values[k] * coefficients) + norm(response * misfit)
+                moved = norm(response * values[k] * out) + norm(response * misfit)
                 blur_error = math.hypot(blur_error, uncertainty * moved)
-        return (
-            costs,
-            size,
-            noise,
-            blur_error,
-            coefficients.size - int(np.count_nonzero(stiffness[-1])),
-        )
+        rank = out.size - int(np.count_nonzero(curvatures[-1]))
+        return _Filtered(costs, size, float(noise), blur_error, rank)
 
-    def _eigenvalues_over(self, span: slice) -> tuple[list[Any], list[Any], list[Any], Array]:
-        """For a run of frequencies: the terms' singular values s, weights λ and λs², and 1 / Σλs².
-
-        A frequency takes its weights from the first level that constrains it. A last λs²,
-        that of ‖x‖², is 1 where no level does.
-        """
+    def _frequencies(self, span: slice) -> _Frequencies:
         spectra = self._method.spectra
         values = [s.values if isinstance(s.values, float) else s.values[span] for s in spectra]
         weights: list[Any] = [0.0] * len(values)
-        stiffness: list[Any] = [0.0] * len(values)
-        total = np.zeros(span.stop - span.start)
+        curvatures: list[Any] = [0.0] * len(values)
         free: Any = 1.0
-        for level in self._levels:
+        for level in self._levels or [np.zeros(0)]:
             for k in np.flatnonzero(level):
                 weights[k] = level[k] * free
-                stiffness[k] = weights[k] * values[k] * values[k]
-                total += stiffness[k]
-            free = 0.0 if total.min() > 0 else (total == 0).astype(float)
-        return values, weights, [*stiffness, free], 1 / (total + free)
-
-
-def _fit_and_smooth(
-    terms: tuple[WeightedOperator, ...], rhs: RightHandSide
-) -> tuple[int, int] | None:
-    """The only term with data and the only differences, if all but those are identities."""
-    given = [k for k, target in enumerate(rhs.terms) if target is not None]
-    others = [k for k, term in enumerate(terms) if not isinstance(term.operator, Identity)]
-    if len(given) != 1 or len(others) != 1 or given == others:
-        return None
-    return (given[0], others[0]) if isinstance(terms[others[0]].operator, GridDifferences) else None
+                curvatures[k] = weights[k] * values[k] * values[k]
+            total = np.broadcast_to(_sum(curvatures), span.stop - span.start)
+            if any(isinstance(c, float) and c > 0 for c in curvatures) or total.min() > 0:
+                return _Frequencies(values, weights, [*curvatures, 0.0], 1 / total)
+            free = (total == 0).astype(float)
+        return _Frequencies(values, weights, [*curvatures, free], 1 / (total + free))
 
 
 def _over_chunks(work: Callable[[slice], Any], size: int) -> list[Any]:
@@ -258,14 +220,10 @@ def _over_chunks(work: Callable[[slice], Any], size: int) -> list[Any]:
     return over_ranges(lambda *ends: work(slice(*ends)), [*range(0, size, CHUNK), size])
 
 
-def _others(parts: dict[int, Any], term: int) -> Any:
-    """The sum of all parts but one, with no pass spent on adding zero."""
-    kept = [part for k, part in parts.items() if k != term and (np.ndim(part) or part)]
+def _sum(parts: list[Any], but: int = -1) -> Any:
+    """Of all the parts, or all but one, with no pass spent on adding zero."""
+    kept = [part for k, part in enumerate(parts) if k != but and (np.ndim(part) or part)]
     return sum(kept[1:], kept[0]) if kept else 0.0
-
-
-def _largest(values: Array) -> float:
-    return float(max(values.max(initial=0.0), -values.min(initial=0.0)))
 
 
 def _centred(weights: Array) -> Array:

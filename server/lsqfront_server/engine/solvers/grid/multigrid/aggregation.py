@@ -46,13 +46,13 @@ class Hierarchy:
         # With equal weights, a pair's quality is half its number of neighbours.
         limit = max(8.0, 4 * edges.ends.size / size)
         pairs, count = kernels.paired(edges, diagonal, masses >= DOMINANT * degrees, limit)
-        edges, masses = kernels.contracted(edges, masses, pairs, count)
+        edges, masses = _contracted(edges, masses, pairs, count)
         diagonal = np.bincount(pairs + 1, diagonal)[1:]
         fours, self._count = kernels.paired(edges, diagonal, np.zeros(count, bool), limit)
         self._aggregates = np.append(fours, np.int32(NONE))[pairs]
         if LEAST_COARSENING * self._count > size:
             raise Unsuited("the weights of the differences leave too few cells to merge")
-        edges, masses = kernels.contracted(edges, masses, fours, self._count)
+        edges, masses = _contracted(edges, masses, fours, self._count)
         above = above or size
         self._repeats = COARSEST < self._count <= above / K_CYCLE_FROM
         self._coarse = Hierarchy(edges, masses, 0 if self._repeats else above) if count else None
@@ -87,9 +87,18 @@ class Hierarchy:
         return np.asarray(kernels.ascend(*level, step, residual, x))
 
 
+def _contracted(edges: Edges, masses: Array, aggregates: Array, count: int) -> tuple[Edges, Array]:
+    """PᵀHP for the aggregates P. An edge to a node that is left out becomes a mass."""
+    one, other = aggregates.repeat(np.diff(edges.starts)), aggregates[edges.ends]
+    is_loose = np.minimum(one, other) == NONE
+    owners = np.append(aggregates, np.maximum(one, other)[is_loose])
+    merged = np.bincount(owners + 1, np.append(masses, edges.weights[is_loose]), count + 1)[1:]
+    (kept,) = np.nonzero((one != other) & ~is_loose)
+    return Edges.between(one[kept], other[kept], edges.weights[kept], count), merged
+
+
 def _factor(edges: Edges, diagonal: Array) -> sp.linalg.SuperLU:
-    arrays = edges.weights, edges.ends.astype(np.int32), edges.starts.astype(np.int32)
-    upper = sp.csr_array(arrays, shape=(diagonal.size,) * 2)
+    upper = edges.upper()
     matrix = (sp.diags_array(diagonal) - upper - upper.T).tocsc()
     try:
         return splu(matrix, "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})

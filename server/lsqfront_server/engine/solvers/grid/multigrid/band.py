@@ -24,69 +24,50 @@ Lanes = tuple[int, ...]
 class Band:
     """Factors of diag(mass) + L. Cell k links to cell k + 1 + j by `links[k % len(links), j]`.
 
-    Links past the last cell are left out. The steps work in place on the cells from `first` to
-    `stop`, and their vectors end in `width` zeros.
+    Links past the last cell are left out. A padded vector ends in a zero for each lane.
     """
 
     def __init__(self, links: Array, size: int) -> None:
-        self.size, self.width = size, compiled_bandwidth(links.shape[1])
-        self._lanes, self._links = (0,) * self.width, np.zeros((len(links), self.width))
-        self._links[:, : links.shape[1]] = links
-        self.masses = np.zeros(size + self.width)
+        width = next(width for width in BANDWIDTHS if width >= links.shape[1])
+        self.size, self.lanes = size, (0,) * width
+        self.links = np.pad(links, ((0, 0), (0, width - links.shape[1])))
+        self.masses = np.zeros(size + width)
         """Elimination replaces a cell's mass by one over its pivot."""
-        self.fill = np.empty((size + self.width, self.width))
+        self._fill = np.empty((size + width) * width)
         """The links that elimination has added to a cell, and then its share of each link."""
 
     @property
     def nbytes(self) -> int:
-        return self._links.nbytes + self.fill.nbytes + self.masses.nbytes
+        return self.links.nbytes + self._fill.nbytes + self.masses.nbytes
 
     def inverse(self, masses: Array, is_singular: bool = False) -> Callable[[Array], Array]:
-        """All the steps, at these masses. One that `is_singular` has its last cell grounded."""
-        size = self.size
-        self.masses[:size] = masses
-        self.eliminate(0, size)
+        """The solver at these masses. One that `is_singular` has its last cell grounded."""
+        self.masses[: self.size] = masses
+        self.eliminate()
         if is_singular:
-            self.masses[size - 1] = self.fill[size - 1] = 0
+            self.masses[self.size - 1] = self._fill[(self.size - 1) * len(self.lanes) :] = 0
 
         def apply(side: Array) -> Array:
-            x = np.zeros(self.masses.size)
-            x[:size] = side
-            self.forward(0, size, x)
-            self.backward(0, size, x)
-            return x[:size]
+            self.substitute(x := np.concatenate([side, self.lanes], dtype=float))
+            return x[: self.size]
 
         return apply
 
-    def eliminate(self, first: int, stop: int) -> None:
-        if first == 0:
-            self.fill[: self.width] = 0
-        _eliminate(first, stop, self._lanes, self._links, self.masses, self.fill.ravel())
+    def eliminate(self) -> None:
+        _eliminate(self.lanes, self.links, self.masses, self._fill)
 
-    def forward(self, first: int, stop: int, x: Array) -> None:
-        _forward(first, stop, self._lanes, self.masses, self.fill.ravel(), x)
-
-    def backward(self, first: int, stop: int, x: Array) -> None:
-        _backward(first, stop, self._lanes, self.fill.ravel(), x)
-
-    def add_flows(self, stop: int, x: Array, side: Array) -> float:
-        """Takes Lx from `side` and returns xᵀLx, for the links that start before `stop`."""
-        return _add_flows(stop, self._lanes, self._links, x, side)
-
-
-def compiled_bandwidth(bandwidth: int) -> int:
-    return next(width for width in BANDWIDTHS if width >= bandwidth)
+    def substitute(self, x: Array) -> None:
+        """Overwrites a padded right-hand side with its solution."""
+        _substitute(self.lanes, self.masses, self._fill, x)
 
 
 @kernel
-def _eliminate(
-    first: int, stop: int, lanes: Lanes, links: Array, masses: Array, fill: Array
-) -> None:
+def _eliminate(lanes: Lanes, links: Array, masses: Array, fill: Array) -> None:
     """Each cell in turn hands its mass and its links on to its neighbours, in shares."""
     width = len(lanes)
     size = masses.size - width
-    place, handed = first % len(links), 0.0
-    for k in range(first, stop):
+    place, handed, fill[: width * width] = 0, 0.0, 0.0
+    for k in range(size):
         own = k * width
         mass, total = masses[unsigned(k)] + handed, 0.0
         for j in range(width):
@@ -106,51 +87,20 @@ def _eliminate(
                     at = unsigned(own + (i + 1) * (width - 1) + j)
                     fill[at] += share * fill[unsigned(own + j)]
         place = place + 1 if place + 1 < len(links) else 0
-    masses[stop] += handed
 
 
 @kernel
-def _forward(first: int, stop: int, lanes: Lanes, inverses: Array, shares: Array, x: Array) -> None:
+def _substitute(lanes: Lanes, inverses: Array, shares: Array, x: Array) -> None:
     width = len(lanes)
     value = share = 0.0
-    for k in range(first, stop):
+    for k in range(x.size - width):
         value = x[unsigned(k)] + share * value
         x[unsigned(k)], share = value * inverses[unsigned(k)], shares[unsigned(k * width)]
         for j in range(1, width):
             x[unsigned(k + 1 + j)] += shares[unsigned(k * width + j)] * value
-    x[stop] += share * value
-
-
-@kernel
-def _backward(first: int, stop: int, lanes: Lanes, shares: Array, x: Array) -> None:
-    width = len(lanes)
-    x[x.size - width :] = 0
-    value = x[stop]
-    for k in range(stop - 1, first - 1, -1):
+    value = 0.0
+    for k in range(x.size - width - 1, -1, -1):
         total = x[unsigned(k)]
         for j in range(width - 1, 0, -1):
             total += shares[unsigned(k * width + j)] * x[unsigned(k + 1 + j)]
         x[unsigned(k)] = value = total + shares[unsigned(k * width)] * value
-
-
-@kernel
-def _add_flows(stop: int, lanes: Lanes, links: Array, x: Array, side: Array) -> float:
-    size = x.size - len(lanes)
-    place, handed, roughness = 0, 0.0, 0.0
-    for k in range(stop):
-        inflow, squares = -handed, 0.0
-        for j in range(len(lanes)):
-            other = unsigned(k + 1 + j)
-            rise = x[other] - x[k]
-            flow = links[unsigned(place), j] * rise if k + 1 + j < size else 0.0
-            inflow += flow
-            squares += flow * rise
-            if j:
-                side[other] -= flow
-            else:
-                handed = flow
-        side[k] += inflow
-        roughness += squares
-        place = place + 1 if place + 1 < len(links) else 0
-    side[stop] -= handed
-    return roughness

@@ -16,9 +16,8 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.solvers.grid.multigrid.band import Band
-from lsqfront_server.engine.solvers.grid.multigrid.layout import WEAK, GridLayout
+from lsqfront_server.engine.solvers.grid.multigrid.layout import WEAK, GridLayout, over_slabs
 from lsqfront_server.engine.solvers.grid.multigrid.relaxation import Level, prepare, relax
-from lsqfront_server.engine.solvers.grid.multigrid.slabs import over_slabs
 
 SWEEPS = (1, 1, 2)
 """Sweeps on each level; the last holds for all coarser ones. A hole whose edges follow those of
@@ -28,21 +27,22 @@ ONE_SLAB_UP_TO = 70_000
 
 
 class Cycle:
-    """The levels of a grid, down to a narrow band. Fill `finest.mass`, then call `coarsen`."""
+    """The levels of a grid, down to one line. Fill `finest.mass`, then call `coarsen`."""
 
     def __init__(self, layout: GridLayout, dtype: Any) -> None:
         widths, stiffness = [np.ones(side) for side in layout.shape], layout.stiffness
         self._levels = [_level(widths, stiffness, dtype)]
-        while len(self._levels) == 1 or not _is_coarsest([axis.size for axis in widths]):
+        while len(self._levels) == 1 or sum(axis.size > 1 for axis in widths) > 1:
             widths = _coarser(widths, stiffness)
             self._levels.append(_level(widths, stiffness, dtype))
         self.finest, self._width = self._levels[0], layout.shape[2]
         sweeps = itertools.chain(SWEEPS, itertools.repeat(SWEEPS[-1]))
         self._visits = list(map(_visit, self._levels, self._levels[1:], sweeps))
-        order = np.argsort([-axis.size for axis in widths], kind="stable")
-        self._coarsest = [a[..., : widths[2].size].transpose(order) for a in self._levels[-1][:3]]
-        links = _band_links([widths[axis] for axis in order], [stiffness[axis] for axis in order])
-        self._band = Band(links, len(links))
+        along = int(np.argmax([axis.size for axis in widths]))
+        self._line = [cells[..., : widths[2].size] for cells in self._levels[-1][:3]]
+        area = math.prod(axis[0] for k, axis in enumerate(widths) if k != along)
+        links = np.append(area * _conductances(widths[along], stiffness[along]), 0.0)
+        self._band = Band(links[:, None], links.size)
 
     @property
     def nbytes(self) -> int:
@@ -52,14 +52,14 @@ class Cycle:
         """A grid that `is_singular` has next to no mass; its steps are right up to a constant."""
         for level, coarse, _ in self._visits:
             over_slabs(prepare, level.mass.shape, level, coarse.mass)
-        self._solve_coarsest = self._band.inverse(self._coarsest[0].ravel(), is_singular)
+        self._solve_line = self._band.inverse(self._line[0].ravel(), is_singular)
 
     def run(self) -> tuple[float, float]:
         """Sets the finest `step` from its `residual`. Returns residual·step and step·step."""
         for level, coarse, sweeps in self._visits:
             over_slabs(relax, level.mass.shape, level, coarse.residual, sweeps, False)
-        _, residual, step = self._coarsest
-        step[...] = self._solve_coarsest(residual.ravel()).reshape(step.shape)
+        _, residual, step = self._line
+        step.flat = self._solve_line(residual.ravel())
         for level, coarse, sweeps in reversed(self._visits):
             sums = over_slabs(relax, level.mass.shape, level, coarse.step, sweeps, True)
         energy, squares = map(sum, zip(*sums, strict=True))
@@ -99,23 +99,6 @@ def _visit(level: Level, coarse: Level, sweeps: int) -> tuple[Level, Level, int]
 def _as_one_slab(level: Level) -> Level:
     mass, residual, step, inverses = (cells.swapaxes(0, 1) for cells in level[:4])
     return Level(mass, residual, step, inverses, level.rows, level.slabs, level.columns)
-
-
-def _is_coarsest(sides: list[int]) -> bool:
-    """A line, or a grid so small that one more level would cost more than eliminating it."""
-    cells = math.prod(sides)
-    return cells == max(sides) or (cells <= 8 * max(sides) and cells <= 500)
-
-
-def _band_links(widths: list[Array], stiffness: list[float]) -> Array:
-    """Each cell's conductances to the cells that follow it, as `Band` takes them."""
-    sides = [axis.size for axis in widths]
-    links = np.zeros((*sides, math.prod(sides[1:])))
-    for axis, own in enumerate(widths):
-        factors = list(widths)
-        factors[axis] = np.append(_conductances(own, stiffness[axis]), 0.0)
-        links[..., math.prod(sides[axis + 1 :]) - 1] += math.prod(np.ix_(*factors))
-    return links.reshape(-1, links.shape[-1])
 
 
 def _conductances(widths: Array, stiffness: float) -> Array:

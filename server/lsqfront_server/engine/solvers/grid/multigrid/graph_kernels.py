@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 
-from lsqfront.arrays import Array
+from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.backend.threads import kernel
 
 NONE = -1
@@ -19,6 +20,17 @@ class Edges(NamedTuple):
     starts: Array
     ends: Array
     weights: Array
+
+    @classmethod
+    def between(cls, one: Array, other: Array, weights: Array, size: int) -> Edges:
+        """Parallel edges are summed."""
+        pairs = np.minimum(one, other), np.maximum(one, other)
+        upper = sp.csr_array((weights, pairs), shape=(size, size))
+        return cls(upper.indptr.astype(np.uint32), upper.indices.astype(np.uint32), upper.data)
+
+    def upper(self) -> Sparse:
+        arrays = self.weights, self.ends.astype(np.int32), self.starts.astype(np.int32)
+        return sp.csr_array(arrays, shape=(self.starts.size - 1,) * 2)
 
 
 @kernel
@@ -110,44 +122,6 @@ def paired(edges: Edges, diagonal: Array, is_left_out: Array, limit: float) -> t
         aggregates[i] = aggregates[partner] = count
         count += 1
     return aggregates, count
-
-
-@kernel
-def contracted(edges: Edges, masses: Array, aggregates: Array, count: int) -> tuple[Edges, Array]:
-    """PᵀHP for the aggregates P. An edge to a node that is left out becomes a mass."""
-    starts, ends, weights = edges
-    merged, places = np.zeros(count + 1), np.zeros(count + 2, np.uint32)
-    for i in range(masses.size):
-        merged[aggregates[i]] += masses[i]
-        for e in range(starts[i], starts[i + 1]):
-            one, other = aggregates[i], aggregates[ends[e]]
-            if min(one, other) == NONE:
-                merged[max(one, other)] += weights[e]
-            elif one != other:
-                places[min(one, other) + 2] += 1
-    for k in range(count):
-        places[k + 2] += places[k + 1]
-    new_ends, new_weights = np.empty(places[-1], np.uint32), np.empty(places[-1])
-    for i in range(masses.size):
-        for e in range(starts[i], starts[i + 1]):
-            one, other = aggregates[i], aggregates[ends[e]]
-            if min(one, other) != NONE and one != other:
-                slot = min(one, other) + 1
-                new_ends[places[slot]], new_weights[places[slot]] = max(one, other), weights[e]
-                places[slot] += 1
-    # Parallel edges are summed in place.
-    new_starts, latest = np.zeros(count + 1, np.uint32), np.full(count, -1)
-    kept = 0
-    for k in range(count):
-        for e in range(places[k], places[k + 1]):
-            end = new_ends[e]
-            if latest[end] >= new_starts[k]:
-                new_weights[latest[end]] += new_weights[e]
-            else:
-                new_ends[kept], new_weights[kept], latest[end] = end, new_weights[e], kept
-                kept += 1
-        new_starts[k + 1] = kept
-    return Edges(new_starts, new_ends[:kept], new_weights[:kept]), merged[:count]
 
 
 @kernel

@@ -17,8 +17,7 @@ from lsqfront_server.engine.linalg.cg import Iteration
 from lsqfront_server.engine.solvers.grid.multigrid import passes
 from lsqfront_server.engine.solvers.grid.multigrid.cycle import Cycle
 from lsqfront_server.engine.solvers.grid.multigrid.equation import Equation, Sums
-from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout
-from lsqfront_server.engine.solvers.grid.multigrid.slabs import over_slabs
+from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout, over_slabs
 
 
 class GridIteration(Iteration):

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import GridDifferences
+from lsqfront_server.engine.backend.threads import THREADS, over_ranges
 from lsqfront_server.engine.solvers.grid.multigrid import passes
 from lsqfront_server.engine.solvers.grid.multigrid.band import BANDWIDTHS
-from lsqfront_server.engine.solvers.grid.multigrid.slabs import over_slabs
 
+CELLS_PER_THREAD = 100_000
+"""With fewer, waking a thread takes longer than the work that it saves."""
 SHORT_ROW = 200
 """Starting a shorter row costs the kernels about as much as its arithmetic."""
 FEW_SLABS = 32
@@ -36,10 +40,10 @@ class GridLayout:
         spacing /= spacing.min()
         self._given = [side for side in grid if side > 1]
         self._order = list(range(len(self._given)))
-        longest = int(np.argmax(self._given))
-        across = [side for axis, side in enumerate(self._given) if axis != longest]
         self.diagonals = diagonals and len(self._given) > 1
         self.neighbours = 3 ** len(self._given) - 1 if self.diagonals else 2 * len(self._given)
+        longest = int(np.argmax(self._given))
+        across = [side for axis, side in enumerate(self._given) if axis != longest]
         bandwidth = math.prod(across) + self.diagonals * (1 + sum(across[1:]))
         self.is_thin = bandwidth <= BANDWIDTHS[-1]
         if self.is_thin:
@@ -91,3 +95,14 @@ class GridLayout:
         cells.flags.writeable = False
         over_slabs(passes.laplacian, self.shape, cells, self.links, out)
         return out.ravel()
+
+
+def over_slabs(work: Callable[..., Any], shape: tuple[int, ...], *arguments: Any) -> list[Any]:
+    """The results of `work(first, stop, *arguments)` on all cores. Each `first` is even."""
+    slabs = shape[0]
+    threads = min(THREADS, slabs // 8, math.prod(shape) // CELLS_PER_THREAD)
+    if threads < 2:
+        return [work(0, slabs, *arguments)]
+    parts = max(threads, min(2 * threads, slabs // 64))
+    edges = [slabs * part // parts // 2 * 2 for part in range(parts)]
+    return over_ranges(work, [*edges, slabs], *arguments)

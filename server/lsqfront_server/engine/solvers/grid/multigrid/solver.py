@@ -19,7 +19,7 @@ from lsqfront_server.engine.solvers.grid.multigrid.cycle import Cycle
 from lsqfront_server.engine.solvers.grid.multigrid.equation import Equation, Sums
 from lsqfront_server.engine.solvers.grid.multigrid.iteration import GridIteration
 from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout
-from lsqfront_server.engine.solvers.grid.multigrid.strip import Strip, whole_band
+from lsqfront_server.engine.solvers.grid.multigrid.strip import Strip
 
 MAX_ITERATIONS = 200
 """Ten times the usual number."""
@@ -56,7 +56,7 @@ class GridSolver:
             yield partial(self._solve_free, equation)
             return
         layout = self._layout
-        work = self._borrowed(whole_band) if layout.is_thin else self._borrowed(Cycle, np.float64)
+        work = self._borrowed(Strip) if layout.is_thin else self._borrowed(Cycle, np.float64)
         with work as preconditioner:
             bordered = Bordered(layout, equation, rows, sides, preconditioner.inverse)
             yield partial(self._solve_bordered, bordered)
@@ -68,7 +68,7 @@ class GridSolver:
         if self._layout.is_thin:
             with self._borrowed(Strip) as strip:
                 x, error, sums = strip.solve(equation)
-            first = Found(Outcome(x, error, None, 0, False), sums)
+            first = Found(Outcome(self._layout.flatten(x), error, None, 0, False), sums)
         else:
             first = self._descend(equation, start, tol, smallest, self._precision(equation))
         if first.outcome.error <= tol or current().limit:

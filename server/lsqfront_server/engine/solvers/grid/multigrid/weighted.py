@@ -12,7 +12,6 @@ from functools import cached_property
 from itertools import islice
 
 import numpy as np
-import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
 from lsqfront.arrays import Array
@@ -43,13 +42,11 @@ class WeightedGrid:
         weights = term.weigh(matrix.data[1::2] ** 2) / unit
         (kept,) = np.nonzero(weights)
         ends = matrix.indices[::2][kept], matrix.indices[1::2][kept]
-        upper = sp.csr_array((weights[kept], ends), shape=(matrix.shape[1],) * 2)
-        indices = (array.astype(np.uint32) for array in (upper.indptr, upper.indices))
-        self.edges = kernels.Edges(next(indices), next(indices), upper.data)
+        self.edges = kernels.Edges.between(*ends, weights[kept], matrix.shape[1])
         self.degrees = kernels.edge_sums(self.edges, None)
         self._components = None
         if kept.size < weights.size:
-            count, labels = connected_components(upper, directed=False)
+            count, labels = connected_components(self.edges.upper(), directed=False)
             self._components = labels if count > 1 else None
         self.latest: tuple[Array, Array] | None = None
         """The masses for which a V was last found, and that V."""
