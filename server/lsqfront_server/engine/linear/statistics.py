@@ -25,7 +25,6 @@ from lsqfront_server.engine.linalg.householder import LeastNorm
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model
 from lsqfront_server.engine.problem.weights import Weights
-from lsqfront_server.engine.solvers.contract import Goal
 from lsqfront_server.engine.solvers.direct.augmented import VANISHED
 from lsqfront_server.engine.solvers.direct.cholesky import Cholesky
 from lsqfront_server.engine.solvers.direct.dense import Dense
@@ -36,7 +35,8 @@ from lsqfront_server.shortage import NoRoomError
 
 MAX_ENTRIES = 2e9
 """Unknowns × columns of the covariance. Each column costs a solve, so this is a few minutes."""
-_GOAL = Goal(1e-9)
+_TOL = 1e-9
+"""Of a column of the covariance or the null space."""
 _ROUNDING = 1e-11
 """The most by which columns that count as dependent may differ from that, with a margin."""
 _CLEAR_SHARE = 1e-3
@@ -137,7 +137,7 @@ def _pseudoinverse(model: Model, weights: Weights) -> tuple[Inverse, Array]:
 
     def inverse(columns: Array) -> Array:
         seen = columns - null @ (null.T @ columns)
-        return _each(lambda column: np.asarray(stages.solve_gradient(column, _GOAL).x), seen.T)
+        return _each(lambda column: stages.solve_gradient(column, _TOL)[0], seen.T)
 
     return inverse if any(0 < value < np.inf for value in weights.values) else np.zeros_like, null
 
@@ -196,7 +196,7 @@ def _null_space(stages: Stages) -> Array:
             raise NoRoomError("A basis of the null space would not fit.", needed)
         if isinstance(last.solver, LeastNorm):
             return last.solver.null_space()
-        block = _each(partial(stages.project, goal=_GOAL), random((width, model.size)))
+        block = _each(partial(stages.project, tol=_TOL), random((width, model.size)))
         for _ in range(2):
             block -= basis @ (basis.T @ block)
         directions, lengths, _ = lapack.by_numpy(np.linalg.svd, block, full_matrices=False)

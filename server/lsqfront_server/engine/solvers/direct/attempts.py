@@ -54,9 +54,10 @@ class Attempts(System):
         return min(answers, key=lambda answer: answer.error)
 
     def correct(self, gradient: Array) -> tuple[Array, tuple[Array | None, ...]]:
-        answer = self.stages.solve_gradient(gradient, Goal(1e-7))
-        assert answer.x is not None
-        return answer.x, answer.multipliers
+        return self.stages.solve_gradient(gradient, tol=1e-7)
+
+    def restoring_step(self, residuals: RightHandSide) -> Array:
+        return self.stages.restoring_step(residuals)
 
     def _build_next(self) -> bool:
         current().check()

@@ -80,21 +80,26 @@ class Stages:
         return answer
 
     @np.errstate(all="ignore")
-    def solve_gradient(self, gradient: Array, goal: Goal) -> Answer:
-        """The least-norm solution of H x + Cᵀ z = gradient and C x = 0, which must have one."""
+    def solve_gradient(self, gradient: Array, tol: float) -> tuple[Array, tuple[Array, ...]]:
+        """The least-norm x and z with H x + Cᵀ z = gradient and C x = 0, which must exist."""
         if len(self._main) != 1:
             raise Unsuited("it has no single stage for the finite weights")
         (level,) = self._main.values()
         scaled, exponent = normalised(gradient, self.rows.column_exponents - level.exponent)
-        state, error, _ = self._refine(np.zeros(self.rows.matrix.shape[0]), scaled, goal)
-        x, multipliers = self._unscaled(state, exponent)
-        return Answer(x, error, None, multipliers)
+        state = self._refine(np.zeros(self.rows.matrix.shape[0]), scaled, Goal(tol))[0]
+        return self._unscaled(state, exponent)
 
     @np.errstate(all="ignore")
-    def project(self, vector: Array, goal: Goal) -> Array:
+    def restoring_step(self, residuals: RightHandSide) -> Array:
+        """As in `System`."""
+        target, exponent = self.rows.target(residuals)
+        return self._unscaled(self._refine(target, None, Goal(0.1), is_brief=True)[0], exponent)[0]
+
+    @np.errstate(all="ignore")
+    def project(self, vector: Array, tol: float) -> Array:
         """The part of a vector that lies in the null space, where the last stage is for ‖x‖."""
         last = Stages(self.rows, self.stages[-1:], self.rank)
-        state = last._refine(self.rows.matrix @ (vector / self._units), None, goal)[0]
+        state = last._refine(self.rows.matrix @ (vector / self._units), None, Goal(tol))[0]
         return np.asarray(vector - state[0][0].high * self._units)
 
     def _judge(self, answer: Answer, target: Array, state: State) -> None:
@@ -155,8 +160,9 @@ class Stages:
             state[index] = x, y = x + step, y + y_step
 
     def _refine(
-        self, target: Array, gradient: Array | None, goal: Goal
+        self, target: Array, gradient: Array | None, goal: Goal, is_brief: bool = False
     ) -> tuple[State, float, int]:
+        """With the error and the steps taken. `is_brief` stops at the first small step."""
         state = [stage.system.zeros() for stage in self.stages]
         previous = np.abs(self._advance(state, target, gradient))
         floor = self._expected_size(target, gradient)
@@ -166,7 +172,8 @@ class Stages:
             earlier = list(state)
             latest, x = np.abs(self._advance(state, target, gradient)), state[-1][0].high
             # One small step can be luck: an error in y shows in x only a step later.
-            error, previous = self._relative(2 * np.maximum(latest, previous), x, floor), latest
+            change, previous = latest if is_brief else np.maximum(latest, previous), latest
+            error = self._relative(2 * change, x, floor)
             progress.record(norm(latest))
             is_exact = error <= goal.tol / 10 and (not goal.polish or is_polished(latest, x))
             is_done = is_exact and self._multipliers_settled(earlier, state, 100 * goal.tol)
