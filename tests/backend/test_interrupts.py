@@ -8,14 +8,13 @@ import threading
 import time
 
 import numpy as np
-import psutil
 import pytest
 import scipy.linalg
 import scipy.sparse as sp
 
 from lsqfront import ops
 from lsqfront_server.engine.backend import background, forking, lapack
-from lsqfront_server.engine.linalg.factors import frontal, suitesparse, superlu
+from lsqfront_server.engine.linalg.factors import frontal, suitesparse
 from tests import method_cases
 from tests.solvers.direct.common import assert_close
 
@@ -104,18 +103,30 @@ def test_long_orderings_and_qr_agree_with_scikit_sparse(handed):
     assert len(handed) == 3
 
 
-def test_superlu_factors_from_the_background_are_freed(handed):
-    matrix, ones = mesh(12, 12, 12).tocsc(), np.ones(12**3)
+REPEATED_FACTORS = """
+import signal, numpy as np, psutil, scipy.sparse as sp, lsqfront as lf
+from lsqfront_server.engine.backend import background
+from lsqfront_server.engine.linalg.factors.superlu import lu
+signal.signal(signal.SIGINT, signal.default_int_handler)
+background.LONG_SECONDS = -1
+assert background.is_needed(0)
+rows, ones = lf.ops.GridDifferences((12, 12, 12)).to_sparse(), np.ones(12**3)
+matrix = sp.csc_array(rows.T @ rows + sp.eye_array(12**3))
+for factors in 8, 30:
+    for _ in range(factors):
+        solve = lu(matrix).solve
+        assert abs(solve(matrix @ ones) - 1).max() <= 1e-10
+    print(psutil.Process().memory_info().rss)
+"""
 
-    def memory_after(factors):
-        for _ in range(factors):
-            solve = superlu.lu(matrix).solve
-            handed.clear()
-            assert_close(solve(matrix @ ones), ones)
-        return psutil.Process().memory_info().rss
 
-    before = memory_after(8)
-    assert memory_after(30) - before < 40e6  # Each holds 4 MB.
+def test_superlu_factors_from_the_background_are_freed():
+    """In a process of its own. Among many threads, each new one gets the next of glibc's arenas,
+    and each arena keeps the freed pages of one factor.
+    """
+    printed = subprocess.check_output([sys.executable, "-c", REPEATED_FACTORS], timeout=120)
+    before, after = map(int, printed.split())
+    assert after - before < 40e6  # Each holds 4 MB.
 
 
 def test_an_interrupted_multifrontal_factor_stops_and_can_be_done_again(handed, monkeypatch):
