@@ -126,10 +126,10 @@ class Estimator:
         is_rounding = roots <= ROUNDING * scales
         is_zero = is_rounding & (bounds <= TIGHTEST * scales)
         is_settled = roots + bounds <= ROUNDING**2 * scales if self.is_small else is_zero
-        tiers = weights.lexicographic_levels()
-        if weights.is_limit or np.count_nonzero(tiers) == 1:
+        levels = weights.lexicographic_levels()
+        if weights.is_limit or np.count_nonzero(levels) == 1:
             # What is minimised first is often met exactly, which iteration only approaches.
-            is_first, is_met = tiers[0] > 0, is_rounding
+            is_first, is_met = levels[0] > 0, is_rounding
             if not self.is_small or (weights.is_limit and self.iterates):
                 is_met = is_met | (roots <= GAIN_SPREAD * bounds)
             is_settled = is_settled | (is_first & is_met)
@@ -138,11 +138,11 @@ class Estimator:
 
     def _from_bounds(self, roots: Array, bounds: Array) -> Array:
         """From each residual's length and error. A cost beyond float64's range has none."""
-        model, ratios, tiers = self.model, bounds / roots, self.weights.lexicographic_levels()
+        model, ratios, levels = self.model, bounds / roots, self.weights.lexicographic_levels()
         errors = ratios * (2 + ratios)
-        if np.count_nonzero(tiers[:1]) == 1 and not (model.constraints or model.bounds):
+        if np.count_nonzero(levels[:1]) == 1 and not (model.constraints or model.bounds):
             # A term that is minimised alone is stationary, so it errs to second order.
-            errors = np.where(tiers[0] > 0, ratios * (ratios + self.sought**0.5), errors)
+            errors = np.where(levels[0] > 0, ratios * (ratios + self.sought**0.5), errors)
         return np.where((bounds**2 > 0) & np.isfinite(roots), errors, 0.0)
 
     def _energy_bounds(self, x: Array, distance: float, rhs: RightHandSide) -> Array:

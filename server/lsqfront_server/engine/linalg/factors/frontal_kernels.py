@@ -158,21 +158,7 @@ def forward(
         for i in range(uint64(width)):
             work[i] = x[uint64(start) + i] + rhs[order[uint64(start) + i]]
         _clear(work, width, below)
-        j = 0
-        while j + 4 <= width:
-            for k in range(j, j + 4):
-                work[k] /= panels[at + k * height + k]
-                for r in range(k + 1, j + 4):
-                    work[r] -= work[k] * panels[at + k * height + r]
-            a, b, c, d = work[j], work[j + 1], work[j + 2], work[j + 3]
-            p, step = uint64(at + j * height), uint64(height)
-            q, s, t = p + step, p + step + step, p + step + step + step
-            for i in range(uint64(j + 4), step):
-                work[i] -= (
-                    a * panels[p + i] + b * panels[q + i] + c * panels[s + i] + d * panels[t + i]
-                )
-            j += 4
-        for k in range(j, width):
+        for k in range(width):
             work[k] /= panels[at + k * height + k]
             _subtract(work, k + 1, work[k], panels, at + k * height + k + 1, height - k - 1)
         for i in range(uint64(width)):
@@ -195,29 +181,11 @@ def backward(first: int, stop: int, layout: Any, panels: Array, x: Array, out: A
             work[i] = x[uint64(start) + i]
         for i in range(uint64(below)):
             work[uint64(width) + i] = x[rows[uint64(row_starts[node]) + i]]
-        end = width
-        while end > 0:
-            j, known = max(end - 4, 0), height
-            if end - j == 4:
-                a = b = c = d = 0.0
-                p, step = uint64(at + j * height), uint64(height)
-                q, s, t = p + step, p + step + step, p + step + step + step
-                for i in range(uint64(end), step):
-                    a += work[i] * panels[p + i]
-                    b += work[i] * panels[q + i]
-                    c += work[i] * panels[s + i]
-                    d += work[i] * panels[t + i]
-                work[j] -= a
-                work[j + 1] -= b
-                work[j + 2] -= c
-                work[j + 3] -= d
-                known = end
-            for k in range(end - 1, j - 1, -1):
-                total, p = work[k], uint64(at + k * height)
-                for i in range(uint64(k + 1), uint64(known)):
-                    total -= work[i] * panels[p + i]
-                work[k] = total / panels[p + uint64(k)]
-            end = j
+        for k in range(width - 1, -1, -1):
+            total, column = work[k], uint64(at + k * height)
+            for i in range(uint64(k + 1), uint64(height)):
+                total -= work[i] * panels[column + i]
+            work[k] = total / panels[column + uint64(k)]
         for i in range(uint64(width)):
             x[uint64(start) + i] = out[order[uint64(start) + i]] = work[i]
 

@@ -44,17 +44,12 @@ class Pattern:
 
     def __init__(self, matrices: Sequence[Sparse]) -> None:
         matrices = [_canonical(matrix) for matrix in matrices]
-        # The fullest matrix usually contains all the rest, which spares forming the union.
-        fullest = max(matrices, key=lambda matrix: matrix.nnz)
-        self.structure = _mirrored(_marked(fullest, True))
-        if not self.structure.diagonal().all():
-            self.structure += sp.eye_array(fullest.shape[0], format="csr", dtype=bool)
-        try:
-            self._terms = [self._laid_out(matrix) for matrix in matrices]
-        except ValueError:
-            union = sum((_marked(matrix, True) for matrix in matrices), self.structure)
-            self.structure = _mirrored(union)
-            self._terms = [self._laid_out(matrix) for matrix in matrices]
+        identity = sp.eye_array(matrices[0].shape[0], format="csr", dtype=bool)
+        union = sum((_marked(matrix, True) for matrix in matrices), identity)
+        # A product may round to zero, and be dropped, on one side of the diagonal only.
+        mirror = union.T.tocsr()
+        self.structure = union if has_same_pattern(union, mirror) else union + mirror
+        self._terms = [self._laid_out(matrix) for matrix in matrices]
 
     def spread(self, matrix: Sparse) -> Array:
         """The matrix's value at each entry of the pattern, which must contain it."""
@@ -65,21 +60,12 @@ class Pattern:
         values[places] = given
         return values
 
-    def matrix(self, values: Array) -> Sparse:
-        return with_values(self.structure, values)
-
     def combine(self, weights: Sequence[float] | Array) -> Sparse:
         """Σ weight × matrix. A weight of zero leaves the pattern whole."""
-        total = None
-        pairs = sorted(zip(weights, self._terms, strict=True), key=lambda pair: -pair[1][1].size)
-        for weight, (places, values) in pairs:
-            if total is None and isinstance(places, slice):
-                total = weight * values
-            else:
-                total = np.zeros(self.structure.nnz) if total is None else total
-                total[places] += weight * values
-        assert total is not None
-        return self.matrix(total)
+        total = np.zeros(self.structure.nnz)
+        for weight, (places, values) in zip(weights, self._terms, strict=True):
+            total[places] += weight * values
+        return with_values(self.structure, total)
 
     def _laid_out(self, matrix: Sparse) -> tuple[Array | slice, Array]:
         """Where in the pattern a matrix's entries lie, and their values."""
@@ -137,12 +123,6 @@ def with_values(matrix: Sparse, values: Array) -> Sparse:
     result = sp.csr_array((values, matrix.indices, matrix.indptr), shape=matrix.shape)
     result.has_canonical_format = True
     return result
-
-
-def _mirrored(marks: Sparse) -> Sparse:
-    """A product may round to zero, and be dropped, on one side of the diagonal only."""
-    mirror = marks.T.tocsr()
-    return marks if has_same_pattern(marks, mirror) else marks + mirror
 
 
 def _marked(matrix: Sparse, mark: bool | np.int8) -> Sparse:

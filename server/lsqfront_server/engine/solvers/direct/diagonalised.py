@@ -7,16 +7,21 @@ error, in the energy norm, that a step of refinement leaves.
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import scipy.sparse as sp
 
-from lsqfront.arrays import Array
+from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.backend.extended import Pair
+from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.linalg.gradient import extended_descent
 from lsqfront_server.engine.linalg.refinement import Progress
+from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
 from lsqfront_server.engine.solvers.direct.pencil import (
@@ -35,17 +40,35 @@ REFINED_UP_TO = 100_000
 
 
 class Decomposition:
-    """A pencil, and what the error bounds need of it. `diagonals` are the two Gram matrices'."""
+    """The pencil of the two terms at `indices`, and what the error bounds need of it.
+
+    It comes from their Gram matrices, or else sharpens the pencil of a `rough` decomposition.
+    """
 
     def __init__(
-        self, model: Model, indices: list[int], diagonals: Array, pencil: ProbedPencil | SharpPencil
+        self, model: Model, indices: list[int], rough: Decomposition | None = None
     ) -> None:
-        self.model, self.indices, self.diagonals = model, indices, diagonals
-        self.pencil = pencil
-        squares = pencil.vectors**2
+        self.model, self.indices = model, indices
+        terms, seconds = [model.terms[k] for k in indices], budget.eigenvector_seconds(model.size)
+        # Sharpening takes an SVD.
+        current().require_time(3 * seconds if rough else seconds + budget.gram_seconds(terms))
+        grams = [term.dense_gram() for term in terms]
+        self.diagonals = np.array([gram.diagonal() for gram in grams])
+        sizes = self.diagonals.max(axis=1)
+        if not ((sizes > 1e-150) & (sizes < 1e150)).all():
+            raise Unsuited("the squares of the entries leave the range of float64")
+        matrices = list(map(_weighted, terms))
+        self.pencil: ProbedPencil | SharpPencil = (
+            SharpPencil(matrices, rough.pencil) if rough else ProbedPencil(matrices, grams)
+        )
+        squares = self.pencil.vectors**2
         self.lengths, self.scaled_lengths = squares.sum(axis=0), self.diagonals @ squares
         """Each vector's, squared: plain, and scaled by each term's column norms."""
         self._data: WeakKeyDictionary[RightHandSide, tuple[Array, Array]] = WeakKeyDictionary()
+
+    @cached_property
+    def sharp(self) -> Decomposition:
+        return Decomposition(self.model, self.indices, self)
 
     def data(self, rhs: RightHandSide) -> tuple[Array, Array]:
         """ZᵀAᵀWb and bᵀWb for both terms."""
@@ -53,11 +76,8 @@ class Decomposition:
             projections, squares = np.zeros((2, self.model.size)), np.zeros(2)
             for place, index in enumerate(self.indices):
                 if (b := rhs.terms[index]) is not None:
-                    term = self.model.terms[index]
-                    projections[place], squares[place] = (
-                        term.weighted_adjoint(b),
-                        dot(b, term.weigh(b)),
-                    )
+                    projections[place] = self.model.terms[index].weighted_adjoint(b)
+                    squares[place] = dot(b, self.model.terms[index].weigh(b))
             self._data[rhs] = projections @ self.pencil.vectors, squares
         return self._data[rhs]
 
@@ -167,3 +187,11 @@ class Diagonalised(System):
             misfit = self._model.terms[index].misfit(x, rhs.terms[index])
             costs[index] = dot(misfit, self._model.terms[index].weigh(misfit))
         return Answer(x, float(error), costs, rank=self.rank)
+
+
+def _weighted(part: WeightedOperator) -> Array | Sparse:
+    """√W A."""
+    matrix = part.dense_or_csr()
+    if part.row_weights is None:
+        return matrix
+    return sp.diags_array(np.sqrt(part.weight_diagonal())) @ matrix

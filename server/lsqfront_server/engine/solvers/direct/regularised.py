@@ -86,7 +86,7 @@ class Eliminated(Regularised):
 
 
 class Augmented(Regularised):
-    """Candidates [[−unit / W, A], [Aᵀ, (E + shift) / unit]]; `unit` steers the choice of pivots.
+    """Factors [[−unit / W, A], [Aᵀ, (E + shift) / unit]]; `unit` steers the choice of pivots.
 
     With `lu_flops`, a bound on the work, the factor is a pivoted LU; otherwise it is symmetric.
     """
@@ -184,7 +184,11 @@ class Candidates:
         return sp.block_array([[None, matrix], [matrix.T.tocsr(), None]], format="csr")
 
     def builders(self, use_qr: bool, cautious: bool) -> Iterator[Callable[[], Regularised]]:
-        """Constructors, which may raise `Unsuited`. A cautious one tolerates dependent rows."""
+        """Constructors, which may raise `Unsuited`. A cautious one tolerates dependent rows.
+
+        The numbers are each solver's cap and shift. A pass leaves about 1 / cap of a constraint's
+        error and adds ε × cap, so the normal equations do best with a cap near 1e7.
+        """
         light, analysis = self.light, self.analysis
         least_norm = self.system.curvature is not None
         if analysis is None:
