@@ -68,7 +68,7 @@ class Curvature:
                 direction = np.zeros(x.size)
                 continue
             moves, images = np.vstack([moves, (point - x) / units]), np.vstack([images, direction])
-        # Bounds and constraints acceleration the moves, so they need not be independent.
+        # Bounds and constraints bend the moves, so they need not be independent.
         left, lengths, basis = np.linalg.svd(moves, full_matrices=False)
         kept = lengths > 1e-3 * _INCREMENT
         projected = (left[:, kept] / lengths[kept]).T @ images @ basis[kept].T

@@ -32,8 +32,6 @@ from lsqfront_server.engine.nonlinear.steps.svd import SvdSteps
 
 _MOST_TRIALS = 60
 """Each at least halves the step, so the last is below rounding."""
-_MOST_REFUSALS = 5
-"""Of steps that silence a parameter. After so many, the descent really leads that way."""
 CAUTION = 3.0
 """Steps that shrink by 2/3 each add up to this many times the first."""
 _POOR_GAIN, _POOR_COST = 0.25, 0.01
@@ -57,6 +55,7 @@ class Descent:
     """Raises `diagnosis.BadStartError` where the residual or Jacobian at x is not finite."""
 
     cost: float
+    norms: Array
     jacobian: Matrix
     model: Linearised
 
@@ -72,7 +71,7 @@ class Descent:
         self.objective, self.domain, self.budget = objective, domain, budget
         self.tol, self.is_plain = options.tol, options.method == "gauss-newton"
         self.ending, self.steps, self.error, self.obstacle = Ending.PAUSED, 0, math.inf, ""
-        self.start, self.refusals, self.norms = x, 0, np.zeros(x.size)
+        self.start = x
         if not self._begin(x):
             raise diagnosis.BadStartError(self.obstacle)
         self._trail: deque[Array] = deque(maxlen=_TRAIL)
@@ -127,6 +126,9 @@ class Descent:
             values = values / length
         return self._move(x, values)
 
+    def _relinearise(self) -> bool:
+        return self._move(self.x, self.objective.values(self.x))
+
     def _change_unit(self) -> bool:
         """The unit of a huge first residual would make an ordinary one underflow."""
         old = self.objective.unit
@@ -136,7 +138,7 @@ class Descent:
         self.objective.unit = new = min(
             1.0, 1e150 * old / max(self.norms.max(), self.magnitude, 1.0)
         )
-        is_changed = new > 1e10 * old and self._move(self.x, self.objective.values(self.x))
+        is_changed = new > 1e10 * old and self._relinearise()
         self.objective.unit = new if is_changed else old
         return is_changed
 
@@ -215,7 +217,7 @@ class Descent:
                 (self.cost - cost) / step.gain if is_finite and step.gain > 0 else -math.inf
             )
             if control.keeps(model, step, gain_ratio):
-                if self._move(end, values, isinstance(control, TrustRegion)):
+                if self._move(end, values):
                     self._count()
                     return True
                 control.keeps(model, step, -math.inf)
@@ -251,7 +253,7 @@ class Descent:
         if (cost := float(values @ values)) <= self.cost + cost_error:
             self.x, self.values, self.cost = step.x, values, cost
 
-    def _move(self, x: Array, values: Array, is_wary: bool = False) -> bool:
+    def _move(self, x: Array, values: Array) -> bool:
         """Goes to the point last evaluated, if everything is finite there."""
         cost = float(values @ values)
         if not math.isfinite(cost):
@@ -262,10 +264,6 @@ class Descent:
         magnitude = norm(norms * x)
         if not math.isfinite(magnitude):
             self.obstacle = diagnosis.bad_jacobian(jacobian, self.objective) + "."
-            return False
-        # A leap that all but silences a parameter tends to land on a plateau, with no way back.
-        if is_wary and self.refusals < _MOST_REFUSALS and (norms < 1e-6 * self.norms).any():
-            self.refusals += 1
             return False
         self.x, self.values, self.cost, self.jacobian, self.norms = x, values, cost, jacobian, norms
         # The terms that cancel in a residual set its rounding error, not the residual itself.
@@ -287,13 +285,13 @@ class Descent:
         if self.cost == 0:
             return False
         if self.objective.residual.sharpen():
-            return self._move(self.x, self.objective.values(self.x))
+            return self._relinearise()
         if self.ending is Ending.SETTLED or model.unresolved() > 0.1:
             self.error = max(self.error if self.error < math.inf else 0.0, self._error(model))
             if self.error > self.tol and self.stepper.use_singular_values():
-                return self._move(self.x, self.objective.values(self.x))
+                return self._relinearise()
         is_stale = (model.point.scale > 1e4 * self.norms) & (self.norms > 0)
-        return bool(is_stale.any()) and self._move(self.x, self.objective.values(self.x))
+        return bool(is_stale.any()) and self._relinearise()
 
     def _error(self, model: Linearised) -> float:
         change = model.solve(0.0, model.held)

@@ -7,15 +7,16 @@ increment follows its own size, and is searched for where rounding or curvature 
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from collections.abc import Callable
 
 import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront.errors import ProblemError
+from lsqfront.nonlinear import NonlinearProblem
 from lsqfront_server.engine.backend.norms import norm
-from lsqfront_server.engine.nonlinear.residual import Guarded, Matrix, Residual, split_rows
+from lsqfront_server.engine.nonlinear.residual import CheckedCallback, Matrix, Residual, split_rows
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, column_norms
 from lsqfront_server.shortage import NoRoomError
 
@@ -41,18 +42,6 @@ class JacobianLayout:
     def matrix(self, entries: Array) -> Matrix:
         return entries.T
 
-    def for_rows(self, rows: int, is_complex: bool) -> JacobianLayout:
-        """The layout for this many real rows."""
-        return self
-
-    def check(self, rows: int, memory_bytes: int) -> None:
-        if (needed := 48 * rows * (self.groups.max() + 1.0)) > memory_bytes:
-            raise NoRoomError(
-                f"Differences for {rows:,} residuals and {self.groups.size:,} unknowns would not "
-                "fit in memory. Give a jacobian or a sparser sparsity, or use a formula.",
-                needed,
-            )
-
 
 class SparseLayout(JacobianLayout):
     """The entries in the order of a CSR pattern."""
@@ -72,34 +61,39 @@ class SparseLayout(JacobianLayout):
         pattern = self._pattern
         return sp.csr_array((entries, pattern.indices, pattern.indptr), shape=pattern.shape)
 
-    def for_rows(self, rows: int, is_complex: bool) -> JacobianLayout:
-        if (given := self._pattern.shape[0]) != (count := rows // (1 + is_complex)):
-            raise ProblemError(f"The sparsity has {given} rows for {count} residuals.")
-        return self._split if is_complex else self
 
-    @cached_property
-    def _split(self) -> SparseLayout:
-        return SparseLayout(split_rows(self._pattern))
+def find_layout(
+    problem: NonlinearProblem, memory_bytes: int, rows: int, is_complex: bool
+) -> JacobianLayout:
+    if (pattern := problem.sparsity) is None:
+        layout = JacobianLayout(problem.size)
+    elif pattern.shape[0] == (count := rows // (1 + is_complex)):
+        layout = SparseLayout(split_rows(pattern) if is_complex else pattern)
+    else:
+        raise ProblemError(f"The sparsity has {pattern.shape[0]} rows for {count} residuals.")
+    if (needed := 48 * rows * (layout.groups.max() + 1.0)) > memory_bytes:
+        raise NoRoomError(
+            f"Differences for {rows:,} residuals and {problem.size:,} unknowns would not "
+            "fit in memory. Give a jacobian or a sparser sparsity, or use a formula.",
+            needed,
+        )
+    return layout
 
 
 class Differenced(Residual):
+    """`layout_for` takes the number of real rows, and whether they are pairs of complex parts."""
+
     def __init__(
-        self, callback: Guarded, layout: JacobianLayout, box: Domain, memory_bytes: int
+        self,
+        callback: CheckedCallback,
+        layout_for: Callable[[int, bool], JacobianLayout],
+        box: Domain,
     ) -> None:
         super().__init__(callback)
-        self._layout, self._box, self._memory_bytes = layout, box, memory_bytes
+        self._layout_for, self._box = layout_for, box
         self._is_central = False
-        self._increments = np.zeros(layout.groups.size)
+        self._increments = self._tuned_at = np.zeros(())
         self._tuned: Array | None = None
-        self._tuned_at = self._increments
-
-    def values(self, x: Array) -> Array:
-        is_first = not self.rows
-        values = super().values(x)
-        if is_first:
-            self._layout = self._layout.for_rows(values.size, self.callback.is_complex)
-            self._layout.check(values.size, self._memory_bytes)
-        return values
 
     @property
     def resolution(self) -> float:
@@ -110,6 +104,7 @@ class Differenced(Residual):
         return was_forward
 
     def jacobian(self, x: Array, values: Array) -> Matrix:
+        self._layout = self._layout_for(values.size, self.callback.is_complex)
         differences = self._central if self._is_central else self._forward
         return self._layout.matrix(differences(x, values))
 
@@ -207,7 +202,9 @@ class Differenced(Residual):
         for first in range(0, len(numbers), batch):
             some = slice(first, first + batch)
             np.subtract(
-                self.at_each(x + (groups == numbers[some]) * offsets), values, changes[some]
+                self.callback.residuals(x + (groups == numbers[some]) * offsets),
+                values,
+                changes[some],
             )
         return self._layout.entries(changes)
 

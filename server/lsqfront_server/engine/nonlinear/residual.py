@@ -15,30 +15,37 @@ from lsqfront_server.engine.backend.norms import EPS
 Matrix: TypeAlias = Array | Sparse
 
 
-class Guarded(Callback):
-    """Turns the errors of `math.exp` and its like into NaN, at points that are only probes.
+class CheckedCallback:
+    """The user's function as real arrays of a fixed shape, for all the descents of one start.
 
     A complex residual becomes two rows: its real part, and then its imaginary part.
     """
 
     def __init__(self, callback: Callback) -> None:
         self._callback, self._rows = callback, 0
+        self.has_jacobian = callback.has_jacobian
         self.is_probing = False
+        """While set, the errors of `math.exp` and its like count as NaN."""
         self.is_complex = False
         """Known from the first evaluation on."""
-
-    @property
-    def has_jacobian(self) -> bool:
-        return self._callback.has_jacobian
+        self.precision = EPS
+        """The relative rounding error of the values."""
 
     def residuals(self, points: Array) -> Array:
-        table: Array = self._guarded(points, False, (len(points), self._rows))
-        self._rows = table.shape[-1]
-        return table.view(table.real.dtype) if self.is_complex else table
+        """A row of residuals for each point."""
+        table = self._evaluate(points, False, (len(points), self._rows))
+        if table.size == 0:
+            raise ProblemError("The residual is empty.")
+        self._rows = self._rows or table.shape[-1]
+        if table.shape != (len(points), self._rows):
+            raise ProblemError("The residual changes its length from one point to another.")
+        if table.dtype in (np.float32, np.complex64):
+            self.precision = float(np.finfo(np.float32).eps)
+        return np.ascontiguousarray(table, complex if self.is_complex else float).view(float)
 
     def jacobian(self, x: Array) -> Matrix:
         shape = self._rows, x.size
-        matrix = self._guarded(x, True, shape)
+        matrix = self._evaluate(x, True, shape)
         if matrix.ndim < 2 and 1 in shape and matrix.size == self._rows * x.size:
             matrix = matrix.reshape(shape)
         if matrix.shape != shape:
@@ -48,7 +55,7 @@ class Guarded(Callback):
             )
         return split_rows(matrix) if self.is_complex else matrix
 
-    def _guarded(self, points: Array, jacobian: bool, shape: tuple[int, int]) -> Any:
+    def _evaluate(self, points: Array, jacobian: bool, shape: tuple[int, int]) -> Any:
         values = self._callback.evaluate(points, jacobian, self.is_probing)
         self.is_complex |= not self._rows and values.dtype.kind == "c"
         is_stray = values.dtype.kind == "c" and not self.is_complex
@@ -60,8 +67,6 @@ class Guarded(Callback):
                 f"The residual is real at the start, but {what}. Return a complex array at "
                 "every point, or set bounds that keep it real."
             )
-        if self.is_complex and not jacobian:
-            return np.ascontiguousarray(values, np.result_type(values, np.complex64))
         return values
 
 
@@ -78,30 +83,18 @@ def split_rows(matrix: Matrix) -> Matrix:
 class Residual:
     """r(x) and its own Jacobian, for one run from one start. Values may be NaN or inf."""
 
-    precision = EPS
-    """The relative rounding error of the values."""
     roughness = 0.0
-    """The norm of any further error in the values."""
+    """The norm of any error in the values beyond rounding."""
 
-    def __init__(self, callback: Guarded) -> None:
+    def __init__(self, callback: CheckedCallback) -> None:
         self.callback = callback
-        self.rows = 0
 
-    def at_each(self, points: Array) -> Array:
-        """A row of residuals for each point."""
-        table = self.callback.residuals(points)
-        if table.size == 0:
-            raise ProblemError("The residual is empty.")
-        if table.shape != (len(points), self.rows):
-            if self.rows or table.shape[:-1] != (len(points),):
-                raise ProblemError("The residual changes its length from one point to another.")
-            self.rows = table.shape[1]
-        if table.dtype == np.float32:
-            self.precision = float(np.finfo(np.float32).eps)
-        return np.asarray(table, float)
+    @property
+    def precision(self) -> float:
+        return self.callback.precision
 
     def values(self, x: Array) -> Array:
-        return np.asarray(self.at_each(x[None])[0])
+        return np.asarray(self.callback.residuals(x[None])[0])
 
     def jacobian(self, x: Array, values: Array) -> Matrix:
         """Dense or CSR, at the very point that `values` was last called with."""

@@ -40,6 +40,8 @@ class Restarts:
         self._lengths: list[float] = []
         """Of the points offered so far. Another of the same cost is on the same plateau."""
         self._has_scanned_start = False
+        is_few = setting.start.size <= _MOST_SEPARATED
+        self._free: list[int] = np.flatnonzero(~setting.is_fixed).tolist() if is_few else []
 
     def around(
         self, x: Array, length: float, involved: list[int], is_thorough: bool
@@ -50,14 +52,11 @@ class Restarts:
         """
         setting = self._setting
         self._lengths.append(length)
-        others = (
-            np.flatnonzero(~setting.is_fixed).tolist()
-            if is_thorough and x.size <= _MOST_SEPARATED
-            else []
-        )
-        nonlinear = [k for k in dict.fromkeys(involved + others) if k not in self._linear]
+        suspects = dict.fromkeys(involved + (self._free if is_thorough else []))
+        nonlinear = [k for k in suspects if k not in self._linear]
         scanned = nonlinear[: _MOST_SCANNED if is_thorough else _MOST_SCANNED // 2]
         bases = [x]
+        # The descent may have spoilt sound parameters to make up for one on a plateau.
         if not self._has_scanned_start and (is_thorough or (x != setting.start)[scanned].any()):
             bases, self._has_scanned_start = [setting.start, x], True
         for base in bases:
@@ -87,17 +86,12 @@ class Restarts:
 
     def _line(self, base: Array, indices: list[int], rows: Array) -> list[tuple[float, Array]]:
         """The base with each row of values in turn, where that is lower than its neighbours."""
-        found, previous = [], None
+        found = []
         for row in rows:
             point = base.copy()
             point[indices] = row
             point[self._linear] = 0.0
-            point = self._setting.domain.clip(point)
-            # One evaluation shows where the row has changed nothing, and saves solving again.
-            sample = self._plain(point + self._moves(point) * self._shares)
-            if previous is not None and np.array_equal(sample, previous, equal_nan=True):
-                continue
-            previous, point = sample, self._setting.nearest(self._projected(point))
+            point = self._setting.nearest(self._projected(self._setting.domain.clip(point)))
             if self._is_new(length := norm(self._setting.values(self._objective, point))):
                 found.append((length, point))
         lengths = [math.inf, *(length for length, _ in found), math.inf]
@@ -108,15 +102,12 @@ class Restarts:
         parts = [value * _FACTORS, -value * _FACTORS[::4], _MAGNITUDES, -_MAGNITUDES[::2]]
         parts.append(self._data_quantiles)
         if problem.bounds is not None or problem.region is not None:
-            parts.append(np.linspace(self._box[0][index], self._box[1][index], 7))
+            low, high = problem.search_box()
+            parts.append(np.linspace(low[index], high[index], 7))
         values = np.concatenate(parts)
         if (bounds := self._setting.domain.bounds) is not None:
             values = np.clip(values, bounds[0][index], bounds[1][index])
         return np.unique(values)
-
-    @cached_property
-    def _box(self) -> tuple[Array, Array]:
-        return self._objective.problem.search_box()
 
     @cached_property
     def _data_quantiles(self) -> Array:
@@ -141,29 +132,15 @@ class Restarts:
             return x
         # A column lost in rounding would only lead to another plateau.
         scale = np.where(norms > 1e4 * EPS * norm(values), norms, np.inf)
-        columns, units = columns / scale, moves / scale
-        is_free = np.ones(len(self._linear), bool)
-        while True:
-            shares = np.linalg.lstsq(columns * is_free, -values, rcond=1e-6)[0]
-            target = x.copy()
-            target[self._linear] += is_free * units * shares
-            allowed = self._setting.domain.clip(target)
-            is_blocked = is_free & (abs(allowed - target) > 0)[self._linear]
-            if not is_blocked.any():
-                return target
-            # Those that met a bound stay on it, and the rest make up for them.
-            blocked = np.array(self._linear)[is_blocked]
-            values = values + columns[:, is_blocked] @ ((allowed - x)[blocked] / units[is_blocked])
-            x[blocked], is_free = allowed[blocked], is_free & ~is_blocked
+        x[self._linear] += moves / scale * np.linalg.lstsq(columns / scale, -values, rcond=1e-6)[0]
+        return x
 
     @cached_property
     def _linear(self) -> list[int]:
         """Parameters in which the residual is jointly affine, judged where each has an effect."""
         setting, start = self._setting, self._setting.start
         linear: list[int] = []
-        unknown = (
-            np.flatnonzero(~setting.is_fixed).tolist() if start.size <= _MOST_SEPARATED else []
-        )
+        unknown = self._free
         for attempt in range(24):
             if not unknown:
                 break
@@ -184,16 +161,10 @@ class Restarts:
                     linear.append(index)
         return linear
 
-    @cached_property
-    def _shares(self) -> Array:
-        """Of the linear parameters only, and unequal so that their effects do not cancel."""
-        size = self._setting.start.size
-        return np.where(np.isin(np.arange(size), self._linear), self._rng.uniform(0.5, 1, size), 0)
-
     def _moves(self, x: Array) -> Array:
         """Long, so that the change stands out of rounding, and towards the further bound."""
-        reach = 1e3 * np.maximum(self._setting.typical(x), 1.0)
-        up, down = (self._setting.domain.clip(x + move) - x for move in (reach, -reach))
+        length = 1e3 * np.maximum(self._setting.typical(x), 1.0)
+        up, down = (self._setting.domain.clip(x + move) - x for move in (length, -length))
         return np.where(up >= -down, up, down)
 
     def _along(self, indices: list[int], moves: Array) -> Array:

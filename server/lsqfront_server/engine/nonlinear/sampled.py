@@ -13,7 +13,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront_server.engine.backend.norms import norm
-from lsqfront_server.engine.nonlinear.residual import Guarded, Matrix, Residual
+from lsqfront_server.engine.nonlinear.residual import CheckedCallback, Matrix, Residual
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain
 from lsqfront_server.shortage import NoRoomError
 
@@ -27,7 +27,7 @@ _SHRINK = 3.0
 
 class Sampled(Residual):
     def __init__(
-        self, callback: Guarded, widths: Array, box: Domain, seed: int, memory_bytes: int
+        self, callback: CheckedCallback, widths: Array, box: Domain, seed: int, memory_bytes: int
     ) -> None:
         super().__init__(callback)
         if widths.size > MAX_UNKNOWNS:
@@ -41,9 +41,10 @@ class Sampled(Residual):
         self._box, self._memory_bytes = box, memory_bytes
         self._radius = _FIRST_RADIUS
         self._x, self._slopes, self._misfit = widths, widths, math.inf
+        self._latest: tuple[Array, Array, float] | None = None
 
     def values(self, x: Array) -> Array:
-        if not self.rows:
+        if self._latest is None:
             first = super().values(x)
             if (needed := 24 * first.size * len(self._cloud)) > self._memory_bytes:
                 raise NoRoomError("The samples of this many residuals would not fit.", needed)
@@ -55,6 +56,7 @@ class Sampled(Residual):
         return self._latest[0]
 
     def jacobian(self, x: Array, values: Array) -> Matrix:
+        assert self._latest is not None
         self._x, (_, self._slopes, self._misfit) = x, self._latest
         self.roughness = self._misfit / math.sqrt(len(self._cloud))
         return self._slopes
@@ -74,7 +76,7 @@ class Sampled(Residual):
         """The value at x, the slopes, and the root mean square distance of the samples."""
         radii = radius * self._widths
         points = self._box.clip(x + radii * self._cloud)
-        table = self.at_each(points)
+        table = self.callback.residuals(points)
         if not np.isfinite(table).all():
             return np.asarray(table.sum(axis=0)), self._slopes, math.inf
         design = np.column_stack([np.ones(len(points)), (points - x) / radii])

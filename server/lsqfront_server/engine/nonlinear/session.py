@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, partial
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.nonlinear.budget import Budget
 from lsqfront_server.engine.nonlinear.descent import Descent
 from lsqfront_server.engine.nonlinear.diagnosis import BadStartError
-from lsqfront_server.engine.nonlinear.differences import Differenced, JacobianLayout, SparseLayout
+from lsqfront_server.engine.nonlinear.differences import Differenced, find_layout
 from lsqfront_server.engine.nonlinear.formula.compiled import Formula
 from lsqfront_server.engine.nonlinear.linear_parts import (
     FeasibleSet,
@@ -30,7 +30,7 @@ from lsqfront_server.engine.nonlinear.linear_parts import (
 )
 from lsqfront_server.engine.nonlinear.minimise import minimise
 from lsqfront_server.engine.nonlinear.objective import Objective, robust
-from lsqfront_server.engine.nonlinear.residual import Guarded, Residual
+from lsqfront_server.engine.nonlinear.residual import CheckedCallback, Residual
 from lsqfront_server.engine.nonlinear.sampled import Sampled
 from lsqfront_server.engine.nonlinear.setting import Setting
 from lsqfront_server.engine.nonlinear.steps.choice import Grams
@@ -46,6 +46,7 @@ class NonlinearSession:
         self.problem, self._memory_bytes = problem, memory_bytes
         with np.errstate(all="ignore"):
             self._callback: Callback = problem.callback or Formula(problem, memory_bytes)
+        self._layout_for = cache(partial(find_layout, problem, memory_bytes))
         self._grams = Grams(memory_bytes)
         self._feasible_sets: dict[str | None, FeasibleSet] = {}
 
@@ -71,7 +72,7 @@ class NonlinearSession:
                         self._drawn(options.seed, number) if number else given.flatten()
                     )
                     if current().is_out_of_time:
-                        untried = self._failure(x, weights, options, OUT_OF_TIME)
+                        untried = self._unsolved(x, weights, options, OUT_OF_TIME)
                         solutions.append(
                             replace(untried, status=Status.LIMIT, costs=self._costs(x))
                         )
@@ -81,7 +82,7 @@ class NonlinearSession:
                     except BadStartError as error:
                         if numbers == range(1):
                             raise ProblemError(str(error)) from None
-                        solutions.append(self._failure(x, weights, options, str(error)))
+                        solutions.append(self._unsolved(x, weights, options, str(error)))
             except InfeasibleError as error:
                 cause = error.solution
                 message = (
@@ -89,7 +90,7 @@ class NonlinearSession:
                     if cause.status is Status.LIMIT and current().is_out_of_time
                     else cause.message
                 )
-                failure = self._failure(given, weights, options, message)
+                failure = self._unsolved(given, weights, options, message)
                 solutions.append(replace(failure, status=cause.status, conflicts=cause.conflicts))
         return solutions[0] if len(solutions) == 1 else merge_starts(solutions, self.problem)
 
@@ -107,7 +108,7 @@ class NonlinearSession:
             if 0 < weights[name] < math.inf
         ]
         fit_weight = weights[FIT] if weights[FIT] < math.inf else 1.0
-        callback = Guarded(self._callback)
+        callback = CheckedCallback(self._callback)
 
         def objective() -> Objective:
             residual = self._residual(callback, options, feasible.box)
@@ -120,15 +121,11 @@ class NonlinearSession:
         )
         run = outcome.descent
         shaped = outcome.x.reshape(problem.x_shape)
-        solution = Solution(
-            x=shaped,
+        solution = replace(
+            self._unsolved(outcome.x, weights, options, outcome.message),
             status=outcome.status,
-            weights={name: weights[name] for name in problem.default_weights},
             costs=self._costs(outcome.x),
             error=outcome.error,
-            method=options.method or METHODS[0],
-            message=outcome.message,
-            blocks=problem.blocks,
             minima=(Minimum(shaped, run.length * run.length, 1),) if outcome.status.ok else (),
             iterations=budget.iterations,
         )
@@ -139,18 +136,13 @@ class NonlinearSession:
             return self._with_statistics(solution, run, options)
         return solution
 
-    def _residual(self, callback: Guarded, options: Options, box: Domain) -> Residual:
+    def _residual(self, callback: CheckedCallback, options: Options, box: Domain) -> Residual:
         if options.linearisation == "sampled":
             low, high = self.problem.search_box()
             return Sampled(callback, (high - low) / 2, box, options.seed, self._memory_bytes)
         if callback.has_jacobian:
             return Residual(callback)
-        return Differenced(callback, self._layout, box, self._memory_bytes)
-
-    @cached_property
-    def _layout(self) -> JacobianLayout:
-        sparsity = self.problem.sparsity
-        return JacobianLayout(self.problem.size) if sparsity is None else SparseLayout(sparsity)
+        return Differenced(callback, self._layout_for, box)
 
     def _feasible_set(self, weights: Mapping[str, float]) -> FeasibleSet:
         first = next((name for name in self.problem.terms if weights[name] == math.inf), None)
@@ -173,14 +165,14 @@ class NonlinearSession:
             costs[name] = float(np.sum((matrix @ x - target) ** 2))
         return costs
 
-    def _failure(
+    def _unsolved(
         self, x: Array, weights: Mapping[str, float], options: Options, message: str
     ) -> Solution:
         problem = self.problem
         return Solution(
             x=x.reshape(problem.x_shape),
             status=Status.INACCURATE,
-            weights=dict(weights),
+            weights={name: weights[name] for name in problem.default_weights},
             costs=dict.fromkeys(problem.default_weights, math.nan),
             error=math.inf,
             method=options.method or METHODS[0],

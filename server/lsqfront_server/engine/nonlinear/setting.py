@@ -14,7 +14,7 @@ from lsqfront_server.engine.nonlinear.budget import Budget
 from lsqfront_server.engine.nonlinear.descent import Descent
 from lsqfront_server.engine.nonlinear.linear_parts import FeasibleSet, InfeasibleError
 from lsqfront_server.engine.nonlinear.objective import Objective
-from lsqfront_server.engine.nonlinear.residual import Guarded
+from lsqfront_server.engine.nonlinear.residual import CheckedCallback
 from lsqfront_server.engine.nonlinear.steps.choice import Grams
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain
 
@@ -25,7 +25,7 @@ class Setting:
     """An objective adapts its unit and its differences to where it has been, so none is shared."""
     unsampled: Objective
     """For values alone, at one evaluation each whatever the linearisation."""
-    callback: Guarded
+    callback: CheckedCallback
     feasible: FeasibleSet
     start: Array
     grams: Grams

@@ -11,9 +11,9 @@ import scipy.sparse as sp
 
 from lsqfront import models, ops
 from lsqfront.arrays import Array
+from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.problem import Problem, Term
 from lsqfront.requests import Axis, Options, Request, SolveRequest, SweepRequest
-from lsqfront_server.engine.nonlinear import warm_up as nonlinear
 from lsqfront_server.engine.session.engine import Engine
 
 
@@ -31,7 +31,7 @@ def samples() -> Iterator[Request]:
     yield _sweep(models.hovercraft(np.arange(2, 602), _ripples(600), exact=False), term="miss")
     yield SolveRequest(_as_matrices(_gappy(20, 20)).extended(bounds=(0, None)))
     yield from _plain_matrices()
-    yield from nonlinear.samples()
+    yield SolveRequest(NonlinearProblem("sinh(x) - 1, diff(x)", {"x": np.full(2500, 0.5)}))
     for thickness in (1, 2, 4, 8, 12):
         yield _sweep(_gappy(thickness, 230))
 

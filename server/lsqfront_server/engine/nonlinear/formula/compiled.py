@@ -1,4 +1,4 @@
-"""A formula made ready to evaluate."""
+"""Runs a formula's tape: first the steps for its residuals, then those for its Jacobian."""
 
 from __future__ import annotations
 
@@ -39,6 +39,7 @@ class Formula(Callback):
         self._constants = [node.value if node.slot in used else None for node in tape.nodes]
         self._value_steps = [step for step in steps if step[1] <= result.slot]
         self._careful_steps = steps[len(self._value_steps) :]
+        # Plain products are quicker than `chain`, and differ from it only where they give NaN.
         self._quick_steps = [
             (operator.mul, *step[1:]) if step[0] is chain else step for step in self._careful_steps
         ]

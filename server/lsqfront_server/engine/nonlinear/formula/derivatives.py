@@ -182,15 +182,15 @@ class _Differentiator:
         if is_new.all():
             entries = self.tape.select(entries, order)
         else:
-            keys, rhs = keys[is_new], np.empty_like(order)
-            rhs[order] = np.cumsum(is_new) - 1
-            entries = self.tape.record(lambda v: _sums(rhs, v), keys.shape, entries)
+            keys, groups = keys[is_new], np.empty_like(order)
+            groups[order] = np.cumsum(is_new) - 1
+            entries = self.tape.record(lambda v: _sums(groups, v), keys.shape, entries)
         return Jacobian(np.searchsorted(keys, np.arange(rows + 1) * width), keys % width, entries)
 
 
-def _sums(rhs: Array, values: Array) -> Array:
-    sums = np.bincount(rhs, values.real)
-    return sums + 1j * np.bincount(rhs, values.imag) if values.dtype.kind == "c" else sums
+def _sums(groups: Array, values: Array) -> Array:
+    sums = np.bincount(groups, values.real)
+    return sums + 1j * np.bincount(groups, values.imag) if values.dtype.kind == "c" else sums
 
 
 def _spread(shape: Shape, onto: Shape) -> Array:

@@ -129,12 +129,14 @@ class _Reader:
                 return self.arrays(value)
             case ast.Assign([ast.Name(name)], value):
                 self.define(name, self.array(value))
-            case ast.Assign([ast.Tuple(rhs)], value):
+            case ast.Assign([ast.Tuple(targets)], value):
                 values = self.arrays(value)
-                if len(values) == 1 and values[0].shape[:1] == (len(rhs),):
-                    values = [shaping.index(self.tape, values[0], (k,)) for k in range(len(rhs))]
-                names = [target.id for target in rhs if isinstance(target, ast.Name)]
-                if not len(names) == len(rhs) == len(values):
+                if len(values) == 1 and values[0].shape[:1] == (len(targets),):
+                    values = [
+                        shaping.index(self.tape, values[0], (k,)) for k in range(len(targets))
+                    ]
+                names = [target.id for target in targets if isinstance(target, ast.Name)]
+                if not len(names) == len(targets) == len(values):
                     raise ProblemError("The left of = needs one plain name for each value.")
                 for name, node in zip(names, values, strict=True):
                     self.define(name, node)

@@ -30,8 +30,8 @@ class SparseGram:
         pattern = (marked.T @ marked).tocsr()
         self._matrix, self._constraints = pattern.astype(float), constraints
         places = with_values(jacobian, np.arange(jacobian.nnz)).tocsc()
-        layout = jacobian.indptr, jacobian.indices, pattern.indptr, pattern.indices
-        layout += places.indptr, places.indices, places.data
+        layout = [jacobian.indptr, jacobian.indices, pattern.indptr, pattern.indices]
+        layout += [places.indptr, places.indices, places.data]
         # Unsigned indices spare the kernel a test for negative ones.
         self._layout = [array.astype(np.uint32) for array in layout]
         rows = np.repeat(np.arange(size), np.diff(pattern.indptr))
