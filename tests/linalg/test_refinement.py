@@ -84,6 +84,17 @@ def test_a_light_term_feels_the_rounding_of_a_heavy_one_of_low_rank(local, backe
     assert_close(local.solve(problem, method=method).x, exact, 1e-8)
 
 
+@pytest.mark.parametrize("method", ["dense", "kkt", "qr"])
+@pytest.mark.parametrize("weight", [1e-20, 1e-23, 1e-25])
+def test_it_feels_that_rounding_also_where_the_heavy_term_is_met(local, backend, method, weight):
+    random = np.random.default_rng(0)
+    A = random.standard_normal((16, 4)) @ random.standard_normal((4, 8))
+    b, identity = A @ random.standard_normal(8), np.eye(8)
+    problem = lf.Problem({"fit": lf.Term(A, b), "size": lf.Term(identity, None, weight)})
+    exact = minimiser([(A, b, 1.0, 1.0), (identity, np.zeros(8), weight, 1.0)])
+    assert_close(local.solve(problem, method=method).x, exact, 1e-8)
+
+
 @pytest.mark.parametrize("method", ["dense", "qr"])
 def test_a_light_term_that_leaves_x_free_does_not_magnify_that_rounding(local, method):
     random = np.random.default_rng(0)

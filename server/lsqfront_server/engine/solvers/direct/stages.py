@@ -124,11 +124,16 @@ class Stages:
         random = np.random.default_rng(index).standard_normal
         in_rows = 4 * EPS**2 * (sizes @ np.abs(x.high)) * random(y.high.size)
         in_gradient = 4 * EPS**2 * (np.abs(y.high) @ sizes) * random(x.high.size)
+        is_unique = self.stages[-1].level is not None
         if stage.dependent is not None:
             # The solver shares out any misfit among these rows by the wrong weights.
             missed = self._residual(index, state, target, None)[0]
             in_rows += 100 * stage.dependent * missed * random(in_rows.size)
-        is_unique = self.stages[-1].level is not None
+            if is_unique:
+                # If they are dependent only to rounding, the misfit at its true weight moves x.
+                weights = np.pad(stage.system.weights.high, (stage.fixed.size, 0))
+                unseen = np.abs(stage.dependent * weights * missed) @ sizes
+                in_gradient += 4 * EPS * unseen * random(in_gradient.size)
         if index in self._main and index - 1 in self._main:
             # Heavy terms are held as constraints here, but would give way by y over their weight.
             heavy, light = self._main[index - 1], self._main[index]
@@ -137,24 +142,31 @@ class Stages:
             in_rows[held] += 4 * np.ldexp(give, -gap)
             # Where they are singular only to rounding, their gradient also moves the light terms.
             if is_unique and gap < RESOLVED_GAP:
-                in_gradient += 4 * np.ldexp(self._lasting_gradient(index - 1, state, target), gap)
+                in_gradient += 4 * np.ldexp(
+                    self._lasting_gradient(index - 1, state, target)[0], gap
+                )
         elif not is_unique and list(self._main) == [index] and len(self.rows.log_weights) > 1:
             # Such a gradient leaves x open by as much as it can move the lightest term.
-            lasting = norm(self._lasting_gradient(index, state, target))
-            in_gradient += lasting / in_gradient.size**0.5 * random(in_gradient.size)
+            lasting, is_rounding = self._lasting_gradient(index, state, target)
+            if not is_rounding:
+                in_gradient += norm(lasting) / lasting.size**0.5 * random(lasting.size)
         return in_rows, in_gradient
 
-    def _lasting_gradient(self, index: int, state: State, target: Array) -> Array:
-        """What no refinement of a stage removes. It is zero unless A is only nearly singular."""
+    def _lasting_gradient(self, index: int, state: State, target: Array) -> tuple[Array, bool]:
+        """What no refinement of a stage removes, and whether it is as small as rounding in Ax.
+
+        That rounding leaves a gradient in the row space. Any other part shows that A is only
+        nearly singular.
+        """
         stage, state, progress = self.stages[index], list(state), Progress(MAX_STEPS, window=3)
         (x, y), sizes = state[index], abs(stage.system.matrix)
-        # A thousand rounding errors of the residual itself.
-        floor = 1e3 * EPS**2 * norm((np.abs(y.high) + sizes @ np.abs(x.high)) @ sizes)
+        # A thousand rounding errors of Aᵀy, and of Ax as it shows in the gradient.
+        in_y, in_x = (1e3 * EPS**2 * norm(abs(v) @ sizes) for v in (y.high, sizes @ abs(x.high)))
         while True:
             in_rows, gradient = self._residual(index, state, target, None)
             progress.record(size := norm(gradient))
-            if size <= floor or progress.is_over:
-                return gradient * (size > floor)
+            if size <= in_y + in_x or progress.is_over:
+                return gradient * (size > in_y), size <= in_y + in_x
             current().check()
             step, y_step = stage.solver.solve(in_rows, gradient)
             state[index] = x, y = x + step, y + y_step
