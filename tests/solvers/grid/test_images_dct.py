@@ -9,8 +9,9 @@ import scipy.ndimage
 import lsqfront as lf
 from lsqfront.models import restore_image
 from lsqfront_server.engine.operators.part import WeightedOperator
-from lsqfront_server.engine.problem.model import Model
+from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.weights import Weights
+from lsqfront_server.engine.solvers.contract import Goal
 from lsqfront_server.engine.solvers.grid.dct import CosineTransform
 from tests.solvers.grid.test_images import (
     assert_vouched_for,
@@ -79,8 +80,18 @@ def test_what_it_cannot_make_diagonal_is_refused(local, change):
         local.solve(restore_image(picture((20, 21)), **change), method="dct")
 
 
+@pytest.mark.parametrize(("weights", "rank"), [((1.0, 1.0), 42), ((0.0, 1.0), 41), ((0.0, 0.0), 0)])
+def test_the_rank_counts_the_frequencies_that_some_term_sees(weights, rank):
+    terms = (
+        WeightedOperator("fit", lf.ops.Identity(42)),
+        WeightedOperator("smooth", lf.ops.GridDifferences((6, 7))),
+    )
+    system = CosineTransform(Model(42, terms)).at(Weights(weights))
+    assert system.solve(RightHandSide((np.ones(42), None)), Goal(1e-8)).rank == rank
+
+
 @pytest.mark.parametrize("weight", [1e-3, 5.0])
-def test_freedom_is_the_rows_less_the_trace_of_the_hat_matrix(weight):
+def test_residual_dof_are_the_rows_less_the_trace_of_the_hat_matrix(weight):
     blur, differences = blur_matrix((6, 7), BINOMIAL), neighbour_differences((6, 7)).toarray()
     hat = blur @ np.linalg.solve(blur.T @ blur + weight * differences.T @ differences, blur.T)
     terms = (

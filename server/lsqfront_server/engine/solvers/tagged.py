@@ -169,8 +169,8 @@ class _Rescaled(System):
         answer.multipliers = tuple(None if z is None else z / divisor for z, divisor in pairs)
         return answer
 
-    def solve_columns(self, pulls: Array) -> Array:
-        return self.system.solve_columns(pulls)
+    def solve_columns(self, gradients: Array) -> Array:
+        return self.system.solve_columns(gradients)
 
     def residual_dof(self, term: int) -> float | None:
         dof = self.system.residual_dof(term)

@@ -9,8 +9,6 @@ is checked against a second run along the reversed series.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -47,18 +45,34 @@ HARMLESS_CONDITION = 1e6
 """An upper bound this low costs no extra step of refinement, so it needs no better estimate."""
 
 
-@dataclass(eq=False)
 class _Samples:
-    """The identity terms merged into one. `scale * weights` is its diagonal."""
+    """The identity terms, each times its share, as one: `scale` · Σ weights (x − values)²."""
 
-    shares: tuple[float, ...]
-    weights: Array
-    scale: float
-    fix_curve: bool
-    lightest: float
-    values: WeakKeyDictionary[RightHandSide, tuple[Array, float]] = field(
-        default_factory=WeakKeyDictionary
-    )
+    def __init__(self, model: Model, shares: tuple[float, ...]) -> None:
+        self.shares, self._terms = shares, [(k, t) for k, t in enumerate(model.terms) if shares[k]]
+        self.weights = np.zeros(model.size)
+        for k, term in self._terms:
+            self.weights += shares[k] * (1.0 if term.row_weights is None else term.row_weights)
+        self.scale = float(self.weights.max()) or 1.0
+        self.weights /= self.scale
+        self.known = self.weights > 0
+        self.lightest = float(np.where(self.known, self.weights, 1.0).min())
+        self._values: WeakKeyDictionary[RightHandSide, tuple[Array, float]] = WeakKeyDictionary()
+
+    def values(self, rhs: RightHandSide) -> tuple[Array, float]:
+        """The weighted mean of the terms' targets, and its size under the weights."""
+        if rhs not in self._values:
+            values = np.zeros(self.weights.size)
+            for k, term in self._terms:
+                if (target := rhs.terms[k]) is None:
+                    continue
+                portion = self.known
+                if len(self._terms) > 1:
+                    total = self.scale * np.where(self.known, self.weights, 1.0)
+                    portion = term.weigh(self.shares[k] / total)
+                values += portion * target
+            self._values[rhs] = values, norm(self.weights * values)
+        return self._values[rhs]
 
 
 class _Curve(NamedTuple):
@@ -111,9 +125,12 @@ class Banded(TaggedMethod):
         shares = levels[fitting[0]].copy()
         stiffness, shares[self.rough] = float(shares[self.rough]), 0.0
         largest = float(shares.max())
-        samples = self._merged(tuple(shares / largest))
-        if not samples.fix_curve:
-            raise Unsuited("too few samples are known to fix the curve")
+        samples, merged = self._samples, tuple(shares / largest)
+        if samples is None or samples.shares != merged:
+            samples = _Samples(self.cores, merged)
+            if not self._is_fixed_by(samples.known):
+                raise Unsuited("too few samples are known to fix the curve")
+            self._samples = samples
         if smoothing[0] < fitting[0]:
             return _Smoother(self, samples, math.inf, largest)
         return _Smoother(self, samples, stiffness / largest / samples.scale, largest)
@@ -182,21 +199,6 @@ class Banded(TaggedMethod):
     def nbytes(self) -> int:
         return super().nbytes + 3 * self.stencils.nbytes + 8 * (self.order + 5) * self.cores.size
 
-    def _merged(self, shares: tuple[float, ...]) -> _Samples:
-        samples = self._samples
-        if samples is None or samples.shares != shares:
-            weights = np.zeros(self.cores.size)
-            for share, term in zip(shares, self.cores.terms, strict=True):
-                if share:
-                    weights += share * (1.0 if term.row_weights is None else term.row_weights)
-            scale = float(weights.max()) or 1.0
-            weights /= scale
-            known = weights > 0
-            lightest = float(np.where(known, weights, 1.0).min())
-            samples = _Samples(shares, weights, scale, self._is_fixed_by(known), lightest)
-            self._samples = samples
-        return samples
-
 
 class _Smoother(System):
     def __init__(self, method: Banded, samples: _Samples, stiffness: float, unit: float) -> None:
@@ -208,7 +210,7 @@ class _Smoother(System):
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
         rough = rhs.terms[self.method.rough]
         targets = np.zeros(0) if rough is None else rough.copy()
-        values, size = self._values(rhs)
+        values, size = self.samples.values(rhs)
         with np.errstate(all="ignore"):
             found = self._by_factor(values, size, targets, goal)
             is_solved = found is not None and found.error <= goal.tol
@@ -231,10 +233,10 @@ class _Smoother(System):
     def rank(self) -> int:
         return self.model.size
 
-    def solve_columns(self, pulls: Array) -> Array:
+    def solve_columns(self, gradients: Array) -> Array:
         if self._factor is None:
             raise Unsuited("the normal equations are too ill-conditioned")
-        return _solved(self._factor, np.divide(pulls, self.unit, order="C"))
+        return _solved(self._factor, np.divide(gradients, self.unit, order="C"))
 
     @cached_property
     def _factor(self) -> Array | None:
@@ -274,28 +276,6 @@ class _Smoother(System):
         *_, change = self._filter(0, stiffness, noise, self.samples.weights, zeros, zeros)
         # Below the least stiffness, the degrees of freedom are in proportion to the weight.
         return change / COMPLEX_STEP * min(1.0, self.stiffness / self.least_stiffness)
-
-    def _values(self, rhs: RightHandSide) -> tuple[Array, float]:
-        """The weighted mean of the identity terms' targets, and its size under the weights."""
-        samples = self.samples
-        if rhs not in samples.values:
-            values = np.zeros(self.model.size)
-            for portion, target in zip(self._portions, rhs.terms, strict=True):
-                if portion is not None and target is not None:
-                    values += portion * target
-            size = norm(samples.weights * values)
-            samples.values[rhs] = values, size
-        return samples.values[rhs]
-
-    @cached_property
-    def _portions(self) -> Sequence[Array | None]:
-        """Each term's part in each sample's weight."""
-        samples = self.samples
-        if np.count_nonzero(samples.shares) == 1:
-            return [samples.weights > 0 if share else None for share in samples.shares]
-        total = samples.scale * np.where(samples.weights > 0, samples.weights, 1.0)
-        pairs = zip(samples.shares, self.model.terms, strict=True)
-        return [term.weigh(share / total) if share else None for share, term in pairs]
 
     def _by_factor(self, values: Array, size: float, targets: Array, goal: Goal) -> _Curve | None:
         """None where the factor cannot be trusted."""

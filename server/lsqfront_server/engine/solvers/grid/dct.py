@@ -30,7 +30,7 @@ from lsqfront_server.engine.solvers.tagged import TaggedMethod
 
 CHUNK = 65_536
 """Frequencies handled at a time, so that NumPy's temporaries stay in the cache. A grid of up to
-this many cells starts no threads."""
+this many cells starts no threads, and so does not load Numba."""
 SMALL_MEAN = 1e-4
 """A mean this far below the data loses four digits in the transform, so it is summed exactly."""
 

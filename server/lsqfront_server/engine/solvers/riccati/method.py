@@ -4,8 +4,11 @@ Weights multiply squared norms. Riccati steps eliminate everything between a few
 include the times of the targets. What is left is a banded system, so the work is linear in the
 number of targets, and for a time-invariant problem logarithmic in the time between them. Every
 piece is tied at both ends, which keeps unstable dynamics accurate. x is filled in only if wanted.
-Where nearly every step would be a knot, a compiled Kalman filter is tried first. For the recursion
-and its duality with filtering see Anderson and Moore, Optimal Filtering, 1979.
+For the recursion and its duality with filtering see Anderson and Moore, Optimal Filtering, 1979.
+
+Where nearly every step would be a knot, as in any problem that varies in time, the Kalman filter of
+`filtering` is tried first, being 4 to 30 times quicker. It does not pivot, so it leaves exact
+targets that are dependent or close together to the system of `knots`.
 """
 
 from __future__ import annotations

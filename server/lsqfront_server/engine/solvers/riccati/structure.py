@@ -132,7 +132,7 @@ class Structure:
         return (
             self.dynamics.A.ndim == self.dynamics.B.ndim == 2
             and not any(cost.varies for cost in self.running)
-            and not any(pull is not None and pull.any() for pull in sources)
+            and not any(side is not None and side.any() for side in sources)
         )
 
     def _is_start(self, part: WeightedOperator) -> bool:

@@ -22,8 +22,6 @@ from lsqfront_server.engine.solvers.grid.multigrid.relaxation import Level, prep
 SWEEPS = (1, 1, 2)
 """Sweeps on each level; the last holds for all coarser ones. A hole whose edges follow those of
 the coarse cells looks too wide from there, and the extra sweeps damp the overshoot."""
-ONE_SLAB_UP_TO = 70_000
-"""An image this small stays in the cache whole, and is too small for threads."""
 
 
 class Cycle:
@@ -37,7 +35,7 @@ class Cycle:
             self._levels.append(_level(widths, stiffness, dtype))
         self.finest, self._width = self._levels[0], layout.shape[2]
         sweeps = itertools.chain(SWEEPS, itertools.repeat(SWEEPS[-1]))
-        self._visits = list(map(_visit, self._levels, self._levels[1:], sweeps))
+        self._visits = list(zip(self._levels, self._levels[1:], sweeps, strict=False))
         along = int(np.argmax([axis.size for axis in widths]))
         self._line = [cells[..., : widths[2].size] for cells in self._levels[-1][:3]]
         area = math.prod(axis[0] for k, axis in enumerate(widths) if k != along)
@@ -87,18 +85,6 @@ def _coarser(widths: list[Array], stiffness: list[float]) -> list[Array]:
         np.add.reduceat(axis, np.arange(0, axis.size, 2)) if merge else axis
         for axis, merge in zip(widths, merges, strict=True)
     ]
-
-
-def _visit(level: Level, coarse: Level, sweeps: int) -> tuple[Level, Level, int]:
-    """A small image is viewed as one slab, since starting a slab costs as much as a short row."""
-    if level.mass.shape[1] > 1 or level.mass.size > ONE_SLAB_UP_TO:
-        return level, coarse, sweeps
-    return _as_one_slab(level), _as_one_slab(coarse), sweeps
-
-
-def _as_one_slab(level: Level) -> Level:
-    mass, residual, step, inverses = (cells.swapaxes(0, 1) for cells in level[:4])
-    return Level(mass, residual, step, inverses, level.rows, level.slabs, level.columns)
 
 
 def _conductances(widths: Array, stiffness: float) -> Array:
