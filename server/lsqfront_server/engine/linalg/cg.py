@@ -195,12 +195,6 @@ def probe_smallest(
     return 0.0 if claim is None else lanczos.smallest()
 
 
-def least_eigenvalue(product: Map, noise: Array, max_iterations: int) -> float:
-    """A lower bound for a semidefinite matrix, from white noise; 0 if it may be singular."""
-    least = probe_smallest(product, lambda r: r, noise, max_iterations, risk=1e-5)
-    return least / CAUTION if least * norm(noise) > 1e-10 * norm(product(noise)) else 0.0
-
-
 class EigenvalueMemory:
     """Smallest eigenvalues by weights, so that a start at nearby weights is checked at once."""
 

@@ -202,7 +202,7 @@ def weighted_gradient(
     return np.zeros(x.size) if total is None else total, costs
 
 
-def term_forces(terms: Sequence[Products], weights: Array, costs: Array) -> Array:
+def gradient_sizes(terms: Sequence[Products], weights: Array, costs: Array) -> Array:
     """The usual size of λAᵀW(Ax − b), for each term that has any."""
     each = zip(terms, weights, costs, strict=True)
     return np.array([w * math.sqrt(c * t.diagonal.mean()) for t, w, c in each if w > 0 and c > 0])

@@ -16,9 +16,9 @@ from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.problem.model import RightHandSide
 from lsqfront_server.engine.problem.products import (
+    gradient_sizes,
     products_of,
     spoils_multipliers,
-    term_forces,
     weighted_gradient,
 )
 from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, System
@@ -66,7 +66,7 @@ class Pole:
             is_done = error <= goal.tol
             if is_done and goal.wants_multipliers(model):
                 imbalance = norm(weighted_gradient(self._terms, self.weights, step)[0])
-                sizes = term_forces(self._terms, weights, found)
+                sizes = gradient_sizes(self._terms, weights, found)
                 is_done = not spoils_multipliers(imbalance, gradient, sizes, goal.tol)
             if is_done:
                 self._checks_passed += 1

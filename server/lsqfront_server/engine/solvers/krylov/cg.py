@@ -33,10 +33,10 @@ from lsqfront_server.engine.linalg.nearby import Nearby
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import (
     error_within,
+    gradient_sizes,
     may_overflow,
     products_of,
     spoils_multipliers,
-    term_forces,
 )
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, Sharing, System
@@ -156,7 +156,7 @@ class _Iterated(System):
                 gradient = self._balanced(gradient, goal.tol)
                 if current().limit:  # The multipliers are part of the answer.
                     return Answer(answer.x, math.inf, costs)
-                sizes = term_forces(self._method.terms, self._weights, costs)
+                sizes = gradient_sizes(self._method.terms, self._weights, costs)
                 if spoils_multipliers(400 * EPS * sizes.max(initial=0), gradient, sizes, goal.tol):
                     raise Unsuited("a stiff term's rounding would swamp the multipliers")
             answer.multipliers = self._feasible.multipliers(-self._unit * gradient)

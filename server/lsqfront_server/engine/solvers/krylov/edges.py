@@ -238,10 +238,9 @@ def _as_filters(operator: Operator, grid: tuple[int, ...]) -> list[Convolution]:
     if not isinstance(operator, GridDifferences):
         return [Convolution(grid, np.ones((1,) * len(grid)))]
     filters = []
-    for step in itertools.product((1, 0, -1), repeat=len(grid)):
-        if step > (0,) * len(grid) and (operator.diagonals or np.count_nonzero(step) == 1):
-            kernel = np.zeros(np.abs(step) + 1)
-            kernel[tuple(int(move > 0) for move in step)] = 1
-            kernel[tuple(int(move < 0) for move in step)] = -1
-            filters.append(Convolution(grid, operator.gain(step) * kernel, "nearest"))
+    for step in operator.steps():
+        kernel = np.zeros(np.abs(step) + 1)
+        kernel[tuple(int(move > 0) for move in step)] = 1
+        kernel[tuple(int(move < 0) for move in step)] = -1
+        filters.append(Convolution(grid, operator.gain(step) * kernel, "nearest"))
     return filters

@@ -20,7 +20,7 @@ from lsqfront.ops import Matrix, Rays
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Postponed, Unsuited
 from lsqfront_server.engine.linalg.budget import require_room, traced_bytes
-from lsqfront_server.engine.linalg.cg import least_eigenvalue
+from lsqfront_server.engine.linalg.cg import CAUTION, probe_smallest
 from lsqfront_server.engine.linalg.feasible import FeasibleSet
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import products_of
@@ -104,7 +104,9 @@ class Lanczos(Method):
             return np.asarray(roots * fit.apply(fit.adjoint(roots * u)))
 
         noise = (roots > 0) * np.random.default_rng(0).standard_normal(roots.size)
-        return math.sqrt(least_eigenvalue(product, noise, MAX_STEPS))
+        least = probe_smallest(product, lambda r: r, noise, MAX_STEPS, risk=1e-5)
+        is_above_rounding = least * norm(noise) > 1e-10 * norm(product(noise))
+        return math.sqrt(least / CAUTION) if is_above_rounding else 0.0
 
     @cached_property
     def ray_strength(self) -> float:

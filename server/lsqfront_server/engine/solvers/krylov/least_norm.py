@@ -8,7 +8,6 @@ The singular values that are not zero must be above about 1e-6 of the largest.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -24,6 +23,7 @@ from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.linalg.factors.cholesky import Analysis, NotDefinite
 from lsqfront_server.engine.linalg.null_probes import counted_nulls, probed_nullity
+from lsqfront_server.engine.linalg.refinement import Progress
 from lsqfront_server.engine.problem.model import Model
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Method, System
@@ -230,9 +230,9 @@ def _gram(stack: Stack) -> Array | Sparse:
 
 def _refined(steps: Iterator[tuple[Array, float]], share: float) -> tuple[Array, float]:
     """The first vector whose bound is within this share of it, or has stopped falling."""
-    previous = math.inf
+    progress = Progress(reduction=2)
     while True:
         vector, bound = next(steps)
-        if bound <= share * norm(vector) or not bound < previous / 2:
+        progress.record(bound)
+        if bound <= share * norm(vector) or progress.is_stalled:
             return vector, bound
-        previous = bound

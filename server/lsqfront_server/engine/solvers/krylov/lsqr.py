@@ -26,9 +26,9 @@ from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import (
     Products,
     error_within,
+    gradient_sizes,
     products_of,
     spoils_multipliers,
-    term_forces,
     weighted_gradient,
 )
 from lsqfront_server.engine.problem.weights import Weights
@@ -222,7 +222,7 @@ class _Bidiagonalised(System):
             gradient, costs = weighted_gradient(self._terms, self._weights, answer.x, rhs)
             if goal.wants_multipliers(self._model) and answer.error <= goal.tol:
                 unbalanced = norm(self._feasible.project(gradient))
-                sizes = term_forces(self._terms, self._weights, costs)
+                sizes = gradient_sizes(self._terms, self._weights, costs)
                 if spoils_multipliers(unbalanced, gradient, sizes, goal.tol) and len(sizes) > 1:
                     raise Unsuited("a stiff term's rounding would swamp the multipliers")
             answer.multipliers = self._feasible.multipliers(-gradient)

@@ -94,9 +94,6 @@ class _Ridge(Shifted):
 
     def equations(self, rhs: RightHandSide, b: Array, goal: Goal) -> Equations:
         method, shift, tol = self._method, self._shift, goal.tol
-        if shift == math.inf or not method.fit.weigh(b).any():
-            x = np.zeros(self._model.size)
-            return Equations(x, lambda r, _: r, lambda _: Iterate(x, None, x, 0.0), 1.0, 0.0, tol)
         if not 1e-100 < norm(method.roots * b) < 1e100:
             raise Unsuited("the products of the entries leave the range of float64")
         g = method.roots * b if method.is_wide else method.fit.weighted_adjoint(b)

@@ -69,6 +69,7 @@ class Equations(NamedTuple):
     size: float
     """A guess at ‖x‖."""
     tol: float
+    """That of the goal, or less where more digits cost little."""
 
 
 class Shifted(System):
@@ -88,7 +89,8 @@ class Shifted(System):
         model, b = self._model, rhs.terms[self._fit]
         if any(np.any(rhs.terms[index]) for index in np.flatnonzero(self._shares)):
             raise Unsuited("a penalty has a right-hand side")
-        b = np.zeros(model.terms[self._fit].rows) if b is None else b
+        if self._shift == math.inf or b is None or not model.terms[self._fit].weigh(b).any():
+            return Answer(np.zeros(model.size), 0.0, rank=self.rank)
         residual, solve, add, gain, size, tol = self.equations(rhs, b, goal)
         # A longer basis and a correction for rounding may each gain nothing until the other comes.
         progress, wanted = Progress(MAX_PASSES, window=2), 0.7 * tol * size / gain
