@@ -110,8 +110,8 @@ def test_the_iterations_allowed_go_to_x_and_none_to_a_probe(local, monkeypatch, 
         np.testing.assert_allclose(solution.x, lsqr(A, b, iter_lim=10)[0], atol=1e-8)
 
 
-def test_least_norm_stops_where_it_iterates(local):
-    case = Case(posed(scattered(5100, 9000, each=8)), "least-norm", {})
+def test_a_large_wide_fit_stops_where_it_iterates(local):
+    case = Case(posed(scattered(5100, 9000, each=8)), None, {})
     solution = case.run(local, max_iterations=5)
     assert (solution.status, solution.iterations) == (lf.Status.LIMIT, 5)
     fit = case.problem.terms["fit"]

@@ -136,10 +136,11 @@ def test_many_right_hand_sides_at_low_rank(local, shape):
     assert_close(solution.x, np.linalg.pinv(A, 1e-11) @ b)
 
 
-def test_a_singular_solid_mesh_is_iterated(local):
+@pytest.mark.parametrize(("memory_mb", "method"), [(4000, "least-norm"), (100, "cgls")])
+def test_a_singular_solid_mesh_is_factored_if_there_is_room(memory_mb, method):
     edges, x = lf.ops.GridDifferences((40, 40, 40)).to_sparse(), noise(64_000)
-    solution = local.solve(fit(edges, edges @ x))
-    assert solution.iterations > 0
+    solution = lf.local(memory_bytes=memory_mb << 20).solve(fit(edges, edges @ x))
+    assert solution.method == method
     assert_close(solution.x, x - x.mean(), 1e-7)
 
 

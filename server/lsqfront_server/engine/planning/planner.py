@@ -69,6 +69,11 @@ class Case:
         return self.is_narrow and (has_few_entries or bool(self.model.constraints))
 
     @property
+    def is_large_and_sparse(self) -> bool:
+        parts = self.model.parts
+        return self.model.size > CHOLESKY_UP_TO and all(part.is_sparse_matrix for part in parts)
+
+    @property
     def is_bounded_curve(self) -> bool:
         """Whether a long, stiff curve has bounds, on which an active set settles too slowly."""
         return (
@@ -223,6 +228,7 @@ ROUTES = (
     Route("dense", "it is the sturdiest factor", lambda c: c.can_factor),
     # Iteration, where no factor fits.
     Route("cg", "it needs little memory", lambda c: not c.ends_with_dense),
+    Route("cgls", "it needs little memory, at any rank", lambda c: c.is_large_and_sparse),
     Route("lsqr", "it needs only products, at any rank", lambda c: not c.ends_with_dense),
     Route("lsmr", "", lambda _: False),
 )

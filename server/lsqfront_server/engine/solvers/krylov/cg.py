@@ -204,12 +204,17 @@ class _Iterated(System):
     def _known_smallest(self, limit: int) -> float | None:
         """What `_probed` would give, where the earlier probes tell.
 
-        H and M are both linear in the weights, so the eigenvalue changes by at most their spread.
+        H and M are both linear in the weights, so the eigenvalue changes by at most their spread,
+        and between two probes of two terms it is no less than at both.
         """
         if self._feasible.is_point:
             return 1.0
         probes = self._method.probes[self._inverse.kind].matches(self._weights, FAILURE_SPREAD)
         bounds = [probe.value / probe.spread for probe in probes if probe.spread <= PROBE_SPREAD]
+        if len(self._used) == 2 and any(bounds):
+            tilts = [(np.diff(probe.log_ratios)[0], probe.value) for probe in probes]
+            sides = ([value for tilt, value in tilts if way * tilt >= 0] for way in (1, -1))
+            bounds.append(min(max(side, default=0.0) for side in sides))
         if (bound := max(bounds, default=0.0) / self._inverse.slack) >= self._inverse.least:
             return bound
         has_alternative = limit < self._limit

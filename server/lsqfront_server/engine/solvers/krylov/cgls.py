@@ -37,7 +37,7 @@ from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import Products
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Method, System
-from lsqfront_server.engine.solvers.krylov.drafts import DRAFT_TOL, Draft, drafted_first
+from lsqfront_server.engine.solvers.krylov.drafts import DRAFT_TOL, drafted_first
 from lsqfront_server.engine.solvers.krylov.stack import (
     Found,
     Stack,
@@ -69,20 +69,17 @@ class CGLS(Method):
         with np.errstate(all="ignore"):
             stack = Stack(self.model, weights)
         limit = worthwhile_steps(self.model, stack.size)
-        return drafted_first(self.model, limit, draft(stack, limit), lambda: Iterated(stack, limit))
+
+        def draft(rhs: RightHandSide) -> Array | None:
+            b, origin = stack.target(rhs)
+            rows = _products(stack.tall.T if stack.is_wide else stack.tall)
+            y = _unscaled(rows, b, DRAFT_TOL, None, limit).x
+            return stack.answer(Found(y, math.inf, 1.0), 1.0, origin).x
+
+        return drafted_first(self.model, limit, draft, lambda: _Iterated(stack, limit))
 
 
-def draft(stack: Stack, limit: int) -> Draft:
-    def iterated(rhs: RightHandSide) -> Array | None:
-        b, origin = stack.target(rhs)
-        rows = _products(stack.tall.T if stack.is_wide else stack.tall)
-        y = _unscaled(rows, b, DRAFT_TOL, None, limit).x
-        return stack.answer(Found(y, math.inf, 1.0), 1.0, origin).x
-
-    return iterated
-
-
-class Iterated(StackSystem):
+class _Iterated(StackSystem):
     """`limit` is the iterations allowed for each run."""
 
     @np.errstate(all="ignore")
