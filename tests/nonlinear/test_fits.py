@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from scipy.optimize import least_squares
 
@@ -170,6 +171,18 @@ def test_robust_losses_agree_with_scipy(solver, loss):
     )
     assert_allclose(solution.x, expected.x, rtol=1e-6)
     assert solution.costs["fit"] == pytest.approx(2 * expected.cost)
+
+
+@pytest.mark.parametrize("size", [30, 300])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_narrow_cauchy_loss_does_not_throw_unknowns_into_saturation(local, size, seed):
+    A = sp.diags_array([0.3, 1, 0.3], offsets=[-1, 0, 1], shape=(size, size)).tocsr()
+    x = 0.5 * np.random.default_rng(seed).standard_normal(size)
+    y = np.tanh(A @ x)
+    problem = lf.NonlinearProblem(
+        lambda p: np.tanh(A @ p) - y, 0 * x, sparsity=A, loss="cauchy", loss_scale=0.1
+    )
+    assert_allclose(local.solve(problem, max_iterations=20).x, x, atol=1e-9)
 
 
 @pytest.mark.parametrize("kind", ["smooth", "noisy", "stepped"])

@@ -24,7 +24,7 @@ from lsqfront_server.engine.nonlinear import diagnosis
 from lsqfront_server.engine.nonlinear.anderson import Anderson
 from lsqfront_server.engine.nonlinear.budget import Budget
 from lsqfront_server.engine.nonlinear.damping import Control, Damping, TrustRegion
-from lsqfront_server.engine.nonlinear.objective import Objective
+from lsqfront_server.engine.nonlinear.objective import Objective, scaled_rows
 from lsqfront_server.engine.nonlinear.residual import Matrix
 from lsqfront_server.engine.nonlinear.steps.choice import Grams, Stepper
 from lsqfront_server.engine.nonlinear.steps.linearised import Domain, Linearised, Step, column_norms
@@ -38,6 +38,8 @@ _POOR_GAIN, _POOR_COST = 0.25, 0.01
 """A step that misses its predicted cost by either share is retried with geodesic acceleration."""
 _SETTLED = 1e-8
 """The share of the cost that a step may still gain at the default tol."""
+_REWEIGHTED_GAIN = 1e-3
+"""Reweighted steps converge slowly, so they end once they gain less than this share of the cost."""
 _TRAIL = 7
 """Iterates remembered: enough to tell a steady drift from the last steps to a minimum."""
 
@@ -71,7 +73,7 @@ class Descent:
         self.objective, self.domain, self.budget = objective, domain, budget
         self.tol, self.is_plain = options.tol, options.method == "gauss-newton"
         self.ending, self.steps, self.error, self.obstacle = Ending.PAUSED, 0, math.inf, ""
-        self.start = x
+        self.start, self._is_reweighting = x, True
         if not self._begin(x):
             raise diagnosis.BadStartError(self.obstacle)
         self._trail: deque[Array] = deque(maxlen=_TRAIL)
@@ -90,11 +92,16 @@ class Descent:
         """Half that of the cost."""
         return np.asarray(self.values @ self.jacobian)
 
+    @property
+    def _cost_error(self) -> float:
+        return self.noise * (2 * math.sqrt(self.cost) + self.noise)
+
     def run(self, steps: float = math.inf) -> None:
         """Goes on to an ending, or pauses after so many steps."""
         last = self.steps + steps
         while True:
             try:
+                self._reweight(last)
                 ending = self._descend(last)
                 # A linear solve that was cut short gives a short step, which is no minimum.
                 self.budget.require_time()
@@ -142,17 +149,43 @@ class Descent:
         self.objective.unit = new if is_changed else old
         return is_changed
 
+    def _reweight(self, last: float) -> None:
+        """Under a robust loss, the first steps are those of iteratively reweighted least squares.
+
+        A step that aims to zero the root of a large residual's loss overshoots severalfold, and can
+        throw its unknowns onto a plateau. Reweighting (Holland and Welsch, 1977) does not.
+        """
+        control: Control | None = None
+        while self._is_reweighting and self.steps < last:
+            factors = self._reweighting
+            # Without large residuals the two models agree.
+            if factors is None or not 1.1 < factors.max() < math.inf:
+                break
+            jacobian = scaled_rows(self.jacobian, factors)
+            model = self.stepper.at(self.x, self.values / factors, jacobian, column_norms(jacobian))
+            control = control or self._control(model)
+            step = model.step(control.damping(model))
+            if step.gain <= _REWEIGHTED_GAIN * self.cost:
+                break
+            self.budget.require_step()
+            self._is_reweighting = self._advance(model, control, step)
+        self._is_reweighting &= self.steps >= last
+
     def _descend(self, last: float) -> Ending:
+        """Linearises, tests for an ending, and steps, until step number `last`."""
         self.stepper.forget_scale()
         control: Control | None = None
-        anderson, least, last_gain, quiet = Anderson(), math.inf, math.inf, 0
+        anderson, last_gain = Anderson(), math.inf
+        # The shortest undamped step near this minimum, and the steps since one was shorter.
+        shortest, idle_steps = math.inf, 0
         while True:
             self.budget.require_time()
             self.model = model = self.stepper.at(self.x, self.values, self.jacobian, self.norms)
             control = control or self._control(model)
             step = model.step(control.damping(model))
-            cost_error = self.noise * (2 * math.sqrt(self.cost) + self.noise)
+            cost_error = self._cost_error
             negligible = max(self.tol * self.cost, self.noise**2)
+            # The undamped step costs a factor, so it is found only where the end may be near.
             is_near = step.gain <= max(negligible, cost_error)
             newton = model.step(0.0) if is_near else step
             is_in_noise = is_near and newton.gain <= cost_error
@@ -165,21 +198,21 @@ class Descent:
                 further = length if target is None else self._relative(target - self.x)
                 self.error = CAUTION * max(length, further)
                 if self.error <= self.tol and newton.gain <= negligible:
-                    self._take_last(newton, cost_error)
+                    self._take_last(newton)
                     return Ending.CONVERGED
                 is_small = isinstance(model, SvdSteps)
                 # A loose tol does not make a slow descent a settled one, where steps are cheap.
                 is_falling = is_accelerating or (
                     is_small and step.gain > max(_SETTLED * self.cost, cost_error)
                 )
-                quiet = quiet + 1 if length > 0.9 * least and not is_falling else 0
-                least = min(least, length)
+                idle_steps = 0 if is_falling or not length > 0.9 * shortest else idle_steps + 1
+                shortest = min(shortest, length)
                 patience = 30 if is_small and not is_in_noise else 3
-                if quiet >= patience or newton.gain <= self.noise**2:
-                    self._take_last(newton, cost_error)
+                if idle_steps >= patience or newton.gain <= self.noise**2:
+                    self._take_last(newton)
                     return Ending.SETTLED
             else:
-                least, quiet = math.inf, 0
+                shortest, idle_steps = math.inf, 0
             if self.cost < self.tiny_cost:
                 # Forward differences would creep on towards a singular minimum at zero.
                 self.tiny_cost = 0.0
@@ -194,7 +227,7 @@ class Descent:
             # Once costs no longer tell steps apart, go on while the steps themselves shrink.
             if is_in_noise and not self._try(newton.x, self.cost + 100 * cost_error):
                 return Ending.SETTLED
-            if not is_in_noise and not self._advance(model, control, step, cost_error):
+            if not is_in_noise and not self._advance(model, control, step):
                 return Ending.DIVERGED if self.is_plain else Ending.SETTLED
             if self.x.size > SMALL and step.gain > 1e4 * negligible:
                 # After the last step allowed, this is too far off to be worth a factor for a check.
@@ -202,7 +235,7 @@ class Descent:
             if self._change_unit():
                 return self._descend(last)
 
-    def _advance(self, model: Linearised, control: Control, step: Step, cost_error: float) -> bool:
+    def _advance(self, model: Linearised, control: Control, step: Step) -> bool:
         """Damps the step until it can be kept, or until its gain is lost in rounding."""
         self.obstacle = ""
         for _ in range(1 if self.is_plain else _MOST_TRIALS):
@@ -221,7 +254,7 @@ class Descent:
                     self._count()
                     return True
                 control.keeps(model, step, -math.inf)
-            if 0 <= step.gain <= cost_error / 100:
+            if 0 <= step.gain <= self._cost_error / 100:
                 break
             step = model.step(control.damping(model))
         return False
@@ -232,7 +265,8 @@ class Descent:
         cost = float(values @ values)
         shortfall = cost - (self.cost - step.gain)
         is_poor = shortfall > min(_POOR_GAIN * step.gain, _POOR_COST * cost)
-        if self.is_plain or not is_poor or (end := model.curved(step, values)) is None:
+        is_straight = self.is_plain or self._is_reweighting or not is_poor
+        if is_straight or (end := model.curved(step, values)) is None:
             return step.x, values, cost
         curved = self.objective.values(end)
         if (lower := float(curved @ curved)) < cost:
@@ -247,10 +281,10 @@ class Descent:
             self._count()
         return is_kept
 
-    def _take_last(self, step: Step, cost_error: float) -> None:
+    def _take_last(self, step: Step) -> None:
         """The last step needs no Jacobian at its end, unless a sharper one is to follow."""
         values = self.objective.values(step.x)
-        if (cost := float(values @ values)) <= self.cost + cost_error:
+        if (cost := float(values @ values)) <= self.cost + self._cost_error:
             self.x, self.values, self.cost = step.x, values, cost
 
     def _move(self, x: Array, values: Array) -> bool:
@@ -266,6 +300,7 @@ class Descent:
             self.obstacle = diagnosis.bad_jacobian(jacobian, self.objective) + "."
             return False
         self.x, self.values, self.cost, self.jacobian, self.norms = x, values, cost, jacobian, norms
+        self._reweighting = self.objective.reweighting() if self._is_reweighting else None
         # The terms that cancel in a residual set its rounding error, not the residual itself.
         self.magnitude = magnitude + math.sqrt(cost)
         residual, weight = self.objective.residual, self.objective.root_weight * self.objective.unit

@@ -64,6 +64,17 @@ class Objective:
                 matrix = sp.vstack([sp.csr_array(matrix), self._matrix], format="csr")
         return matrix if self.unit == 1 else self.unit * matrix
 
+    def reweighting(self) -> Array | None:
+        """Factors that turn the latest point's linear model into that of reweighted least squares.
+
+        They multiply the rows of the Jacobian and divide the residuals, which keeps the gradient.
+        """
+        if self.problem.loss == "squared" or self.residual.callback.is_complex:
+            return None
+        softened, slopes = robust(self._raw, self.problem)
+        factors = np.where(slopes == 1, 1.0, np.sqrt(softened / self._raw / slopes))
+        return factors if self._target is None else np.append(factors, np.ones(self._target.size))
+
     def _unsplit(self) -> Array:
         is_complex = self.residual.callback.is_complex
         return np.ascontiguousarray(self._raw).view(complex) if is_complex else self._raw
