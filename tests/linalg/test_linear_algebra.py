@@ -59,6 +59,12 @@ def test_factors_agree_with_dense_algebra(factors, kind):
     assert_close(analysis.factor(sp.diags_array(units)).pivots(), units)
 
 
+def test_a_wide_band_solves_many_columns():
+    matrix = gram("random") + sp.eye_array(400)
+    rhs = np.random.default_rng(0).standard_normal((400, 50))
+    assert_close(cholesky.factorize(matrix).solve(rhs), np.linalg.solve(matrix.toarray(), rhs))
+
+
 @pytest.mark.parametrize("kind", ["grid", "random"])
 def test_the_fill_is_predicted_exactly(backend, kind):
     matrix = gram(kind) + sp.eye_array(gram(kind).shape[0])

@@ -5,10 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.backend import lapack
 from lsqfront_server.engine.linalg.factors.pattern import by_unknown
+
+_BLOCKED_FROM = 32
+"""The width of the band, and the right-hand sides, from which to solve by blocks. LAPACK takes
+them one at a time."""
 
 
 class Band:
@@ -50,10 +55,32 @@ class BandFactor:
         return self.lower.nbytes
 
     def solve(self, rhs: Array) -> Array:
-        return by_unknown(lapack.dpbtrs(self.lower, rhs[self.order], lower=True)[0], self.order)
+        ordered = rhs[self.order]
+        if rhs.ndim == 2 and min(rhs.shape[1], len(self.lower)) >= _BLOCKED_FROM:
+            return by_unknown(self._by_blocks(np.array(ordered, float, order="C")), self.order)
+        return by_unknown(lapack.dpbtrs(self.lower, ordered, lower=True)[0], self.order)
 
     def pivots(self) -> Array:
         return by_unknown(self.lower[0] ** 2, self.order)
+
+    def _by_blocks(self, x: Array) -> Array:
+        """Solves in place. In blocks as wide as the band, the factor is block bidiagonal."""
+        width, size = self.lower.shape
+        blocks = []
+        for start in range(0, size, width):
+            band = self.lower[:, start : start + width]
+            count, places = band.shape[1], np.arange(band.shape[1])
+            panel = np.zeros((count + width, count))
+            panel[np.arange(width)[:, None] + places, places] = band
+            own, below = x[start : start + count], x[start + count : start + count + width]
+            blocks.append((panel[:count], panel[count : count + len(below)], own, below))
+        for diagonal, coupling, own, below in blocks:
+            own[:] = solve_triangular(diagonal, own, lower=True, check_finite=False)
+            below -= coupling @ own
+        for diagonal, coupling, own, below in reversed(blocks):
+            own -= coupling.T @ below
+            own[:] = solve_triangular(diagonal, own, "T", lower=True, check_finite=False)
+        return x
 
 
 def bandwidth(structure: Sparse) -> int:
