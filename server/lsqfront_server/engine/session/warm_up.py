@@ -20,6 +20,7 @@ from lsqfront_server.engine.session.engine import Engine
 def samples() -> Iterator[Request]:
     yield _sweep(_gappy(320, 320))
     yield _sweep(_as_matrices(_gappy(150, 150)))
+    yield _sweep(models.restore_image(_ripples(260, 260)))
     yield _sweep(models.smooth(_ripples(300)))
     yield _sweep(models.restore_image(_ripples(260, 260), psf=[[1, 2, 1]]))
     yield _sweep(models.restore_image(_ripples(230, 230), psf=[[0.1, 0.2, 0.7]]), "cg")

@@ -10,14 +10,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy.fft
 
 from lsqfront.arrays import Array
-from lsqfront.ops import Convolution, GridDifferences
+from lsqfront.ops import Convolution, GridDifferences, Identity
 from lsqfront.ops.convolution import fft_workers
 from lsqfront_server.engine.backend.memory import require_fit
 from lsqfront_server.engine.backend.norms import norm
@@ -27,6 +27,9 @@ from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
 from lsqfront_server.engine.solvers.grid.cosine import TRANSFORM_ERROR, Spectrum
 from lsqfront_server.engine.solvers.tagged import TaggedMethod
+
+if TYPE_CHECKING:
+    from lsqfront_server.engine.solvers.grid.denoising import Denoiser
 
 CHUNK = 65_536
 """Frequencies handled at a time, so that NumPy's temporaries stay in the cache. A grid of up to
@@ -60,13 +63,14 @@ class CosineTransform(TaggedMethod):
         self.grid = grids.pop()
         self.spectra = list(map(Spectrum, model.terms))
         self._transforms: WeakKeyDictionary[RightHandSide, list[_Data | None]] = WeakKeyDictionary()
+        self.denoisers: WeakKeyDictionary[RightHandSide, Denoiser] = WeakKeyDictionary()
 
     def cores_at(self, weights: Weights) -> System:
         return _Filter(self, weights)
 
     @property
     def nbytes(self) -> int:
-        arrays = sum(spectrum.is_stored for spectrum in self.spectra)
+        arrays = len(self.denoisers) + sum(spectrum.is_stored for spectrum in self.spectra)
         arrays += sum(data is not None for held in self._transforms.values() for data in held)
         return super().nbytes + 8 * self.cores.size * arrays
 
@@ -143,6 +147,40 @@ class _Filter(System):
         self._levels = list(map(_centred, weights.lexicographic_levels()))
 
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
+        answer = self._denoised(rhs, goal)
+        return answer if answer and answer.error <= goal.tol else self._filtered(rhs, goal)
+
+    def _denoised(self, rhs: RightHandSide, goal: Goal) -> Answer | None:
+        """Twice as quick on a large grid, for ‖x − b‖², differences and ‖x‖² at finite weights."""
+        method, model = self._method, self._method.cores
+        given = [k for k, target in enumerate(rhs.terms) if target is not None]
+        others = [k for k, t in enumerate(model.terms) if not isinstance(t.operator, Identity)]
+        if model.size <= CHUNK or not len(self._levels) == len(given) == len(others) == 1:
+            return None
+        (weights,), (fit,), (smooth,) = self._levels, given, others
+        differences = model.terms[smooth].operator
+        if fit == smooth or not isinstance(differences, GridDifferences):
+            return None
+        fit_weight, stiffness = float(weights[fit]), float(weights[smooth])
+        size_weight = float(np.delete(weights, [fit, smooth]).sum())
+        if not 1e-100 * (stiffness + size_weight) < fit_weight < 1e100 * stiffness:
+            return None
+        if rhs not in method.denoisers:
+            from lsqfront_server.engine.solvers.grid.denoising import Denoiser
+
+            image = np.asarray(rhs.terms[fit]).reshape(method.grid)
+            method.denoisers[rhs] = Denoiser(image, differences.spacing)
+        denoiser = method.denoisers[rhs]
+        found = denoiser.solve(fit_weight / stiffness, size_weight / stiffness)
+        if not 1e-250 < found.size < math.inf:  # The kernel's sums of squares left the range.
+            return None
+        costs = np.full(len(model.terms), found.size)
+        costs[fit], costs[smooth] = found.fit, found.roughness
+        x = denoiser.cells(found.coefficients) if goal.needs_x or model.blocks else None
+        error = _relative_error(model, found.error_bound, math.sqrt(found.size), x)
+        return Answer(x, error, costs, rank=model.size)
+
+    def _filtered(self, rhs: RightHandSide, goal: Goal) -> Answer:
         method, model = self._method, self._method.cores
         data, coefficients = method.data(rhs), np.empty(model.size)
         chunks = _over_chunks(lambda span: self._filter(span, data, coefficients[span]), model.size)
@@ -151,9 +189,7 @@ class _Filter(System):
         size = math.hypot(*sizes)
         bound = TRANSFORM_ERROR * (len(data) * max(noises) + size) + math.hypot(*blur_errors)
         x = method.cells(coefficients) if goal.needs_x or model.blocks else None
-        if x is not None:
-            size = min((norm(x[block]) for block in model.blocks), default=size)
-        error = 0.0 if bound == 0 else bound / size if 0 < size < math.inf else math.inf
+        error = _relative_error(model, bound, size, x)
         return Answer(x, error, np.sum([*costs, unreachable], axis=0), rank=sum(ranks))
 
     def residual_dof(self, term: int) -> float | None:
@@ -210,6 +246,13 @@ class _Filter(System):
                 return _Frequencies(values, weights, [*curvatures, 0.0], 1 / total)
             free = (total == 0).astype(float)
         return _Frequencies(values, weights, [*curvatures, free], 1 / (total + free))
+
+
+def _relative_error(model: Model, bound: float, size: float, x: Array | None) -> float:
+    """Beside the size of x, or of its smallest block."""
+    if x is not None:
+        size = min((norm(x[block]) for block in model.blocks), default=size)
+    return 0.0 if bound == 0 else bound / size if 0 < size < math.inf else math.inf
 
 
 def _over_chunks(work: Callable[[slice], Any], size: int) -> list[Any]:
