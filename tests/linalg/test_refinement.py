@@ -11,7 +11,7 @@ import lsqfront as lf
 from lsqfront_server.engine.backend.extended import Pair
 from lsqfront_server.engine.linalg import gradient
 from lsqfront_server.engine.linalg.condition import inverse_norm
-from lsqfront_server.engine.linalg.refinement import Correction, refine
+from lsqfront_server.engine.linalg.refinement import Progress
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model
 from tests.solvers.direct.common import assert_close
@@ -20,16 +20,23 @@ from tests.solvers.direct.oracle import minimiser
 fractions = np.vectorize(Fraction)
 
 
-@pytest.mark.parametrize(("contraction", "passes"), [(0.01, True), (0.2, True), (0.6, False)])
-def test_refinement_bounds_its_error_and_stops_when_it_stalls(contraction, passes):
-    def correct(x):
-        step = (1 - contraction) * (3 - x.high)
-        return Correction(step, abs(step[0]))
+@pytest.mark.parametrize(("contraction", "steps"), [(0.01, 30), (0.2, 30), (0.6, 2), (np.nan, 1)])
+def test_refinement_stops_when_it_stalls(contraction, steps):
+    progress = Progress()
+    progress.record(contraction)
+    while not progress.is_over:
+        progress.record(contraction * progress.sizes[-1])
+    assert len(progress.sizes) == steps
 
-    found = refine(Pair.of(np.zeros(1)), correct, lambda _, left, __: left < 1e-9, contraction)
-    assert found.is_accurate == passes
-    assert abs(found.x.high[0] - 3) <= 1.001 * found.remaining
-    assert passes or found.steps == 2
+
+@pytest.mark.parametrize("tol", [1e-3, 1e-6, 1e-10])
+def test_refinement_through_a_rough_factor_bounds_its_error(local, tol):
+    rough = lf.ops.Differences(2000, order=2).to_sparse()
+    planted = np.random.default_rng(4).integers(1, 99, 2000) * 1.0
+    fit = lf.Term(lf.ops.Identity(2000), planted)
+    problem = lf.Problem({"fit": fit, "rough": lf.Term(rough, rough @ planted)})
+    (point,) = local.sweep(problem, "rough", [2.0**40], method="cholesky", tol=tol)
+    assert np.linalg.norm(point.x - planted) / np.linalg.norm(planted) <= point.error <= tol
 
 
 def test_the_inverse_norm_does_not_depend_on_units():

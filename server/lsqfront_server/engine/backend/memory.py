@@ -97,12 +97,11 @@ def with_row(rows: Array, index: int, capacity: int) -> Array:
 
 @contextmanager
 def as_memory_error() -> Iterator[None]:
-    """SuiteSparse has exceptions of its own for a failed allocation, and SuperLU has only words."""
+    """SuperLU reports a failed allocation only in words."""
     try:
         yield
-    except Exception as error:
-        is_superlu = isinstance(error, RuntimeError) and "malloc fail" in str(error).lower()
-        if is_superlu or type(error).__name__.endswith(("OutOfMemoryError", "AMDMemoryError")):
+    except RuntimeError as error:
+        if "malloc fail" in str(error).lower():
             raise MemoryError from None
         raise
 

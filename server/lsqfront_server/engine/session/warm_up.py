@@ -26,7 +26,6 @@ def samples() -> Iterator[Request]:
     yield _sweep(models.restore_image(_ripples(230, 230), psf=[[0.1, 0.2, 0.7]]), "cg")
     scan = models.tomography(_ripples(60, 72), np.arange(60) * 3, (72, 72))
     yield SolveRequest(scan, {"smooth": 1e3}, Options(tol=1e-3))
-    yield _sweep(models.smooth(_ripples(12_000)), "cholesky")
     yield _sweep(models.smooth(_ripples(300, 8)))
     yield SolveRequest(models.smooth(_ripples(300)), {"smooth": 1e16})
     yield _sweep(models.hovercraft(np.arange(2, 602), _ripples(600), exact=False), term="miss")

@@ -16,7 +16,6 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.backend import background
-from lsqfront_server.engine.backend.refusals import Unsuited
 
 OLDEST = (0, 5)
 ORDERING_SECONDS = 3e-7
@@ -100,7 +99,7 @@ def _triangle(library: Any, matrix: Sparse) -> tuple[Sparse, Array]:
         outputs = None, None, byref(found), byref(order), None, None, None
         library.SuiteSparseQR_C(*inputs, *outputs, common)
         if not found:
-            raise Unsuited("its QR factorisation failed")
+            raise MemoryError("There is no room for the QR factor.")
         starts = _copied(found.contents.p, size + 1)
         index_type = sp.get_index_dtype(maxval=max(starts[-1], size))
         rows = _copied(found.contents.i, starts[-1], index_type)

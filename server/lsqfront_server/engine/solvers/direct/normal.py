@@ -1,6 +1,9 @@
 """Solves the normal equations H x = Σ λAᵀWb through a factor, with iterative refinement.
 
-Errors are measured on x times the square root of H's diagonal, where rounding spreads evenly.
+If each step leaves at most a share ρ of the error, then ρ / (1 − ρ) times the last step bounds what
+remains (Demmel and others, 2006). x is held in two words, so that its own rounding does not end
+the progress. Errors are measured on x times the square root of H's diagonal, where rounding
+spreads evenly.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg.condition import FACTOR_ERROR
 from lsqfront_server.engine.linalg.factors.border import Border
 from lsqfront_server.engine.linalg.gradient import extended_descent
-from lsqfront_server.engine.linalg.refinement import Correction, Progress, is_polished, refine
+from lsqfront_server.engine.linalg.refinement import Progress, is_polished
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import error_within
 from lsqfront_server.engine.solvers.contract import Answer, Goal, System
@@ -111,30 +114,31 @@ class NormalEquations(System):
             start = self._solve(sum(others, first))
         return self._refined(Pair.of(start), rhs, goal)
 
-    def _refined(self, start: Pair, rhs: RightHandSide, goal: Goal) -> Answer:
-        answer = Answer(None, math.inf, rank=self.rank)
-
-        def correct(x: Pair) -> Correction:
+    def _refined(self, x: Pair, rhs: RightHandSide, goal: Goal) -> Answer:
+        progress, costs, noise = Progress(), None, 0.0
+        polishes = goal.polish and self.gains is None
+        while True:
             if self.gains is None:
-                descent, noise = self._descent(rhs, x), 0.0
+                descent = self._descent(rhs, x)
             else:
-                descent, answer.costs = self.model.descent(self.weights, rhs, x.high)
-                noise = self._convolution_noise(self.gains, x.high, answer.costs)
+                descent, costs = self.model.descent(self.weights, rhs, x.high)
+                noise = self._convolution_noise(self.gains, x.high, costs)
             step = self._solve(descent)
-            return Correction(step, norm(step * self.scale), noise)
-
-        def is_accurate(x: Array, remaining: float, noise: float) -> bool:
-            answer.error = max(self.model.relative_error(remaining / self.scale, x), EPS)
-            if self.gains is not None:
-                answer.error += noise and error_within(self.model, noise, x, 1 / self.scale)
-            elif goal.polish and not is_polished(remaining, x * self.scale):
-                return False
-            return answer.error <= goal.tol
-
-        refined = refine(start, correct, is_accurate, self.contraction)
-        answer.x, answer.iterations = refined.x.high, refined.steps
+            x += step
+            progress.record(size := norm(step * self.scale))
+            # Steps that have stalled are a sample of the error itself.
+            share = CAUTIOUS if progress.is_stalled else self.contraction
+            remaining = size * share / (1 - share)
+            error = max(self.model.relative_error(remaining / self.scale, x.high), EPS)
+            error += noise and error_within(self.model, noise, x.high, 1 / self.scale)
+            is_done = error <= goal.tol and (
+                not polishes or is_polished(remaining, x.high * self.scale)
+            )
+            if is_done or progress.is_over or remaining < noise / 100:
+                break
+        answer = Answer(x.high, error, costs, rank=self.rank, iterations=len(progress.sizes))
         if self.model.constraints:
-            answer.multipliers = self.fixed.multipliers(self._descent(rhs, refined.x))
+            answer.multipliers = self.fixed.multipliers(self._descent(rhs, x))
         return answer
 
     def _convolution_noise(self, gains: Array, x: Array, costs: Array) -> float:
