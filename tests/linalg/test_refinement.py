@@ -50,19 +50,22 @@ def test_the_inverse_norm_does_not_depend_on_units():
         assert expected / 2 < inverse_norm(inverse.__matmul__, units, probe) < 4 * expected
 
 
+@pytest.mark.parametrize("slices", [1, 2, 3])
 @pytest.mark.parametrize("is_weighted", [False, True])
-def test_a_gradient_in_blocks_has_thirty_digits(monkeypatch, is_weighted):
+def test_a_sliced_gradient_is_within_its_bounds(monkeypatch, slices, is_weighted):
     monkeypatch.setattr(gradient, "_BLOCK_ENTRIES", 400)
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(slices)
     A = np.c_[np.full(250, 0.1), random.standard_normal((250, 3)) * [1e-9, 1, 1e9]]
     b, weights = random.standard_normal(250), random.random(250) if is_weighted else np.ones(250)
     x = Pair.of(minimiser([(A, b, 1.0, weights)])) + np.array([1e-20, 1e-11, 0, 0])
     part = WeightedOperator("fit", lf.ops.Matrix(A), weights if is_weighted else None)
-    found = gradient.extended_descent(Model(4, (part,)), np.array([0.3]), [b], x)
+    found = gradient.extended_gradient(Model(4, (part,)), np.array([0.3]), [b], x, slices)
     residual = fractions(b) - fractions(A) @ (fractions(x.high) + fractions(x.low))
     exact = (Fraction(0.3) * (fractions(weights) * residual) @ fractions(A)).astype(float)
     lengths = np.sqrt(0.3 * weights @ A**2)
-    assert (abs(found - exact) <= 1e-29 * lengths + 3e-16 * abs(exact)).all()
+    bounds = found.entry_errors + lengths * found.residual_error
+    assert (abs(found.descent - exact) <= bounds + 3e-16 * abs(exact)).all()
+    assert (bounds < [1e-19, 1e-25, 1e-28][slices - 1] * lengths).all()
 
 
 YEARS = """

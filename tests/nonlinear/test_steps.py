@@ -6,7 +6,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import lsqfront as lf
-from lsqfront_server.engine.nonlinear.steps import conjugate_gradients, sparse_gram
+from lsqfront_server.engine.nonlinear.steps import block_cholesky, conjugate_gradients, sparse_gram
 
 SIZES = [12, 240]
 
@@ -110,12 +110,15 @@ def test_conflicting_constraints_are_named(solver):
 
 
 @pytest.mark.parametrize("width", [1, 2, 3, 6])
-def test_the_sparse_factor_agrees_with_a_dense_solve(width):
+@pytest.mark.parametrize("by_blocks", [False, True])
+def test_each_factor_agrees_with_a_dense_solve(by_blocks, width):
     rng = np.random.default_rng(width)
     own = sp.kron(sp.eye_array(30), np.ones((4, width)))
     shared = sp.kron(sp.random_array((120, 5), density=0.4, rng=rng), np.ones((1, 3)))
     jacobian = sp.hstack([shared, own], format="csr").sorted_indices()
     gram = sparse_gram.SparseGram(jacobian, None, 1 << 30)
+    if by_blocks:
+        gram = block_cholesky.block_gram(jacobian, 1 << 30)
     for _ in range(2):
         jacobian.data = rng.standard_normal(jacobian.nnz)
         shift, rhs = rng.uniform(0.1, 1, (2, jacobian.shape[1]))

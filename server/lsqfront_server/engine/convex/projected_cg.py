@@ -126,7 +126,7 @@ class ProjectedCG:
     def _product(self, x: Array) -> Array:
         total = None if self._merged is None else np.asarray(self._merged @ x)
         for weight, term in self._others:
-            total, _ = term.add_gradient(total, weight, x, None)
+            total, _ = term.add_gradient(total, weight, x, None, needs_cost=False)
         assert total is not None
         return total
 

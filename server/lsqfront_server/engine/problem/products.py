@@ -12,6 +12,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Diagonal, Differences, Identity, Matrix, Operator, Scaled
+from lsqfront.ops.convolution import Convolution
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
 from lsqfront_server.engine.backend.norms import dot, norm
@@ -19,12 +20,15 @@ from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 
 if TYPE_CHECKING:
+    from lsqfront_server.engine.operators.blur_products import BlurGram
     from lsqfront_server.engine.operators.sparse_products import SparseRows
 
 KERNELS_FROM = 100_000
 """An operator with fewer entries is multiplied quickly enough without threads or numba."""
 CELLS_FROM = 10_000
 """The same for the cells of a grid, each of which has several entries."""
+BLUR_GRAM_FROM = 150_000
+"""On fewer cells, its extra transforms along the faces cost more than it saves."""
 SAMPLES = 16
 """Random products that estimate a diagonal, to √(2/16) of each entry: enough to precondition."""
 
@@ -82,7 +86,12 @@ class Products:
 
     @may_overflow
     def add_gradient(
-        self, total: Array | None, weight: float, x: Array, target: Array | None
+        self,
+        total: Array | None,
+        weight: float,
+        x: Array,
+        target: Array | None,
+        needs_cost: bool = True,
     ) -> tuple[Array, float]:
         """`total`, which may be overwritten, plus `weight` times the gradient; and the cost."""
         operator, row_weights = self.part.operator, self.part.row_weights
@@ -99,9 +108,8 @@ class Products:
 
             total = np.zeros(x.size) if total is None else total
             return total, add_laplacian(operator.grid, total, weight, x)
-        misfit = self._misfit(x, target)
-        weighted = self.part.weigh(misfit)
-        gradient, cost = self.quick.adjoint(weighted), dot(weighted, misfit)
+        by_gram = self._by_blur_gram(x, needs_cost) if target is None else None
+        gradient, cost = by_gram or self._by_misfit(x, target)
         if weight != 1:
             gradient *= weight
         return gradient if total is None else np.add(total, gradient, out=total), cost
@@ -112,7 +120,7 @@ class Products:
 
     def gram_product(self, x: Array) -> Array:
         """AᵀWAx as a new array."""
-        return self.gradient(x)[0]
+        return self.add_gradient(None, 1.0, x, None, needs_cost=False)[0]
 
     @may_overflow
     def cost(self, x: Array, target: Array | None) -> float:
@@ -150,6 +158,32 @@ class Products:
 
     def _misfit(self, x: Array, target: Array | None) -> Array:
         return self.quick.apply(x) if target is None else self.quick.apply(x) - target
+
+    def _by_misfit(self, x: Array, target: Array | None) -> tuple[Array, float]:
+        misfit = self._misfit(x, target)
+        weighted = self.part.weigh(misfit)
+        return self.quick.adjoint(weighted), dot(weighted, misfit)
+
+    def _by_blur_gram(self, x: Array, needs_cost: bool) -> tuple[Array, float] | None:
+        """None where the cost is wanted, and is a small difference of large numbers."""
+        if self._blur_gram is None:
+            return None
+        gradient = self._blur_gram(x)
+        cost = dot(x, gradient)
+        is_accurate = not needs_cost or 1e-5 * self._blur_gram.peak * dot(x, x) < cost < math.inf
+        return (gradient, cost) if is_accurate else None
+
+    @cached_property
+    def _blur_gram(self) -> BlurGram | None:
+        blur = self.part.operator
+        if not isinstance(blur, Convolution) or self.part.row_weights is not None:
+            return None
+        is_narrow = (np.array(blur.grid) >= 16 * np.array(blur.kernel.shape)).all()
+        if not is_narrow or blur.shape[1] < BLUR_GRAM_FROM:
+            return None
+        from lsqfront_server.engine.operators.blur_products import BlurGram
+
+        return BlurGram(blur)
 
     @cached_property
     def _symmetric_rays(self) -> Multiplier | None:
@@ -193,12 +227,13 @@ def weighted_gradient(
 ) -> tuple[Array, Array]:
     """Σ λAᵀW(Ax − b), and the costs of the terms that have any weight.
 
-    Without `rhs`, every b is zero and it is the product with H.
+    Without `rhs` it is only the product with H, and the costs are not to be used.
     """
     total, costs = None, np.zeros(len(terms))
     for index in np.flatnonzero(weights).tolist():
         target = rhs.terms[index] if rhs else None
-        total, costs[index] = terms[index].add_gradient(total, weights[index], x, target)
+        term, needs_cost = terms[index], rhs is not None
+        total, costs[index] = term.add_gradient(total, weights[index], x, target, needs_cost)
     return np.zeros(x.size) if total is None else total, costs
 
 

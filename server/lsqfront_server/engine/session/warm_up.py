@@ -32,6 +32,8 @@ def samples() -> Iterator[Request]:
     yield SolveRequest(_as_matrices(_gappy(20, 20)).extended(bounds=(0, None)))
     yield from _plain_matrices()
     yield SolveRequest(NonlinearProblem("sinh(x) - 1, diff(x)", {"x": np.full(2500, 0.5)}))
+    in_threes = "sinh(x) - 1, norm(1 + diff(x, axis=0), axis=1) - sqrt(3)"
+    yield SolveRequest(NonlinearProblem(in_threes, {"x": np.full((2500, 3), 0.5)}))
     for thickness in (1, 2, 4, 8, 12):
         yield _sweep(_gappy(thickness, 230))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 
 import numpy as np
 
@@ -57,10 +56,14 @@ class Grams:
         return known[2]
 
     def _sparse(self, jacobian: Sparse, constraints: Sparse) -> Gram:
-        # It loads numba, which small problems do without.
+        # These load numba, which small problems do without.
+        from lsqfront_server.engine.nonlinear.steps.block_cholesky import block_gram
         from lsqfront_server.engine.nonlinear.steps.sparse_gram import SparseGram
 
-        factored = partial(SparseGram, jacobian, constraints, self.memory_bytes)
+        def factored() -> Gram:
+            by_blocks = block_gram(jacobian, self.memory_bytes) if constraints is None else None
+            return by_blocks or SparseGram(jacobian, constraints, self.memory_bytes)
+
         return IteratedGram(factored) if constraints is None and _fills_in(jacobian) else factored()
 
 

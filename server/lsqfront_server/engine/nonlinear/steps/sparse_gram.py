@@ -29,11 +29,8 @@ class SparseGram:
         # The conversion from CSC sorts the indices in linear time.
         pattern = (marked.T @ marked).tocsr()
         self._matrix, self._constraints = pattern.astype(float), constraints
-        places = with_values(jacobian, np.arange(jacobian.nnz)).tocsc()
-        layout = [jacobian.indptr, jacobian.indices, pattern.indptr, pattern.indices]
-        layout += [places.indptr, places.indices, places.data]
-        # Unsigned indices spare the kernel a test for negative ones.
-        self._layout = [array.astype(np.uint32) for array in layout]
+        layout = jacobian.indptr, jacobian.indices, pattern.indptr, pattern.indices
+        self._layout = list(map(indices, (*layout, *by_columns(jacobian))))
         rows = np.repeat(np.arange(size), np.diff(pattern.indptr))
         self._on_diagonal = np.flatnonzero(rows == pattern.indices)
         if constraints is not None:
@@ -42,8 +39,7 @@ class SparseGram:
         self._analysis.require_fit(memory_bytes)
 
     def update(self, jacobian: Sparse) -> None:
-        # Read-only arrays are another type to numba, and would compile the kernel twice.
-        self._matrix.data = _gram(np.require(jacobian.data, float, ["C", "W"]), *self._layout)
+        self._matrix.data = _gram(writable(jacobian.data), *self._layout)
         self._diagonal = self._matrix.data[self._on_diagonal]
 
     def factor(self, shift: Array) -> Inverse:
@@ -76,6 +72,22 @@ class SparseGram:
             raise Unsuited("its factor cannot keep the constraints")
 
         return inverse
+
+
+def by_columns(matrix: Sparse) -> tuple[Array, Array, Array]:
+    """Where each column starts, then the row and the place in `data` of each of its entries."""
+    places = with_values(matrix, np.arange(matrix.nnz)).tocsc()
+    return places.indptr, places.indices, places.data
+
+
+def indices(array: Array) -> Array:
+    """Unsigned, which spares the kernels a test for negative indices."""
+    return array.astype(np.uint32)
+
+
+def writable(array: Array) -> Array:
+    """Read-only arrays are another type to numba, and would compile a kernel twice."""
+    return np.require(array, float, ["C", "W"])
 
 
 @kernel

@@ -19,7 +19,7 @@ from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.linalg import budget
-from lsqfront_server.engine.linalg.gradient import extended_descent
+from lsqfront_server.engine.linalg.gradient import extended_gradient
 from lsqfront_server.engine.linalg.refinement import Progress
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
@@ -148,7 +148,7 @@ class Diagonalised(System):
     def _descent(self, rhs: RightHandSide, x: Pair) -> tuple[Array, Array | None]:
         if not self._is_sharp:
             return self._model.descent(self._all_weights, rhs, x.high)
-        return extended_descent(self._model, self._all_weights, rhs.terms, x), None
+        return extended_gradient(self._model, self._all_weights, rhs.terms, x).descent, None
 
     def _unrefined(self, coordinates: Array, rhs: RightHandSide, goal: Goal) -> Answer | None:
         """An answer with no pass over the matrices, if the decomposition's errors allow it.

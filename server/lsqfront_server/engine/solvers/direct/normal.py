@@ -17,9 +17,10 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.extended import Pair
 from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.linalg.condition import FACTOR_ERROR
 from lsqfront_server.engine.linalg.factors.border import Border
-from lsqfront_server.engine.linalg.gradient import extended_descent
+from lsqfront_server.engine.linalg.gradient import Gradient, extended_gradient
 from lsqfront_server.engine.linalg.refinement import Progress, is_polished
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import error_within
@@ -29,6 +30,8 @@ from lsqfront_server.engine.solvers.direct.fixed_unknowns import FixedUnknowns
 
 ACCURATE = 0.01
 """A factor that may leave more than this of an error in a step has to prove that it converges."""
+TYPICAL_NOISE = 1 / 64
+"""The share of its bound that rounding usually reaches. Only the last digit of x rests on it."""
 SLOW = 1 / 3
 """The contraction assumed for such a factor, which has shown at least 1/8 on a random error."""
 CAUTIOUS = 2 / 3
@@ -112,18 +115,42 @@ class NormalEquations(System):
         elif data:
             first, *others = (weight * term.weighted_adjoint(b) for weight, term, b in data)
             start = self._solve(sum(others, first))
-        return self._refined(Pair.of(start), rhs, goal)
+        x, steps = Pair.of(start), 0
+        for slices in self._precisions:
+            answer, refined, is_done = self._refined(x, rhs, goal, slices)
+            steps += answer.iterations
+            if is_done:
+                break
+            # Slices overflow sooner than double-double products, which then start afresh.
+            x = refined if np.isfinite(refined.high).all() else x
+        answer.iterations = steps
+        if self.model.constraints:
+            answer.multipliers = self.fixed.multipliers(self._descent(rhs, refined))
+        return answer
 
-    def _refined(self, x: Pair, rhs: RightHandSide, goal: Goal) -> Answer:
-        progress, costs, noise = Progress(), None, 0.0
+    @property
+    def _precisions(self) -> tuple[int, ...]:
+        """The `slices` of each gradient. Each goes on where the one before ran out of digits."""
+        model = self.model
+        is_regression = model.size <= SMALL and any(term.is_dense for term in model.terms)
+        is_sliced = is_regression and not model.constraints and self.gains is None
+        return (1, 2, 3, 0) if is_sliced else (0,)
+
+    def _refined(
+        self, x: Pair, rhs: RightHandSide, goal: Goal, slices: int
+    ) -> tuple[Answer, Pair, bool]:
+        """The answer, its x in two words, and whether it needs no more digits."""
+        progress, costs = Progress(), None
         polishes = goal.polish and self.gains is None
         while True:
             if self.gains is None:
-                descent = self._descent(rhs, x)
+                gradient = extended_gradient(self.model, self.weights, rhs.terms, x, slices)
             else:
-                descent, costs = self.model.descent(self.weights, rhs, x.high)
-                noise = self._convolution_noise(self.gains, x.high, costs)
-            step = self._solve(descent)
+                gradient, costs = self._by_convolutions(self.gains, rhs, x.high)
+            noise = math.sqrt(self.inverse_norm) * gradient.residual_error
+            if np.any(gradient.entry_errors):
+                noise += self.inverse_norm * norm(gradient.entry_errors / self.scale)
+            step = self._solve(gradient.descent)
             x += step
             progress.record(size := norm(step * self.scale))
             # Steps that have stalled are a sample of the error itself.
@@ -132,28 +159,27 @@ class NormalEquations(System):
             error = max(self.model.relative_error(remaining / self.scale, x.high), EPS)
             error += noise and error_within(self.model, noise, x.high, 1 / self.scale)
             is_done = error <= goal.tol and (
-                not polishes or is_polished(remaining, x.high * self.scale)
+                not polishes or is_polished(remaining + TYPICAL_NOISE * noise, x.high * self.scale)
             )
             if is_done or progress.is_over or remaining < noise / 100:
-                break
-        answer = Answer(x.high, error, costs, rank=self.rank, iterations=len(progress.sizes))
-        if self.model.constraints:
-            answer.multipliers = self.fixed.multipliers(self._descent(rhs, x))
-        return answer
+                steps = len(progress.sizes)
+                return Answer(x.high, error, costs, rank=self.rank, iterations=steps), x, is_done
 
-    def _convolution_noise(self, gains: Array, x: Array, costs: Array) -> float:
-        """What rounding adds to a step. Ax rounds in proportion to x, and Aᵀr to the residual."""
+    def _by_convolutions(
+        self, gains: Array, rhs: RightHandSide, x: Array
+    ) -> tuple[Gradient, Array]:
+        """With the costs. Ax rounds in proportion to x, and Aᵀr to the residual."""
+        descent, costs = self.model.descent(self.weights, rhs, x)
         in_residual = 4 * EPS * norm(x) * math.sqrt(self.weights @ gains)
         in_entries = 4 * EPS * self.weights @ np.sqrt(gains * costs / x.size)
-        inverse = self.inverse_norm
-        return float(math.sqrt(inverse) * in_residual + inverse * norm(in_entries / self.scale))
+        return Gradient(descent, in_residual, in_entries), costs
 
     def _descent(self, rhs: RightHandSide, x: Pair) -> Array:
-        return extended_descent(self.model, self.weights, rhs.terms, x)
+        return extended_gradient(self.model, self.weights, rhs.terms, x).descent
 
     def _homogeneous_descent(self, x: Array) -> Array:
         """−Hx, from the terms and not from their rounded Gram matrices."""
-        return extended_descent(self.model, self.weights, None, Pair.of(x))
+        return extended_gradient(self.model, self.weights, None, Pair.of(x)).descent
 
     def _solve(self, vectors: Array) -> Array:
         return self.factor.solve(self.fixed.zeroed(vectors))[0]
