@@ -19,10 +19,10 @@ from lsqfront_server.shortage import NoRoomError
 
 MAX_UNKNOWNS = 2000
 """Each value takes a dense fit of 4n samples, in O(n³)."""
-_FIRST_RADIUS = 0.1
+_FIRST_RADIUS, _SHRINK = 0.1, 3.0
+"""The first is wide enough to average over noise. Two shrinks gain about a decade."""
 _LAST_RADIUS = 1e-7
 """About √ε, below which rounding spoils the slopes."""
-_SHRINK = 3.0
 
 
 class Sampled(Residual):

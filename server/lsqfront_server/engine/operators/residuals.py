@@ -28,6 +28,7 @@ from lsqfront_server.engine.operators.part import WeightedOperator
 MAX_ENTRIES = 2e7
 """An operator that would need more stored than this keeps the rounding of its own product."""
 ENTRIES_AT_ONCE = 1 << 18
+"""Keeps the temporaries of a product to a few megabytes."""
 FFT_BITS = 21
 """Whole numbers this long convolve by Fourier transforms with an error far below one half."""
 

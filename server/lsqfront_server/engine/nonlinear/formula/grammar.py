@@ -26,8 +26,8 @@ from lsqfront_server.engine.nonlinear.formula.functions import ALIASES, FUNCTION
 from lsqfront_server.engine.nonlinear.formula.tape import Node, Tape, numbered
 from lsqfront_server.shortage import NoRoomError
 
-MAX_LENGTH = 20_000
-MAX_DEPTH = 100
+MAX_LENGTH, MAX_DEPTH = 20_000, 100
+"""Far beyond any written model, and within what Python's parser and stack can take."""
 
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 _ARITHMETIC = {

@@ -17,6 +17,7 @@ from lsqfront_server.shortage import NoRoomError
 
 Shape = tuple[int, ...]
 MAX_OPERATIONS = 200_000
+"""Far beyond any written model and its derivatives. It bounds the work of compiling one."""
 BYTES_PER_ENTRY = 16
 """A value at two points."""
 STILL_TO_COME = 2

@@ -15,6 +15,7 @@ from lsqfront_server.engine.nonlinear.steps.normal_equations import Gram, Invers
 _RESIDUAL = 1e-10
 """Relative to the gradient, which itself vanishes as the steps converge."""
 _MOST_ITERATIONS = 1000
+"""A step that needs more is so ill-conditioned that a factor takes over."""
 
 
 class IteratedGram:
