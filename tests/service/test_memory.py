@@ -82,7 +82,7 @@ def test_a_sweep_near_the_limit_gives_each_point_once(limited, local):
 @pytest.mark.parametrize("setting", ["--memory-mb", "memory_bytes"])
 def test_sweeps_and_choices_name_the_setting_too(limited, setting):
     solver = limited if setting == "--memory-mb" else lf.local(memory_bytes=1 << 20)
-    problem = CASES["denoise, bounded"].build(800)
+    problem = CASES["denoise, bounded"].build(1100)
     given = list(solver.sweep(problem, "smooth", [1, 2, 3]))
     assert sorted(point.exchange_rate for point in given) == [1, 2, 3]
     with pytest.raises(lf.SolveError) as failure:
