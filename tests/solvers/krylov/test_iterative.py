@@ -140,6 +140,18 @@ def test_a_mesh_with_few_readings_takes_few_iterations_at_any_weight(local):
         assert point.iterations < 50
 
 
+def test_a_hole_among_strong_readings_takes_few_iterations(local):
+    known = np.ones((160, 160), bool)
+    known[20:140, 20:140] = False
+    picks = sp.eye_array(known.size, format="csr")[known.ravel()]
+    edges = lf.ops.GridDifferences(known.shape).to_sparse()
+    x = np.random.default_rng(0).normal(size=known.size)
+    terms = {"fit": lf.Term(picks, picks @ x), "smooth": lf.Term(edges, edges @ x, 0.01)}
+    solution = local.solve(lf.Problem(terms), method="cg")
+    assert solution.iterations < 50
+    assert np.linalg.norm(solution.x - x) <= 1e-8 * np.linalg.norm(x)
+
+
 def test_a_mesh_with_an_unread_island_is_declined(local):
     island = lf.ops.GridDifferences((40, 40)).to_sparse()
     problem = fit(sp.eye_array(3200, format="csr")[:1600], np.arange(1600))

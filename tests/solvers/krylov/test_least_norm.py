@@ -136,19 +136,19 @@ def test_many_right_hand_sides_at_low_rank(local, shape):
     assert_close(solution.x, np.linalg.pinv(A, 1e-11) @ b)
 
 
-@pytest.mark.parametrize(("memory_mb", "method"), [(4000, "least-norm"), (100, "cgls")])
-def test_a_singular_solid_mesh_is_factored_if_there_is_room(memory_mb, method):
+@pytest.mark.parametrize("memory_mb", [4000, 100])
+def test_a_singular_solid_mesh_is_iterated(memory_mb):
     edges, x = lf.ops.GridDifferences((40, 40, 40)).to_sparse(), noise(64_000)
     solution = lf.local(memory_bytes=memory_mb << 20).solve(fit(edges, edges @ x))
-    assert solution.method == method
+    assert solution.iterations > 0
     assert_close(solution.x, x - x.mean(), 1e-7)
 
 
-@pytest.mark.parametrize(("transposed", "spread"), [(False, 8), (True, 3)])
-def test_a_few_repeats_among_uneven_columns_are_removed_explicitly(local, transposed, spread):
+@pytest.mark.parametrize(("transposed", "spread", "repeats"), [(0, 8, 5), (1, 3, 5), (0, 3, 40)])
+def test_repeats_among_uneven_columns_are_removed_explicitly(local, transposed, spread, repeats):
     core = scattered(6000, 1500)
-    units = 2.0 ** np.random.default_rng(0).integers(-spread, spread, 1505)
-    A = sp.hstack([core, core[:, :5]]) @ sp.diags_array(units)
+    units = 2.0 ** np.random.default_rng(0).integers(-spread, spread, 1500 + repeats)
+    A = sp.hstack([core, core[:, :repeats]]) @ sp.diags_array(units)
     A = A.T if transposed else A
     x = A.T @ noise(A.shape[0])
     solution = local.solve(fit(A, A @ x))

@@ -11,7 +11,6 @@ import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import cycle, islice
-from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +25,8 @@ NULL = 4 * EPS
 """A vector that the balanced matrix shrinks this much is null, given its rounded entries."""
 EXACTLY_NULL = NULL / 300
 """A probe that gets this far can hold so little of a weak direction only by a rare chance."""
+LOCAL_COLUMNS, LOCAL_WORK = 300, 3e8
+"""Up to these, a dense QR of the columns in a null space costs only a few iterations."""
 
 Fit = Callable[[Array, float], Array]
 """A y with Ty near these rows; if it can, with this error in y times the column lengths."""
@@ -70,14 +71,43 @@ def counted_nulls(growth: Array, shift_growth: float) -> int | None:
     return round(count) if abs(count - round(count)) < 0.25 else None
 
 
-class NullSpace(NamedTuple):
-    basis: Array
-    """Orthonormal columns."""
-    error: float
-    """The relative error of `removed_from`, by the sin θ theorem (Wedin, BIT, 1972)."""
+class NullSpace:
+    """An orthonormal basis of the null space of T, which involves only some of its columns.
+
+    `vectors` are orthonormal rows that T shrinks to `residual`, and `least` is T's least singular
+    value that is not zero: all with the columns of T divided by their `lengths`.
+    """
+
+    def __init__(
+        self, columns: Array, lengths: Array, vectors: Array, residual: float, least: float
+    ) -> None:
+        self._columns, self._basis = columns, np.linalg.qr((vectors / lengths).T)[0]
+        self.dimension = len(vectors)
+        self.error = float(residual / least * lengths.max() / lengths.min())
+        """The relative error of `removed_from`, by the sin θ theorem (Wedin, BIT, 1972)."""
 
     def removed_from(self, vector: Array) -> Array:
-        return np.asarray(vector - self.basis @ (vector @ self.basis))
+        result = vector.copy()
+        result[self._columns] -= self._basis @ (vector[self._columns] @ self._basis)
+        return result
+
+
+def local_null_space(tall: Sparse, lengths: Array, null: Array, least: float) -> NullSpace | None:
+    """By a dense SVD, if a random null vector involves few columns, such as repeated ones."""
+    sizes = abs(null * lengths)
+    columns = np.flatnonzero(sizes > 1e-13 * norm(sizes))
+    if columns.size > LOCAL_COLUMNS or isinstance(tall, np.ndarray):
+        return None
+    lengths, block = lengths[columns], tall[:, columns]
+    block = block[np.diff(block.indptr) > 0]
+    if block.shape[0] * lengths.size**2 > LOCAL_WORK:
+        return None
+    square = np.linalg.qr(np.vstack([block.toarray() / lengths, 0 * np.diag(lengths)]), "r")
+    _, values, vectors = np.linalg.svd(square)
+    is_null = values <= (rounding := 8 * NULL * values[0])
+    if not is_null.any() or (values[~is_null] < least / 2).any():
+        return None  # The null space goes beyond these columns.
+    return NullSpace(columns, lengths, vectors[is_null], rounding, least)
 
 
 def small_null_space(
@@ -87,7 +117,6 @@ def small_null_space(
 
     Each probe starts orthogonal to the vectors found, so the first to die out shows that they are
     all. That needs a `fit` that is least in the scaled columns, and a rank known to be clear.
-    `least` is the least singular value that is not zero, in those columns too.
     """
     # The null part of white noise has a χ² length, whose mean is the nullity.
     if norm(null * lengths) ** 2 > most + 4 * math.sqrt(2 * most):
@@ -100,8 +129,7 @@ def small_null_space(
         further, _ = balancing.null_part(noise - vectors @ noise @ vectors, fit, NULL)
         if further is None:
             residual = norm((tall @ (vectors / lengths).T).ravel()) + 8 * NULL
-            error = residual / least * lengths.max() / lengths.min()
-            return NullSpace(np.linalg.qr((vectors / lengths).T)[0], float(error))
+            return NullSpace(np.arange(lengths.size), lengths, vectors, residual, least)
         found.append(further * lengths)
     return None
 

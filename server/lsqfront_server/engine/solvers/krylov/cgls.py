@@ -31,13 +31,18 @@ from lsqfront_server.engine.linalg.cg import (
     relative_size,
     unpreconditioned,
 )
-from lsqfront_server.engine.linalg.null_probes import NullSpace, probed_nullity, small_null_space
+from lsqfront_server.engine.linalg.null_probes import (
+    NullSpace,
+    local_null_space,
+    probed_nullity,
+    small_null_space,
+)
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import Products
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Method, System
-from lsqfront_server.engine.solvers.krylov.drafts import DRAFT_TOL, drafted_first
+from lsqfront_server.engine.solvers.krylov.drafts import DRAFT_TOL, Draft, drafted_first
 from lsqfront_server.engine.solvers.krylov.stack import (
     Found,
     Stack,
@@ -69,17 +74,20 @@ class CGLS(Method):
         with np.errstate(all="ignore"):
             stack = Stack(self.model, weights)
         limit = worthwhile_steps(self.model, stack.size)
-
-        def draft(rhs: RightHandSide) -> Array | None:
-            b, origin = stack.target(rhs)
-            rows = _products(stack.tall.T if stack.is_wide else stack.tall)
-            y = _unscaled(rows, b, DRAFT_TOL, None, limit).x
-            return stack.answer(Found(y, math.inf, 1.0), 1.0, origin).x
-
-        return drafted_first(self.model, limit, draft, lambda: _Iterated(stack, limit))
+        return drafted_first(self.model, limit, draft(stack, limit), lambda: Iterated(stack, limit))
 
 
-class _Iterated(StackSystem):
+def draft(stack: Stack, limit: int) -> Draft:
+    def iterated(rhs: RightHandSide) -> Array | None:
+        b, origin = stack.target(rhs)
+        rows = _products(stack.tall.T if stack.is_wide else stack.tall)
+        y = _unscaled(rows, b, DRAFT_TOL, None, limit).x
+        return stack.answer(Found(y, math.inf, 1.0), 1.0, origin).x
+
+    return iterated
+
+
+class Iterated(StackSystem):
     """`limit` is the iterations allowed for each run."""
 
     @np.errstate(all="ignore")
@@ -94,13 +102,17 @@ class _Iterated(StackSystem):
             )
         assert self._smallest is not None
         self._least: float = math.sqrt(self._smallest)
-        self._null: NullSpace | None = None
-        ratio = stack.lengths.max() / stack.lengths.min()
-        if null is not None and ratio >= SCALED_FROM:
-            given = stack.tall, stack.lengths, null, self._least, self._fit
-            with suppress(Unsuited), current().probing():
-                self._null = small_null_space(*given, min(int(ratio / 2), MOST_PROBES))
-        super().__init__(stack, self._null.basis.shape[1] if self._null else nullity)
+        self._null: NullSpace | None = None if null is None else self._null_space(stack.tall, null)
+        super().__init__(stack, self._null.dimension if self._null else nullity)
+
+    def _null_space(self, tall: Sparse, null: Array) -> NullSpace | None:
+        given = tall, self._lengths, null, self._least
+        ratio = self._lengths.max() / self._lengths.min()
+        if (local := local_null_space(*given)) or ratio < SCALED_FROM:
+            return local
+        with suppress(Unsuited), current().probing():
+            return small_null_space(*given, self._fit, min(int(ratio / 2), MOST_PROBES))
+        return None
 
     def find(self, b: Array, tol: float, polish: bool) -> Found:
         least, null, weakest = self._least, self._null, self._least * self._lengths.min()

@@ -90,7 +90,7 @@ class Fourier:
         condition = self._balanced_condition(weights > 0)
         if not condition < 1e13:
             raise Unsuited("some frequencies are all but lost in every term")
-        spectrum = self._combined(weights)
+        spectrum = self._combined(self._with_more_smoothing(weights))
         gains, peak = 1 / spectrum, float(spectrum.max())
         inverse = Preconditioner(
             "cosine",
@@ -133,6 +133,22 @@ class Fourier:
             return step
 
         return replace(inverse, apply=apply)
+
+    def _with_more_smoothing(self, weights: Array) -> Array:
+        """Weights with enough smoothing to precondition projections from too few angles.
+
+        Such rays see some high frequencies strongly and others not at all. Their mean spectrum then
+        suits neither, and M serves best if smoothing dominates it there.
+        """
+        wanted = sum(
+            2 * weight * mean * max(term.core.shape[1] / max(term.observed_rows, 1) - 0.5, 0)
+            for weight, mean, term in zip(weights, self._means, self._terms, strict=True)
+            if isinstance(term.core, Rays)
+        )
+        local = (weights * self._peaks) @ self._is_local
+        if not 0 < local < wanted:
+            return weights
+        return np.where(self._is_local, weights / local * wanted, weights)
 
     def _combined(self, weights: Array) -> Array:
         return np.asarray(sum(w * s for w, s in zip(weights, self._spectra, strict=True) if w))

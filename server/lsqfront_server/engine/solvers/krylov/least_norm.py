@@ -9,13 +9,14 @@ The singular values that are not zero must be above about 1e-6 of the largest.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.backend import background, lapack
-from lsqfront_server.engine.backend.memory import TooLarge, require_fit
+from lsqfront_server.engine.backend.memory import require_fit
 from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
@@ -26,6 +27,8 @@ from lsqfront_server.engine.linalg.refinement import Progress
 from lsqfront_server.engine.problem.model import Model
 from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Method, System
+from lsqfront_server.engine.solvers.krylov.cgls import Iterated, draft
+from lsqfront_server.engine.solvers.krylov.drafts import drafted_first
 from lsqfront_server.engine.solvers.krylov.stack import (
     Found,
     Stack,
@@ -38,6 +41,8 @@ SHIFT = 256 * EPS
 """Relative to the norm of TᵀT: enough that rounding leaves every pivot positive."""
 DENSE_UP_TO = 1000
 """A dense factor of this size is cheap, and gives the rank."""
+WORTH_ITERATING, ITERATED_FROM = 250, 5000
+"""A factor that costs so many iterations at this size, as on a 3-D mesh, waits till CG fails."""
 
 
 class LeastNorm(Method):
@@ -49,25 +54,43 @@ class LeastNorm(Method):
 
     @np.errstate(all="ignore")
     def at(self, weights: Weights) -> System:
-        stack = Stack(self.model, weights)
-        try:
-            return _Shifted(stack)
-        except Unsuited as refusal:
-            is_even = stack.lengths.max() < 16 * stack.lengths.min()
-            if is_even or isinstance(refusal, TooLarge):  # Scaling would not help.
-                raise
-        stack.balance()
-        return _Shifted(stack)
+        model, stack = self.model, Stack(self.model, weights)
+        gram = _gram(stack)
+        analysis = Analysis(gram) if sp.issparse(gram) else None
+        flops = 3 * analysis.flops if analysis else 0.0  # With its dozen solves.
+        steps = budget.DENSE_PRODUCT * flops / budget.iteration_seconds(model)
+        if steps <= WORTH_ITERATING or stack.size <= ITERATED_FROM:
+            return _factored(stack, gram, analysis)
+        limit = min(int(steps), budget.iteration_limit(model))
+
+        def build() -> System:
+            with suppress(Unsuited):
+                return Iterated(stack, limit)
+            return _factored(stack, gram, analysis)
+
+        return drafted_first(model, limit, draft(stack, limit), build)
+
+
+@np.errstate(all="ignore")
+def _factored(stack: Stack, gram: Sparse, analysis: Analysis | None) -> System:
+    if analysis is not None:
+        analysis.require_fit(stack.model.memory_bytes)
+    try:
+        return _Shifted(stack, gram, analysis)
+    except Unsuited:
+        if stack.lengths.max() < 16 * stack.lengths.min():  # Scaling would not help.
+            raise
+    stack.balance()
+    gram = _gram(stack)
+    return _Shifted(stack, gram, Analysis(gram) if analysis else None)
 
 
 class _Shifted(StackSystem):
-    def __init__(self, stack: Stack) -> None:
-        gram = _gram(stack)
+    def __init__(self, stack: Stack, gram: Sparse, analysis: Analysis | None) -> None:
+        """`gram` is TᵀT. It is dense, and is overwritten, if it has no analysis."""
         self._tall, self._wide = stack.tall, stack.tall.T
         self._shift = SHIFT * float(abs(gram).sum(axis=0).max())
-        self._analysis = Analysis(gram) if sp.issparse(gram) else None
-        if self._analysis is not None:
-            self._analysis.require_fit(stack.model.memory_bytes)
+        self._analysis = analysis
         self._inverse = self._factor(gram)
         probes = 2 if sp.issparse(stack.tall) else 4
         nullity, _ = probed_nullity(stack.tall, stack.lengths, self._fit, probes)
@@ -187,7 +210,6 @@ class _Shifted(StackSystem):
 
 
 def _gram(stack: Stack) -> Array | Sparse:
-    """TᵀT as a new matrix, which is dense if T is dense or narrow."""
     tall, size = stack.tall, stack.size
     if isinstance(tall, np.ndarray):
         current().require_time(budget.qr_seconds(*tall.shape) / 3)

@@ -32,6 +32,8 @@ MULTIGRID_SPREAD = 4.0
 WEAK_DOMINANCE, WEAK_AT_HIGH_FILL_IN = 0.02, 0.002
 """Below this mean of |row sum| / diagonal, the diagonal takes over a hundred iterations, and
 multigrid repays its set-up. Beside a random pattern it has less to gain."""
+HOLE_SHARE = 0.05
+"""So many unknowns with no data of their own are likely to form a region that is slow to fill."""
 
 
 @dataclass(frozen=True)
@@ -134,11 +136,16 @@ class Algebraic:
         )
 
     def _is_laplacian_like(self, weights: Array, diagonal: Array) -> bool:
-        """Whether the rows of H nearly add up to zero. If they do exactly, H is singular."""
+        """Whether the rows of H nearly add up to zero: on average, or in a hole in the data.
+
+        If they all do exactly, H is singular.
+        """
         used = weights > 0
-        dominance = np.mean(abs(weights[used] @ self._row_sums[used]) / diagonal)
-        weak = WEAK_AT_HIGH_FILL_IN if self._model.has_high_fill_in else WEAK_DOMINANCE
-        return bool(1e3 * EPS < dominance < weak)
+        dominance = abs(weights[used] @ self._row_sums[used]) / diagonal
+        if self._model.has_high_fill_in:
+            return bool(1e3 * EPS < dominance.mean() < WEAK_AT_HIGH_FILL_IN)
+        has_hole = HOLE_SHARE < np.mean(dominance < WEAK_AT_HIGH_FILL_IN / 2) < 1
+        return bool(has_hole or 1e3 * EPS < dominance.mean() < WEAK_DOMINANCE)
 
     @cached_property
     def _row_sums(self) -> Array:

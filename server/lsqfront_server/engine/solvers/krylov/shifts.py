@@ -90,7 +90,7 @@ class Shifted(System):
         if any(np.any(rhs.terms[index]) for index in np.flatnonzero(self._shares)):
             raise Unsuited("a penalty has a right-hand side")
         if self._shift == math.inf or b is None or not model.terms[self._fit].weigh(b).any():
-            return Answer(np.zeros(model.size), 0.0, rank=self.rank)
+            return Answer(np.zeros(model.size), 0.0)
         residual, solve, add, gain, size, tol = self.equations(rhs, b, goal)
         # A longer basis and a correction for rounding may each gain nothing until the other comes.
         progress, wanted = Progress(MAX_PASSES, window=2), 0.7 * tol * size / gain

@@ -24,11 +24,11 @@ class Reachability:
     def __init__(self, dynamics: Dynamics) -> None:
         self._A, self._B = dynamics.A, dynamics.B
         self._is_constant = self._A.ndim == self._B.ndim == 2
-        A, B = (m.any(axis=0) if m.ndim == 3 else m != 0 for m in (self._A, self._B))
-        moved = B.any(axis=1)
+        A, B = (_stack(matrix).any(axis=0) for matrix in (self._A, self._B))
+        self._moved = B.any(axis=1)
         for _ in A:
-            moved |= A @ moved
-        self._everything = np.eye(len(A))[:, moved]
+            self._moved |= A @ self._moved
+        self._everything = np.eye(len(A))[:, self._moved]
         """The states that some chain of nonzero entries links to an input."""
 
     def independent(self, rows: Rows) -> Array:
@@ -43,8 +43,13 @@ class Reachability:
         pinned: dict[tuple[bytes, bytes], tuple[Array, Array]] = {}
         stops = times[edges[:-1]]
         reachable, longest = self._reachable() if self._is_constant and edges else (free, math.inf)
-        for (first, stop), time in zip(pairwise(edges), stops.tolist(), strict=True):
-            if time - now >= longest:
+        freed = self._plainly_freed(stops).tolist()
+        for (first, stop), time, is_freed in zip(
+            pairwise(edges), stops.tolist(), freed, strict=True
+        ):
+            if is_freed:
+                free = self._everything
+            elif time - now >= longest:
                 free = reachable
             elif self._is_constant:
                 case = free.tobytes(), time - now
@@ -66,6 +71,28 @@ class Reachability:
             free, steps = wider, steps + 1
         return free, steps
 
+    def _plainly_freed(self, stops: Array) -> Array:
+        """Marks, all at once, the times at which the last few inputs clearly free everything."""
+        states, gaps = len(self._everything), np.diff(stops, prepend=0)
+        freed = np.zeros(len(stops), bool)
+        if self._is_constant or not self._moved.any():
+            return freed
+        for window in 2 ** np.arange(states.bit_length() + 1):
+            pending = np.flatnonzero(~freed & (gaps >= window))
+            controllability = np.zeros((len(pending), states, 0))
+            for back in range(window, 0, -1):
+                matrices = _stack(self._A), _stack(self._B)
+                A, B = (m[(stops[pending] - back) % len(m)] for m in matrices)
+                controllability = np.concatenate([_product(A, controllability), B], axis=2)
+            controllability = controllability[:, self._moved]
+            lengths = np.linalg.norm(controllability, axis=2, keepdims=True)
+            controllability /= np.where(lengths > 0, lengths, 1)
+            freed[pending] = (
+                np.linalg.eigvalsh(np.nan_to_num(controllability @ controllability.mT))[:, 0]
+                > 1e-12
+            )
+        return freed
+
     def _carried_varying(self, free: Array, start: int, stop: int) -> Array:
         """Looks back no further than it takes the inputs alone to free the whole state."""
         window = 1
@@ -82,6 +109,10 @@ class Reachability:
             A, B = (m if m.ndim == 2 else m[time] for m in (self._A, self._B))
             free = _basis(np.hstack([B, _product(A, free)]))
         return self._everything if free.shape == self._everything.shape else free
+
+
+def _stack(matrices: Array) -> Array:
+    return matrices.reshape(-1, *matrices.shape[-2:])
 
 
 def _pinned(free: Array, C: Array) -> tuple[Array, Array]:
