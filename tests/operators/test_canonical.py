@@ -96,6 +96,23 @@ def test_a_scaled_blur_keeps_the_cosine_transform(local):
     check(local, lf.Problem(terms), "dct")
 
 
+@pytest.mark.parametrize("method", ["toeplitz", "ridge"])
+def test_a_scaled_filter_or_dense_matrix_keeps_its_method(local, method):
+    values = np.random.default_rng(0).normal(size=(40, 1200))
+    fit = lf.ops.Lags(values.ravel(), 20) if method == "toeplitz" else lf.ops.Matrix(values)
+    size = lf.Term(Identity(fit.shape[1]), np.zeros(fit.shape[1]))
+    terms = {"fit": term(-0.3 * fit), "size": size}
+    assert check(local, lf.Problem(terms), None)[0].method == method
+
+
+@pytest.mark.parametrize("stencil", [[1, -0.9], [1, 1, 1], [1, -2 * np.cos(0.3), 1]])
+def test_a_plain_band_gets_the_banded_method(local, stencil):
+    order = len(stencil) - 1
+    band = sp.diags_array(np.float64(stencil), offsets=range(order + 1), shape=(500 - order, 500))
+    terms = {"fit": term(Identity(500)), "smooth": term(lf.ops.Matrix(band), weight=30)}
+    assert check(local, lf.Problem(terms), None)[0].method == "banded"
+
+
 def test_scaled_channels_are_split(local):
     smooth = 2 * Channels(-1.5 * GridDifferences((7, 10)), 3)
     check(local, lf.Problem({"fit": term(FITS["diagonal"]), "smooth": term(smooth)}), "channels")

@@ -100,3 +100,13 @@ def test_pinned_cells_have_their_multipliers(local):
     assert_right(found, x)
     gradient = x - y + D.adjoint(edges * D.apply(x))
     np.testing.assert_allclose(found.multipliers["pins"], -pins @ gradient, rtol=1e-6)
+
+
+@pytest.mark.parametrize("side", [40, 10, 2])
+def test_an_infinite_weight_leaves_the_mean_of_each_piece(local, side):
+    D, rng = GridDifferences((80, 80)), np.random.default_rng(0)
+    tiles = np.add.outer(np.arange(80) // side * (80 // side), np.arange(80) // side).ravel()
+    edges = (D.apply(1.0 * tiles) == 0) * 10 ** rng.uniform(-30, 0, D.shape[0])
+    y = rng.normal(size=tiles.size)
+    found = local.solve(posed(D, edges, y), {"smooth": math.inf}, method="multigrid")
+    assert_right(found, (np.bincount(tiles, y) / side**2)[tiles])

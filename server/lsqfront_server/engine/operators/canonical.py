@@ -16,6 +16,7 @@ from lsqfront.ops import (
     Diagonal,
     Differences,
     Identity,
+    Lags,
     Matrix,
     Operator,
     Product,
@@ -39,6 +40,14 @@ class Tags:
 
     def operator(self) -> Operator:
         operator = self.core
+        if self.scale == 1 and self.row_scales is None:
+            return operator
+        # The methods for these work on their entries, which so take the factors.
+        if isinstance(operator, Lags) and self.row_scales is None:
+            return replace(operator, series=self.scale * operator.series)
+        if isinstance(operator, Matrix) and operator.is_dense:
+            rows = 1.0 if self.row_scales is None else self.row_scales[:, None]
+            return Matrix(self.scale * rows * operator.values)
         if self.row_scales is not None:
             diagonal = Diagonal(self.row_scales)
             operator = diagonal if isinstance(operator, Identity) else Product(diagonal, operator)

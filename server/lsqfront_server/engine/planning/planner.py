@@ -102,6 +102,14 @@ class Case:
         return all(norm(part.matrix @ ones) <= 1e-12 * norm(part.matrix.data) for part in parts)
 
     @property
+    def is_banded(self) -> bool:
+        """Whether one sparse matrix has a row for each run of unknowns, and alone couples them."""
+        if self.model.constraints or len(self.model.terms) < 2:
+            return False
+        coupling = [term for term in self.model.terms if not term.acts_on_single_unknowns]
+        return len(coupling) == 1 and coupling[0].stencils is not None
+
+    @property
     def suits_spectral(self) -> bool:
         return self.is_sweep and (self.is_narrow or self.has_dense_term)
 
@@ -190,6 +198,7 @@ ROUTES = (
     Route("dct", "cosines diagonalise a grid's differences", lambda c: c.has(GridDifferences)),
     Route("multigrid", "a term holds a grid's differences", lambda c: c.has(GridDifferences)),
     Route("banded", "a term holds differences along one axis", lambda c: c.has(Differences)),
+    Route("banded", "a sparse matrix is a narrow band", lambda c: c.is_banded),
     # Iteration, where a factor would fill in.
     Route("lanczos", "rays would fill a factor in", lambda c: c.has(Rays)),
     Route(

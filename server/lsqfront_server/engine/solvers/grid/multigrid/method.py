@@ -37,6 +37,7 @@ from lsqfront_server.engine.solvers.grid.multigrid.equation import (
 from lsqfront_server.engine.solvers.grid.multigrid.layout import GridLayout
 from lsqfront_server.engine.solvers.grid.multigrid.solver import Found, GridSolver, Solve
 from lsqfront_server.engine.solvers.grid.multigrid.weighted import WeightedEquation, WeightedGrid
+from lsqfront_server.engine.solvers.null_space import reduced_at_infinity
 from lsqfront_server.engine.solvers.tagged import TaggedMethod
 
 BYTES_PER_CELL, BYTES_PER_EDGE = 200, 80
@@ -72,6 +73,13 @@ class Multigrid(TaggedMethod):
         self._fields: WeakKeyDictionary[RightHandSide, dict[int, Field]] = WeakKeyDictionary()
 
     def cores_at(self, weights: Weights) -> System:
+        edges = self.cores.terms[self.smooth].row_weights
+        is_flat = weights.values[self.smooth] == math.inf and not self.cores.constraints
+        if is_flat and edges is not None and not edges.all():  # Each piece has its own level.
+            from lsqfront_server.engine.solvers.krylov.cg import ConjugateGradients
+
+            if reduced := reduced_at_infinity(ConjugateGradients, self.cores, weights):
+                return reduced
         return _GridSystem(self, weights)
 
     def gram_product(self, term: int, x: Array) -> Array:
