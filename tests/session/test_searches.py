@@ -169,3 +169,15 @@ def test_plain_powers_of_years_within_a_bound_are_not_smoothed_flat(local, bound
     terms = {"fit": lf.Term(powers, y), "size": lf.Term(np.eye(6)[1:])}
     chosen = local.choose(lf.Problem(terms, bounds=bounds), "size", lf.GCV())
     assert chosen.costs["fit"] < 1.2 * np.polyfit(u, y, 3, full=True)[1].item()
+
+
+@pytest.mark.parametrize("rule", [lf.GCV(), lf.Auto()])
+def test_an_ill_posed_problem_is_not_solved_at_weight_zero(local, monkeypatch, rule):
+    weights, solve = [], Job.solve
+    monkeypatch.setattr(Job, "solve", lambda j, w, *more: weights.append(*w) or solve(j, w, *more))
+    t = np.linspace(0, 1, 300)
+    A = np.exp(-(((t[:, None] - t[::2]) / 0.1) ** 2))
+    b = np.random.default_rng(0).normal(A @ np.sin(7 * t[::2]), 0.01)
+    problem = lf.Problem({"fit": lf.Term(A, b), "size": lf.Term(np.eye(150))})
+    assert local.choose(problem, "size", rule).costs["fit"] == pytest.approx(0.03, rel=0.2)
+    assert min(weights) > 0

@@ -143,7 +143,7 @@ class AutoChoice:
         weights, errors, variances = found[0], self._grouped(found[1]), self._grouped(found[2])
         # Signal in directions that the Gram matrix has lost would pass for noise.
         has_lost = not resolved_modes(dof.pencil).all()
-        if has_lost and (plain := risk.unpenalised) and variances.mean() > cross_validation(*plain):
+        if has_lost and risk.is_unpenalised_below(variances.mean(), cross_validation):
             return None
         return weights, errors, variances
 

@@ -32,6 +32,8 @@ CLOSE = 1.1
 """Beside an estimate this near the least, a lower one may lie."""
 OVERDETERMINED = 0.2
 """With this share of the rows to spare, the residual at weight 0 is a fair measure of the noise."""
+QR_ENTRIES = 2_000_000
+"""Up to this many, a dense QR of a small problem takes a few hundredths of a second."""
 GCV_PRECISION, ROUGH_PRECISION = 5e-3, 0.1
 """In the logarithm of the weight. The second costs under 0.1% in error, and is as much as an
 estimated trace can tell."""
@@ -53,6 +55,7 @@ class Risk:
         self._problem, self._per_column = scan.job.linear.problem, per_column
         index, linear = list(self._problem.terms).index(fit), scan.job.linear
         data, part = linear.lowered.sides[index], linear.model.terms[index]
+        self._data, self._part = data, part
         self._energy = 0.0 if data is None else float(np.sum(part.weigh(data.T) * data.T))
         """Of the data without their offset, which the solves take out."""
         self._values: dict[float, Array] = {}
@@ -130,27 +133,45 @@ class Risk:
             return False
         return scan.has_ended(direction) or (direction < 0 and not self._is_quick)
 
-    def _is_beaten_unpenalised(self) -> bool:
-        if (unpenalised := self.unpenalised) is None:
+    def is_unpenalised_below(self, level: float, estimate: Estimate) -> bool:
+        """Whether a small, overdetermined problem has a lower estimate at weight 0."""
+        rows = self._problem.terms[self._fit].observed_rows
+        share = 1 - self._problem.size / rows
+        if share < OVERDETERMINED or not self._scan.is_small:
             return False
-        least = np.min([self.at(weight) for weight in self._scan.finite_weights()], axis=0)
-        return bool(self._estimate(*unpenalised).mean() < least.mean() < math.inf)
+
+        def is_below(cost: float) -> bool:
+            residuals = cost / (self._problem.columns or 1) / rows
+            return bool(estimate(np.array([residuals]), np.array([share])).mean() < level)
+
+        # A checked solve at 0 can cost a hundred sweeps where the problem is ill-posed.
+        return is_below(self._least_cost) and is_below(self._unpenalised_cost)
+
+    def _is_beaten_unpenalised(self) -> bool:
+        estimates = [self.at(weight) for weight in self._scan.finite_weights()]
+        least = float(np.min(estimates, axis=0).mean()) if estimates else math.inf
+        return least < math.inf and self.is_unpenalised_below(least, self._estimate)
 
     @cached_property
-    def unpenalised(self) -> tuple[Array, Array] | None:
-        """The residuals and the least share at weight 0, for a small, overdetermined problem."""
-        rows, scan = self._problem.terms[self._fit].observed_rows, self._scan
-        share = 1 - self._problem.size / rows
-        if share < OVERDETERMINED or not scan.is_small:
-            return None
-        # Where the limit is too ill-conditioned to solve, a very light weight stands for it.
+    def _least_cost(self) -> float:
+        """Of the fit over all x, by unpivoted QR, which holds at any rank; or else 0."""
+        part, data = self._part, self._data
+        size = part.operator.shape[1]
+        if data is None or part.rows * (size + data.shape[1]) > QR_ENTRIES:
+            return 0.0
+        rows = np.sqrt(part.weight_diagonal())[:, None] * np.hstack([part.dense(), data])
+        return float(np.sum(np.linalg.qr(rows, mode="r")[size:, size:] ** 2))
+
+    @cached_property
+    def _unpenalised_cost(self) -> float:
+        """Where the limit is too ill-conditioned to solve, a very light weight stands for it."""
+        scan = self._scan
         for weight in 0.0, scan.weight(-MAX_DECADES), scan.weight(-MAX_DECADES / 2):
             if (point := scan.job.solve((weight,), False, scan.allowance)).status.ok:
-                residuals = point.costs[self._fit] / (self._problem.columns or 1) / rows
-                return np.array([residuals]), np.array([share])
+                return point.costs[self._fit]
             if point.status is Status.LIMIT:
                 break
-        return None
+        return math.inf
 
     def _record(self, point: Solution) -> None:
         """Keeps its mean squared residuals, while its x is at hand."""
