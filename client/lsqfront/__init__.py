@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from lsqfront.errors import ProblemError, SolveError, SweepWarning
     from lsqfront.in_process import local
     from lsqfront.jobs import Job
+    from lsqfront.limits import Inequality, NormLimit
     from lsqfront.nonlinear import NonlinearProblem
-    from lsqfront.problem import Block, Equality, Problem, Term
+    from lsqfront.parts import Equality, Term
+    from lsqfront.problem import Block, Problem
     from lsqfront.remote import ServerError, connect
     from lsqfront.requests import Options
     from lsqfront.rules import GCV, Auto, Budget, Discrepancy, Knee
@@ -29,10 +31,12 @@ __all__ = [
     "Equality",
     "Explanation",
     "Front",
+    "Inequality",
     "Job",
     "Knee",
     "Minimum",
     "NonlinearProblem",
+    "NormLimit",
     "Options",
     "Problem",
     "ProblemError",
@@ -57,8 +61,10 @@ _NAMES_BY_MODULE = {
     "errors": "ProblemError SolveError SweepWarning",
     "in_process": "local",
     "jobs": "Job",
+    "limits": "Inequality NormLimit",
     "nonlinear": "NonlinearProblem",
-    "problem": "Block Equality Problem Term",
+    "parts": "Equality Term",
+    "problem": "Block Problem",
     "remote": "ServerError connect",
     "requests": "Options",
     "rules": "GCV Auto Budget Discrepancy Knee",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import scipy.sparse as sp
@@ -13,6 +13,7 @@ from lsqfront.errors import ProblemError
 
 Array: TypeAlias = NDArray[Any]
 Sparse: TypeAlias = Any  # scipy.sparse.csr_array, which has no type information
+Instance = TypeVar("Instance")
 
 
 def frozen(array: Array) -> Array:
@@ -37,6 +38,8 @@ def snapshot(array: Array, dtype: Any) -> Array:
 
 def as_numbers(values: Any, what: str) -> Array:
     """Numbers of any kind as float64 or complex128. Masked and missing entries become NaN."""
+    if type(values) is np.ndarray and values.dtype == np.float64:
+        return snapshot(values, np.float64)
     try:
         if np.ma.isMaskedArray(values):
             values = np.where(np.ma.getmaskarray(values), np.nan, values.data)
@@ -136,3 +139,10 @@ def assign(instance: object, **fields: Any) -> None:
     """Stores the checked form of a frozen dataclass's fields, from its `__post_init__`."""
     for name, value in fields.items():
         object.__setattr__(instance, name, value)
+
+
+def changed(instance: Instance, **fields: Any) -> Instance:
+    """As `dataclasses.replace`, for fields that are checked already. Cached values carry over."""
+    other = object.__new__(type(instance))
+    vars(other).update(vars(instance), **fields)
+    return other

@@ -24,10 +24,10 @@ from lsqfront.arrays import (
 from lsqfront.callback import Callback, PythonCallback
 from lsqfront.errors import ProblemError
 from lsqfront.ops.base import Operator, as_operator
+from lsqfront.parts import Equality, Term
 from lsqfront.problem import (
+    CONSTRAINT_KINDS,
     Block,
-    Equality,
-    Term,
     checked_bounds,
     checked_parts,
     naming,
@@ -74,8 +74,8 @@ class NonlinearProblem:
     def __post_init__(self) -> None:
         assign(self, start=_checked_start(self.start))
         self._check_residual()
-        terms = checked_parts(self.terms or {}, Term)
-        constraints = checked_parts(self.constraints or {}, Equality)
+        terms = checked_parts(self.terms or {}, (Term,))
+        constraints = checked_parts(self.constraints or {}, CONSTRAINT_KINDS)
         _require_plain_parts(terms, constraints)
         require_columns(terms, constraints, self.size)
         assign(self, terms=terms, constraints=constraints, bounds=self._checked_box(self.bounds))
@@ -274,6 +274,11 @@ def _require_plain_parts(terms: Mapping[str, Term], constraints: Mapping[str, Eq
     if FIT in terms:
         raise ProblemError(
             f"The nonlinear term is named {FIT!r}; give the linear one another name."
+        )
+    if limits := [name for name, part in constraints.items() if not isinstance(part, Equality)]:
+        raise ProblemError(
+            f"Constraint {limits[0]!r}: a nonlinear problem takes equalities and bounds, but no "
+            "Inequality or NormLimit."
         )
     parts = [(name, term.A, term.b) for name, term in terms.items()]
     parts += [(name, part.C, part.d) for name, part in constraints.items()]

@@ -14,7 +14,8 @@ import numpy as np
 from lsqfront.arrays import Array, as_count, as_finite, as_real, assign, frozen
 from lsqfront.errors import ProblemError
 from lsqfront.nonlinear import NonlinearProblem
-from lsqfront.problem import Problem, as_weight
+from lsqfront.parts import as_weight
+from lsqfront.problem import Problem
 from lsqfront.rules import Budget, Knee, Rule
 
 AnyProblem: TypeAlias = Problem | NonlinearProblem

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from lsqfront.arrays import Array, as_finite_real, as_numbers, frozen, require_finite
+from lsqfront.arrays import Array, as_finite_real, as_numbers, frozen, require_finite, snapshot
 from lsqfront.errors import ProblemError
-from lsqfront.ops.base import Operator
+from lsqfront.ops.base import Operator, Product
+from lsqfront.ops.channels import Channels
 from lsqfront.ops.dynamics import Dynamics, Outputs, apply_each
 from lsqfront.ops.rays import Rays
 
+Shape: TypeAlias = tuple[int, ...] | None
+"""A problem's `shape`."""
+
 
 def as_rows(
-    values: Any, operator: Operator, row_weights: Array | None, x_shape: tuple[int, ...] | None
+    values: Any, operator: Operator, row_weights: Array | None, x_shape: Shape
 ) -> Array | None:
-    """A vector, or a column for each right-hand side. `x_shape` is the problem's `shape`."""
+    """A checked vector, or a column for each right-hand side."""
     if values is None:
         return None
     data, rows = as_numbers(values, "The data"), operator.shape[0]
@@ -29,15 +33,31 @@ def as_rows(
             f"not {data.shape}. To move the reference of `state`, name it 'reference'."
         )
     shape = _usual_shape(operator, x_shape)
-    is_in_time = isinstance(operator, Dynamics | Outputs)
-    if data.ndim == 0 or (is_in_time and data.shape in (shape[1:], (1, *shape[1:]))):
-        data = np.broadcast_to(data, shape)
+    if data.ndim == 0 or (_shape_in_time(operator) and data.shape in (shape[1:], (1, *shape[1:]))):
+        data = snapshot(np.broadcast_to(data, shape), data.dtype)
     if data.shape == shape:
         return _without_gaps(data.reshape(rows), shape, row_weights)
     if data.shape[:-1] in (shape, (rows,)) and data.shape[-1]:
         return _without_gaps(data.reshape(rows, -1), data.shape, row_weights)
     shapes = " or ".join(map(str, dict.fromkeys([shape, (rows,)])))
     raise ProblemError(f"The data has shape {data.shape}; give it shape {shapes}.")
+
+
+def for_each_row(values: Array, what: str, operator: Operator, x_shape: Shape) -> Array:
+    """A limit's numbers as a flat array, of one entry or of one for each row."""
+    rows = operator.shape[0]
+    if values.size == 1 or values.shape in ((rows,), (rows, 1)):
+        return values.ravel()
+    shapes = [_usual_shape(operator, x_shape), (rows,)]
+    if values.shape == shapes[0]:
+        return values.ravel()
+    if in_time := _shape_in_time(operator):
+        count, width = in_time
+        if values.shape in ((width,), (1, width), (count, 1)):
+            return frozen(np.broadcast_to(values, in_time).flatten())
+        shapes = [(width,), in_time]
+    listed = " or ".join(map(str, dict.fromkeys(shapes)))
+    raise ProblemError(f"{what} has shape {values.shape}; give one number, or shape {listed}.")
 
 
 def per_time(values: Any, what: str, count: int, width: int) -> Array:
@@ -60,16 +80,27 @@ def reference_rows(reference: Any, outputs: Outputs) -> Array | None:
     return frozen(apply_each(outputs.C, states).ravel())
 
 
-def _usual_shape(operator: Operator, x_shape: tuple[int, ...] | None) -> tuple[int, ...]:
+def _usual_shape(operator: Operator, x_shape: Shape) -> tuple[int, ...]:
     """A row for each time, a sinogram, an image, or else a vector."""
     rows = operator.shape[0]
-    if isinstance(operator, Dynamics):
-        return operator.steps, operator.layout.states
-    if isinstance(operator, Outputs):
-        return operator.count, operator.C.shape[-2]
+    if in_time := _shape_in_time(operator):
+        return in_time
     if isinstance(operator, Rays):
         return _sinogram_shape(operator)
     return x_shape if x_shape and math.prod(x_shape) == rows else (rows,)
+
+
+def _shape_in_time(operator: Operator) -> tuple[int, int] | None:
+    """For an operator on a trajectory: the number of times, and of rows at each."""
+    match operator:
+        case Outputs():
+            return operator.count, operator.C.shape[-2]
+        case Dynamics():
+            return operator.steps, operator.layout.states
+        case Product(left=Channels() as rates, right=Outputs() as outputs):
+            if rates.count == outputs.C.shape[-2]:
+                return rates.operator.shape[0], rates.count
+    return None
 
 
 def _sinogram_shape(rays: Rays) -> tuple[int, ...]:

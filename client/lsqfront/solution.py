@@ -76,9 +76,9 @@ class Solution:
     message: str = ""
     """Why the solver stopped, where the status alone does not say."""
     multipliers: Mapping[str, Array] = field(default_factory=dict)
-    """By constraint: the z of Σ λAᵀAx + Cᵀz = Σ λAᵀb."""
+    """By constraint: the z of Σ λAᵀAx + Cᵀz = Σ λAᵀb. A `NormLimit` has one for each group."""
     conflicts: Mapping[str, Array] = field(default_factory=dict)
-    """By constraint: the rows that cannot hold together."""
+    """By constraint: the rows, or the groups of a `NormLimit`, that cannot hold together."""
     blocks: Mapping[str, Block] = field(default_factory=dict)
     exchange_rate: float | None = None
     """On a curve: how much the other terms' weighted cost rises per unit of swept cost saved."""

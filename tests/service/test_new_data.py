@@ -16,7 +16,7 @@ from lsqfront.v1 import service_pb2 as pb
 from lsqfront.wire.chunks import content_hash, loader
 from stress.metrics import Metrics
 from tests.servers import TOKENS, shared_server
-from tests.service.test_wire import assert_same, rich_problem
+from tests.service.test_wire import assert_same, limited_problem
 
 module_server, server = shared_server("--workers", 1)
 SCALES = np.linspace(1, 2, 40_000)
@@ -64,9 +64,9 @@ def test_a_structure_is_hashed_once(monkeypatch):
 
 
 def test_the_pieces_of_a_packed_problem_make_the_whole():
-    packer, problem = packing.Packer(), rich_problem()
+    packer, problem = packing.Packer(), limited_problem()
     for use in range(packing.INLINE_USES + 2):
-        problem = problem.with_data({"zeta": use})
+        problem = problem.with_data({"zeta": use, "band": {"upper": use}, "ball": use})
         pieces, arrays = packer.packed(problem)
         message = pb.SolveRequest.FromString(b"".join(pieces))
         assert_same(wire.decode(message.problem, loader(arrays)), problem)

@@ -65,11 +65,23 @@ def rich_problem():
     )
 
 
+def limited_problem():
+    limits = {
+        "ball": lf.NormLimit(ops.Identity(12), 5, centre=GRID),
+        "pairs": lf.NormLimit(ops.Identity(12), np.arange(6), groups=2, multipliers=False),
+        "band": lf.Inequality(ops.Differences(12), -1, np.arange(11)),
+        "labelled": lf.NormLimit(GRID.T @ np.eye(3, 12), [1, np.inf], groups=list("abba")),
+        "floor": lf.Inequality(sp.eye_array(12), GRID, multipliers=False),
+    }
+    return rich_problem().extended(constraints=limits)
+
+
 def samples():
     problem = rich_problem()
     options = lf.Options(tol=1e-5, method="lsqr", x0=GRID, covariance=[(0, 1)], seed=3)
     return [
         problem,
+        limited_problem(),
         lf.Problem({"complex": lf.Term([[1j, 2]], [[1, 2j]]), "empty": lf.Term(np.ones((0, 2)))}),
         lf.models.hovercraft([2, 5], [[1, 2], [3, 4]]),
         lf.NonlinearProblem(
@@ -140,6 +152,13 @@ def test_the_committed_stubs_match_the_contract():
         committed = descriptor_pb2.FileDescriptorProto.FromString(stub.DESCRIPTOR.serialized_pb)
         left, right = (without_json_names(json_format.MessageToDict(f)) for f in (file, committed))
         assert left == right, "run proto/generate.sh"
+
+
+def test_a_name_serves_one_constraint_of_any_kind():
+    message = wire.encode(limited_problem())
+    message.norm_limits[0].name = "sum"
+    with pytest.raises(lf.ProblemError, match="Constraint 'sum': The name is used twice"):
+        wire.decode(message)
 
 
 def test_code_is_refused_with_advice():

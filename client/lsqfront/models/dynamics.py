@@ -11,7 +11,8 @@ import numpy as np
 from lsqfront.arrays import Array, as_finite, as_real
 from lsqfront.errors import ProblemError
 from lsqfront.ops.dynamics import Dynamics, as_matrices, as_times
-from lsqfront.problem import Block, Equality, Problem, Term, naming
+from lsqfront.parts import Equality, Term
+from lsqfront.problem import Block, Problem, naming
 from lsqfront.rows import per_time, reference_rows
 
 

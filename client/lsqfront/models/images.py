@@ -10,7 +10,8 @@ import numpy as np
 from lsqfront import ops
 from lsqfront.arrays import Array, as_finite_real, as_numbers, as_real, frozen, require_finite
 from lsqfront.errors import ProblemError
-from lsqfront.problem import Problem, Term
+from lsqfront.parts import Term
+from lsqfront.problem import Problem
 
 
 def restore_image(

@@ -15,7 +15,8 @@ from lsqfront.ops.base import Matrix
 from lsqfront.ops.diagonal import Identity
 from lsqfront.ops.differences import Differences
 from lsqfront.ops.lags import Lags
-from lsqfront.problem import Equality, Problem, Term
+from lsqfront.parts import Equality, Term
+from lsqfront.problem import Problem
 
 MAX_WINDOW = 2**15
 

@@ -14,7 +14,8 @@ from lsqfront.models.sinograms import as_sinogram
 from lsqfront.ops.diagonal import Identity
 from lsqfront.ops.grid import GridDifferences
 from lsqfront.ops.rays import Rays
-from lsqfront.problem import Problem, Term
+from lsqfront.parts import Term
+from lsqfront.problem import Problem
 
 
 def tomography(sinogram: Any, degrees: Any, shape: Any, center: float | None = None) -> Problem:

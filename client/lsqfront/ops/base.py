@@ -143,6 +143,13 @@ def as_operator(value: Any) -> Operator:
     return External(value) if hasattr(value, "matvec") else Matrix(value)
 
 
+def checked_operator(value: Any) -> Operator:
+    """As `as_operator`, running the tests of any external code in it."""
+    operator = as_operator(value)
+    _ = operator.is_complex_linear
+    return operator
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix(Operator):
     """A dense array or a CSR array."""

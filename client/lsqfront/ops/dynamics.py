@@ -7,6 +7,7 @@ as a (T + 1, size) array, and then the inputs as a (T, inputs) array.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -37,11 +38,11 @@ class Layout:
     groups: tuple[int, ...]
     inputs: int
 
-    @property
+    @cached_property
     def states(self) -> int:
         return sum(self.groups)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return (self.steps + 1) * self.states + self.steps * self.inputs
 
@@ -103,11 +104,11 @@ class Dynamics(Operator):
             raise ProblemError(f"The groups {groups} must add up to the {states} states.")
         assign(self, A=A, B=B, steps=steps, groups=groups)
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         return Layout(self.steps, self.groups, self.B.shape[-1])
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         return self.steps * self.layout.states, self.layout.size
 
@@ -166,16 +167,16 @@ class Outputs(Operator):
                 f"it needs {width}, one for each {self.source}."
             )
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         return Layout(self.steps, self.groups, self.inputs)
 
-    @property
+    @cached_property
     def count(self) -> int:
         """The number of times."""
         return self._all_times if self.times is None else len(self.times)
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         return self.count * self.C.shape[-2], self.layout.size
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
-from lsqfront.arrays import Array
-from lsqfront.problem import Problem
+from lsqfront.arrays import Array, changed
+from lsqfront.problem import Part, Problem, without_data
 from lsqfront.requests import AnyProblem
 from lsqfront.structure import Structure
 from lsqfront.v1 import problem_pb2
@@ -15,6 +15,7 @@ from lsqfront.v1 import service_pb2 as pb
 from lsqfront.wire import Encoder
 from lsqfront.wire.chunks import LARGEST_INLINE, Parcel, content_hash
 from lsqfront.wire.fields import head
+from lsqfront.wire.schema import MESSAGES, part_messages
 
 SMALL_UNKNOWNS = 1000
 INLINE_USES = 8
@@ -34,13 +35,13 @@ class Packed(NamedTuple):
 
 @dataclass
 class _Template:
-    """A structure's messages, which lack each b and d."""
+    """A structure's messages, which lack the data."""
 
     parts: list[tuple[int, Packed]]
     """Each term and then each constraint, with the number of its field in Problem."""
     rest: Packed
-    sides: dict[int, tuple[Array, Packed]] = field(default_factory=dict)
-    """By part, the latest right-hand side that went by handle."""
+    sides: dict[tuple[int, str], tuple[Array, Packed]] = field(default_factory=dict)
+    """By part and field, the latest array of data that went by handle."""
 
 
 class Packer:
@@ -88,36 +89,38 @@ class Packer:
 
     def _filled(self, template: _Template, problem: Problem, is_repeat: bool) -> Packed:
         parcel, parts = Parcel(content_hash), []
-        for index, side in enumerate(problem.right_hand_sides):
-            number, part = template.parts[index]
-            if side is not None:
-                latest, packed = template.sides.get(index, (None, part))
-                if side is not latest and (packed := _side(side, parcel)).arrays:
-                    template.sides[index] = side, packed
+        for index, part in enumerate(problem.parts):
+            number, blank = template.parts[index]
+            pieces = [blank]
+            for name in part.DATA:
+                if (side := getattr(part, name)) is None:
+                    continue
+                latest, packed = template.sides.get((index, name), (None, blank))
+                if side is not latest and (packed := _side(part, name, parcel)).arrays:
+                    template.sides[index, name] = side, packed
                     if is_repeat:
                         self._new.add(problem)
-                part = _joined([part, packed])
-            parts.append(part.as_field(number))
+                pieces.append(packed)
+            parts.append(_joined(pieces).as_field(number))
         return _joined([*parts, template.rest]).as_field(pb.SolveRequest.PROBLEM_FIELD_NUMBER)
 
 
 def _template(problem: Problem, parcel: Parcel) -> _Template:
     message: Any = problem_pb2.Problem()
-    blank = [None] * (len(problem.terms) + len(problem.constraints))
-    Encoder(parcel).write(message, problem.with_right_hand_sides(blank))
-    parts = [(message.TERMS_FIELD_NUMBER, term) for term in message.terms]
-    parts += [(message.CONSTRAINTS_FIELD_NUMBER, part) for part in message.constraints]
-    packed = [(number, Packed([part.SerializeToString()], {})) for number, part in parts]
-    message.ClearField("terms")
-    message.ClearField("constraints")
-    return _Template(packed, Packed([message.SerializeToString()], parcel.arrays))
+    terms, constraints = map(without_data, (problem.terms, problem.constraints))
+    Encoder(parcel).write(message, changed(problem, terms=terms, constraints=constraints))
+    parts = [(n, Packed([part.SerializeToString()], {})) for n, part, _ in part_messages(message)]
+    for number in {number for number, _ in parts}:
+        message.ClearField(message.DESCRIPTOR.fields_by_number[number].name)
+    return _Template(parts, Packed([message.SerializeToString()], parcel.arrays))
 
 
-def _side(values: Array, parcel: Parcel) -> Packed:
-    """A term that holds only b, whose field has the same number as a constraint's d."""
-    message = problem_pb2.Term()
-    Encoder(parcel).write(message.b, values)
-    handle = message.b.handle
+def _side(part: Part, name: str, parcel: Parcel) -> Packed:
+    """The part's message, with only this array of its data."""
+    message = MESSAGES[type(part).__name__]()
+    array = getattr(message, name)
+    Encoder(parcel).write(array, getattr(part, name))
+    handle = array.handle
     return Packed([message.SerializeToString()], {handle: parcel.arrays[handle]} if handle else {})
 
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 from lsqfront.errors import ProblemError
-from lsqfront.problem import Problem, as_weight
+from lsqfront.parts import as_weight
+from lsqfront.problem import Problem
 from lsqfront.solution import Solution
 from lsqfront.tradeoff.chart import nearest
 

@@ -10,7 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lsqfront import ops
 from lsqfront.arrays import Array
-from lsqfront.problem import Problem, Term
+from lsqfront.parts import Term
+from lsqfront.problem import Problem
 from lsqfront.requests import AnyProblem
 
 Kind: TypeAlias = Literal["image", "path", "lines"]
@@ -121,7 +122,7 @@ class Display:
         if not isinstance(self.problem, Problem) or self.block is None or self.kind == "image":
             return None
         parts = [(term.A, term.b) for term in self._terms]
-        parts += [(c.C, c.d) for name, c in self.problem.constraints.items() if name != "start"]
+        parts += [(c.C, c.d) for name, c in self.problem.equalities.items() if name != "start"]
         times, values = [], []
         for output, wanted in parts:
             if not isinstance(output, ops.Outputs) or wanted is None:
@@ -157,7 +158,7 @@ class Display:
 
 
 def is_motion(problem: AnyProblem) -> bool:
-    return any(isinstance(part.C, ops.Dynamics) for part in problem.constraints.values())
+    return any(isinstance(part.operator, ops.Dynamics) for part in problem.constraints.values())
 
 
 def _strongest_edges(image: Array) -> list[int]:

@@ -34,6 +34,38 @@ class Equality(_message.Message):
     multipliers: bool
     def __init__(self, name: _Optional[str] = ..., c: _Optional[_Union[_operator_pb2.Operator, _Mapping]] = ..., d: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., multipliers: bool = ...) -> None: ...
 
+class Inequality(_message.Message):
+    __slots__ = ("name", "g", "lower", "upper", "multipliers")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    G_FIELD_NUMBER: _ClassVar[int]
+    LOWER_FIELD_NUMBER: _ClassVar[int]
+    UPPER_FIELD_NUMBER: _ClassVar[int]
+    MULTIPLIERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    g: _operator_pb2.Operator
+    lower: _array_pb2.Array
+    upper: _array_pb2.Array
+    multipliers: bool
+    def __init__(self, name: _Optional[str] = ..., g: _Optional[_Union[_operator_pb2.Operator, _Mapping]] = ..., lower: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., upper: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., multipliers: bool = ...) -> None: ...
+
+class NormLimit(_message.Message):
+    __slots__ = ("name", "f", "at_most", "centre", "group_size", "group_labels", "multipliers")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    F_FIELD_NUMBER: _ClassVar[int]
+    AT_MOST_FIELD_NUMBER: _ClassVar[int]
+    CENTRE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_LABELS_FIELD_NUMBER: _ClassVar[int]
+    MULTIPLIERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    f: _operator_pb2.Operator
+    at_most: _array_pb2.Array
+    centre: _array_pb2.Array
+    group_size: int
+    group_labels: _array_pb2.Array
+    multipliers: bool
+    def __init__(self, name: _Optional[str] = ..., f: _Optional[_Union[_operator_pb2.Operator, _Mapping]] = ..., at_most: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., centre: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., group_size: _Optional[int] = ..., group_labels: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., multipliers: bool = ...) -> None: ...
+
 class Bounds(_message.Message):
     __slots__ = ("lower", "upper")
     LOWER_FIELD_NUMBER: _ClassVar[int]
@@ -53,18 +85,22 @@ class Block(_message.Message):
     def __init__(self, name: _Optional[str] = ..., start: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Problem(_message.Message):
-    __slots__ = ("terms", "constraints", "bounds", "shape", "blocks")
+    __slots__ = ("terms", "constraints", "bounds", "shape", "blocks", "inequalities", "norm_limits")
     TERMS_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINTS_FIELD_NUMBER: _ClassVar[int]
     BOUNDS_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    INEQUALITIES_FIELD_NUMBER: _ClassVar[int]
+    NORM_LIMITS_FIELD_NUMBER: _ClassVar[int]
     terms: _containers.RepeatedCompositeFieldContainer[Term]
     constraints: _containers.RepeatedCompositeFieldContainer[Equality]
     bounds: Bounds
     shape: _containers.RepeatedScalarFieldContainer[int]
     blocks: _containers.RepeatedCompositeFieldContainer[Block]
-    def __init__(self, terms: _Optional[_Iterable[_Union[Term, _Mapping]]] = ..., constraints: _Optional[_Iterable[_Union[Equality, _Mapping]]] = ..., bounds: _Optional[_Union[Bounds, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ...) -> None: ...
+    inequalities: _containers.RepeatedCompositeFieldContainer[Inequality]
+    norm_limits: _containers.RepeatedCompositeFieldContainer[NormLimit]
+    def __init__(self, terms: _Optional[_Iterable[_Union[Term, _Mapping]]] = ..., constraints: _Optional[_Iterable[_Union[Equality, _Mapping]]] = ..., bounds: _Optional[_Union[Bounds, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., inequalities: _Optional[_Iterable[_Union[Inequality, _Mapping]]] = ..., norm_limits: _Optional[_Iterable[_Union[NormLimit, _Mapping]]] = ...) -> None: ...
 
 class NamedArray(_message.Message):
     __slots__ = ("name", "value")

@@ -16,9 +16,11 @@ from lsqfront.solution import Explanation, MethodReason, Status
 from lsqfront.wire.arrays import Load, Store, read_array, read_sparse, write_array, write_sparse
 from lsqfront.wire.schema import CLASSES, MESSAGES, Field, Slot, slots
 
-_SUBJECTS = {"Term": "Term", "Equality": "Constraint", "Block": "Block", "Datum": "Data"}
+_SUBJECTS = {"Term": "Term", "Block": "Block", "Datum": "Data"} | dict.fromkeys(
+    ("Equality", "Inequality", "NormLimit"), "Constraint"
+)
 _SHAPES: dict[str, Any] = {
-    "": str,
+    "": (str, int),
     "Array": np.ndarray,
     "SparseMatrix": (sp.sparray, sp.spmatrix),
     "Operator": Operator,
@@ -89,8 +91,10 @@ class Encoder:
                 target.add(name=name, value=number)
         elif field.form == "named":
             for name, part in value.items():
+                if len(slot.fields) > 1:
+                    field = _member_for(slot, part)
                 try:
-                    self.write(target.add(name=name), part)
+                    self.write(getattr(message, field.name).add(name=name), part)
                 except ProblemError as error:
                     raise _named(error, field, name) from None
         elif field.kind:
@@ -164,25 +168,27 @@ class Decoder:
             if field.kind == "enum":
                 return Status(value)
             return self.read(value) if field.kind else value
+        if field.form == "named" and field.kind != "NamedNumber":
+            parts = self._read_named(message, slot)
+            return parts if parts or slot.required else None
         if not value and not slot.required:
             return None
         if field.form == "map":
             return dict(value)
         if field.kind == "NamedNumber":
             return {entry.name: entry.value for entry in value}
-        if field.form == "named":
-            return self._read_named(field, value)
         return tuple(map(self.read, value) if field.kind else value)
 
-    def _read_named(self, field: Field, entries: Any) -> dict[str, Any]:
+    def _read_named(self, message: Any, slot: Slot) -> dict[str, Any]:
         parts = {}
-        for entry in entries:
-            try:
-                if entry.name in parts:
-                    raise ProblemError("The name is used twice; rename one.")
-                parts[entry.name] = self.read(entry)
-            except ProblemError as error:
-                raise _named(error, field, entry.name) from None
+        for field in slot.fields.values():
+            for entry in getattr(message, field.name):
+                try:
+                    if entry.name in parts:
+                        raise ProblemError("The name is used twice; rename one.")
+                    parts[entry.name] = self.read(entry)
+                except ProblemError as error:
+                    raise _named(error, field, entry.name) from None
         return parts
 
 

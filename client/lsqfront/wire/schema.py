@@ -3,17 +3,18 @@
 A dataclass field `f` travels in the message field `f.lower()`, or in one member of the oneof
 `f_kind`. A repeated message with a `name` is an ordered dict. A message with no dataclass, such
 as `Operator` or `NamedArray`, only wraps its one value. So a new operator needs a message and no
-code here.
+code here. A dict that holds several kinds travels in a field for each, as `_BY_KIND` lists.
 """
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from lsqfront import jobs, nonlinear, ops, problem, requests, rules, solution
+from lsqfront import jobs, limits, nonlinear, ops, parts, problem, requests, rules, solution
 from lsqfront.arrays import Array
 from lsqfront.ops import dynamics
 from lsqfront.v1 import operator_pb2, problem_pb2, service_pb2, solution_pb2
@@ -36,10 +37,24 @@ class Evaluate:
 
 CLASSES: dict[str, type] = {"Evaluate": Evaluate} | {
     name: value
-    for module in (ops, dynamics, problem, nonlinear, rules, requests, solution, jobs)
+    for module in (
+        ops,
+        dynamics,
+        parts,
+        limits,
+        problem,
+        nonlinear,
+        rules,
+        requests,
+        solution,
+        jobs,
+    )
     for name, value in vars(module).items()
     if name in MESSAGES and isinstance(value, type) and dataclasses.is_dataclass(value)
 }
+
+
+_BY_KIND = {("Problem", "constraints"): ("constraints", "inequalities", "norm_limits")}
 
 
 @dataclass(frozen=True)
@@ -81,9 +96,19 @@ def slots(name: str) -> tuple[Slot, ...]:
     )
 
 
+def part_messages(problem: Any) -> Iterator[tuple[int, Any, tuple[str, ...]]]:
+    """The messages of `Problem.parts`, each with its field's number and its fields of data."""
+    for name in ("terms", *_BY_KIND["Problem", "constraints"]):
+        number = problem.DESCRIPTOR.fields_by_name[name].number
+        for part in getattr(problem, name):
+            kind: Any = CLASSES[type(part).__name__]
+            yield number, part, kind.DATA
+
+
 def _slot(descriptor: Any, attribute: str, required: bool) -> Slot:
     oneof = descriptor.oneofs_by_name.get(f"{attribute}_kind")
-    members = oneof.fields if oneof else [descriptor.fields_by_name[attribute.lower()]]
+    names = _BY_KIND.get((descriptor.name, attribute), [attribute.lower()])
+    members = oneof.fields if oneof else [descriptor.fields_by_name[name] for name in names]
     fields = {member.name: _field(member) for member in members}
     return Slot(attribute, fields, oneof.name if oneof else None, required)
 

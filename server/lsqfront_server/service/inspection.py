@@ -13,10 +13,12 @@ from lsqfront.nonlinear import MAX_STARTS
 from lsqfront.ops.dynamics import Layout
 from lsqfront.wire.arrays import MAX_AXES, entry_count
 from lsqfront.wire.fields import require_known
+from lsqfront.wire.schema import part_messages
 from lsqfront_server.service.limits import MAX_NESTING, MAX_PARTS, Limits
 
 BEYOND_ANY_LIMIT = 1 << 62
 
+_OPERATOR_FIELD = 2  # In a term, and in every kind of constraint.
 _SIZES = frozenset({"size", "steps", "columns", "window", "count"})
 _SHAPES = frozenset({"grid", "shape"})
 
@@ -85,10 +87,10 @@ def unknowns(request: Any, arrays: Mapping[str, Array]) -> int:
         problem = request.nonlinear_problem
         starts = [entry.value for entry in problem.start.values] or [problem.start_array]
         return sum(entry_count(start, arrays) for start in starts)
-    terms, constraints = request.problem.terms, request.problem.constraints
-    if terms:
-        return _columns(terms[0].a, arrays)
-    return _columns(constraints[0].c, arrays) if constraints else 0
+    for _, part, _ in part_messages(request.problem):
+        operator = part.DESCRIPTOR.fields_by_number[_OPERATOR_FIELD].name
+        return _columns(getattr(part, operator), arrays)
+    return 0
 
 
 def points(request: Any, arrays: Mapping[str, Array]) -> int | None:

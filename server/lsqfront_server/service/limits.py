@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from lsqfront.errors import ProblemError
+from lsqfront.limits import Inequality, NormLimit
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.ops import Operator
-from lsqfront.problem import Equality, Problem, Term
+from lsqfront.parts import Equality, Term
+from lsqfront.problem import Problem
 from lsqfront_server.shortage import BYTES_PER_ROW, NoRoomError
 
 MAX_MESSAGE_BYTES = 8 << 20
@@ -52,9 +54,14 @@ class Limits:
             self.require_unknowns(max(columns, rows // ROWS_PER_UNKNOWN))
             self._require_memory(max(rows, columns))
         elif isinstance(part, Term | Equality):
-            target = part.b if isinstance(part, Term) else part.d
+            target = part.right_hand_side
             if target is not None and target.ndim == 0:
                 raise ProblemError("The right-hand side needs an entry for each row, not a scalar.")
+        elif isinstance(part, Inequality):
+            for name in part.DATA:
+                _require_entries(part, name, {1, part.G.shape[0]})
+        elif isinstance(part, NormLimit):
+            _require_entries(part, "centre", {part.F.shape[0]})
         elif isinstance(part, Problem | NonlinearProblem):
             self.require_unknowns(math.prod(part.x_shape))
             self._require_memory(math.prod(part.x_shape), VECTORS_PER_SOLVE)
@@ -63,3 +70,11 @@ class Limits:
         if 8 * vectors * size > self.memory_bytes:
             message = f"Its vectors alone need {8 * vectors * size >> 20} MiB."
             raise NoRoomError(message, BYTES_PER_ROW * size)
+
+
+def _require_entries(limit: Inequality | NormLimit, name: str, sizes: set[int]) -> None:
+    """A server repeats no numbers for its client, or a short request could fill its memory."""
+    values = getattr(limit, name)
+    if values is not None and values.size not in sizes:
+        allowed = " or ".join(map(str, sorted(sizes)))
+        raise ProblemError(f"{name} has {values.size} entries; it needs {allowed}.")

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from cachetools import LRUCache
 
 from lsqfront.arrays import Array, frozen
 from lsqfront.callback import Callback
+from lsqfront.parts import Term
 from lsqfront.problem import Problem, naming
 from lsqfront.requests import AnyProblem
 from lsqfront.wire import Decoder
+from lsqfront.wire.schema import part_messages
 from lsqfront_server.engine.session.cache import MAX_DATA_SETS
 from lsqfront_server.service.jobs import PROBLEMS_KEPT, Job
 from lsqfront_server.service.limits import Limits
@@ -26,12 +28,13 @@ class _Kept:
     """Of the first, with its operators."""
     problems: dict[str, AnyProblem] = field(default_factory=dict)
     sides: dict[str, Array] = field(default_factory=dict)
-    """By handle, the bytes of each b and d of the latest."""
+    """By handle, the bytes of each array of data of the latest."""
 
     @property
     def total_bytes(self) -> int:
         others = [p for p in self.problems.values() if isinstance(p, Problem)][1:]
-        sides = {id(side): side for problem in others for side in problem.right_hand_sides}
+        data = (getattr(part, name) for p in others for part in p.parts for name in part.DATA)
+        sides = {id(side): side for side in data}
         return self.nbytes + sum(side.nbytes for side in sides.values() if side is not None)
 
 
@@ -78,12 +81,10 @@ class DecodedProblems:
         """It refuses whatever decoding the whole would."""
         known, sides = next(iter(kept.problems.values())), []
         assert isinstance(known, Problem)
-        for term in message.problem.terms:
-            with naming(f"Term {term.name!r}"):
-                sides.append(decoder.read(term, A=known.terms[term.name].A, row_weights=None).b)
-        for part in message.problem.constraints:
-            with naming(f"Constraint {part.name!r}"):
-                sides.append(decoder.read(part, C=known.constraints[part.name].C).d)
+        for part, (_, sent, data) in zip(known.parts, part_messages(message.problem), strict=True):
+            structure = {f.name: getattr(part, f.name) for f in fields(part) if f.name not in data}
+            with naming(f"{'Term' if isinstance(part, Term) else 'Constraint'} {sent.name!r}"):
+                sides.append(decoder.read(sent, **structure).right_hand_side)
         problem = known.with_right_hand_sides(sides)
         self._limits.inspect(problem)
         return problem
@@ -100,4 +101,4 @@ class DecodedProblems:
 
 
 def _side_handles(problem: Any) -> list[str]:
-    return [term.b.handle for term in problem.terms] + [c.d.handle for c in problem.constraints]
+    return [getattr(part, name).handle for _, part, data in part_messages(problem) for name in data]

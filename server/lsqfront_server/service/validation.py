@@ -12,6 +12,7 @@ from typing import Any
 from lsqfront.errors import ProblemError
 from lsqfront.requests import require_few_points
 from lsqfront.wire.fields import fields, nested
+from lsqfront.wire.schema import part_messages
 from lsqfront_server.service import inspection
 from lsqfront_server.service.caller import Caller
 from lsqfront_server.service.fair_queue import Flow
@@ -113,8 +114,7 @@ def _key(tenant: str, kind: str, problem: bytes | memoryview) -> str:
 def _without_data(problem: Any) -> bytes:
     structure = type(problem)()
     structure.CopyFrom(problem)
-    for term in structure.terms:
-        term.ClearField("b")
-    for constraint in structure.constraints:
-        constraint.ClearField("d")
+    for _, part, data in part_messages(structure):
+        for name in data:
+            part.ClearField(name)
     return bytes(structure.SerializeToString())
