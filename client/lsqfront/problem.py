@@ -14,6 +14,7 @@ import numpy as np
 
 from lsqfront.arrays import Array, as_count, as_real, as_shape, assign, changed
 from lsqfront.errors import ProblemError
+from lsqfront.first_move import LAST_INPUT, first_moves, first_name, has_first_move
 from lsqfront.limits import AnyLimit, Inequality, NormLimit
 from lsqfront.ops.dynamics import Outputs
 from lsqfront.parts import Equality, Term
@@ -138,12 +139,12 @@ class Problem:
         It shares this one's structure, so a solver reuses its factors, plans and uploads. Values
         may be shaped as their builder takes them, such as an image for `fit`. An `Inequality`
         takes (lower, upper), a `NormLimit` takes `at_most`, and either takes a dict by field.
-        For a trajectory, `"start"` moves the start and `"reference"` the reference. Gaps stay
-        where they are.
+        For a trajectory, `"start"`, `"reference"` and `"last_input"` are as its builder takes
+        them. Gaps stay where they are.
         """
         if not isinstance(data, Mapping):
             raise ProblemError("Data goes in a dict by name, such as {'fit': b}.")
-        terms, constraints = {}, {}
+        terms, constraints, has_last_input = {}, {}, False
         for name, values in data.items():
             if name in self.terms and name in self.constraints:
                 raise ProblemError(f"{name!r} names both a term and a constraint; rename one.")
@@ -158,9 +159,19 @@ class Problem:
                     raise ProblemError("'reference' and 'state' set the same b; give only one.")
                 b = reference_rows(values, outputs)
                 terms["state"] = self.terms["state"].with_right_hand_side(b)
+            elif name == LAST_INPUT:
+                has_last_input = True
             else:
                 known = ", ".join(map(repr, [*self.terms, *self.constraints]))
                 raise ProblemError(f"No term or constraint {name!r}; this problem has {known}.")
+        if has_last_input:
+            limits = {name: constraints.get(name, limit) for name, limit in self.limits.items()}
+            constraints = first_moves(limits, data[LAST_INPUT]) | constraints
+        for name in constraints:
+            if has_first_move(self.limits, name) and first_name(name) not in constraints:
+                raise ProblemError(
+                    f"Give {LAST_INPUT!r} with {name!r}, so that the first move follows it."
+                )
         return self._with_parts(terms, constraints)
 
     def with_right_hand_sides(self, sides: Sequence[Any]) -> Problem:

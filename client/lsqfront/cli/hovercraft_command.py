@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
 
 import lsqfront as lf
-from lsqfront.cli import pictures
+from lsqfront.cli import pictures, summary
 from lsqfront.cli.arguments import PICTURES, Input, Output, table_options
 from lsqfront.cli.job import Job
 from lsqfront.cli.job_options import job_options
@@ -21,6 +22,7 @@ from lsqfront.files.writing import TABLE_SUFFIXES, write_table
 @click.argument("source", metavar="WAYPOINTS", type=Input())
 @click.option("--time", metavar="COLUMN", help="By default 'time', 't' or 'step', or the first.")
 @click.option("--columns", metavar="A,B", help="The coordinates; by default the other numbers.")
+@click.option("--max-thrust", type=float, metavar="U", help="The most thrust, as a length.")
 @click.option("-o", "--output", type=Output(*TABLE_SUFFIXES), help="Write the flight by step.")
 @click.option("--plot", type=Output(*PICTURES), help="Draw the path and the thrust.")
 @job_options
@@ -29,6 +31,7 @@ def hovercraft(
     source: Path,
     time: str | None,
     columns: str | None,
+    max_thrust: float | None,
     output: Path | None,
     plot: Path | None,
     job: Job,
@@ -43,6 +46,7 @@ def hovercraft(
     \b
       lsqfront hovercraft waypoints.csv --plot path.png -o flight.csv
       lsqfront hovercraft waypoints.csv --choose budget:fuel=0.01
+      lsqfront hovercraft waypoints.csv --max-thrust 0.02
     """
     table = tables.read_table(source, form)
     clock = table.column(time) if time else table.named("time", "t", "step", "times")
@@ -54,7 +58,7 @@ def hovercraft(
     exact = not (job.trades_off or job.weight)
     names = [axis.name for axis in axes]
     labels = names[:2] if len(names) > 1 else ["step", *names]
-    problem = lf.models.hovercraft(times, waypoints, exact=exact)
+    problem = lf.models.hovercraft(times, waypoints, exact=exact, max_thrust=max_thrust)
     outcome = job.run(problem, "fuel", axes={"labels": labels})
     if output:
         flight = outcome.answer()
@@ -64,5 +68,8 @@ def hovercraft(
         values = [np.arange(len(position)), *position.T, *velocity.T, *thrust.T]
         write_table(output, ["step", *headings], values)
     if plot:
-        pictures.draw_flight(plot, outcome.answer(), times, waypoints, names)
-    job.finish(outcome, {"waypoints": len(times), "steps": int(times.max())})
+        pictures.draw_flight(plot, outcome.answer(), times, waypoints, names, max_thrust)
+    details: dict[str, Any] = {"waypoints": len(times), "steps": int(times.max())}
+    if outcome.solution is not None:
+        details["peak_thrust"] = np.linalg.norm(outcome.solution["thrust"], axis=1).max()
+    job.finish(outcome, details | summary.multiplier_details(outcome.solution, job.as_json))

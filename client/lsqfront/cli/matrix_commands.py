@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,12 +10,14 @@ import click
 import numpy as np
 
 import lsqfront as lf
+from lsqfront.cli import summary
 from lsqfront.cli.arguments import PICTURES, Output, bundle, table_options
 from lsqfront.cli.job import Job, Outcome
 from lsqfront.cli.job_options import job_options
 from lsqfront.cli.sources import Reader, Source, SourceType
 from lsqfront.files import matrices
 from lsqfront.files.tables import TableFormat
+from lsqfront.limits import AnyLimit
 
 SOURCE = SourceType()
 
@@ -26,6 +29,9 @@ class Matrices:
     terms: tuple[tuple[str, Source, Source], ...]
     ridge: float | None
     constraints: tuple[tuple[Source, Source], ...]
+    inequalities: tuple[tuple[Source, Source, Source], ...]
+    norm_limits: tuple[tuple[Source, Source, Source], ...]
+    group_limits: tuple[tuple[Source, Source, Source, Source], ...]
     lower: Source | None
     upper: Source | None
 
@@ -48,7 +54,24 @@ class Matrices:
         }
         lower = None if self.lower is None else reader.bound(self.lower, "lower")
         upper = None if self.upper is None else reader.bound(self.upper, "upper")
-        return lf.Problem(terms, constraints, (lower, upper))
+        return lf.Problem(terms, {**constraints, **dict(self._limits(reader))}, (lower, upper))
+
+    def _limits(self, reader: Reader) -> Iterator[tuple[str, AnyLimit]]:
+        for number, (matrix, lower, upper) in enumerate(self.inequalities, start=1):
+            yield (
+                f"inequality {number}",
+                lf.Inequality(*reader.limit(matrix, "G", l=lower, u=upper)),
+            )
+        for number, (matrix, centre, radius) in enumerate(self.norm_limits, start=1):
+            yield (
+                f"norm limit {number}",
+                lf.NormLimit(*reader.limit(matrix, "F", r=radius, c=centre)),
+            )
+        for number, (matrix, centre, radius, labels) in enumerate(self.group_limits, start=1):
+            F, r, c, groups = reader.limit(matrix, "F", r=radius, c=centre, groups=labels)
+            if groups.size == 1 and groups.item() % 1 == 0:  # Files hold numbers as floats.
+                groups = int(groups.item())
+            yield f"group limit {number}", lf.NormLimit(F, r, c, groups)
 
     def run(self, job: Job, form: TableFormat, over: str | None, sweep: bool) -> Outcome:
         term = over or (self.terms[-1][0] if self.terms else "size")
@@ -78,6 +101,30 @@ matrix_options = bundle(
             multiple=True,
             metavar="C D",
             help="Require Cx = D. Repeatable.",
+        ),
+        click.option(
+            "--inequality",
+            "inequalities",
+            type=(SOURCE, SOURCE, SOURCE),
+            multiple=True,
+            metavar="G L U",
+            help="Require L <= Gx <= U. A side may be a number, -inf or inf. Repeatable.",
+        ),
+        click.option(
+            "--norm-limit",
+            "norm_limits",
+            type=(SOURCE, SOURCE, SOURCE),
+            multiple=True,
+            metavar="F C R",
+            help="Require |Fx - C| <= R. C and R may be numbers. Repeatable.",
+        ),
+        click.option(
+            "--group-limit",
+            "group_limits",
+            type=(SOURCE, SOURCE, SOURCE, SOURCE),
+            multiple=True,
+            metavar="F C R GROUPS",
+            help="The same for each run of GROUPS rows, or by a file's label for each row.",
         ),
         click.option("--lower", type=SOURCE, help="Lower bound on x: a number or a file."),
         click.option("--upper", type=SOURCE, help="Upper bound on x: a number or a file."),
@@ -109,6 +156,7 @@ def solve(
     \b
       lsqfront solve A.mtx b.mtx -o x.csv
       lsqfront solve data.csv:size,age data.csv:price --ridge 0.1
+      lsqfront solve A.mtx b.mtx --inequality G.mtx -inf h.mtx
     """
     _deliver(given.run(job, form, over, sweep=False), job, output)
 
@@ -143,4 +191,7 @@ def sweep(
 def _deliver(outcome: Outcome, job: Job, output: Path | None) -> None:
     if output:
         matrices.write_array(output, np.asarray(outcome.answer().x))
-    job.finish(outcome, {} if output or outcome.solution is None else {"x": outcome.solution.x})
+    details = summary.multiplier_details(outcome.solution, job.as_json)
+    if outcome.solution is not None and not output:
+        details["x"] = outcome.solution.x
+    job.finish(outcome, details)

@@ -51,7 +51,12 @@ def draw_fit(
 
 
 def draw_flight(
-    path: Path, flight: Solution, times: Array, waypoints: Array, names: Sequence[str]
+    path: Path,
+    flight: Solution,
+    times: Array,
+    waypoints: Array,
+    names: Sequence[str],
+    max_thrust: float | None = None,
 ) -> None:
     """The path in the first two coordinates (or one against time), beside the thrust."""
     figure = _figure(11, 4.8)
@@ -70,9 +75,13 @@ def draw_flight(
     plan.set_ylabel(labels[1], **PLAIN)
     plan.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     lines = thrust.plot(flight["thrust"])
+    if max_thrust is not None:
+        lines += thrust.plot(np.linalg.norm(flight["thrust"], axis=1), color="black")
+        lines += [thrust.axhline(max_thrust, color="C3", linestyle="--", linewidth=1)]
+        names = [*names, "length", "limit"]
     thrust.set(xlabel="step", ylabel="thrust")
     legend = thrust.legend(
-        lines, names, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False
+        lines, names, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, frameon=False
     )
     for text in legend.get_texts():
         text.set(**PLAIN)

@@ -19,6 +19,7 @@ from lsqfront.cli.job_options import job_options
 from lsqfront.files import tables
 from lsqfront.files.tables import Axis, Column, Table, TableFormat
 from lsqfront.files.writing import TABLE_SUFFIXES, write_table
+from lsqfront.models.signals import CURVATURE, MONOTONE
 
 
 @click.command()
@@ -27,6 +28,8 @@ from lsqfront.files.writing import TABLE_SUFFIXES, write_table
 @click.option("--time", metavar="COLUMN", help="Positions, times or dates; A,B joins two columns.")
 @click.option("--sample-weights", metavar="COLUMN", help="The weight of each sample.")
 @click.option("--order", default=2, show_default=True, help="The order of the differences.")
+@click.option("--monotone", type=click.Choice(list(MONOTONE)), help="Never fall, or never rise.")
+@click.option("--curvature", type=click.Choice(list(CURVATURE)), help="Bend only one way.")
 @click.option("-o", "--output", type=Output(*TABLE_SUFFIXES), help="Write the smoothed series.")
 @click.option("--plot", type=Output(*PICTURES), help="Draw the samples and the smoothed series.")
 @job_options
@@ -37,6 +40,8 @@ def smooth(
     time: str | None,
     sample_weights: str | None,
     order: int,
+    monotone: str | None,
+    curvature: str | None,
     output: Path | None,
     plot: Path | None,
     job: Job,
@@ -49,6 +54,7 @@ def smooth(
 
     \b
       lsqfront smooth gdp.csv --column gdp --weight 1600 -o trend.csv
+      lsqfront smooth growth.csv --time age --monotone increasing --curvature concave
     """
     table = tables.read_table(source, form)
     parts = table.picked(time) if time else []
@@ -68,6 +74,8 @@ def smooth(
         order,
         None if weights is None else weights[rows],
         axis.values[rows] if axis else None,
+        monotone=monotone,
+        curvature=curvature,
     )
     across, label = _drawn_axis(table, clock, axis) if plot or job.report else (rows, "")
     axes = {"positions": across[rows], "labels": (label, series.name)}

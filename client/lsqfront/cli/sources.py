@@ -41,22 +41,33 @@ class Reader:
         self._archives: dict[Path, archives.Archive] = {}
         self._first_names: dict[Path, str] = {}
 
-    def bound(self, source: Source, usual: str) -> Any:
+    def bound(self, source: Source, usual: str, names: dict[Path, str] | None = None) -> Any:
         """No number is suspect here, since 1e20 and its like stand for no bound."""
-        return vector(self._without_gaps(source, self._read(source, usual, {}), is_bound=True))
+        array = self._read(source, usual, dict(names or {}))
+        return vector(self._without_gaps(source, array, is_bound=True))
+
+    def limit(self, matrix: Source, usual: str, **sides: Source) -> list[Any]:
+        """A matrix, and then the vectors that go with it, each under its usual name."""
+        names: dict[Path, str] = {}
+        left = self._matrix(matrix, usual, names)
+        return [left, *(self.bound(source, name, names) for name, source in sides.items())]
 
     def system(self, matrix: Source, target: Source, usual: str) -> tuple[Any, Any]:
         """A matrix and its right-hand side. `usual` holds their usual names in an archive."""
         names: dict[Path, str] = {}
-        left = self._without_gaps(matrix, self._read(matrix, usual[0], names))
+        left = self._matrix(matrix, usual[0], names)
         right = self._without_gaps(target, self._read(target, usual[1], names))
-        if np.ndim(left) != 2:
-            raise ProblemError(
-                f"{matrix.path or matrix.number} is not a matrix: its shape is {np.shape(left)}."
-            )
         # MATLAB files store a vector as a row as often as a column.
         is_vector = left.shape[0] > 1 or np.shape(right) == (1, 1)
         return left, vector(right) if is_vector else right
+
+    def _matrix(self, source: Source, usual: str, names: dict[Path, str]) -> Any:
+        matrix = self._without_gaps(source, self._read(source, usual, names))
+        if np.ndim(matrix) != 2:
+            raise ProblemError(
+                f"{source.path or source.number} is not a matrix: its shape is {np.shape(matrix)}."
+            )
+        return matrix
 
     def _without_gaps(self, source: Source, array: Any, is_bound: bool = False) -> Any:
         """Refuses what a table's reader refuses in its own cells."""

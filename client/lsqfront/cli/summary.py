@@ -48,7 +48,25 @@ def show_explanation(explanation: Explanation, as_json: bool) -> None:
 def json_record(solution: Solution) -> dict[str, Any]:
     fields = ("method", "error", "message", "weights", "costs")
     record = {"status": solution.status.name} | {name: getattr(solution, name) for name in fields}
-    return record | {"attempts": _reasons(solution.attempts)}
+    record["attempts"] = _reasons(solution.attempts)
+    return record | ({"conflicts": solution.conflicts} if solution.conflicts else {})
+
+
+def multiplier_details(solution: Solution | None, as_json: bool) -> dict[str, Any]:
+    """Every multiplier for a program, and a line for each constraint for a person."""
+    if solution is None or not solution.multipliers:
+        return {}
+    if as_json:
+        return {"multipliers": solution.multipliers}
+    lines = {
+        name: {
+            "multipliers": z.size,
+            "not_zero": np.count_nonzero(z),
+            "largest": z.flat[abs(z).argmax()] if z.size else 0.0,
+        }
+        for name, z in solution.multipliers.items()
+    }
+    return {"constraint": lines}
 
 
 def _reasons(methods: Sequence[MethodReason]) -> list[dict[str, str]]:

@@ -6,8 +6,10 @@ from lsqfront.models.images import restore_image
 from lsqfront.models.signals import moving_average, moving_average_output, smooth
 from lsqfront.models.sinograms import rotation_axis
 from lsqfront.models.tomography import line_integrals, tomography
+from lsqfront.models.trajectory_limits import Limit
 
 __all__ = [
+    "Limit",
     "Target",
     "beacons",
     "block_bounds",

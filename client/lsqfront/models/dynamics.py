@@ -1,4 +1,4 @@
-"""Steering a linear system through targets."""
+"""Steering a linear system through targets, within limits."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ import numpy as np
 
 from lsqfront.arrays import Array, as_finite, as_real
 from lsqfront.errors import ProblemError
+from lsqfront.first_move import LAST_INPUT, first_name, open_first_move
+from lsqfront.models.trajectory_limits import Limit, as_constraint, covers_first_move
 from lsqfront.ops.dynamics import Dynamics, as_matrices, as_times
 from lsqfront.parts import Equality, Term
-from lsqfront.problem import Block, Problem, naming
+from lsqfront.problem import Block, Constraint, Problem, naming
 from lsqfront.rows import per_time, reference_rows
 
 
@@ -42,6 +44,8 @@ def trajectory(
     input_cost: Any = 1.0,
     reference: Any = None,
     drift: Any = None,
+    limits: Limit | Mapping[str, Limit] | None = None,
+    last_input: Any = None,
 ) -> Problem:
     """Steers sₜ₊₁ = A sₜ + B uₜ + drift from s₀ = `start`, for `steps` steps.
 
@@ -50,6 +54,9 @@ def trajectory(
     semidefinite matrix, or None for no such term. A, B, Q, R, `reference` and `drift` may have a
     first axis for time. Each target becomes a constraint or a term under its name; a lone one is
     named `targets`. The blocks are `state`, (steps + 1, n), and `input`, (steps, m).
+
+    Each limit becomes a constraint under its name. With `last_input`, the input before time 0, a
+    limit on the input's rate holds for the first move too, as the constraint `first <name>`.
     """
     dynamics = Dynamics(A, B, steps)
     layout = dynamics.layout
@@ -63,16 +70,25 @@ def trajectory(
         terms["state"] = Term(outputs, reference_rows(reference, outputs))
     elif reference is not None:
         raise ProblemError("A reference needs a state_cost, which prices the distance from it.")
-    named = {"targets": targets} if isinstance(targets, Target) else targets or {}
-    return _steering(dynamics, ("state", "input"), terms, named, start, drift)
+    named = _by_name(targets or None, Target)
+    return _steering(dynamics, ("state", "input"), terms, named, limits, start, drift, last_input)
 
 
-def hovercraft(times: Any, waypoints: Any, exact: bool = True) -> Problem:
+def hovercraft(
+    times: Any,
+    waypoints: Any,
+    exact: bool = True,
+    max_thrust: Any = None,
+    limits: Limit | Mapping[str, Limit] | None = None,
+) -> Problem:
     """Flies xₜ₊₁ = xₜ + vₜ, vₜ₊₁ = vₜ + uₜ from rest at 0 through a waypoint at each time.
 
     `waypoints` has a row for each time. The term `fuel` is Σ‖uₜ‖². The waypoints are the
     constraint `waypoints`, or the term `miss` if not `exact`. With T the latest time, the blocks
     `position` and `velocity` have shape (T + 1, dims), and `thrust` has shape (T, dims).
+
+    The constraint `max_thrust` limits the thrust's length, by one number or one for each step.
+    `limits` are as for `trajectory`, and may be on any of these blocks.
     """
     times = as_times(times)
     points = as_finite(waypoints, "waypoints")
@@ -93,7 +109,12 @@ def hovercraft(times: Any, waypoints: Any, exact: bool = True) -> Problem:
     targets = {
         "waypoints" if exact else "miss": Target(times, points, np.eye(dims, 2 * dims), exact)
     }
-    return _steering(dynamics, ("position", "velocity", "thrust"), terms, targets)
+    limits = _by_name(limits, Limit)
+    if max_thrust is not None:
+        if "max_thrust" in limits:
+            raise ProblemError("The name 'max_thrust' is taken; give that limit another.")
+        limits["max_thrust"] = Limit(at_most=max_thrust, on="thrust")
+    return _steering(dynamics, ("position", "velocity", "thrust"), terms, targets, limits)
 
 
 def block_bounds(problem: Problem, **limits: tuple[Any, Any]) -> tuple[Array, Array]:
@@ -123,23 +144,27 @@ def _steering(
     block_names: tuple[str, ...],
     terms: dict[str, Term],
     targets: Mapping[str, Target],
+    limits: Limit | Mapping[str, Limit] | None,
     start: Any = 0.0,
     drift: Any = None,
+    last_input: Any = None,
 ) -> Problem:
     layout = dynamics.layout
     whole_state = np.eye(layout.states)
     if drift is not None:
         drift = per_time(drift, "drift", layout.steps, layout.states).ravel()
     start = per_time(start, "start", 1, layout.states).ravel()
-    constraints = {
+    constraints: dict[str, Constraint] = {
         "dynamics": Equality(dynamics, drift, multipliers=False),
         "start": Equality(dynamics.outputs(whole_state, [0]), start, multipliers=False),
     }
-    if not isinstance(targets, Mapping) or not all(isinstance(t, Target) for t in targets.values()):
-        raise ProblemError("targets must be an lf.models.Target, or a dict of them by name.")
-    for name, target in targets.items():
+
+    def require_free(name: str, kind: str) -> None:
         if name in terms or name in constraints:
-            raise ProblemError(f"The name {name!r} is taken; give that target another.")
+            raise ProblemError(f"The name {name!r} is taken; give that {kind} another.")
+
+    for name, target in targets.items():
+        require_free(name, "target")
         with naming(f"Target {name!r}"):
             output = whole_state if target.output is None else np.atleast_2d(target.output)
             outputs = dynamics.outputs(output, as_times(target.times))
@@ -148,11 +173,30 @@ def _steering(
             constraints[name] = Equality(outputs, values)
         else:
             terms[name] = Term(outputs, values, target.weight)
+    for name, limit in _by_name(limits, Limit).items():
+        require_free(name, "limit")
+        with naming(f"Limit {name!r}"):
+            constraints[name] = constraint = as_constraint(limit, dynamics, block_names)
+        if last_input is not None and covers_first_move(limit, constraint):
+            require_free(first_name(name), "limit")
+            constraints[first_name(name)] = open_first_move(constraint)
     blocks = {
         name: Block(span.start, ((span.stop - span.start) // width, width))
         for name, span, width in zip(block_names, layout.spans, layout.widths, strict=True)
     }
-    return Problem(terms, constraints, blocks=blocks)
+    problem = Problem(terms, constraints, blocks=blocks)
+    return problem if last_input is None else problem.with_data({LAST_INPUT: last_input})
+
+
+def _by_name(given: Any, kind: type) -> dict[str, Any]:
+    """Targets or limits. A lone one is named after the argument."""
+    argument = f"{kind.__name__.lower()}s"
+    named = {argument: given} if isinstance(given, kind) else {} if given is None else given
+    if not isinstance(named, Mapping) or not all(isinstance(v, kind) for v in named.values()):
+        raise ProblemError(
+            f"{argument} must be an lf.models.{kind.__name__}, or a dict of them by name."
+        )
+    return dict(named)
 
 
 def _square_root(cost: Any, what: str, count: int, width: int) -> Array:

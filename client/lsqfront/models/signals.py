@@ -10,18 +10,29 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array, as_count, as_finite, as_finite_real, as_numbers
 from lsqfront.errors import ProblemError
+from lsqfront.limits import Inequality
 from lsqfront.models.time_steps import in_steps
-from lsqfront.ops.base import Matrix
+from lsqfront.ops.base import Matrix, Operator
 from lsqfront.ops.diagonal import Identity
 from lsqfront.ops.differences import Differences
 from lsqfront.ops.lags import Lags
 from lsqfront.parts import Equality, Term
-from lsqfront.problem import Problem
+from lsqfront.problem import Constraint, Problem
 
 MAX_WINDOW = 2**15
+MONOTONE = {"increasing": (0, None), "decreasing": (None, 0)}
+CURVATURE = {"convex": (0, None), "concave": (None, 0)}
 
 
-def smooth(y: Any, order: int = 2, sample_weights: Any = None, positions: Any = None) -> Problem:
+def smooth(
+    y: Any,
+    order: int = 2,
+    sample_weights: Any = None,
+    positions: Any = None,
+    *,
+    monotone: str | None = None,
+    curvature: str | None = None,
+) -> Problem:
     """Whittaker's smoother: `fit` is Σ wᵢ(xᵢ − yᵢ)², and `smooth` is ‖`Differences` of x‖².
 
     Order 2 is the Hodrick-Prescott filter. A NaN or masked sample is a gap, which x fills.
@@ -29,21 +40,36 @@ def smooth(y: Any, order: int = 2, sample_weights: Any = None, positions: Any = 
 
     `positions` are numbers or dates, in any order and perhaps repeated. x keeps the order of `y`,
     and is the same wherever the position is. Dates count in their typical step.
+
+    `monotone` is "increasing" or "decreasing", and `curvature` is "convex" or "concave". Each is
+    an `Inequality` of that name, on the first or the second differences.
     """
     samples = _with_gaps(y)
     size = len(samples)
     fit = Term(Identity(size), samples, row_weights=sample_weights)
     places = None if positions is None else _as_positions(positions, size)
-    if places is None or (np.diff(places) > 0).all():
-        return Problem({"fit": fit, "smooth": Term(Differences(size, order, places))})
-    distinct, first, index = np.unique(places, return_index=True, return_inverse=True)
-    pick = sp.eye_array(size, format="csr")
-    rough = Term(Differences(len(distinct), order, distinct) @ Matrix(pick[first]))
-    later = np.flatnonzero(first[index] != np.arange(size))
-    ties = (
-        Equality(pick[later] - pick[first[index[later]]], multipliers=False) if later.size else None
-    )
-    return Problem({"fit": fit, "smooth": rough}, {"repeats": ties} if ties else {})
+    constraints: dict[str, Constraint] = {}
+    selection = None
+    if places is not None and not (np.diff(places) > 0).all():
+        places, first, index = np.unique(places, return_index=True, return_inverse=True)
+        pick = sp.eye_array(size, format="csr")
+        selection = Matrix(pick[first])
+        if (later := np.flatnonzero(first[index] != np.arange(size))).size:
+            ties = pick[later] - pick[first[index[later]]]
+            constraints["repeats"] = Equality(ties, multipliers=False)
+
+    def differences(order: int) -> Operator:
+        in_order = Differences(size if places is None else len(places), order, places)
+        return in_order if selection is None else in_order @ selection
+
+    shapes = ("monotone", monotone, MONOTONE, 1), ("curvature", curvature, CURVATURE, 2)
+    for name, wanted, sides, derivative in shapes:
+        if wanted is None:
+            continue
+        if not isinstance(wanted, str) or wanted not in sides:
+            raise ProblemError(f"{name} must be {' or '.join(map(repr, sides))}, not {wanted!r}.")
+        constraints[name] = Inequality(differences(derivative), *sides[wanted], multipliers=False)
+    return Problem({"fit": fit, "smooth": Term(differences(order))}, constraints)
 
 
 def moving_average(u: Any, y: Any, window: int) -> Problem:

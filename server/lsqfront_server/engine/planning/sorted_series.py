@@ -2,6 +2,7 @@
 
 `models.smooth` states it in the caller's order: differences of one chosen sample at each position,
 and constraints that tie the other samples to those. Sorted and merged, it suits the banded method.
+Limits on the chosen samples keep their rows, and so their multipliers and conflicts.
 """
 
 from __future__ import annotations
@@ -14,8 +15,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array
+from lsqfront.limits import AnyLimit, Inequality
 from lsqfront.ops import Differences, Identity, Matrix, Operator, Product
-from lsqfront.problem import Problem, Term
+from lsqfront.parts import Term
+from lsqfront.problem import Problem
 from lsqfront.requests import ChooseRequest, Request
 from lsqfront.rules import Budget
 from lsqfront.solution import Solution
@@ -72,6 +75,9 @@ def sorted_series(problem: object) -> SortedSeries | None:
     )
     if chosen is None or not is_plain or (places := _places(problem, chosen[:, 0])) is None:
         return None
+    limits = {name: _on_chosen(limit, chosen) for name, limit in problem.limits.items()}
+    if None in limits.values():
+        return None
     terms, scatter = {}, dict.fromkeys(problem.terms, 0.0)
     for name, term in problem.terms.items():
         if term is rough:
@@ -79,7 +85,7 @@ def sorted_series(problem: object) -> SortedSeries | None:
         else:
             terms[name], scatter[name] = _merged(term, places)
     growth = math.sqrt(np.bincount(places).max())
-    _known[problem] = SortedSeries(Problem(terms, {}, problem.bounds), places, scatter, growth)
+    _known[problem] = SortedSeries(Problem(terms, limits, problem.bounds), places, scatter, growth)
     return _known[problem]
 
 
@@ -93,11 +99,22 @@ def _columns(operator: Operator, values: list[float]) -> Array | None:
     return np.asarray(matrix.indices.reshape(-1, width))
 
 
+def _on_chosen(limit: AnyLimit, chosen: Array) -> AnyLimit | None:
+    """The limit on the sorted series, if it reads x through the same selection as the penalty."""
+    operator = limit.operator
+    picked = _columns(operator.right, [1.0]) if isinstance(operator, Product) else None
+    if picked is None or not np.array_equal(picked, chosen):
+        return None
+    if isinstance(limit, Inequality):
+        return replace(limit, G=operator.left)
+    return replace(limit, F=operator.left)
+
+
 def _places(problem: Problem, chosen: Array) -> Array | None:
     """None unless the constraints tie each other sample to a chosen one, and do nothing else."""
     places, count = np.full(problem.size, -1), len(chosen)
     places[chosen] = np.arange(count)
-    for constraint in problem.constraints.values():
+    for constraint in problem.equalities.values():
         pairs = _columns(constraint.C, [-1.0, 1.0])
         if pairs is None or constraint.d is not None or constraint.multipliers:
             return None
