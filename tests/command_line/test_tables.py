@@ -319,3 +319,11 @@ def test_written_names_stay_text_and_numbers_keep_every_digit(tmp_path):
     write_table(tmp_path / "out.xlsx", names, columns)
     cell = openpyxl.load_workbook(tmp_path / "out.xlsx").active["A1"]
     assert (cell.value, cell.data_type) == ("=1+1", "s")
+
+
+@pytest.mark.parametrize("text", ["a,b\n-inf,1\n2.5,Inf\n", "a;b\n−Infinity;1\n2,5;+INF\n"])
+def test_the_side_of_a_limit_may_be_infinite(table, text):
+    read = table(text)
+    assert read.matrix(read.columns, infinite=True).tolist() == [[-np.inf, 1], [2.5, np.inf]]
+    with pytest.raises(lf.ProblemError, match="not a finite number"):
+        read.matrix(read.columns)

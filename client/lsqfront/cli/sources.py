@@ -43,7 +43,7 @@ class Reader:
 
     def bound(self, source: Source, usual: str, names: dict[Path, str] | None = None) -> Any:
         """No number is suspect here, since 1e20 and its like stand for no bound."""
-        array = self._read(source, usual, dict(names or {}))
+        array = self._read(source, usual, dict(names or {}), is_bound=True)
         return vector(self._without_gaps(source, array, is_bound=True))
 
     def limit(self, matrix: Source, usual: str, **sides: Source) -> list[Any]:
@@ -89,12 +89,14 @@ class Reader:
             raise ProblemError(f"{name}, entry ({place}): {values.flat[first]:.10g} {reason}")
         return array
 
-    def _read(self, source: Source, usual: str, names: dict[Path, str]) -> Any:
+    def _read(
+        self, source: Source, usual: str, names: dict[Path, str], is_bound: bool = False
+    ) -> Any:
         """`names` passes a matrix's file and full name on to its right-hand side."""
         if source.path is None:
             return source.number
         if not source.is_archive:
-            return matrices.read_array(source.path, source.part, usual, self._form)
+            return matrices.read_array(source.path, source.part, usual, self._form, is_bound)
         file = source.path.resolve()
         with reading(source.path):
             if file not in self._archives:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _GAP = r"[-–—.…?*:]*|(?i:[+-]?nan|nat|#?n/?a|n\.[ad]\.|<na>|null|none|missing)|ND|\\N"
 _CURRENCY, _UNIT = r"[A-Z]{0,2}[$€£¥₹₩]", r" ?[%$€£]| [^\d\s()*]+"
+_INFINITY = r"[+-]?(?i:inf(inity)?)"
 _GROUPING = {".": "[, '’]", ",": "[. '’]"}
 _SPELLINGS = {
     mark: rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:{grouping}\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
@@ -20,7 +21,7 @@ _SPELLINGS = {
     for mark, grouping in _GROUPING.items()
 }
 _AMOUNTS = {
-    mark: re.compile(rf"{digits}(?:{_UNIT}|-)?|[-(]?{_CURRENCY} ?{digits}\)?|[+-]?(?i:inf(inity)?)")
+    mark: re.compile(rf"{digits}(?:{_UNIT}|-)?|[-(]?{_CURRENCY} ?{digits}\)?|{_INFINITY}")
     for mark, digits in _SPELLINGS.items()
 }
 
@@ -57,6 +58,11 @@ def tidied(cells: Series, marks: Collection[str] = ()) -> Series:
     texts = cells.cast(str).str.normalize("NFKC").str.replace("−", "-").str.strip_chars()
     is_gap = texts.str.contains(f"^(?:{_GAP}|MM?)$") | texts.is_in(list(marks))
     return texts.set(is_gap.fill_null(True), None)
+
+
+def infinities(texts: Series) -> Series:
+    """The tidied cells that spell infinity, of either sign; null for the others."""
+    return texts.str.extract(f"^{_INFINITY}$", 0).str.to_lowercase().cast(float)
 
 
 def spelt(texts: Series, name: str) -> dict[str, Series]:

@@ -26,17 +26,23 @@ def is_readable(path: Path) -> bool:
 
 
 def read_array(
-    path: Path, part: str | None = None, usual: str = "A", form: TableFormat | None = None
+    path: Path,
+    part: str | None = None,
+    usual: str = "A",
+    form: TableFormat | None = None,
+    infinite: bool = False,
 ) -> Any:
     """A dense or sparse array.
 
     `part` names an array in an archive, or a table's columns with commas between them. Without
     it, an archive gives the array named `usual` or its only one, and a table all its numbers.
+    Only with `infinite` may a table's cells hold infinity.
     """
     kind = suffix(path)
     if kind in tables.READABLE:
         table = tables.read_table(path, form)
-        return table.matrix(table.numeric_columns() if part is None else table.picked(part))
+        columns = table.numeric_columns() if part is None else table.picked(part)
+        return table.matrix(columns, infinite=infinite)
     with reading(path):
         if archives.is_archive(path):
             archive = archives.open_archive(path)

@@ -122,18 +122,24 @@ class Table:
             self.refuse(f"{doubt} Pick the columns to use; it has {listed(self.columns)}.")
         return columns
 
-    def numbers(self, column: Column, gaps: bool = False) -> Array:
-        """The column's values. With `gaps`, a gap is NaN; without, an error."""
-        missing, values = self._missing(column), self._spelt(column)
+    def numbers(self, column: Column, gaps: bool = False, infinite: bool = False) -> Array:
+        """The column's values. With `gaps`, a gap is NaN; without, an error.
+
+        With `infinite` a cell may hold infinity, as the side of a limit does.
+        """
+        missing = self._missing(column)
+        values = self._spelt(column, missing.marks, infinite)
         if (is_gap := missing.gaps(values)).any() and not gaps:
             self.refuse_cell(column, is_gap.argmax(), _IS_A_GAP)
         known = values[~is_gap] if is_gap.any() else values
-        if (code := missing.suspect(known)) is not None:
+        if (code := missing.suspect(known[np.isfinite(known)] if infinite else known)) is not None:
             self.refuse_cell(column, (values == code).argmax(), advice(code))
         return values if known is values else np.where(is_gap, np.nan, values)
 
-    def matrix(self, columns: Sequence[Column], gaps: bool = False) -> Array:
-        return np.column_stack([self.numbers(column, gaps) for column in columns])
+    def matrix(
+        self, columns: Sequence[Column], gaps: bool = False, infinite: bool = False
+    ) -> Array:
+        return np.column_stack([self.numbers(column, gaps, infinite) for column in columns])
 
     def is_dated(self, column: Column) -> bool:
         """Whether the column's first cells are dates or times, perhaps as digits alone."""
@@ -183,16 +189,24 @@ class Table:
         """The marks that the first rows prove."""
         return {cells.proven_decimal(column.head) for column in self.columns[:50]} - {None}
 
-    def _spelt(self, column: Column) -> Array:
+    def _spelt(self, column: Column, marks: Sequence[str], infinite: bool = False) -> Array:
         """The values, with NaN at the gaps that are not numbers."""
         shown = {self.form.decimal} if self.form.decimal else self._decimals
         # A number in a file with types, and so no separator, needs no decimal mark.
         is_plain = not self.separator or shown == {"."} or not (shown or self.separator == ";")
-        marks, others = self._missing(column).marks, np.flatnonzero(~np.isfinite(column.plain))
+        others = np.flatnonzero(~np.isfinite(column.plain))
         are_gaps = not others.size or cells.tidied(column.source[others], marks).is_null().all()
         if is_plain and are_gaps:
             return column.plain
         texts = cells.tidied(column.source, marks)
+        if infinite and (infinities := cells.infinities(texts)).is_not_null().any():
+            is_infinite = infinities.is_not_null()
+            source, plain = (
+                texts.set(is_infinite, None),
+                np.where(is_infinite, np.nan, column.plain),
+            )
+            rest = self._spelt(replace(column, source=source, plain=plain), marks)
+            return np.where(is_infinite, infinities, rest)
         point, comma = (values.to_numpy() for values in cells.spelt(texts, column.name).values())
         if not self.form.decimal and (telling := np.isnan(point) != np.isnan(comma)).any():
             shown = {"," if np.isnan(point[telling.argmax()]) else "."}
