@@ -325,5 +325,5 @@ def test_written_names_stay_text_and_numbers_keep_every_digit(tmp_path):
 def test_the_side_of_a_limit_may_be_infinite(table, text):
     read = table(text)
     assert read.matrix(read.columns, infinite=True).tolist() == [[-np.inf, 1], [2.5, np.inf]]
-    with pytest.raises(lf.ProblemError, match="not a finite number"):
+    with pytest.raises(ProblemError, match="not a finite number"):
         read.matrix(read.columns)
