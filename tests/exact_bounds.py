@@ -1,4 +1,4 @@
-"""Small random bounded problems, and their answers in rational arithmetic."""
+"""Small random problems with bounds and inequalities, and their answers in rational arithmetic."""
 
 from fractions import Fraction
 
@@ -26,18 +26,30 @@ def solve_definite(matrix, rhs):
 def exact_answer(problem, weights):
     """x, or None if the problem is infeasible. A weight of 0 is the limit from above.
 
-    Priorities become huge weights, and Murty's rule, which cannot cycle, visits faces until one
-    meets the optimality conditions exactly.
+    Inequalities become bounded slack variables and priorities huge weights. Then Murty's rule, which
+    cannot cycle, visits faces until one meets the optimality conditions exactly.
     """
-    size = problem.size
     limits = {0: 1 / HUGE, np.inf: HUGE}
-    parts = [(HUGE**2, part.C, part.d) for part in problem.constraints.values()]
+    rows = [limit.G.to_sparse().toarray() for limit in problem.limits.values()]
+    G = np.vstack([np.zeros((0, problem.size)), *rows])
+    size = problem.size + len(G)
+
+    def widened(operator):
+        return np.pad(operator.to_sparse().toarray(), ((0, 0), (0, len(G))))
+
+    parts = [(HUGE**2, np.hstack([G, -np.eye(len(G))]), np.zeros(len(G)))] if len(G) else []
+    parts += [(HUGE**2, widened(part.C), part.d) for part in problem.equalities.values()]
+    constraints = len(parts)
     for name, term in problem.terms.items():
-        parts.append((limits.get(weights[name]) or Fraction(weights[name]), term.A, term.b))
-    parts = [(w, rational(A.to_sparse().toarray()), rational(b)) for w, A, b in parts]
-    hessian = rational(np.eye(size)) / HUGE**2 + sum(w * (A.T @ A) for w, A, _ in parts)
+        weight = limits.get(weights[name]) or Fraction(weights[name])
+        parts.append((weight, widened(term.A), term.b))
+    parts = [(w, rational(A), rational(b)) for w, A, b in parts]
+    norm = rational(np.diag(np.arange(size) < problem.size)) / HUGE**2
+    hessian = norm + sum(w * (A.T @ A) for w, A, _ in parts)
     rhs = sum(w * (A.T @ b) for w, A, b in parts)
-    lower, upper = (np.broadcast_to(side, size) for side in problem.bounds)
+    boxes = [(problem.size, problem.bounds or (-np.inf, np.inf))]
+    boxes += [(limit.G.shape[0], (limit.lower, limit.upper)) for limit in problem.limits.values()]
+    lower, upper = (np.hstack([np.broadcast_to(box[k], n) for n, box in boxes]) for k in (0, 1))
     sides = np.zeros(size, int)
     while True:
         free = sides == 0
@@ -48,8 +60,8 @@ def exact_answer(problem, weights):
             break
         first = failing.argmax()
         sides[first] = 0 if sides[first] else (-1 if x[first] < lower[first] else 1)
-    unmet = [abs(A @ x - b).max() for _, A, b in parts[: len(problem.constraints)]]
-    return None if max(unmet, default=0) > 1e-30 else x.astype(float).round(30)
+    unmet = [abs(A @ x - b).max() for _, A, b in parts[:constraints]]
+    return None if max(unmet, default=0) > 1e-30 else x[: problem.size].astype(float).round(30)
 
 
 def random_problem(seed, kind):
@@ -82,3 +94,25 @@ def random_problem(seed, kind):
     weight = rng.choice(extremes if kind == "stiff" else [0, 0.125, 1, 30, np.inf])
     problem = lf.Problem(terms, constraints, (lower / units, upper / units))
     return problem, {"fit": 1.0, "other": float(weight)}
+
+
+def random_inequalities(seed, kind):
+    """As `random_problem`, with rows that may repeat, add up to others or all meet in one point."""
+    problem, weights = random_problem(seed, kind)
+    rng, size = np.random.default_rng([seed, 1]), problem.size
+    count = int(rng.integers(1, size + 3))
+    is_generic = kind == "generic"
+    G = rng.normal(size=(count, size)) if is_generic else rng.integers(-2, 3, (count, size)) * 1.0
+    if count > 2 and not is_generic and rng.random() < 0.5:
+        G[-1] = rng.choice([-1, 1, 2]) * G[0] + rng.choice([0, 1]) * G[1]
+    inside = G @ rng.integers(-1, 2, size)
+    below, above = rng.choice([0, 0.5, 2, np.inf], (2, count), p=[0.3, 0.15, 0.15, 0.4])
+    if is_generic:
+        above = above + rng.random(count)
+    if kind == "scaled":
+        G *= np.abs(problem.terms["fit"].A.values).max(axis=0).clip(2.0**-20)
+    shift = rng.integers(-2, 3, count) * (rng.random() < 0.25)
+    limit = lf.Inequality(G, inside - below + shift, inside + above + shift)
+    bounds = problem.bounds if rng.random() < 0.3 else None
+    kept = problem.constraints if rng.random() < 0.5 else {}
+    return lf.Problem(problem.terms, {**kept, "limit": limit}, bounds), weights

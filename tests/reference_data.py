@@ -8,6 +8,36 @@ import scipy.io
 import scipy.sparse as sp
 
 import lsqfront as lf
+from lsqfront_server.engine.linalg.factors.superlu import mmd_order
+
+MAROS_MESZAROS = {
+    "AUG2D": "1.6874118e6",
+    "AUG2DC": "1.8183681e6",
+    "AUG2DQP": "6237012",
+    "AUG3D": "554.06773",
+    "AUG3DC": "771.26244",
+    "AUG3DCQP": "993.36215",
+    "AUG3DQP": "675.23767",
+    "CONT-050": "-4.5638509",
+    "CVXQP1_M": "1087511.6",
+    "DPKLO1": "0.37009622",
+    "DTOC3": "235.26248",
+    "DUALC8": "18309.359",
+    "GENHS28": "0.92717369",
+    "GOULDQP2": "0.0001842745",
+    "HS21": "-99.960000",
+    "HS51": "0.00000000000000",
+    "HS52": "5.3266476",
+    "HS53": "4.0930233",
+    "KSIP": "0.57579794",
+    "LASER": "2409601.4",
+    "LISWET1": "36.122397",
+    "MOSARQP2": "-1597.4821",
+    "QPCBOEI1": "11503914",
+    "STADAT3": "-35.779453",
+    "YAO": "197.70426",
+}
+"""The optima, to the digits that are known."""
 
 NIST_DEGREES = {
     "Norris": 1,
@@ -57,49 +87,40 @@ class QuadraticProgram:
     r: float
 
     def objective(self, x):
-        x = x[: self.q.size]
         return x @ (self.P @ x) / 2 + self.q @ x + self.r
 
 
 def maros_meszaros(data, name):
-    """One of Maros and Mészáros's programs, whose q must lie in the range of P.
-
-    Each inequality row gains a bounded slack variable, after the program's own variables.
-    """
+    """One of Maros and Mészáros's programs, whose q must lie in the range of P."""
     stored = scipy.io.loadmat(_find(data / "maros_meszaros", name), spmatrix=False)
     P, A = (sp.csr_array(stored[key].astype(float)) for key in "PA")
     q, r, lower, upper = (stored[key].astype(float).ravel() for key in "qrlu")
     lower, upper = np.where(lower < -1e19, -np.inf, lower), np.where(upper > 1e19, np.inf, upper)
-    root, target = _square_root(P, q)
-
-    rows = A.shape[0] - q.size
-    equal = lower == upper
-    slack = np.flatnonzero(~equal[:rows])
-    kept = np.flatnonzero(equal | (np.arange(equal.size) < rows))
-    slack_columns = -sp.eye_array(A.shape[0], format="csc")[:, slack]
-    C = sp.hstack([A, slack_columns], format="csr")[kept]
-    root.resize(root.shape[0], C.shape[1])
-    limited = np.r_[rows : A.shape[0], slack]
-    bounds = np.where(equal, -np.inf, lower)[limited], np.where(equal, np.inf, upper)[limited]
-    problem = lf.Problem(
-        {"cost": lf.Term(root, target)},
-        {"rows": lf.Equality(C, np.where(equal, lower, 0.0)[kept])},
-        bounds=bounds,
-    )
+    equal, rows = lower == upper, A.shape[0] - q.size
+    constraints = {"rows": lf.Equality(A[equal], lower[equal])} if equal.any() else {}
+    if (limited := np.flatnonzero(~equal[:rows])).size:
+        constraints["limits"] = lf.Inequality(A[limited], lower[limited], upper[limited])
+    bounds = np.where(equal, -np.inf, lower)[rows:], np.where(equal, np.inf, upper)[rows:]
+    problem = lf.Problem({"cost": lf.Term(*_square_root(P, q))}, constraints, bounds)
     return QuadraticProgram(problem, P, q, r.item())
 
 
 def _square_root(P, q):
-    """F and g with FᵀF = P and Fᵀg = −q."""
-    is_diagonal = P.count_nonzero() == np.count_nonzero(P.diagonal())
-    if is_diagonal:
-        values, vectors = P.diagonal(), sp.eye_array(q.size, format="csc")
+    """A sparse F, and g, with FᵀF = P and Fᵀg = −q: Cholesky's factor without its zero rows."""
+    if P.count_nonzero() == np.count_nonzero(P.diagonal()):
+        kept = np.flatnonzero(P.diagonal())
+        root = sp.diags_array(np.sqrt(P.diagonal()), format="csr")[kept]
+        target = -q[kept] / np.sqrt(P.diagonal()[kept])
     else:
-        values, vectors = np.linalg.eigh(P.toarray())
-    kept = np.flatnonzero(values > 1e-12 * values.max())
-    vectors = sp.csr_array(vectors[:, kept].T)
-    root = sp.diags_array(np.sqrt(values[kept])) @ vectors
-    target = -(vectors @ q) / np.sqrt(values[kept])
+        left, rows = np.column_stack([P.toarray(), -q]), []
+        floor = 1e-11 * P.diagonal()
+        for k in mmd_order(P + sp.eye_array(q.size, format="csr")):
+            if left[k, k] > floor[k]:
+                rows.append(row := left[k] / np.sqrt(left[k, k]))
+                touched = np.flatnonzero(row[:-1])
+                left[touched] -= np.outer(row[touched], row)
+            left[:, k] = 0.0
+        root, target = sp.csr_array(np.array(rows)[:, :-1]), np.array(rows)[:, -1]
     if not np.allclose(root.T @ target, -q):
         raise ValueError("The linear cost is outside the range of P.")
-    return root.tocsr(), target
+    return root, target

@@ -114,7 +114,9 @@ def lacked_bytes(shortage: MemoryError, limit: int) -> int:
 
 def usual_bytes(problem: AnyProblem) -> int:
     """A rough estimate of a solve's peak, by a method that needs no large factor."""
-    operators = [t.A for t in problem.terms.values()] + [c.C for c in problem.constraints.values()]
+    operators = [t.A for t in problem.terms.values()] + [
+        c.operator for c in problem.constraints.values()
+    ]
     rows = problem.size + data_rows(problem)
     needed = BYTES_PER_ROW * rows + BYTES_PER_BOUND * problem.size * (problem.bounds is not None)
     if isinstance(problem, Problem):

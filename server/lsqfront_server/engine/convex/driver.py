@@ -1,19 +1,35 @@
-"""The sweep driver, with the methods that keep bounds."""
+"""The sweep driver, with the methods that keep bounds and other limits."""
 
 from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from lsqfront_server.engine.solvers.contract import Method
 from lsqfront_server.engine.sweep.driver import Driver
 
+if TYPE_CHECKING:
+    from lsqfront_server.engine.convex.method import Workspace
+
 
 class ConvexDriver(Driver):
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + (self._workspace.nbytes if "_workspace" in vars(self) else 0)
+
+    @cached_property
+    def _workspace(self) -> Workspace:
+        from lsqfront_server.engine.convex.method import Workspace
+
+        return Workspace(self.model)
+
     def _build(self, name: str) -> Method:
         if name == "active-set":
-            from lsqfront_server.engine.convex.active_set import ActiveSet
+            from lsqfront_server.engine.convex.bounds.active_set import ActiveSet
 
             return ActiveSet(self.model)
-        if name == "interior-point":
-            from lsqfront_server.engine.convex.interior_point import InteriorPoint
+        if name in ("interior-point", "piqp", "clarabel"):
+            from lsqfront_server.engine.convex.method import Conic
 
-            return InteriorPoint(self.model)
+            return Conic(self.model, lambda: self._workspace, name)
         return super()._build(name)

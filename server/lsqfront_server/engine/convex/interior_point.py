@@ -1,161 +1,205 @@
-"""Minimises Σ λ‖Ax − b‖² subject to Cx = d and bounds, by Mehrotra's predictor-corrector (1992).
+"""Minimises a subproblem by Mehrotra's predictor-corrector (1992), over orthants and balls.
 
-Each Newton step is the problem without bounds plus a weighted identity term, so it runs on
-whichever method suits the operators. The equality constraints hold at every iterate. The path
-only has to show which bounds hold: pivoting then finds and proves the answer on that face.
+The path only has to show which limits hold; the polish then finds and checks the answer. Residuals
+are updated from the steps and never formed again, so rounding in x sets no floor on the gap.
+
+An elastic path instead minimises the t by which the limits would have to be loosened.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront_server.engine.backend.norms import dot
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.convex.box import Guess, Infeasible, Optimum, Stage
-from lsqfront_server.engine.convex.columns import Restriction
-from lsqfront_server.engine.convex.faces import STEP_TOL, unbounded_face
-from lsqfront_server.engine.convex.farkas import conflicting_rows
-from lsqfront_server.engine.convex.lexicographic import BoundedMethod
-from lsqfront_server.engine.convex.penalty import with_penalty
-from lsqfront_server.engine.convex.pivoting import settle
-from lsqfront_server.engine.planning.chain import Chain
-from lsqfront_server.engine.problem.model import RightHandSide
-from lsqfront_server.engine.problem.weights import Weights
-from lsqfront_server.engine.solvers.contract import Goal
+from lsqfront_server.engine.convex import cone_kernels as kernels
+from lsqfront_server.engine.convex.cones import Cones
+from lsqfront_server.engine.convex.newton.contract import Newton
+from lsqfront_server.engine.convex.program import Guess, Subproblem
 
 MAX_STEPS = 120
 """Several times the 10 to 30 that the method usually takes."""
-MAX_GUESSES, PATIENCE = 6, 2
-"""Each guess follows a thousandfold fall in the gap, so six span float64. A poor guess is dropped
-after two pivots that gain little, since a few more Newton steps give a better one."""
+TO_BOUNDARY = 0.99
 JAMMED = 0.1
-"""A shorter step, while the bounds are not yet met, shows an iterate too near the boundary."""
+"""A shorter step, while the limits are not yet met, shows an iterate too near the boundary."""
+FIRST_GAP, GAP_RATIO, LAST_GAP = 1e-7, 1e-3, 1e-30
+"""Shares of the cost: where the first guess is made, the fall between guesses, and the end."""
+PROXIMAL = 1e-3
+"""On an elastic path the terms only keep the factor regular, at this share of the least weight."""
 
 
-class InteriorPoint(BoundedMethod):
-    def minimise(self, stage: Stage, goal: Goal) -> Optimum:
-        unbounded = unbounded_face(stage, goal)
-        if inside := unbounded.as_optimum():
-            return inside
-        best = None
-        for _, guess in zip(range(MAX_GUESSES), _Path(stage, unbounded.x).guesses(), strict=False):
-            optimum = settle(stage, guess, goal, PATIENCE)
-            if optimum is None:
-                continue
-            if best is not None or optimum.error <= goal.tol:
-                return optimum if best is None or optimum.error < best.error else best
-            best = optimum
-        if best is None:
-            raise Unsuited("the set of active bounds did not settle")
-        return best
+class Direction(NamedTuple):
+    x: Array
+    y: Array
+    s: Array
+    z: Array
 
 
-class _Path:
-    """Each finite bound of a variable that is not fixed has a slack and a multiplier of one sign.
+class Path:
+    def __init__(
+        self, sub: Subproblem, newton: Newton, x: Array, elastic: Array | None = None
+    ) -> None:
+        """`elastic` has how far each limit gives for a unit of t."""
+        self.sub, self.newton, self.x = sub, newton, x.copy()
+        program, self._is_term = sub.program, (sub.variance > 0) & (sub.variance < math.inf)
+        self._exact = np.flatnonzero(sub.variance == 0)
+        self.cones = cones = Cones(sub)
+        if not cones.heads.size:
+            raise Unsuited("there is no limit to search")
+        self._cones, self.heads, self.h = cones.arrays, cones.heads, cones.h
+        image = program.product(x)
+        self.y = np.where(
+            self._is_term, (image - sub.target[0]) / np.where(self._is_term, sub.variance, 1), 0.0
+        )
+        self.cost = dot(self.y, image - sub.target[0])
+        self._unmet = np.where(sub.variance == 0, sub.target[0] - image, 0.0)
+        self._scaling = np.ones(self.h.size), np.ones(self._cones[3].size)
+        self.gives, self.t = np.zeros(self.h.size), 0.0
+        self.is_elastic = elastic is not None
+        if elastic is not None:
+            self.gives[self.heads], self.y[:] = elastic[cones.limits], 0.0
+        self._start(kernels.recover(program.rows, self._cones, self._scaling, x, self.h, self.h)[0])
+        kernels.set_multipliers(self._cones, self.z, self.y)
+        self.f = -program.adjoint(self.y)
+        self.remaining, self.length = 1.0, 1.0
+        """The share of the first residuals that is left, and the latest step."""
+        self.is_active = np.zeros(self.heads.size, bool)
 
-    A slack starts off its true value, x − bound, by its `offset`, which each step shrinks.
-    `complementarity` is slack times multiplier. Changes are held as shares of what they change.
-    """
+    @property
+    def gap(self) -> float:
+        return dot(self.s, self.z)
 
-    def __init__(self, stage: Stage, start: Array) -> None:
-        self.stage, self.x = stage, start.copy()
-        self.within = Restriction(stage.model, stage.rhs, stage.fixed, stage.lower)
-        lower, upper = stage.lower[self.within.free], stage.upper[self.within.free]
-        below, above = np.flatnonzero(np.isfinite(lower)), np.flatnonzero(np.isfinite(upper))
-        self.index = np.r_[below, above]
-        self.side = np.repeat(np.array([-1, 1], np.int8), [below.size, above.size])
-        bounded = start[self.within.free][self.index]
-        room = bounded - np.r_[lower[below], upper[above]]
-        distance = max((self.side * room).max(), 1e-6 * np.abs(bounded).max())
-        self.slack = -self.side * (np.maximum(-self.side * room, 0.0) + distance)
-        self.offset = room - self.slack
-        self.complementarity = np.full(room.size, self._typical_cost(distance))
-        self.multipliers: list[Array] = []
-        self._chain = Chain(with_penalty(self.within.model, np.zeros(self.within.free.size)))
+    def guess(self) -> Guess:
+        return Guess(self.x, self.y, self.cones.sides(self.is_active))
 
-    def guesses(self) -> Iterator[Guess]:
-        """The face that the path points to, whenever that has steadied at a new level."""
-        start, active = self.x.copy(), np.zeros(self.index.size, bool)
-        next_gap, remaining, steady, waited = math.inf, 1.0, 0, 0
+    def guesses(self) -> Iterator[Guess | None]:
+        """The face that the path points to, whenever that has steadied at a smaller gap.
+
+        None, once, says that the limits may conflict.
+        """
+        next_gap, waited, jams = FIRST_GAP, 0, 0
         for _ in range(MAX_STEPS):
-            self.stage.step("barrier", self.x)
-            gap = float(self.complementarity.mean())
-            with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
-                curvatures = self.complementarity / self.slack / self.slack
-                diagonal = self._gathered(curvatures)
-                curvatures *= self.offset
-                downhill = -self._gathered(curvatures)
-            if not (
-                0 < gap < math.inf and diagonal.max() < math.inf and np.isfinite(downhill).all()
-            ):
-                return
-            newton = self._newton(diagonal)
+            was_active = self.is_active
+            if not self.step():
+                break
+            if self.length < JAMMED and self.remaining > 1e-6:
+                if (jams := jams + 1) == 2:
+                    yield None
+                self._raise_multipliers(10.0)
+            scale = max(self._latest_cost(), LAST_GAP**0.5 * self._first_gap)
+            if self.gap <= next_gap * scale and self.remaining < 1e-6:
+                changes, waited = np.count_nonzero(self.is_active != was_active), waited + 1
+                if changes <= 1e-4 * np.count_nonzero(was_active) or waited > 5:
+                    yield self.guess()
+                    next_gap, waited = GAP_RATIO * self.gap / scale, 0
+                    if next_gap < LAST_GAP:
+                        return
+        if jams < 2 and self.remaining > 1e-12:
+            yield None
+        yield self.guess()
 
-            _, slack = newton(downhill)
-            if (rows := conflicting_rows(self.stage, self.multipliers, self.x)) is not None:
-                raise Infeasible(rows)
-            length = 1 / max(-slack.min(), 1 + slack.max(), 1.0)
-            # Near the end, this step takes all of an active bound's slack and none of another's.
-            previous, active = active, slack < -0.5
-            few = 1e-4 * np.count_nonzero(active)
-            steady = steady + 1 if np.count_nonzero(active != previous) <= few else 0
-            second_order = slack * (1 + slack)
-            is_clear = np.count_nonzero((second_order < -0.16) | (second_order > 0.24)) <= few
-            waited = waited + 1 if remaining < 1e-6 and length > 0.5 else waited
-            is_ready = is_clear or (waited and steady > 2) or waited > 12
-            # With no bound active, only a tie can make this point as good as the start.
-            if gap < next_gap and is_ready and (active.any() or self.stage.is_flat(start, self.x)):
-                yield Guess(self._sides(active), self.stage.clipped(self.x), self.multipliers)
-                next_gap = 1e-3 * gap
+    @np.errstate(all="ignore")
+    def step(self) -> bool:
+        """False if rounding leaves no step to take."""
+        sub, cones, s, z = self.sub, self._cones, self.s, self.z
+        sub.step(self.x)
+        self._variance = variance = sub.variance.copy()
+        kernels.scale(sub.program.rows, cones, s, z, self._scaling, variance)
+        if not (variance >= 0).all():
+            return False
+        if self.is_elastic:
+            softest = variance[(sub.variance == math.inf) & (variance < math.inf)].max()
+            variance[self._is_term] *= softest / PROXIMAL
+        self.newton.factor(variance, sub)
+        by_t = None
+        if self.is_elastic:
+            by_t = self._solved(0 * self.f, 0 * self._unmet, self.gives, 0 * z)
 
-            second_order *= length * self.complementarity
-            reached = 1 - length - length * second_order.mean() / gap
-            aim = np.add(second_order, gap * min(1.0, reached) ** 3, out=second_order)
-            step, slack = newton(downhill + self._gathered(aim / self.slack))
-            dual = aim / self.complementarity - slack - 1
-            length = 1 / max(-slack.min() / 0.995, -dual.min() / 0.995, 1.0)
-            self.x[self.within.free] += length * step
-            slack = length * slack + 1
-            self.slack *= slack
-            self.complementarity *= slack * (length * dual + 1)
-            self.offset *= 1 - length
-            remaining *= 1 - length
-            if length < JAMMED and remaining > 1e-6:  # The multipliers began far too small.
-                self.complementarity *= 100
+        affine, _ = self._direction(-z, by_t)
+        length, gap = self._longest(affine, 1.0), self.gap
+        reached = 1 - length + length**2 * dot(affine.s, affine.z) / gap
+        aim = min(max(reached, 0.0), 1.0) ** 3 * gap / self.heads.size
+        q = kernels.corrector(cones, self._scaling, s, z, affine.s, affine.z, aim, length)
+        way, dt = self._direction(q, by_t)
+        length = self._longest(way, max(TO_BOUNDARY, 1 - max(reached, 1e-4)))
+        if not (length > 1e-8 and np.isfinite(way.x).all() and np.isfinite(way.z).all()):
+            return False
+        self._advance(way, dt, length)
+        return True
 
-    def _newton(self, diagonal: Array) -> Callable[[Array], tuple[Array, Array]]:
-        """A map from minus the barrier's gradient to the changes in x and the slacks."""
-        chain = self._chain.with_row_weights(-1, diagonal)
-        weights = Weights((*self.stage.weights.values, 1.0))
-        residuals = self.within.kept_term_rows([-misfit for misfit in self.stage.misfits(self.x)])
-        divisor = np.where(diagonal > 0, diagonal, 1.0)
+    def _advance(self, way: Direction, dt: float, length: float) -> None:
+        program = self.sub.program
+        for change in way:
+            change *= length
+        self.is_active = kernels.is_closing(self._cones, self.s, self.z, way.s, way.z)
+        kernels.set_multipliers(self._cones, way.z, way.y)
+        if self.is_elastic:
+            way.y[self._is_term] = 0.0
+        self.f -= program.adjoint(way.y)
+        if self._exact.size:
+            self._unmet[self._exact] -= program.product(way.x)[self._exact]
+        for total, change in zip((self.x, self.y, self.s, self.z), way, strict=True):
+            total += change
+        self._offset *= 1 - length
+        self.t += length * dt
+        self.remaining, self.length = self.remaining * (1 - length), length
 
-        def changes(downhill: Array) -> tuple[Array, Array]:
-            rhs = RightHandSide(
-                (*residuals, downhill / divisor), (None,) * len(chain.model.constraints)
+    def _direction(self, q: Array, by_t: Direction | None) -> tuple[Direction, float]:
+        way = self._solved(self.f, self._unmet, self._offset, q)
+        if by_t is None:
+            return way, 0.0
+        dt = (1 - dot(self.gives, self.z + way.z)) / dot(self.gives, by_t.z)
+        return Direction(*(own + dt * other for own, other in zip(way, by_t, strict=True))), dt
+
+    def _solved(self, f: Array, v: Array, offset: Array, q: Array) -> Direction:
+        cones, scaling = self._cones, self._scaling
+        kernels.set_targets(cones, scaling, self._variance, offset, q, v, np.empty(q.size))
+        dx, dy = self.newton.solve(f, v)
+        return Direction(
+            dx, dy, *kernels.recover(self.sub.program.rows, cones, scaling, dx, offset, q)
+        )
+
+    def _longest(self, way: Direction, share: float) -> float:
+        pairs = (self.s, way.s), (self.z, way.z)
+        return 1 / max(*(kernels.shrinkage(self._cones, *pair) / share for pair in pairs), 1.0)
+
+    def _latest_cost(self) -> float:
+        y = self.y[self._is_term]
+        return dot(y, y * self.sub.variance[self._is_term])
+
+    def _raise_multipliers(self, factor: float) -> None:
+        """They began far too small."""
+        change = np.zeros(self.y.size)
+        kernels.set_multipliers(self._cones, (factor - 1) * self.z, change)
+        self.z *= factor
+        self.y += change
+        self.f -= self.sub.program.adjoint(change)
+
+    def _start(self, slack: Array) -> None:
+        """Moves each limit's slacks inside by its own largest violation, with equal products."""
+        room = self.cones.room(slack)
+        size = max(np.abs(self.x).max(), self.sub.data_size) or 1.0
+        self.s, self.z = slack.copy(), np.zeros(slack.size)
+        if self.is_elastic:
+            gives = self.gives[self.heads]
+            self.t = 2 * max((-room / gives).max(), 0.0) + 1e-12 * size / gives.max()
+            self.s[self.heads] += self.t * gives
+            slack, product = self.s, 1 / np.sum(gives / (room + self.t * gives))
+        else:
+            shifts, edges = np.empty(room.size), self.sub.program.families
+            family = np.searchsorted(edges, self.cones.limits, "right")
+            for own in (family == number for number in np.unique(family)):
+                shifts[own] = max(-room[own].min(), np.median(np.abs(room[own])), 1e-9 * size)
+            self.s[self.heads] += np.maximum(-room, 0.0) + shifts
+            product = (
+                max(self.cost, np.sum(np.minimum(room, 0.0) ** 2 * 1e-12), 1e-24 * size**2)
+                / room.size
             )
-            answer = chain.solve(weights, rhs, Goal(STEP_TOL, np.zeros(downhill.size)))
-            if answer.x is None:
-                raise Unsuited(answer.message)
-            self.multipliers = self.within.all_rows(answer.multipliers)
-            return answer.x, (answer.x.take(self.index) + self.offset) / self.slack
-
-        return changes
-
-    def _gathered(self, values: Array) -> Array:
-        return np.bincount(self.index, values, self.within.free.size)
-
-    def _sides(self, active: Array) -> Array:
-        sides = np.zeros(self.x.size, np.int8)
-        sides[self.within.free[self.index[active]]] = self.side[active]
-        return sides
-
-    def _typical_cost(self, distance: float) -> float:
-        """The cost for each bound of moving x by `distance`; too high a start costs little."""
-        stage, size = self.stage, self.x.size
-        moved = self.x + distance * np.random.default_rng(0).standard_normal(size)
-        cost = stage.weights.array @ stage.model.costs(stage.rhs, moved)
-        return float(cost) / self.slack.size or distance**2
+        self._offset = slack - self.s
+        self.z[self.heads] = product / self.s[self.heads]
+        self._first_gap = self.gap

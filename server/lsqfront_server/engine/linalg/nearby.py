@@ -11,7 +11,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -79,21 +79,37 @@ class Nearby(Generic[Value]):
         return Match(value, np.zeros(np.count_nonzero(weights)))
 
 
-class Starts:
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+Start = TypeVar("Start", bound=Sized)
+
+
+class Starts(Generic[Start]):
     """Recent answers, of which the one at the nearest weights starts the next solve."""
 
     def __init__(self, capacity: int) -> None:
-        self._answers: Nearby[Array] = Nearby(capacity)
+        self._capacity = capacity
+        self._answers: dict[tuple[float, ...], Start] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in self._answers)
+        return sum(start.nbytes for start in self._answers.values())
 
-    def add(self, weights: Collection[float], x: Array) -> None:
-        self._answers.add(_finite(weights), x)
+    def add(self, weights: Collection[float], start: Start) -> None:
+        self._answers.pop(key := tuple(weights), None)
+        self._answers[key] = start
+        if len(self._answers) > self._capacity:
+            del self._answers[next(iter(self._answers))]
 
-    def nearest(self, weights: Collection[float]) -> Array | None:
-        return next((match.value for match in self._answers.matches(_finite(weights))), None)
+    def nearest(self, weights: Collection[float]) -> Start | None:
+        if (key := tuple(weights)) not in self._answers and self._answers:
+            known = list(reversed(self._answers))
+            ratios = np.log([_finite(each) for each in known]) - np.log(_finite(key))
+            key = known[int(np.ptp(ratios, axis=1).argmin())]
+        return self._answers.get(key)
 
 
 def _finite(weights: Collection[float]) -> Array:

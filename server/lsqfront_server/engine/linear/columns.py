@@ -46,7 +46,7 @@ class Columns:
     def solve(self, weights: Weights, goal: Goal, many: bool, forced: str | None) -> Answer | None:
         """x and the costs, with a column for each side; None if they must be solved one by one."""
         model = self._chain.model
-        if model.constraints or model.bounds or model.blocks or weights.is_limit:
+        if model.constraints or model.has_limits or model.blocks or weights.is_limit:
             return None
         for name, method in self._chain.methods(many, forced):
             if method.takes_columns:

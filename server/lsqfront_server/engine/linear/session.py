@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from itertools import zip_longest
 
 import numpy as np
 
@@ -94,7 +95,10 @@ class LinearSession:
 
     def _solution(self, named: Mapping[str, float], answer: Answer, goal: Goal) -> Solution:
         problem, lowered = self.problem, self.lowered
-        heights = dict(zip(problem.constraints, lowered.heights[len(problem.terms) :], strict=True))
+        heights = dict(
+            zip_longest(problem.constraints, lowered.heights[len(problem.terms) :], fillvalue=1)
+        )
+        parts = [*self.model.constraints, *(limit.part for limit in self.model.limits)]
         conflicts = {
             name: np.unique(np.asarray(rows, dtype=np.int64) // heights[name])
             for name, rows in zip(problem.constraints, answer.conflicts or (), strict=False)
@@ -112,7 +116,7 @@ class LinearSession:
             message=" ".join(filter(None, [_conflict_message(conflicts), answer.message])),
             multipliers={
                 part.name: lowered.restored(z, heights[part.name])
-                for part, z in zip(self.model.constraints, answer.multipliers, strict=False)
+                for part, z in zip(parts, answer.multipliers, strict=False)
                 if z is not None and part.reports_multipliers
             },
             conflicts=conflicts,

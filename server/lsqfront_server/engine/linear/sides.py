@@ -17,7 +17,7 @@ from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.convex.driver import ConvexDriver
 from lsqfront_server.engine.linear.columns import MANY_COLUMNS, Columns
-from lsqfront_server.engine.linear.estimates import Estimator
+from lsqfront_server.engine.linear.estimates import CONIC, Estimator
 from lsqfront_server.engine.linear.refinement import Refinement
 from lsqfront_server.engine.problem.lowering import Lowered
 from lsqfront_server.engine.problem.model import RightHandSide
@@ -202,7 +202,8 @@ def _checked(
     if answer.conflicts is not None or not answer.error <= goal.tol:
         return answer
     answer = replace(answer, message="")  # A method's own says only where it would miss `tol`.
-    if answer.x is None:  # Such a method has its costs without the cancellation in Ax − b.
+    # A method that forms no x has its costs without the cancellation in Ax − b.
+    if answer.x is None or answer.method in CONIC:
         return answer
     estimator = Estimator(
         driver.model,

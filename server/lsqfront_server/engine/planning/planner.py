@@ -52,8 +52,8 @@ class Case:
         return sum(part.rows for part in self.model.parts)
 
     @property
-    def has_bounds(self) -> bool:
-        return self.model.bounds is not None
+    def has_bounds_alone(self) -> bool:
+        return self.model.bounds is not None and not self.model.limits
 
     @property
     def has_dense_term(self) -> bool:
@@ -74,12 +74,23 @@ class Case:
         return self.model.size > CHOLESKY_UP_TO and all(part.is_sparse_matrix for part in parts)
 
     @property
-    def is_bounded_curve(self) -> bool:
-        """Whether a long, stiff curve has bounds, on which an active set settles too slowly."""
-        return (
-            self.has_bounds
-            and self.model.size > LARGE
-            and any(isinstance(op, Differences) and op.order > 1 for op in self.model.operators())
+    def is_limited_curve(self) -> bool:
+        """Whether a curve has limits. Mere bounds count only if it is long and stiff."""
+        if not self.model.limits:
+            orders = (op.order for op in self.model.operators() if isinstance(op, Differences))
+            return self.model.size > SMALL and max(orders, default=0) > 1
+        limits = (limit.part.tags.core for limit in self.model.limits)
+        return self.has(Differences) or any(isinstance(core, Differences) for core in limits)
+
+    @property
+    def suits_libraries(self) -> bool:
+        """Bounds on their own, or on a dense or structured problem, have a quicker method."""
+        model = self.model
+        is_general = all(
+            part.is_sparse_matrix or part.acts_on_single_unknowns for part in model.parts
+        )
+        return bool(model.limits) or (
+            model.bounds is not None and bool(model.constraints) and is_general
         )
 
     @cached_property
@@ -176,14 +187,39 @@ class Route(NamedTuple):
     suits: Callable[[Case], bool]
 
 
-BOUNDED_ROUTES = (
-    Route("channels", "the terms treat each channel apart", lambda c: c.has(Channels)),
-    Route("interior-point", "a long, stiff curve has bounds", lambda c: c.is_bounded_curve),
-    Route("active-set", "there are bounds", lambda c: c.has_bounds),
-    Route("interior-point", "there are bounds, and it is the sturdier", lambda c: c.has_bounds),
+LIMITED_ROUTES = (
+    Route(
+        "channels",
+        "the terms treat each channel apart",
+        lambda c: c.has(Channels) and not c.model.limits,
+    ),
+    Route(
+        "interior-point",
+        "a trajectory has limits",
+        lambda c: c.model.has_limits and c.has(Dynamics),
+    ),
+    Route(
+        "interior-point", "a curve has limits", lambda c: c.model.has_limits and c.is_limited_curve
+    ),
+    Route("clarabel", "there is a norm limit", lambda c: c.model.has_norm_limits),
+    Route(
+        "piqp",
+        "there are general linear limits",
+        lambda c: c.suits_libraries and not c.model.has_norm_limits,
+    ),
+    Route(
+        "active-set", "there are bounds", lambda c: c.has_bounds_alone and not c.model.constraints
+    ),
+    Route(
+        "interior-point",
+        "it is the sturdiest with limits",
+        lambda c: c.model.has_limits and (c.suits_libraries or not c.model.constraints),
+    ),
+    Route("active-set", "there are bounds", lambda c: c.has_bounds_alone),
+    Route("interior-point", "it is the sturdiest with limits", lambda c: c.model.has_limits),
 )
 ROUTES = (
-    *BOUNDED_ROUTES,
+    *LIMITED_ROUTES,
     Route("toeplitz", "a term holds the lags of a series", lambda c: c.has(Lags)),
     Route("riccati", "a constraint holds linear dynamics", lambda c: c.has(Dynamics)),
     Route("ridge", "a wide matrix has a small Gram matrix", lambda c: c.has_wide_term),
@@ -249,7 +285,7 @@ def explain(model: Model, many: bool = False, forced: str | None = None) -> list
     if forced is not None:
         return [(_checked(forced, model), "it was asked for")]
     case, reasons = Case(model, many), {}
-    for route in BOUNDED_ROUTES if case.has_bounds else ROUTES:
+    for route in LIMITED_ROUTES if model.has_limits else ROUTES:
         if route.name not in reasons and route.suits(case):
             reasons[route.name] = route.reason
     return list(reasons.items())
@@ -262,7 +298,10 @@ def plan(model: Model, many: bool = False, forced: str | None = None) -> list[st
 def _checked(name: str, model: Model) -> str:
     if name not in (names := dict.fromkeys(route.name for route in ROUTES)):
         raise ProblemError(f"Unknown method {name!r}; the methods are {', '.join(names)}.")
-    if model.bounds is not None and all(name != route.name for route in BOUNDED_ROUTES):
-        able = " or ".join(plan(model))
-        raise ProblemError(f"Method {name!r} cannot keep bounds; use {able}.")
+    keeps_limits = name in ("interior-point", "piqp", "clarabel")
+    if model.has_limits and not (
+        keeps_limits or (not model.limits and name in ("channels", "active-set"))
+    ):
+        kind, able = "these limits" if model.limits else "bounds", " or ".join(plan(model))
+        raise ProblemError(f"Method {name!r} cannot keep {kind}; use {able}.")
     return name

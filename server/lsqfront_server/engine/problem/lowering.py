@@ -12,10 +12,11 @@ import scipy.sparse as sp
 
 from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
+from lsqfront.limits import NormLimit
 from lsqfront.ops import Differences, External, Matrix, Operator
 from lsqfront.problem import Problem
 from lsqfront_server.engine.operators.part import WeightedOperator
-from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.problem.model import Limit, Model, RightHandSide
 from lsqfront_server.engine.problem.offset import find_offset
 from lsqfront_server.engine.problem.shifting import shifted_model
 
@@ -55,13 +56,15 @@ class Lowered:
         return _doubling(problem) == (self.width, self.heights)
 
     def _model_of(self, problem: Problem, memory_bytes: int) -> Model:
-        terms, constraints, bounds = problem.terms, problem.constraints, problem.bounds
+        terms, constraints, bounds = problem.terms, problem.equalities, problem.bounds
         parts = [WeightedOperator(name, t.A, t.row_weights) for name, t in terms.items()]
         parts += [
             WeightedOperator(name, c.C, None, c.multipliers) for name, c in constraints.items()
         ]
         # With bounds, projected CG on the matrices finds the active set more surely.
-        keeps_matrices = bounds is not None or not _is_structured(parts[: len(terms)])
+        keeps_matrices = (
+            bounds is not None or bool(problem.limits) or not _is_structured(parts[: len(terms)])
+        )
         parts = [_canonical(p, keeps_matrices or k >= len(terms)) for k, p in enumerate(parts)]
         parts = [self._real(*pair) for pair in zip(parts, self.heights, strict=True)]
         return Model(
@@ -74,6 +77,14 @@ class Lowered:
                 for block in problem.blocks.values()
             ),
             memory_bytes=memory_bytes,
+            limits=tuple(
+                Limit(
+                    WeightedOperator(name, limit.operator, None, limit.multipliers),
+                    limit.labels() if isinstance(limit, NormLimit) else None,
+                )
+                for name, limit in problem.limits.items()
+            ),
+            block_names=tuple(problem.blocks),
         )
 
     def _take_data(self, problem: Problem) -> None:
@@ -85,6 +96,7 @@ class Lowered:
         pairs = zip(_given(problem), self.heights, strict=True)
         self.given_sides = [self.as_columns(b, height) for (_, b), height in pairs]
         """Each term's b and then each constraint's d, with a real column for each target."""
+        self._limits = tuple(limit.right_hand_side for limit in problem.limits.values())
         self.offset = offset = find_offset(model, self.given_sides)
         self.model = model if offset is None else shifted_model(model, offset.origin[:, 0])
         self.sides = self.given_sides if offset is None else offset.sides
@@ -99,7 +111,7 @@ class Lowered:
 
     def as_rhs(self, sides: Sequence[Array | None]) -> list[RightHandSide]:
         terms, columns = len(self.model.terms), zip(*map(self.split, sides), strict=True)
-        return [RightHandSide(each[:terms], each[terms:]) for each in columns]
+        return [RightHandSide(each[:terms], each[terms:], self._limits) for each in columns]
 
     def as_columns(self, values: Array | None, height: int | None = None) -> Array | None:
         """A vector, or a column for each right-hand side, as a real column for each target.
@@ -136,7 +148,7 @@ class Lowered:
 
 
 def _given(problem: Problem) -> list[tuple[Operator, Array | None]]:
-    terms, constraints = problem.terms.values(), problem.constraints.values()
+    terms, constraints = problem.terms.values(), problem.equalities.values()
     return [(t.A, t.b) for t in terms] + [(c.C, c.d) for c in constraints]
 
 

@@ -26,6 +26,16 @@ class RightHandSide:
 
     terms: tuple[Array | None, ...]
     constraints: tuple[Array | None, ...] = ()
+    limits: tuple[tuple[Array, Any], ...] = ()
+    """Each inequality's lower and upper side, or a norm limit's radii and centre."""
+
+
+@dataclass(frozen=True, eq=False)
+class Limit:
+    """An inequality, or with the group of each row in `labels`, a norm limit."""
+
+    part: WeightedOperator
+    labels: Array | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +50,18 @@ class Model:
     """What a method may allocate. One that needs more raises `Unsuited` first."""
     symbolic: dict[bool, Any] = field(default_factory=dict)
     """The latest symbolic analyses, for `Analysis`. Copies of the model share them."""
+    limits: tuple[Limit, ...] = ()
+    """The inequalities, and then the norm limits."""
+    block_names: tuple[str, ...] = ()
+
+    @property
+    def has_limits(self) -> bool:
+        """Of any kind, bounds too."""
+        return self.bounds is not None or bool(self.limits)
+
+    @property
+    def has_norm_limits(self) -> bool:
+        return any(limit.labels is not None for limit in self.limits)
 
     def with_row_weights(self, term: int, row_weights: Array) -> Model:
         terms = list(self.terms)

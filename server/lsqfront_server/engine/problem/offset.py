@@ -66,7 +66,7 @@ class Offset:
 @np.errstate(all="ignore")
 def find_offset(model: Model, sides: Sequence[Array | None]) -> Offset | None:
     """`sides` holds the columns of each term's b and then each constraint's d."""
-    if len(model.parts) < 2 or all(side is None for side in sides):
+    if len(model.parts) < 2 or model.limits or all(side is None for side in sides):
         return None
     products = [*products_of(model), *constraint_products_of(model)]
     if not any(orders := [_order(term) for term in products_of(model)]):

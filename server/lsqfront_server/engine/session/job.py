@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from lsqfront.arrays import Array
 from lsqfront.problem import Problem
 from lsqfront.requests import AnyProblem, Options
 from lsqfront.solution import Progress, Solution, Status, unsolved
@@ -67,7 +68,7 @@ class Job:
     progress: Callable[[Progress], None]
     swept: tuple[str, ...] = ()
     many: bool = False
-    _minima: Starts = field(default_factory=lambda: Starts(32))
+    _minima: Starts[Array] = field(default_factory=lambda: Starts(32))
     """Of a nonlinear sweep, whose points start from their neighbours'."""
     began: float = field(default_factory=time.monotonic)
 

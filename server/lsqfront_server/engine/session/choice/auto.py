@@ -120,7 +120,7 @@ class AutoChoice:
     def _posterior(self, dof: ResidualDof, risk: Risk) -> tuple[Array, Array, Array] | None:
         scan, sigma = self._scan, self._rule.sigma
         problem, fixed = self._linear.problem, scan.job.fixed
-        others = [problem.terms[scan.term].b, *(c.d for c in problem.constraints.values())]
+        others = [problem.terms[scan.term].b, *(c.d for c in problem.equalities.values())]
         is_plain = np.count_nonzero(list(fixed.values())) == 1 and not any(map(np.any, others))
         is_measured = self._noise is not None and (
             self._is_direct or self._noise.correlations.any()

@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Self, TypeAlias
 
@@ -81,7 +82,7 @@ class ResidualDof:
         """Of the other terms against the swept one, where that is cheap. Its vectors are x's."""
         model, fixed, fit = self._model, self._job.fixed, self._model.terms[self._fit]
         most = min(DENSE_EXACT_UP_TO, 2 * fit.rows) if fit.is_dense else 0
-        is_plain = model.bounds is None and math.inf not in fixed.values()
+        is_plain = not model.has_limits and math.inf not in fixed.values()
         if model.size > max(EXACT_UP_TO, most) or not is_plain:
             return None
         seconds = gram_seconds(model.terms) + eigenvector_seconds(model.size)
@@ -113,7 +114,7 @@ class ResidualDof:
     def _from_structure(self, weights: Weights, weight: float) -> float | None:
         driver, is_passed_on = self._linear.driver, False
         for name, method in driver.methods(True, self._job.options.method):
-            if method.sharing is not Sharing.NONE or self._model.bounds is not None:
+            if method.sharing is not Sharing.NONE or self._model.has_limits:
                 break
             if name == "spectral" and not self._is_resolved(weight):
                 is_passed_on = True
@@ -139,7 +140,7 @@ class ResidualDof:
     def _estimate(self, weights: Weights, data: RightHandSide, probes: list[Probe]) -> float:
         part, method = self._model.terms[self._fit], self._job.options.method
         goal, base = Goal(PROBE_TOL), np.zeros(self._model.size)
-        if self._model.bounds is not None:
+        if self._model.has_limits:
             goal = Goal(min(self._job.options.tol, 1e-8))
             own = self._linear.driver.solve(weights, data, goal).x
             base = base if own is None else own
@@ -159,7 +160,7 @@ class ResidualDof:
         model, part = self._model, self._model.terms[self._fit]
         entries = model.size + min(part.operator.entries, part.rows * model.size)
         count = min(MAX_PROBES, math.ceil(PROBED_ENTRIES / entries))
-        if model.bounds is None:
+        if not model.has_limits:
             blank = RightHandSide((None,) * len(model.terms), (None,) * len(model.constraints))
             return [(blank, self._about(blank, count))]
         columns = self._linear.lowered.rhs
@@ -178,5 +179,5 @@ class ResidualDof:
             probe = size * random.choice([-1.0, 1.0], part.rows)
             terms = list(base.terms)
             terms[self._fit] = probe if data is None else data + probe
-            probes.append((probe, RightHandSide(tuple(terms), base.constraints)))
+            probes.append((probe, replace(base, terms=tuple(terms))))
         return probes

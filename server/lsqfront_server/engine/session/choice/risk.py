@@ -113,7 +113,7 @@ class Risk:
     @property
     def _is_quick(self) -> bool:
         """Under bounds, each probe of the trace is a whole solve."""
-        return self._scan.is_quick and self._problem.bounds is None
+        return self._scan.is_quick and self._problem.bounds is None and not self._problem.limits
 
     def _ends(self, direction: int) -> bool:
         scan = self._scan

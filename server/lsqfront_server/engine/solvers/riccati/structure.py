@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,6 +46,32 @@ class Rows:
         return Rows(self.times[chosen], self.C[chosen])
 
 
+class Trajectory(NamedTuple):
+    """With the numbers, in `Model.parts`, of the dynamics and of the start."""
+
+    dynamics: Dynamics
+    dynamics_part: int
+    start_part: int
+
+
+def trajectory_of(model: Model) -> Trajectory | None:
+    constraints = list(enumerate((part.operator for part in model.constraints), len(model.terms)))
+    found = [(index, each) for index, each in constraints if isinstance(each, Dynamics)]
+    if len(found) != 1:
+        return None
+    ((dynamics_part, dynamics),) = found
+    for index, outputs in constraints:
+        if (
+            isinstance(outputs, Outputs)
+            and (outputs.layout, outputs.source) == (dynamics.layout, "state")
+            and outputs.times is not None
+            and np.array_equal(outputs.times, [0])
+            and np.array_equal(outputs.C, np.eye(dynamics.layout.states))
+        ):
+            return Trajectory(dynamics, dynamics_part, index)
+    return None
+
+
 class Structure:
     """Parts are numbered as in `Model.parts`: terms, then constraints.
 
@@ -56,17 +83,12 @@ class Structure:
         if model.bounds is not None:
             raise Unsuited("it cannot keep bounds")
         numbered = list(enumerate(model.parts))
-        constraints = numbered[len(model.terms) :]
-        found = [(i, p.operator) for i, p in constraints if isinstance(p.operator, Dynamics)]
-        if len(found) != 1:
-            raise Unsuited("it needs exactly one Dynamics constraint")
-        self.dynamics_part, self.dynamics = found[0]
+        if (trajectory := trajectory_of(model)) is None:
+            raise Unsuited("it needs one Dynamics constraint, and one that fixes the whole start")
+        self.dynamics, self.dynamics_part, self.start_part = trajectory
         self.layout = self.dynamics.layout
         if any(block not in self.layout.spans for block in model.blocks):
             raise Unsuited("the blocks are not the states and the inputs")
-        self.start_part = next((i for i, part in constraints if self._is_start(part)), -1)
-        if self.start_part < 0:
-            raise Unsuited("no constraint fixes the whole start state")
 
         self.running = self._whole_norm(len(model.terms))
         """The first two make up ‖x‖², as a term after the model's last."""
@@ -133,16 +155,6 @@ class Structure:
             self.dynamics.A.ndim == self.dynamics.B.ndim == 2
             and not any(cost.varies for cost in self.running)
             and not any(side is not None and side.any() for side in sources)
-        )
-
-    def _is_start(self, part: WeightedOperator) -> bool:
-        outputs = part.operator
-        return (
-            isinstance(outputs, Outputs)
-            and (outputs.layout, outputs.source) == (self.layout, "state")
-            and outputs.times is not None
-            and np.array_equal(outputs.times, [0])
-            and np.array_equal(outputs.C, np.eye(self.layout.states))
         )
 
     def _whole_norm(self, term: int, weights: Array | None = None) -> list[Running]:

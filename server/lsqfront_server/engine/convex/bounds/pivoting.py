@@ -14,8 +14,8 @@ from dataclasses import replace
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.convex.box import Guess, Optimum, Stage
-from lsqfront_server.engine.convex.faces import Face
+from lsqfront_server.engine.convex.bounds.box import Guess, Optimum, Stage
+from lsqfront_server.engine.convex.bounds.faces import Face
 from lsqfront_server.engine.solvers.contract import Goal
 
 

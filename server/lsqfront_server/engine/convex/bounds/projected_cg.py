@@ -18,9 +18,9 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
 from lsqfront_server.engine.backend.norms import EPS, norm
-from lsqfront_server.engine.convex import box_kernels as kernels
-from lsqfront_server.engine.convex.box import Guess, Optimum, Stage
-from lsqfront_server.engine.convex.columns import per_part
+from lsqfront_server.engine.convex.bounds import box_kernels as kernels
+from lsqfront_server.engine.convex.bounds.box import Guess, Optimum, Stage
+from lsqfront_server.engine.convex.bounds.columns import per_part
 from lsqfront_server.engine.linalg.cg import CAUTION, probe_smallest
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.products import Products, error_within

@@ -15,8 +15,8 @@ from lsqfront.arrays import Array, frozen
 from lsqfront.ops import Matrix
 from lsqfront_server.engine.backend.extended import Pair, product
 from lsqfront_server.engine.backend.norms import EPS, norm
-from lsqfront_server.engine.convex.box import Optimum, Stage
-from lsqfront_server.engine.convex.ridge_path import follow_ridge
+from lsqfront_server.engine.convex.bounds.box import Optimum, Stage
+from lsqfront_server.engine.convex.bounds.ridge_path import follow_ridge
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.products import error_within

@@ -12,8 +12,8 @@ import bisect
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.convex.box import Guess, Stage
-from lsqfront_server.engine.convex.dense_faces import DenseFaces
+from lsqfront_server.engine.convex.bounds.box import Guess, Stage
+from lsqfront_server.engine.convex.bounds.dense_faces import DenseFaces
 
 LEAST_RIDGE = 1e-13
 """Relative to the diagonal. Any less would be lost in the rounding of the normal equations."""

@@ -12,7 +12,7 @@ from lsqfront.arrays import Array
 from lsqfront.ops import Differences, Dynamics, GridDifferences, Identity, Outputs
 from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import norm
-from lsqfront_server.engine.convex.columns import ROUNDING, magnitudes
+from lsqfront_server.engine.convex.bounds.columns import ROUNDING, magnitudes
 from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide

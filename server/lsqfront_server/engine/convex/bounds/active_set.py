@@ -11,14 +11,14 @@ from __future__ import annotations
 import numpy as np
 
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.convex.box import Guess, Optimum, Stage
-from lsqfront_server.engine.convex.dense_faces import fits_dense
-from lsqfront_server.engine.convex.exact_fit import exact_fit
-from lsqfront_server.engine.convex.faces import unbounded_face
-from lsqfront_server.engine.convex.lexicographic import BoundedMethod
-from lsqfront_server.engine.convex.penalty import follow_penalty
-from lsqfront_server.engine.convex.pivoting import settle
-from lsqfront_server.engine.convex.ridge_path import follow_ridge
+from lsqfront_server.engine.convex.bounds.box import Guess, Optimum, Stage
+from lsqfront_server.engine.convex.bounds.dense_faces import fits_dense
+from lsqfront_server.engine.convex.bounds.exact_fit import exact_fit
+from lsqfront_server.engine.convex.bounds.faces import unbounded_face
+from lsqfront_server.engine.convex.bounds.lexicographic import BoundedMethod
+from lsqfront_server.engine.convex.bounds.penalty import follow_penalty
+from lsqfront_server.engine.convex.bounds.pivoting import settle
+from lsqfront_server.engine.convex.bounds.ridge_path import follow_ridge
 from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.solvers.contract import Goal
 
@@ -73,7 +73,7 @@ def _search(stage: Stage, goal: Goal) -> Guess | Optimum:
 
 
 def _descend(stage: Stage, goal: Goal, steps: int) -> Guess | Optimum:
-    from lsqfront_server.engine.convex.projected_cg import ProjectedCG
+    from lsqfront_server.engine.convex.bounds.projected_cg import ProjectedCG
 
     descent = ProjectedCG(stage, goal.start, steps)
     seems_free = not descent.run(1e-4, GLANCE + steps // 100) and not descent.guess.sides.any()

@@ -16,8 +16,8 @@ from lsqfront.arrays import Array
 from lsqfront.ops import Identity
 from lsqfront_server.engine.backend.norms import norm
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.convex.box import Guess, Stage
-from lsqfront_server.engine.convex.columns import Restriction, magnitudes
+from lsqfront_server.engine.convex.bounds.box import Guess, Stage
+from lsqfront_server.engine.convex.bounds.columns import Restriction, magnitudes
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.planning.chain import Chain
 from lsqfront_server.engine.problem.model import Model, RightHandSide

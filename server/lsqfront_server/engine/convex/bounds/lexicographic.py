@@ -17,9 +17,9 @@ from lsqfront.arrays import Array
 from lsqfront.ops import Identity, Matrix, Operator, Product
 from lsqfront_server.engine.backend.monitor import LimitReached
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.convex.box import Infeasible, Optimum, Stage
-from lsqfront_server.engine.convex.columns import is_explicit, per_part, selection
-from lsqfront_server.engine.convex.polynomials import bounded_polynomial
+from lsqfront_server.engine.convex.bounds.box import Infeasible, Optimum, Stage
+from lsqfront_server.engine.convex.bounds.columns import is_explicit, per_part, selection
+from lsqfront_server.engine.convex.bounds.polynomials import bounded_polynomial
 from lsqfront_server.engine.linalg.nearby import Starts
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
@@ -43,7 +43,7 @@ class BoundedMethod(Method):
         self.lower, self.upper = model.bounds
         self.constraints = tuple(replace(c, reports_multipliers=True) for c in model.constraints)
         self.unbounded = Driver(replace(model, bounds=None))
-        self._starts: WeakKeyDictionary[RightHandSide, Starts] = WeakKeyDictionary()
+        self._starts: WeakKeyDictionary[RightHandSide, Starts[Array]] = WeakKeyDictionary()
 
     @abstractmethod
     def minimise(self, stage: Stage, goal: Goal) -> Optimum:
@@ -52,7 +52,7 @@ class BoundedMethod(Method):
     def at(self, weights: Weights) -> System:
         return _Stages(self, weights)
 
-    def starts(self, rhs: RightHandSide) -> Starts:
+    def starts(self, rhs: RightHandSide) -> Starts[Array]:
         return self._starts.setdefault(rhs, Starts(REMEMBERED))
 
     @property

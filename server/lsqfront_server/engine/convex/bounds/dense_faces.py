@@ -11,7 +11,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.backend import background, lapack
 from lsqfront_server.engine.backend.memory import fits
 from lsqfront_server.engine.backend.monitor import current
-from lsqfront_server.engine.convex.box import Stage
+from lsqfront_server.engine.convex.bounds.box import Stage
 from lsqfront_server.engine.linalg import budget
 from lsqfront_server.engine.problem.model import Model
 

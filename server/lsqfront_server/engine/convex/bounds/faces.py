@@ -14,14 +14,14 @@ from lsqfront_server.engine.backend.extended import Pair, product
 from lsqfront_server.engine.backend.monitor import LimitReached
 from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.convex.box import Infeasible, Optimum, Stage
-from lsqfront_server.engine.convex.columns import (
+from lsqfront_server.engine.convex.bounds.box import Infeasible, Optimum, Stage
+from lsqfront_server.engine.convex.bounds.columns import (
     ROUNDING,
     Restriction,
     is_explicit,
     magnitudes,
 )
-from lsqfront_server.engine.convex.penalty import Penalised
+from lsqfront_server.engine.convex.bounds.penalty import Penalised
 from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.planning.chain import Chain

@@ -1,0 +1,1 @@
+"""The active-set method for bounds alone, which suits dense, grid and matrix-free operators."""

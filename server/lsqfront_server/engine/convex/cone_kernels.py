@@ -1,0 +1,205 @@
+"""The algebra of the interior point's cones, with the scaling of Nesterov and Todd (1997).
+
+A vector holds an entry for each finite side of a linear limit, and then for each ball its radius
+and its rows. With E the map from rows to such vectors, the slack is s = h − ERx.
+"""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.backend.threads import inlined, summing_kernel
+from lsqfront_server.engine.convex.row_kernels import Rows, dot, set_radial_row
+
+Cones: TypeAlias = tuple[Array, Array, Array, Array, Array]
+"""Each side's row and sign; each ball's first entry (and an end), first row, and radial row."""
+Scaling: TypeAlias = tuple[Array, Array]
+"""z / s on the sides, then the unit scaling point w of each ball; and each ball's 1 / η²."""
+
+
+@inlined
+def _inner(left: Array, right: Array, head: int, stop: int) -> float:
+    """Of the entries after the head."""
+    total = 0.0
+    for k in range(head + 1, stop):
+        total += left[k] * right[k]
+    return total
+
+
+@inlined
+def _determinant(u: Array, head: int, stop: int) -> float:
+    length = np.sqrt(_inner(u, u, head, stop))
+    return (u[head] - length) * (u[head] + length)
+
+
+@summing_kernel
+def scale(rows: Rows, cones: Cones, s: Array, z: Array, scaling: Scaling, variance: Array) -> None:
+    """Sets the scaling, and adds W⁻² to the limits' rows, whose variances come in infinite."""
+    (sides, _, heads, firsts, radials), (w, weights) = cones, scaling
+    for k in range(sides.size):
+        w[k] = z[k] / s[k]
+        variance[sides[k]] = 1 / (1 / variance[sides[k]] + w[k])
+    normal = np.empty(s.size - sides.size)
+    for ball in range(firsts.size):
+        head, stop, first = heads[ball], heads[ball + 1], firsts[ball]
+        s_size, z_size = np.sqrt(_determinant(s, head, stop)), np.sqrt(_determinant(z, head, stop))
+        cosine = (s[head] * z[head] + _inner(s, z, head, stop)) / (s_size * z_size)
+        half = 1 / np.sqrt(2 + 2 * cosine)
+        s_share, z_share = half / s_size, half / z_size
+        w[head], weights[ball] = s[head] * s_share + z[head] * z_share, z_size / s_size
+        for k in range(head + 1, stop):
+            w[k] = normal[k - head - 1] = s[k] * s_share - z[k] * z_share
+            variance[first + k - head - 1] = s_size / z_size
+        length = np.sqrt(_inner(w, w, head, stop))
+        for k in range(stop - head - 1 if length else 0):
+            normal[k] /= length
+        set_radial_row(rows, first, first + stop - head - 1, radials[ball], normal)
+        variance[radials[ball]] = 1 / (2 * weights[ball] * length**2)
+
+
+@inlined
+def _weigh(
+    scaling: Scaling, ball: int, head: int, stop: int, u: Array, q: Array, out: Array
+) -> None:
+    """Sets `out` to q − W⁻²u on one ball."""
+    w, weight = scaling[0], scaling[1][ball]
+    along = 2 * (w[head] * u[head] - _inner(w, u, head, stop))
+    out[head] = q[head] - weight * (along * w[head] - u[head])
+    for k in range(head + 1, stop):
+        out[k] = q[k] - weight * (u[k] - along * w[k])
+
+
+@summing_kernel
+def set_targets(
+    cones: Cones, scaling: Scaling, variance: Array, offset: Array, q: Array, v: Array, work: Array
+) -> None:
+    """Sets the limits' rows of v so that dy = Eᵀdz, for dz = q − W⁻²ds and ds = offset − ER dx."""
+    (sides, signs, heads, firsts, radials), (w, weights) = cones, scaling
+    for row in sides:
+        v[row] = 0.0
+    for k in range(sides.size):
+        v[sides[k]] -= signs[k] * (q[k] - w[k] * offset[k]) * variance[sides[k]]
+    for ball in range(firsts.size):
+        head, stop = heads[ball], heads[ball + 1]
+        _weigh(scaling, ball, head, stop, offset, q, work)
+        squared, along = _inner(w, w, head, stop), _inner(w, work, head, stop)
+        share = 2 * along / (1 + 2 * squared)
+        for k in range(head + 1, stop):
+            v[firsts[ball] + k - head - 1] = (share * w[k] - work[k]) / weights[ball]
+        v[radials[ball]] = (
+            -along / (np.sqrt(squared) * (1 + 2 * squared) * weights[ball]) if along else 0.0
+        )
+
+
+@summing_kernel
+def recover(
+    rows: Rows, cones: Cones, scaling: Scaling, dx: Array, offset: Array, q: Array
+) -> tuple[Array, Array]:
+    """ds and dz, as in `set_targets`."""
+    sides, signs, heads, firsts, _ = cones
+    ds, dz = np.empty(q.size), np.empty(q.size)
+    for k in range(sides.size):
+        ds[k] = offset[k] - signs[k] * dot(rows, sides[k], dx)
+        dz[k] = q[k] - scaling[0][k] * ds[k]
+    for ball in range(firsts.size):
+        head, stop = heads[ball], heads[ball + 1]
+        ds[head] = offset[head]
+        for k in range(head + 1, stop):
+            ds[k] = offset[k] - dot(rows, firsts[ball] + k - head - 1, dx)
+        _weigh(scaling, ball, head, stop, ds, q, dz)
+    return ds, dz
+
+
+@summing_kernel
+def set_multipliers(cones: Cones, z: Array, y: Array) -> None:
+    """Sets the limits' rows of y to Eᵀz."""
+    sides, signs, heads, firsts, radials = cones
+    for row in sides:
+        y[row] = 0.0
+    for k in range(sides.size):
+        y[sides[k]] += signs[k] * z[k]
+    for ball in range(firsts.size):
+        y[radials[ball]] = 0.0
+        for k in range(heads[ball] + 1, heads[ball + 1]):
+            y[firsts[ball] + k - heads[ball] - 1] = z[k]
+
+
+@summing_kernel
+def shrinkage(cones: Cones, u: Array, du: Array) -> float:
+    """One over the longest step that stays within the cones."""
+    sides, _, heads, _, _ = cones
+    worst = 0.0
+    for k in range(sides.size):
+        if -du[k] > worst * u[k]:
+            worst = -du[k] / u[k]
+    for ball in range(heads.size - 1):
+        head, stop = heads[ball], heads[ball + 1]
+        constant = _determinant(u, head, stop)
+        linear = u[head] * du[head] - _inner(u, du, head, stop)
+        square = du[head] ** 2 - _inner(du, du, head, stop)
+        worst = max(worst, (np.sqrt(max(linear**2 - constant * square, 0.0)) - linear) / constant)
+    return worst
+
+
+@inlined
+def _hyperbolic(
+    w: Array, sign: float, factor: float, u: Array, head: int, stop: int, out: Array
+) -> None:
+    """Sets `out` to factor × W̄u for the unit scaling W̄, or to its inverse for a sign of −1."""
+    along, first = sign * _inner(w, u, head, stop), u[head]
+    out[head] = factor * (w[head] * first + along)
+    share = sign * (first + along / (1 + w[head]))
+    for k in range(head + 1, stop):
+        out[k] = factor * (u[k] + share * w[k])
+
+
+@summing_kernel
+def corrector(
+    cones: Cones,
+    scaling: Scaling,
+    s: Array,
+    z: Array,
+    ds: Array,
+    dz: Array,
+    aim: float,
+    weight: float,
+) -> Array:
+    """The q that aims at the complementarity `aim`, with Mehrotra's term. Overwrites ds and dz."""
+    (sides, _, heads, _, _), w = cones, scaling[0]
+    q = np.empty(s.size)
+    for k in range(sides.size):
+        q[k] = (aim - weight * ds[k] * dz[k]) / s[k] - z[k]
+    for ball in range(heads.size - 1):
+        head, stop = heads[ball], heads[ball + 1]
+        root = np.sqrt(scaling[1][ball])
+        _hyperbolic(w, -1.0, root, ds, head, stop, ds)
+        _hyperbolic(w, 1.0, 1 / root, dz, head, stop, dz)
+        first = aim - weight * (ds[head] * dz[head] + _inner(ds, dz, head, stop))
+        for k in range(head + 1, stop):
+            ds[k] = -weight * (ds[head] * dz[k] + dz[head] * ds[k])
+        _hyperbolic(w, 1.0, 1 / root, z, head, stop, dz)  # λ, by which ds is now divided.
+        ds[head] = (dz[head] * first - _inner(dz, ds, head, stop)) / _determinant(dz, head, stop)
+        for k in range(head + 1, stop):
+            ds[k] = (ds[k] - ds[head] * dz[k]) / dz[head]
+        _hyperbolic(w, -1.0, root, ds, head, stop, q)
+        for k in range(head, stop):
+            q[k] -= z[k]
+    return q
+
+
+@summing_kernel
+def is_closing(cones: Cones, s: Array, z: Array, ds: Array, dz: Array) -> Array:
+    """Marks the cones whose slack falls faster than their multiplier: Tapia's indicator."""
+    sides, _, heads, _, _ = cones
+    found = np.empty(sides.size + heads.size - 1, np.bool_)
+    for k in range(sides.size):
+        found[k] = ds[k] * z[k] < dz[k] * s[k]
+    for ball in range(heads.size - 1):
+        head, stop = heads[ball], heads[ball + 1]
+        change = 2 * (s[head] * ds[head] - _inner(s, ds, head, stop))
+        change += ds[head] ** 2 - _inner(ds, ds, head, stop)
+        found[sides.size + ball] = change * z[head] < dz[head] * _determinant(s, head, stop)
+    return found

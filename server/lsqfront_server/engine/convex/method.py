@@ -1,0 +1,186 @@
+"""Minimises Σ λ‖Ax − b‖² subject to equalities, inequalities, bounds and norm limits.
+
+Each solve starts from the active set of the nearest answer. Limit weights and the least norm are
+further minimisations, each among the minimisers of the one before, and run only on a tie.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.backend.monitor import LimitReached
+from lsqfront_server.engine.backend.norms import dot
+from lsqfront_server.engine.backend.refusals import Postponed, Unsuited
+from lsqfront_server.engine.convex import row_kernels
+from lsqfront_server.engine.convex.face import FLOOR, STALLED_FLOOR, Face
+from lsqfront_server.engine.convex.infeasibility import ConflictCheck, Infeasible
+from lsqfront_server.engine.convex.newton.choice import Factors
+from lsqfront_server.engine.convex.program import Guess, Program, Subproblem
+from lsqfront_server.engine.convex.search import LIBRARIES, minimise
+from lsqfront_server.engine.linalg.nearby import Starts
+from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.problem.weights import Weights
+from lsqfront_server.engine.solvers.contract import Answer, Goal, Method, System
+
+LIBRARY_SECONDS = 0.03
+"""With a slower factor, a library would hold up Ctrl-C, and the planner's factors are quicker."""
+REMEMBERED, REMEMBERED_BYTES = 16, 200 << 20
+"""How many answers are kept as starts."""
+
+
+class Workspace:
+    """What the searches on one model share."""
+
+    def __init__(self, model: Model) -> None:
+        self.program = program = Program(model)
+        self.factors = Factors(program)
+        capacity = REMEMBERED_BYTES // (8 * (program.size + program.height))
+        self.starts: Starts[Guess] = Starts(min(max(capacity, 1), REMEMBERED))
+
+    @cached_property
+    def norm_factors(self) -> Factors:
+        return Factors(self.program.with_norm)
+
+    @property
+    def nbytes(self) -> int:
+        return self.program.nbytes + self.factors.nbytes + self.starts.nbytes
+
+
+class Conic(Method):
+    """`search` is "piqp", "clarabel" or "interior-point"."""
+
+    def __init__(self, model: Model, workspace: Callable[[], Workspace], search: str) -> None:
+        super().__init__(model)
+        if not model.has_limits:
+            raise Unsuited("it is for problems with bounds or other limits")
+        if search == "piqp" and model.has_norm_limits:
+            raise Unsuited("it cannot keep a norm limit")
+        self.workspace, self.search = workspace(), search
+
+    def at(self, weights: Weights) -> System:
+        return _Levels(self.workspace, self.search, weights)
+
+
+class _Levels(System):
+    def __init__(self, workspace: Workspace, search: str, weights: Weights) -> None:
+        self._workspace, self._program = workspace, workspace.program
+        self._search, self._weights = search, weights
+        first, *self._later = weights.lexicographic_levels() or [0 * weights.array]
+        self._variances = self._program.variances(first)
+
+    def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
+        is_library = self._search in LIBRARIES and not goal.is_forced
+        if is_library and not self._workspace.factors.takes_under(LIBRARY_SECONDS):
+            raise Postponed("its factors would be slow")
+        with np.errstate(all="ignore"):
+            given = self._program.subproblem(rhs, *self._variances)
+            try:
+                return self._solved(given, ConflictCheck(given, rhs), goal.tol)
+            except Infeasible as proof:
+                return proof.answer
+            except LimitReached:
+                return Answer(
+                    self._restored(given.iterates[0]) if given.iterates else None, math.inf
+                )
+
+    def _solved(self, given: Subproblem, check: ConflictCheck, tol: float) -> Answer:
+        workspace, values, sub = self._workspace, self._weights.values, given.with_equalities()
+        if start := workspace.starts.nearest(values):
+            start = Guess(start.x, start.y / sub.weight_unit, start.sides)
+        optimum = minimise(sub, workspace.factors, start, self._search, tol, check)
+        face, found = optimum.face, optimum.face.guess()
+        workspace.starts.add(values, Guess(found.x, found.y * sub.weight_unit, found.sides))
+        # The multipliers are those of the finite weights, which follow an infinite one.
+        is_awaited = math.inf in values and bool(self._later)
+        is_infinite = face.is_strict if is_awaited else None
+        answer = Answer(None, optimum.error, multipliers=self._multipliers(sub, found, None))
+        for level in [*self._later, None]:
+            if optimum.is_unique and not is_awaited:
+                break
+            factors = workspace.norm_factors if level is None else workspace.factors
+            sub, start = _among_minimisers(face, factors.program, level)
+            optimum = minimise(sub, factors, start, self._search, tol, lambda *_: None)
+            face, answer.error = optimum.face, answer.error + optimum.error
+            if is_awaited:
+                answer.multipliers = self._multipliers(sub, face.guess(), is_infinite)
+                is_awaited = False
+        x = np.where(np.abs(face.x[0]) <= FLOOR * given.data_size, 0.0, face.x[0])
+        answer.x = self._restored(x, face)
+        answer.costs = self._costs(given, face.x)
+        return answer
+
+    def _restored(self, scaled: Array, face: Face | None = None) -> Array:
+        """In the caller's units, and exactly on the bounds that hold."""
+        program = self._program
+        x = scaled * program.scales
+        if program.bounded.size:
+            near = 0.0 if face is None else STALLED_FLOOR * face.x_size
+            sides = np.zeros(0) if face is None else face.sides[program.bound_numbers]
+            row_kernels.snap(
+                x, program.scales, program.bounded, *program.bound_values, 1.0 * sides, near
+            )
+        return np.asarray(x)
+
+    def _costs(self, given: Subproblem, x: Array) -> Array:
+        program = self._program
+        misses = row_kernels.misses(
+            program.rows, given.target, program.row_scales, program.equalities.start, x
+        )
+        pairs = zip(program.model.terms, program.parts, strict=False)
+        return np.array([dot(misses[rows], term.weigh(misses[rows])) for term, rows in pairs])
+
+    def _multipliers(
+        self, sub: Subproblem, found: Guess, is_infinite: Array | None
+    ) -> tuple[Array | None, ...]:
+        program, model = sub.program, self._program.model
+
+        def restored(rows: slice) -> Array:
+            return np.asarray(found.y[rows] * program.row_scales[rows] * sub.weight_unit)
+
+        pairs = zip(model.constraints, program.parts[len(model.terms) :], strict=True)
+        multipliers = [restored(rows) if part.reports_multipliers else None for part, rows in pairs]
+        for limit, own in zip(model.limits, program.limits, strict=True):
+            z, rows = None, program.rows_of(own)
+            if limit.part.reports_multipliers and (
+                is_infinite is None or not is_infinite[own].any()
+            ):
+                z = restored(rows)
+                if limit.labels is None:
+                    z[z * found.sides[own] < 0] = 0.0
+                else:
+                    firsts = program.groups[own.start - sub.lower.size : own.stop - sub.lower.size]
+                    z = np.sqrt(np.add.reduceat(z**2, firsts - rows.start))
+            multipliers.append(z)
+        return tuple(multipliers)
+
+
+def _among_minimisers(
+    face: Face, program: Program, level: Array | None
+) -> tuple[Subproblem, Guess]:
+    """The next minimisation, in which the terms so far and the strictly active limits are held."""
+    sub, is_strict, height = face.sub, face.is_strict, face.sub.program.height
+    face.exhaust()
+    image = row_kernels.extended_product(program.rows, face.x)
+    is_exact = sub.holding(is_strict).variance < math.inf
+    variance, unit = program.variances(level)
+    target = np.zeros((2, program.height))
+    variance[:height][is_exact] = 0.0
+    target[:, :height] = np.where(is_exact, image[:, :height], sub.target)
+    reached, held = image[0, program.linear], sub.holding(is_strict)
+    lower, upper = np.minimum(held.lower, reached), np.maximum(held.upper, reached)
+    following = replace(
+        held,
+        program=program,
+        variance=variance,
+        weight_unit=unit,
+        target=target,
+        lower=lower,
+        upper=upper,
+    )
+    return following, Guess(face.x[0], np.zeros(program.height), face.sides * ~is_strict)

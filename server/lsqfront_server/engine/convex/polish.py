@@ -1,0 +1,71 @@
+"""From a guess to a checked minimiser, by the primal-dual active-set method.
+
+Each step solves on a face, then frees the limits whose multipliers are negative and holds those
+that are violated (Hintermüller, Ito and Kunisch, 2002). On balls it is also a Newton step. An
+answer is a face on which nothing is wrong by more than the error of its refinement.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lsqfront_server.engine.backend.norms import EPS
+from lsqfront_server.engine.convex.face import CONVERGED, Face
+
+SMALL_MOVE = 1e-6
+"""After a step this short, the signs that one pass through a factor gives cannot be trusted."""
+PROGRESS = 0.8
+"""A step that leaves more than this share of the fewest wrong limits, or least move, gains little."""
+
+
+@dataclass(frozen=True, eq=False)
+class Optimum:
+    face: Face
+    error: float
+    is_unique: bool
+
+
+def polish(face: Face, tol: float, patience: int, is_careful: bool) -> Optimum | None:
+    """None after more than `patience` steps that gain little. Raises `Unresolved`.
+
+    Unless it `is_careful`, it pivots on unrefined solves while that makes progress.
+    """
+    fewest = shortest = previous = math.inf
+    idle, seen = 0, set()
+    while True:
+        wrong = face.wrong()
+        is_moving = face.is_curved and face.moved > tol / 10
+        if face.moved < SMALL_MOVE or is_careful or not (is_moving or wrong.any()):
+            if (refined := face.refine()) is None:
+                return None
+            wrong = refined
+        count, moved = int(np.count_nonzero(wrong)), face.moved
+        if not count and not face.is_curved:
+            return _checked(face, face.error)
+        # Newton's method converges quadratically, or at a degenerate point by halves.
+        if not count and moved <= tol / 10 and moved <= max(0.6 * previous, CONVERGED):
+            return _checked(face, 2 * moved)
+        # Where rounding in the data decides the signs, pivots no longer move x.
+        idle = (
+            idle + 1 if moved <= min(10 * CONVERGED, tol / 100) and face.is_rounding(wrong) else 0
+        )
+        if idle > 2:
+            return _checked(face, 10 * max(moved, previous))
+        is_nearer = face.is_curved and moved < PROGRESS * shortest
+        if not (idle or is_nearer or 0 < count <= PROGRESS * fewest):
+            if (patience := patience - 1) < 0:
+                return None
+            if (key := face.sides.tobytes()) in seen and count:
+                # One change at a time, in a fixed order, cannot cycle (Murty, 1974).
+                wrong[wrong.argmax() + 1 :] = False
+            seen.add(key)
+        fewest, shortest, previous = min(fewest, count or math.inf), min(shortest, moved), moved
+        face.sub.step(face.x[0])
+        face.pivot(wrong)
+
+
+def _checked(face: Face, error: float) -> Optimum:
+    return Optimum(face, error + EPS, face.is_only_minimiser())

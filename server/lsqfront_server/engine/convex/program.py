@@ -1,0 +1,313 @@
+"""A model with limits as one scaled sparse matrix R, and each minimisation over its rows.
+
+Every row is a measurement Rx ≈ t with a variance σ: one over the weight for a term, 0 for an
+equality or an active limit, and infinite for a row that is absent. A ball ‖Fx − c‖ ≤ r has its
+rows F, and a radial row nᵀF whose direction n the methods set. All scales are powers of two.
+"""
+
+from __future__ import annotations
+
+import math
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from lsqfront.arrays import Array, Sparse
+from lsqfront.ops import Identity
+from lsqfront_server.engine.backend.memory import require_fit
+from lsqfront_server.engine.backend.monitor import current
+from lsqfront_server.engine.convex import row_kernels as kernels
+from lsqfront_server.engine.convex.row_kernels import Rows
+from lsqfront_server.engine.linalg.budget import FORMED_ENTRY
+from lsqfront_server.engine.operators.part import WeightedOperator
+from lsqfront_server.engine.problem.model import Model, RightHandSide
+from lsqfront_server.engine.solvers.riccati.structure import Trajectory, trajectory_of
+
+BYTES_PER_ENTRY, BYTES_PER_ROW = 32, 120
+"""For R with its parts as given, and for the vectors of the interior point or the polish."""
+
+
+class Program:
+    """The rows are the terms, equalities, inequalities, bounds, the balls' F, and radial rows.
+
+    `parts` has the slice of each term, equality and limit, and `groups` the first row of each ball.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.size = model, model.size
+        parts = [*model.parts, *(limit.part for limit in model.limits)]
+        entries = sum(part.operator.entries for part in parts)
+        height = sum(part.rows for part in parts) + model.size
+        needed = BYTES_PER_ENTRY * entries + BYTES_PER_ROW * height
+        require_fit(needed, min(model.memory_bytes, 16 << 32), "the rows of its operators")
+        current().require_time(FORMED_ENTRY * entries)
+        self._stack(parts)
+        self.trajectory: Trajectory | None = trajectory_of(model)
+        self._equilibrate()
+        spans = [slice(0, model.size), *model.blocks]
+        self.blocks = np.array([(span.start, span.stop) for span in spans])
+        self.norm = slice(0, 0)
+        """The rows of ‖x‖, in a program that `with_norm` has made."""
+
+    @property
+    def height(self) -> int:
+        return len(self.row_scales)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (*self.rows, self.row_scales, self.scales))
+
+    @cached_property
+    def with_norm(self) -> Program:
+        """The same with a last row for each unknown."""
+        other = copy(self)
+        vars(other).pop("relative_scales", None)
+        other.rows = _stacked([self.rows, _selection(np.arange(self.size))])
+        other.row_scales = np.concatenate([self.row_scales, 1 / self.scales])
+        other.norm = slice(self.height, other.height)
+        other.edges = np.append(self.edges, other.height)
+        return other
+
+    @cached_property
+    def relative_scales(self) -> Array:
+        return np.asarray(self.scales / self.scales.max())
+
+    @cached_property
+    def families(self) -> Array:
+        """The edges between runs of limits that share their units: by name, and bounds by block."""
+        ends = self.bound_numbers.start + np.searchsorted(self.bounded, self.blocks.ravel())
+        return np.unique([0, *(own.stop for own in self.limits), *ends])
+
+    def matrix(self, rows: Array | slice = slice(None)) -> Sparse:
+        indptr, indices, values = self.rows
+        arrays = values, indices.view(np.int32), indptr.view(np.int32)
+        return sp.csr_array(arrays, (self.height, self.size))[rows]
+
+    def product(self, x: Array) -> Array:
+        return np.asarray(kernels.product(self.rows, x))
+
+    def adjoint(self, y: Array) -> Array:
+        return np.asarray(kernels.adjoint(self.rows, y, self.size))
+
+    def variances(self, weights: Array | None) -> tuple[Array, float]:
+        """Each row's, for these weights of the terms or else for ‖x‖², and the weight of σ = 1."""
+        precision = np.zeros(self.height)
+        precision[self.norm] = weights is None
+        pairs = zip(self.parts, self.model.terms, () if weights is None else weights, strict=False)
+        for rows, term, weight in pairs:
+            precision[rows] = term.weigh(np.float64(weight))
+        precision /= self.row_scales
+        precision /= self.row_scales
+        unit = float(_power_of_two(precision.max(initial=0.0)))
+        with np.errstate(divide="ignore"):
+            variance = unit / precision
+        variance[self.equalities] = 0.0
+        return variance, unit
+
+    def subproblem(self, rhs: RightHandSide, variance: Array, weight_unit: float) -> Subproblem:
+        """It takes the `variances`, and leaves them unchanged."""
+        target = np.zeros((2, self.height))
+        for rows, side in zip(self.parts, rhs.terms + rhs.constraints, strict=False):
+            if side is not None:
+                target[0, rows] = side
+        lower, upper, radius = self._limits(rhs, target[0])
+        target[0] *= self.row_scales
+        return Subproblem(self, variance, weight_unit, target, lower, upper, radius)
+
+    def _limits(self, rhs: RightHandSide, target: Array) -> tuple[Array, Array, Array]:
+        """The scaled sides and radii. The centres go into `target`."""
+        model, scales = self.model, self.row_scales
+        lower, upper = np.empty((2, self.bound_numbers.stop))
+        radius = np.empty(self.groups.size - 1)
+        limits = zip(model.limits, self.limits, self.orders, rhs.limits, strict=True)
+        for limit, own, order, (one, other) in limits:
+            if limit.labels is None:
+                lower[own], upper[own] = one, other
+            else:
+                radius[own.start - lower.size : own.stop - lower.size] = one
+                if other is not None:
+                    target[self.rows_of(own)] = other[order]
+        if model.bounds is not None:
+            lower[self.bound_numbers], upper[self.bound_numbers] = self.bound_values
+        lower *= scales[self.linear]
+        upper *= scales[self.linear]
+        return lower, upper, radius * scales[self.radial]
+
+    def rows_of(self, limits: slice) -> slice:
+        """The rows of a run of limits, which are numbered as in `limits`."""
+        first, count = self.linear.start, self.linear.stop - self.linear.start
+        if limits.stop <= count:
+            return slice(first + limits.start, first + limits.stop)
+        return slice(int(self.groups[limits.start - count]), int(self.groups[limits.stop - count]))
+
+    def _stack(self, parts: list[WeightedOperator]) -> None:
+        model, plain = self.model, len(self.model.parts)
+        self.bounded = np.zeros(0, np.int64)
+        if model.bounds is not None:
+            self.bounded = np.flatnonzero(
+                np.isfinite(model.bounds[0]) | np.isfinite(model.bounds[1])
+            )
+            self.bound_values = [side[self.bounded] for side in model.bounds]
+        balls = [limit for limit in model.limits if limit.labels is not None]
+        pieces = [*map(_rows_of, parts[: len(parts) - len(balls)]), _selection(self.bounded)]
+        self.orders: list[Any] = [slice(None)] * (len(model.limits) - len(balls))
+        """For each limit, its rows in the order in which they are stored."""
+        radial, counts = [], []
+        for ball in balls:
+            labels = np.asarray(ball.labels)
+            is_sorted = (labels[1:] >= labels[:-1]).all()
+            self.orders.append(slice(None) if is_sorted else np.argsort(labels, kind="stable"))
+            pieces.append(rows := _rows_of(ball.part, self.orders[-1]))
+            counts.append(np.bincount(labels))
+            radial.append((rows[0][np.append(0, counts[-1].cumsum())], *rows[1:]))
+        self.rows = _stacked(pieces + radial)
+        edges = list(accumulate((len(piece[0]) - 1 for piece in pieces + radial), initial=0))
+        spans = [slice(*pair) for pair in pairwise(edges)]
+        self.edges, self.parts = np.array(edges), spans[:plain]
+        self.bounds = spans[len(parts) - len(balls)]
+        self.equalities = slice(edges[len(model.terms)], edges[plain])
+        self.linear = slice(edges[plain], self.bounds.stop)
+        self.spherical = slice(self.bounds.stop, edges[len(pieces)])
+        self.radial = slice(self.spherical.stop, edges[-1])
+        self.groups = np.cumsum(np.concatenate([[self.spherical.start], *counts]))
+        first, skipped = edges[plain], self.spherical.stop - self.spherical.start
+        self.limits = [
+            *(
+                slice(s.start - first, s.stop - first)
+                for s in spans[plain : len(parts) - len(balls)]
+            ),
+            *(
+                slice(s.start - first - skipped, s.stop - first - skipped)
+                for s in spans[len(pieces) :]
+            ),
+        ]
+        """The numbers of each limit's rows or balls, among the linear rows followed by the balls."""
+        self.bound_numbers = slice(self.bounds.start - first, self.bounds.stop - first)
+
+    def _equilibrate(self) -> None:
+        is_counted = np.ones(self.edges[-1], bool)
+        is_counted[self.bounds] = is_counted[self.radial] = False
+        scales = _power_of_two(kernels.column_scales(self.rows, is_counted, self.size))
+        if trajectory := self.trajectory:  # The same at every time, as the Kalman filter needs.
+            for block in trajectory.dynamics.layout.views(scales):
+                block[:] = block[len(block) // 2]
+        peaks = kernels.scale_columns(self.rows, scales)
+        if self.groups.size > 1:
+            shared = np.maximum.reduceat(peaks[: self.spherical.stop], self.groups[:-1])
+            peaks[self.spherical] = np.repeat(shared, np.diff(self.groups))
+            peaks[self.radial] = shared
+        if trajectory:
+            units = trajectory.dynamics.layout.read(scales, "state", slice(1))
+            for part in trajectory.dynamics_part, trajectory.start_part:
+                peaks[self.parts[part]].reshape(-1, units.size)[:] = units
+        self.scales, self.row_scales = scales, 1 / _power_of_two(peaks)
+        kernels.scale_rows(self.rows, self.row_scales)
+
+
+@dataclass(frozen=True, eq=False)
+class Subproblem:
+    """One minimisation. The limits' rows have an infinite variance, unless they must be met."""
+
+    program: Program
+    variance: Array
+    weight_unit: float
+    target: Array
+    """In extended precision. On the rows of a ball it is the centre."""
+    lower: Array
+    upper: Array
+    radius: Array
+    iterates: list[Array] = field(default_factory=list)
+    """The latest x, for an answer at a limit."""
+
+    def step(self, x: Array) -> None:
+        """Counts an iteration that starts from x, or raises `LimitReached`."""
+        self.iterates[:] = [x]
+        current().require_step()
+
+    def with_equalities(self) -> Subproblem:
+        """The same, where a limit that leaves no room is an equality."""
+        is_equal = self.lower == self.upper
+        if not is_equal.any() and self.radius.all():
+            return self
+        target = self.target.copy()
+        target[0, self.program.linear][is_equal] = self.lower[is_equal]
+        return replace(self.holding(np.append(is_equal, self.radius == 0)), target=target)
+
+    def holding(self, is_held: Array) -> Subproblem:
+        """With the rows of the marked limits as equalities, whose targets the caller sets."""
+        program, variance = self.program, self.variance.copy()
+        linear, balls = np.split(is_held, [self.lower.size])
+        variance[program.linear][linear] = 0.0
+        variance[program.spherical][np.repeat(balls, np.diff(program.groups))] = 0.0
+        lower, upper = (
+            np.where(linear, -math.inf, self.lower),
+            np.where(linear, math.inf, self.upper),
+        )
+        radius = np.where(balls, math.inf, self.radius)
+        return replace(self, variance=variance, lower=lower, upper=upper, radius=radius)
+
+    @cached_property
+    def curvature(self) -> Array:
+        """Of the terms that act on single unknowns."""
+        program = self.program
+        return np.asarray(kernels.diagonal_curvature(program.rows, self.variance, program.size))
+
+    @cached_property
+    def data_size(self) -> float:
+        """About the least that x could be for such data, or 0 if nothing pushes it from zero."""
+        weighted = np.abs(self.target[0]) / np.maximum(self.variance, 1.0)
+        centres = np.abs(self.target[0, self.program.spherical])
+        sizes = weighted, self.lower, -self.upper, centres
+        return max(float(each.max(initial=0.0)) for each in sizes)
+
+
+@dataclass(frozen=True, eq=False)
+class Guess:
+    """A point of a program, with a multiplier for each row and the limits that seem to hold."""
+
+    x: Array
+    y: Array
+    sides: Array
+    """For each limit: −1 at its lower side, 1 at its upper side or its radius, and else 0."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.x.nbytes + self.y.nbytes
+
+    @staticmethod
+    def blank(program: Program) -> Guess:
+        count = program.bound_numbers.stop + program.groups.size - 1
+        return Guess(np.zeros(program.size), np.zeros(program.height), np.zeros(count, np.int8))
+
+
+def _rows_of(part: WeightedOperator, order: Any = slice(None)) -> Rows:
+    if isinstance(part.operator, Identity):
+        return _selection(np.arange(part.rows)[order])
+    matrix = part.operator.to_sparse()
+    matrix = matrix if isinstance(order, slice) else matrix[order]
+    return matrix.indptr, matrix.indices, matrix.data
+
+
+def _selection(columns: Array) -> Rows:
+    return np.arange(columns.size + 1), columns, np.ones(columns.size)
+
+
+def _stacked(pieces: list[Rows]) -> Rows:
+    """In new arrays, with unsigned indices, which spare the kernels a check."""
+    starts = accumulate((int(piece[0][-1]) for piece in pieces), initial=0)
+    ends = [indptr[1:] + start for (indptr, _, _), start in zip(pieces, starts, strict=False)]
+    indptr, indices = (
+        np.concatenate(arrays, dtype=np.uint32, casting="unsafe")
+        for arrays in ([[0], *ends], [piece[1] for piece in pieces])
+    )
+    return indptr, indices, np.concatenate([piece[2] for piece in pieces])
+
+
+def _power_of_two(values: Any) -> Array:
+    """The largest that is no larger; 1 for zero."""
+    return np.asarray(np.ldexp(0.5, np.frexp(np.where(values > 0, values, 1.0))[1]))

@@ -1,0 +1,78 @@
+"""Finds and checks the minimiser of one subproblem.
+
+The polish starts from a known active set, if there is one. Where that does not settle, a search
+gives it a better one: PIQP, Clarabel or the interior point.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import islice
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.convex import libraries
+from lsqfront_server.engine.convex.face import Face, Unresolved
+from lsqfront_server.engine.convex.interior_point import Path
+from lsqfront_server.engine.convex.newton.choice import Factors
+from lsqfront_server.engine.convex.newton.contract import Newton
+from lsqfront_server.engine.convex.polish import Optimum, polish
+from lsqfront_server.engine.convex.program import Guess, Subproblem
+
+WARM_PATIENCE, FINAL_PATIENCE = 2, 4
+"""Pivots that gain little, before a search and after one."""
+MAX_GUESSES = 5
+"""Each follows a thousandfold fall in the gap."""
+TINY_SECONDS = 2e-5
+"""A few pivots on so small a factor take less time than calling a library."""
+LIBRARIES = {"piqp": libraries.by_piqp, "clarabel": libraries.by_clarabel}
+
+
+def minimise(
+    sub: Subproblem,
+    factors: Factors,
+    start: Guess | None,
+    search: str,
+    tol: float,
+    on_doubt: Callable[[Newton, Array], None],
+) -> Optimum:
+    """`on_doubt` is called with a factor and an x if the limits seem to conflict."""
+    blank = None
+    if start is None and (search not in LIBRARIES or factors.takes_under(TINY_SECONDS)):
+        start = blank = Guess.blank(sub.program)
+    if start is not None and (optimum := _polished(sub, factors, start, tol, is_final=False)):
+        return optimum
+    if search in LIBRARIES:
+        guess = LIBRARIES[search](sub)
+        if guess is not None and (optimum := _polished(sub, factors, guess, tol, is_final=True)):
+            return optimum
+        raise Unsuited("its answer failed the check")
+    for newton in factors:
+        try:
+            x = Face(sub, newton, blank or Guess.blank(sub.program)).x[0]
+            for guess in islice(Path(sub, newton, x).guesses(), MAX_GUESSES):
+                if guess and (optimum := _polished(sub, factors, guess, tol, is_final=True)):
+                    return optimum
+                on_doubt(newton, x)
+        except Unsuited:
+            continue
+    raise Unsuited("the set of active limits did not settle")
+
+
+def _polished(
+    sub: Subproblem, factors: Factors, guess: Guess, tol: float, is_final: bool
+) -> Optimum | None:
+    """By the first factor with which refinement converges."""
+    for newton in factors:
+        face = None
+        try:
+            face = Face(sub, newton, guess)
+            return polish(face, tol, FINAL_PATIENCE if is_final else WARM_PATIENCE, is_final)
+        except Unresolved:
+            if not is_final and (face is None or np.any(face.sides != guess.sides)):
+                return None  # A poor guess is the likelier cause.
+        except Unsuited:
+            continue
+    return None
