@@ -64,6 +64,12 @@ def _valid_requests() -> Iterator[Any]:
     terms = {"fit": lf.Term(ops.Identity(4), line, row_weights=line)}
     constraints = {"sum": lf.Equality(np.ones((1, 4)), [1])}
     yield SolveRequest(lf.Problem(terms, constraints, (0, line), (2, 2), {"a": lf.Block(1, (2,))}))
+    limits = {
+        "band": lf.Inequality(ops.Differences(4), -1, line[1:]),
+        "pairs": lf.NormLimit(ops.Identity(4), 3, line, groups=2),
+        "labelled": lf.NormLimit(ops.Identity(4), [4, 5], groups=[0, 1, 1, 0]),
+    }
+    yield SolveRequest(lf.Problem(terms, limits))
     data = {"y": line, "M": ops.Identity(4)}
     yield SolveRequest(lf.NonlinearProblem("M @ a - y", {"a": line}, data=data, region=(0, 9)))
     yield SolveRequest(lf.NonlinearProblem(np.sin, line, sparsity=sp.eye_array(4), bounds=(0, 9)))

@@ -52,6 +52,8 @@ def has_ended(process):
 def test_small_and_large_solves_are_right(client):
     assert client.solve(shrinkage([2.0, 4.0])).x == pytest.approx([1, 2])
     np.testing.assert_allclose(client.solve(LARGE, {"size": 3}).x, B / 4)
+    limited = shrinkage([6.0, 8.0]).extended(constraints={"disc": lf.NormLimit(np.eye(2), 1)})
+    assert client.solve(limited).x == pytest.approx([0.6, 0.8])
 
 
 def test_a_sweep_is_split_into_a_range_for_each_worker(cluster, client):

@@ -53,6 +53,19 @@ def test_only_new_data_travels_and_each_token_sends_its_own(server):
     assert moved(server.second.solve, changed) == 2 * [MATRIX_BYTES + side]
 
 
+def test_only_the_new_side_of_a_limit_travels(server):
+    metrics = Metrics()
+    metrics.address = server.metrics
+    band = {"band": lf.Inequality(MATRIX, -SCALES, 7 * SCALES)}
+    problem = scaled(9 * SCALES).extended(constraints=band)
+    server.first.explain(problem)
+    before = [metrics.counter(f"{kind}_bytes") for kind in ("uploaded", "fetched")]
+    x = server.first.solve(problem.with_data({"band": {"upper": 1.5 * SCALES}})).x
+    after = [metrics.counter(f"{kind}_bytes") for kind in ("uploaded", "fetched")]
+    np.testing.assert_allclose(x, 1.5, rtol=1e-7)
+    assert np.subtract(after, before).tolist() == 2 * [SCALES.nbytes]
+
+
 def test_a_structure_is_hashed_once(monkeypatch):
     hashed = []
     monkeypatch.setattr(packing, "content_hash", lambda a: hashed.append(a) or content_hash(a))
