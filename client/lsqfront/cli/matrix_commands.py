@@ -69,8 +69,6 @@ class Matrices:
             )
         for number, (matrix, centre, radius, labels) in enumerate(self.group_limits, start=1):
             F, r, c, groups = reader.limit(matrix, "F", r=radius, c=centre, groups=labels)
-            if groups.size == 1 and groups.item() % 1 == 0:  # Files hold numbers as floats.
-                groups = int(groups.item())
             yield f"group limit {number}", lf.NormLimit(F, r, c, groups)
 
     def run(self, job: Job, form: TableFormat, over: str | None, sweep: bool) -> Outcome:

@@ -50,7 +50,8 @@ class Reader:
         """A matrix, and then the vectors that go with it, each under its usual name."""
         names: dict[Path, str] = {}
         left = self._matrix(matrix, usual, names)
-        return [left, *(self.bound(source, name, names) for name, source in sides.items())]
+        readers = {"c": self._centre, "groups": self._groups}
+        return [left, *(readers.get(n, self.bound)(side, n, names) for n, side in sides.items())]
 
     def system(self, matrix: Source, target: Source, usual: str) -> tuple[Any, Any]:
         """A matrix and its right-hand side. `usual` holds their usual names in an archive."""
@@ -60,6 +61,20 @@ class Reader:
         # MATLAB files store a vector as a row as often as a column.
         is_vector = left.shape[0] > 1 or np.shape(right) == (1, 1)
         return left, vector(right) if is_vector else right
+
+    def _centre(self, source: Source, usual: str, names: dict[Path, str]) -> Any:
+        return vector(self._without_gaps(source, self._read(source, usual, dict(names))))
+
+    def _groups(self, source: Source, usual: str, names: dict[Path, str]) -> Any:
+        """A label for each row, or the number of rows in each run."""
+        if source.path and source.part and suffix(source.path) in tables.READABLE:
+            table = tables.read_table(source.path, self._form)
+            groups = table.labels(table.column(source.part))
+        else:
+            groups = self.bound(source, usual, names)
+        # Files hold whole numbers as floats.
+        is_count = groups.size == 1 and groups.dtype.kind in "iuf" and groups.item() % 1 == 0
+        return int(groups.item()) if is_count else groups
 
     def _matrix(self, source: Source, usual: str, names: dict[Path, str]) -> Any:
         matrix = self._without_gaps(source, self._read(source, usual, names))
@@ -102,6 +117,7 @@ class Reader:
             if file not in self._archives:
                 self._archives[file] = archives.open_archive(source.path)
             archive, matrix = self._archives[file], names.get(file)
+            usual = archive.aliases.get(usual, usual)
             name = archive.find(source.part, usual, matrix or self._first_names.get(file))
             if name == matrix and source.part is None:
                 raise ProblemError(

@@ -93,7 +93,7 @@ def _solution_lines(solution: Solution) -> Iterator[str]:
     if solution.message and solution.status.ok:
         yield solution.message
     rows = [[name, solution.weights.get(name), cost] for name, cost in solution.costs.items()]
-    if rows:
+    if not all(map(math.isnan, solution.costs.values())):
         yield from _aligned(["term", "weight", "cost"], rows)
 
 

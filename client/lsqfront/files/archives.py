@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,8 @@ class Archive:
     loaders: Mapping[str, Callable[[], Any]]
     separator: str = "/"
     """Between the name of a struct or group and that of its member."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """For a format with fixed names, the array that stands for each usual name."""
 
     def find(self, part: str | None, usual: str, beside: str | None = None) -> str:
         """The full name of the array that `part` means, or else of the `usual` one.
@@ -75,8 +77,12 @@ def open_archive(path: Path) -> Archive:
         return Archive(matlab.arrays(path), ".")
     if kind in hdf5.SUFFIXES:
         return Archive(hdf5.arrays(path))
-    arrays = _numpy_arrays(path) if kind == ".npz" else harwell_boeing.read(path)
-    return Archive({name: partial(arrays.get, name) for name in arrays})
+    if kind == ".npz":
+        arrays, aliases = _numpy_arrays(path), {}
+    else:
+        arrays = harwell_boeing.read(path)
+        aliases = dict.fromkeys("CGF", "A") | dict.fromkeys("dluc", "b")
+    return Archive({name: partial(arrays.get, name) for name in arrays}, aliases=aliases)
 
 
 def _numpy_arrays(path: Path) -> dict[str, Any]:

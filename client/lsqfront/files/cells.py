@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _GAP = r"[-–—.…?*:]*|(?i:[+-]?nan|nat|#?n/?a|n\.[ad]\.|<na>|null|none|missing)|ND|\\N"
 _CURRENCY, _UNIT = r"[A-Z]{0,2}[$€£¥₹₩]", r" ?[%$€£]| [^\d\s()*]+"
-_INFINITY = r"[+-]?(?i:inf(inity)?)"
+_INFINITY = r"[+-]?(?i:inf(inity)?|∞)"
 _GROUPING = {".": "[, '’]", ",": "[. '’]"}
 _SPELLINGS = {
     mark: rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:{grouping}\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
@@ -62,7 +62,8 @@ def tidied(cells: Series, marks: Collection[str] = ()) -> Series:
 
 def infinities(texts: Series) -> Series:
     """The tidied cells that spell infinity, of either sign; null for the others."""
-    return texts.str.extract(f"^{_INFINITY}$", 0).str.to_lowercase().cast(float)
+    found = texts.str.extract(f"^{_INFINITY}$", 0)
+    return found.str.to_lowercase().str.replace("∞", "inf").cast(float)
 
 
 def spelt(texts: Series, name: str) -> dict[str, Series]:

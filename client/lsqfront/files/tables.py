@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 READABLE = (".csv", ".tsv", ".tab", ".txt", ".dat", ".rdb", ".xlsx", ".xlsm", ".parquet")
 _IS_A_GAP = "is a gap. Fill the cell, or delete the row."
+_IS_AN_EMPTY_SIDE = "is a gap. For no limit, write inf on an upper side or -inf on a lower."
+_NO_LIMIT = 1e20
+"""From this size on, other solvers' files mean no limit, and not a missing value."""
 
 
 @dataclass(frozen=True)
@@ -130,9 +133,10 @@ class Table:
         missing = self._missing(column)
         values = self._spelt(column, missing.marks, infinite)
         if (is_gap := missing.gaps(values)).any() and not gaps:
-            self.refuse_cell(column, is_gap.argmax(), _IS_A_GAP)
+            self.refuse_cell(column, is_gap.argmax(), _IS_AN_EMPTY_SIDE if infinite else _IS_A_GAP)
         known = values[~is_gap] if is_gap.any() else values
-        if (code := missing.suspect(known[np.isfinite(known)] if infinite else known)) is not None:
+        readings = known[abs(known) < _NO_LIMIT] if infinite else known
+        if (code := missing.suspect(readings)) is not None:
             self.refuse_cell(column, (values == code).argmax(), advice(code))
         return values if known is values else np.where(is_gap, np.nan, values)
 
@@ -140,6 +144,16 @@ class Table:
         self, columns: Sequence[Column], gaps: bool = False, infinite: bool = False
     ) -> Array:
         return np.column_stack([self.numbers(column, gaps, infinite) for column in columns])
+
+    def labels(self, column: Column) -> Array:
+        """The column's numbers, or its words if any cell is one. No number is suspect."""
+        missing = self._missing(column)
+        texts = cells.tidied(column.source, missing.marks)
+        if texts.has_nulls():
+            self.refuse_cell(column, texts.is_null().to_numpy().argmax(), _IS_A_GAP)
+        if all(map(cells.is_number, texts.unique())):
+            return self._spelt(column, missing.marks)
+        return texts.to_numpy().astype(str)
 
     def is_dated(self, column: Column) -> bool:
         """Whether the column's first cells are dates or times, perhaps as digits alone."""
