@@ -52,7 +52,7 @@ class Options:
     """The seconds that the whole solve, sweep or choice may take."""
 
     def __post_init__(self) -> None:
-        tol = as_real(self.tol, "tol")
+        tol = np.float64(self.tol) if type(self.tol) is float else as_real(self.tol, "tol")
         if tol.size != 1 or not 0 < tol.item() < 1:
             raise ProblemError(f"tol must lie between 0 and 1, not {self.tol}.")
         assign(self, tol=tol.item(), starts=as_count(self.starts, "starts"))

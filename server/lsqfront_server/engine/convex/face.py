@@ -46,15 +46,17 @@ class Face:
         )
         self._whole = np.array([0, guess.x.size])
         self.moved = self.error = math.inf
+        self._is_factor_spent = False
         self._hold()
 
     @property
     def is_curved(self) -> bool:
-        return bool(self.sides[self.sub.lower.size :].any())
+        return bool(self.sub.radius.size and self.sides[self.sub.lower.size :].any())
 
     def guess(self) -> Guess:
         y = self.y[0].copy()
-        face_kernels.gather_radial(self._program.rows, self._program.groups, y)
+        if self.sub.radius.size:
+            face_kernels.gather_radial(self._program.rows, self._program.groups, y)
         return Guess(self.x[0].copy(), y, self.sides.copy())
 
     def pivot(self, is_changed: Array) -> None:
@@ -74,8 +76,8 @@ class Face:
         dx, dy = self.newton.solve(f, v)
         self._latest = f, v, dx, dy
         self._x_step, self.x_size = row_kernels.advance(self.x, dx, self._whole)[:, 0].tolist()
-        self._y_peaks = row_kernels.advance(self.y, dy, program.edges)
-        self._y_step, self.y_size = self._y_peaks.max(axis=1).tolist()
+        self._y_peaks = row_kernels.advance(self.y, dy, program.edges).tolist()
+        self._y_step, self.y_size = map(max, self._y_peaks)
         if not self._x_step + self._y_step < math.inf:
             raise Unresolved("its factor overflows")
         self._unit = self.sub.data_size or self.x_size or 1.0
@@ -87,12 +89,11 @@ class Face:
 
     def wrong(self, x_noise: float = 0.0, y_noise: float = 0.0) -> Array:
         """Marks the limits that are violated, or have a negative multiplier, beyond the noise."""
-        self.margins, self._nearer = face_kernels.margins(
-            self._program.rows, self._limits, self.sides, self.x, self.y
+        noise = x_noise or STALLED_FLOOR * self.x_size, y_noise or STALLED_FLOOR * self.y_size
+        self.margins, self._nearer, wrong, self._is_clear = face_kernels.margins(
+            self._program.rows, self._limits, self.sides, self.x, self.y, noise
         )
-        least = STALLED_FLOOR * self.x_size
-        self._noise = np.where(self.sides, y_noise or STALLED_FLOOR * self.y_size, x_noise or least)
-        return np.asarray(self.margins < -self._noise)
+        return np.asarray(wrong)
 
     def refine(self, is_exhaustive: bool = False) -> Array | None:
         """Steps until some limits are clearly wrong, or the rest are clearly right; marks those.
@@ -122,7 +123,8 @@ class Face:
 
     def exhaust(self) -> None:
         """Refines x as far as it will go, for a minimisation that builds on it."""
-        self.newton.factor(self._variance, self.sub)
+        if self._is_factor_spent:
+            self.newton.factor(self._variance, self.sub)
         with suppress(Unresolved):
             self.refine(is_exhaustive=True)
 
@@ -148,6 +150,7 @@ class Face:
             variance[program.linear][linear] = variance[program.radial][balls] = math.inf
             variance[program.spherical][np.repeat(balls, np.diff(program.groups))] = math.inf
             self.newton.factor(variance, self.sub)
+            self._is_factor_spent = True
         x, y, zero = np.zeros_like(self.x), np.zeros_like(self.y), np.zeros_like(self.y)
         x[0] = np.random.default_rng(0).standard_normal(program.size)
         progress = Progress(MAX_STEPS, reduction=100, window=2)
@@ -173,11 +176,10 @@ class Face:
         self.step()
 
     def _is_converged(self, size: float) -> bool:
-        steps, sizes = self._y_peaks
-        return bool(
+        return (
             max(size, self.error) <= CONVERGED
-            and (steps <= PARTS_CONVERGED * sizes).all()
-            and (self.margins > self._noise).all()
+            and all(step <= PARTS_CONVERGED * own for step, own in zip(*self._y_peaks, strict=True))
+            and self._is_clear
         )
 
     def _drift(self) -> float:

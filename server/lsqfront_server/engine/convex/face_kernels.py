@@ -25,8 +25,12 @@ def _offset(rows: Rows, row: int, x: Array, centre: Array) -> float:
 
 
 @exact_kernel
-def margins(rows: Rows, limits: Limits, sides: Array, x: Array, y: Array) -> tuple[Array, Array]:
-    """Each active limit's multiplier or else its slack, negative if wrong; and its nearer side."""
+def margins(
+    rows: Rows, limits: Limits, sides: Array, x: Array, y: Array, noise: tuple[float, float]
+) -> tuple[Array, Array, Array, bool]:
+    """Each active limit's multiplier or else its slack; its nearer side; whether that margin is
+    negative beyond the noise in x or y; and whether all are positive beyond it.
+    """
     first, lower, upper, groups, radius, centre = limits
     found, nearer = np.empty(sides.size), np.ones(sides.size, np.int8)
     for k in range(lower.size):
@@ -44,7 +48,11 @@ def margins(rows: Rows, limits: Limits, sides: Array, x: Array, y: Array) -> tup
             for row in range(groups[ball], groups[ball + 1]):
                 squares += (_offset(rows, row, x, centre) / radius[ball]) ** 2
             found[k] = radius[ball] * (1 - np.sqrt(squares))
-    return found, nearer
+    wrong, is_clear = np.empty(sides.size, np.bool_), True
+    for k in range(sides.size):
+        least = noise[1] if sides[k] else noise[0]
+        wrong[k], is_clear = found[k] < -least, is_clear and found[k] > least
+    return found, nearer, wrong, is_clear
 
 
 @exact_kernel

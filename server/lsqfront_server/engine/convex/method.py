@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,11 +19,13 @@ from lsqfront_server.engine.backend.monitor import LimitReached
 from lsqfront_server.engine.backend.norms import dot
 from lsqfront_server.engine.backend.refusals import Postponed, Unsuited
 from lsqfront_server.engine.convex import row_kernels
+from lsqfront_server.engine.convex.dual_active_set import DualActiveSet
 from lsqfront_server.engine.convex.face import FLOOR, STALLED_FLOOR, Face
 from lsqfront_server.engine.convex.infeasibility import ConflictCheck, Infeasible
 from lsqfront_server.engine.convex.newton.choice import Factors
+from lsqfront_server.engine.convex.polish import Optimum
 from lsqfront_server.engine.convex.program import Guess, Program, Subproblem
-from lsqfront_server.engine.convex.search import LIBRARIES, minimise
+from lsqfront_server.engine.convex.search import LIBRARIES, Search, minimise, polished
 from lsqfront_server.engine.linalg.nearby import Starts
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.weights import Weights
@@ -42,6 +45,28 @@ class Workspace:
         self.factors = Factors(program)
         capacity = REMEMBERED_BYTES // (8 * (program.size + program.height))
         self.starts: Starts[Guess] = Starts(min(max(capacity, 1), REMEMBERED))
+        self._latest: tuple[float, ...] = ()
+        self._dual: DualActiveSet | None = None
+
+    def minimise(self, sub: Subproblem, weights: tuple[float, ...], search: Search) -> Optimum:
+        """From the nearest answer, or by the dual method if only the data have changed since."""
+        is_repeat, self._latest = weights == self._latest, weights
+        if start := self.starts.nearest(weights):
+            start = Guess(start.x, start.y / sub.weight_unit, start.sides)
+        if start and is_repeat and DualActiveSet.suits(sub, start) and (dual := self._dual_for(sub)):
+            guess = dual.guess(sub)
+            if guess and (optimum := polished(sub, [dual], guess, search.tol, is_final=False)):
+                return optimum
+            start = guess or start
+        return minimise(sub, self.factors, start, search)
+
+    def _dual_for(self, sub: Subproblem) -> DualActiveSet | None:
+        known = self._dual and self._dual.variance
+        if known is not sub.variance and not np.array_equal(np.asarray(known), sub.variance):
+            self._dual = None
+            with suppress(Unsuited):
+                self._dual = DualActiveSet(sub, self.factors.spare())
+        return self._dual
 
     @cached_property
     def norm_factors(self) -> Factors:
@@ -49,7 +74,8 @@ class Workspace:
 
     @property
     def nbytes(self) -> int:
-        return self.program.nbytes + self.factors.nbytes + self.starts.nbytes
+        parts = self.program, self.factors, self.starts, self._dual
+        return sum(part.nbytes for part in parts if part is not None)
 
 
 class Conic(Method):
@@ -91,9 +117,7 @@ class _Levels(System):
 
     def _solved(self, given: Subproblem, check: ConflictCheck, tol: float) -> Answer:
         workspace, values, sub = self._workspace, self._weights.values, given.with_equalities()
-        if start := workspace.starts.nearest(values):
-            start = Guess(start.x, start.y / sub.weight_unit, start.sides)
-        optimum = minimise(sub, workspace.factors, start, self._search, tol, check)
+        optimum = workspace.minimise(sub, values, Search(self._search, tol, check))
         face, found = optimum.face, optimum.face.guess()
         workspace.starts.add(values, Guess(found.x, found.y * sub.weight_unit, found.sides))
         # The multipliers are those of the finite weights, which follow an infinite one.
@@ -105,27 +129,22 @@ class _Levels(System):
                 break
             factors = workspace.norm_factors if level is None else workspace.factors
             sub, start = _among_minimisers(face, factors.program, level)
-            optimum = minimise(sub, factors, start, self._search, tol, lambda *_: None)
+            optimum = minimise(sub, factors, start, Search(self._search, tol, lambda *_: None))
             face, answer.error = optimum.face, answer.error + optimum.error
             if is_awaited:
                 answer.multipliers = self._multipliers(sub, face.guess(), is_infinite)
                 is_awaited = False
-        x = np.where(np.abs(face.x[0]) <= FLOOR * given.data_size, 0.0, face.x[0])
-        answer.x = self._restored(x, face)
+        answer.x = self._restored(face.x[0], face, FLOOR * given.data_size)
         answer.costs = self._costs(given, face.x)
         return answer
 
-    def _restored(self, scaled: Array, face: Face | None = None) -> Array:
+    def _restored(self, scaled: Array, face: Face | None = None, noise: float = 0.0) -> Array:
         """In the caller's units, and exactly on the bounds that hold."""
         program = self._program
-        x = scaled * program.scales
-        if program.bounded.size:
-            near = 0.0 if face is None else STALLED_FLOOR * face.x_size
-            sides = np.zeros(0) if face is None else face.sides[program.bound_numbers]
-            row_kernels.snap(
-                x, program.scales, program.bounded, *program.bound_values, 1.0 * sides, near
-            )
-        return np.asarray(x)
+        near = 0.0 if face is None else STALLED_FLOOR * face.x_size
+        sides = np.zeros(0, np.int8) if face is None else face.sides[program.bound_numbers]
+        bounds = program.bounded, *program.bound_values
+        return np.asarray(row_kernels.restored(scaled, program.scales, noise, bounds, sides, near))
 
     def _costs(self, given: Subproblem, x: Array) -> Array:
         program = self._program

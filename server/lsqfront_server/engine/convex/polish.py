@@ -36,12 +36,11 @@ def polish(face: Face, tol: float, patience: int, is_careful: bool) -> Optimum |
     fewest = shortest = previous = math.inf
     idle, seen = 0, set()
     while True:
-        wrong = face.wrong()
-        is_moving = face.is_curved and face.moved > tol / 10
-        if face.moved < SMALL_MOVE or is_careful or not (is_moving or wrong.any()):
-            if (refined := face.refine()) is None:
+        wrong = None if is_careful or face.moved < SMALL_MOVE else face.wrong()
+        is_rough = wrong is not None and (wrong.any() or (face.is_curved and face.moved > tol / 10))
+        if wrong is None or not is_rough:
+            if (wrong := face.refine()) is None:
                 return None
-            wrong = refined
         count, moved = int(np.count_nonzero(wrong)), face.moved
         if not count and not face.is_curved:
             return _checked(face, face.error)

@@ -147,7 +147,7 @@ class Program:
 
     def _stack(self, parts: list[WeightedOperator]) -> None:
         model, plain = self.model, len(self.model.parts)
-        self.bounded = np.zeros(0, np.int64)
+        self.bounded, self.bound_values = np.zeros(0, np.int64), [np.zeros(0)] * 2
         if model.bounds is not None:
             self.bounded = np.flatnonzero(
                 np.isfinite(model.bounds[0]) | np.isfinite(model.bounds[1])
@@ -232,7 +232,7 @@ class Subproblem:
     def with_equalities(self) -> Subproblem:
         """The same, where a limit that leaves no room is an equality."""
         is_equal = self.lower == self.upper
-        if not is_equal.any() and self.radius.all():
+        if not np.count_nonzero(is_equal) and np.count_nonzero(self.radius) == self.radius.size:
             return self
         target = self.target.copy()
         target[0, self.program.linear][is_equal] = self.lower[is_equal]
@@ -260,10 +260,8 @@ class Subproblem:
     @cached_property
     def data_size(self) -> float:
         """About the least that x could be for such data, or 0 if nothing pushes it from zero."""
-        weighted = np.abs(self.target[0]) / np.maximum(self.variance, 1.0)
-        centres = np.abs(self.target[0, self.program.spherical])
-        sizes = weighted, self.lower, -self.upper, centres
-        return max(float(each.max(initial=0.0)) for each in sizes)
+        centres = self.target[0, self.program.spherical]
+        return float(kernels.data_size(self.target[0], self.variance, self.lower, self.upper, centres))
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,16 +82,25 @@ def misses(rows: Rows, target: Array, scales: Array, count: int, x: Array) -> Ar
 
 
 @kernel
-def snap(
-    x: Array, scales: Array, bounded: Array, lower: Array, upper: Array, sides: Array, near: float
-) -> None:
+def restored(
+    scaled: Array,
+    scales: Array,
+    noise: float,
+    bounds: tuple[Array, Array, Array],
+    sides: Array,
+    near: float,
+) -> Array:
     """Puts on its bound each unknown that is held there, lies beyond it, or is this near."""
+    x, (bounded, lower, upper) = np.empty(scaled.size), bounds
+    for column in range(x.size):
+        x[column] = scaled[column] * scales[column] if abs(scaled[column]) > noise else 0.0
     for k, column in enumerate(bounded):
-        side = sides[k] if sides.size else 0.0
+        side = sides[k] if sides.size else 0
         if side < 0 or x[column] - lower[k] <= near * scales[column]:
             x[column] = lower[k]
         elif side > 0 or upper[k] - x[column] <= near * scales[column]:
             x[column] = upper[k]
+    return x
 
 
 @exact_kernel
@@ -148,6 +157,18 @@ def relative_change(step: Array, x: Array, scales: Array, blocks: Array, floor: 
         least = least or max(size, 1.0) * 2.0**-104
         worst = max(worst, moved / max(size, least))
     return np.sqrt(worst)
+
+
+@kernel
+def data_size(target: Array, variance: Array, lower: Array, upper: Array, centres: Array) -> float:
+    size = 0.0
+    for row in range(target.size):
+        size = max(size, abs(target[row]) / max(variance[row], 1.0))
+    for k in range(lower.size):
+        size = max(size, lower[k], -upper[k])
+    for centre in centres:
+        size = max(size, abs(centre))
+    return size
 
 
 @kernel

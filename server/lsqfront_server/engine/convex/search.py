@@ -6,8 +6,9 @@ gives it a better one: PIQP, Clarabel or the interior point.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,30 +31,30 @@ TINY_SECONDS = 2e-5
 LIBRARIES = {"piqp": libraries.by_piqp, "clarabel": libraries.by_clarabel}
 
 
-def minimise(
-    sub: Subproblem,
-    factors: Factors,
-    start: Guess | None,
-    search: str,
-    tol: float,
-    on_doubt: Callable[[Newton, Array], None],
-) -> Optimum:
-    """`on_doubt` is called with a factor and an x if the limits seem to conflict."""
+class Search(NamedTuple):
+    method: str
+    tol: float
+    on_doubt: Callable[[Newton, Array], None]
+    """Called with a factor and an x if the limits seem to conflict."""
+
+
+def minimise(sub: Subproblem, factors: Factors, start: Guess | None, how: Search) -> Optimum:
+    search, tol, on_doubt = how
     blank = None
     if start is None and (search not in LIBRARIES or factors.takes_under(TINY_SECONDS)):
         start = blank = Guess.blank(sub.program)
-    if start is not None and (optimum := _polished(sub, factors, start, tol, is_final=False)):
+    if start is not None and (optimum := polished(sub, factors, start, tol, is_final=False)):
         return optimum
     if search in LIBRARIES:
         guess = LIBRARIES[search](sub)
-        if guess is not None and (optimum := _polished(sub, factors, guess, tol, is_final=True)):
+        if guess is not None and (optimum := polished(sub, factors, guess, tol, is_final=True)):
             return optimum
         raise Unsuited("its answer failed the check")
     for newton in factors:
         try:
             x = Face(sub, newton, blank or Guess.blank(sub.program)).x[0]
             for guess in islice(Path(sub, newton, x).guesses(), MAX_GUESSES):
-                if guess and (optimum := _polished(sub, factors, guess, tol, is_final=True)):
+                if guess and (optimum := polished(sub, factors, guess, tol, is_final=True)):
                     return optimum
                 on_doubt(newton, x)
         except Unsuited:
@@ -61,8 +62,8 @@ def minimise(
     raise Unsuited("the set of active limits did not settle")
 
 
-def _polished(
-    sub: Subproblem, factors: Factors, guess: Guess, tol: float, is_final: bool
+def polished(
+    sub: Subproblem, factors: Iterable[Newton], guess: Guess, tol: float, is_final: bool
 ) -> Optimum | None:
     """By the first factor with which refinement converges."""
     for newton in factors:

@@ -105,7 +105,7 @@ class LinearSession:
             if len(rows)
         }
         x = answer.x if goal.needs_x else None
-        costs = np.asarray(answer.costs).sum(axis=1).tolist()
+        costs = list(map(sum, np.asarray(answer.costs).tolist()))
         return Solution(
             x=None if x is None else lowered.restored(x).reshape(lowered.x_shape),
             status=_status(answer, goal.tol),

@@ -11,7 +11,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from lsqfront.arrays import Array
+from lsqfront.arrays import Array, changed
 from lsqfront.ops import Channels, GridDifferences, Operator
 from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, norm
@@ -79,7 +79,7 @@ class CheckedSolver:
             return together
         answers = []
         for column, start in enumerate(self._lowered.split(starts)):
-            own = weights, replace(goal, start=start), many, forced
+            own = weights, changed(goal, start=start), many, forced
             answer = self._about(offset, column, *own) if offset else None
             answers.append(answer or _checked(self._given, self._lowered.given_rhs[column], *own))
         worst = max(
@@ -88,7 +88,7 @@ class CheckedSolver:
         )
         multipliers = zip_longest(*(answer.multipliers for answer in answers))
         notes = dict.fromkeys(answer.message for answer in answers if answer.message)
-        return replace(
+        return changed(
             worst,
             x=_side_by_side([answer.x for answer in answers]) if goal.needs_x else None,
             costs=_side_by_side([answer.costs for answer in answers]),
@@ -201,7 +201,7 @@ def _checked(
         answer.costs = unknown if answer.x is None else driver.model.costs(rhs, answer.x)
     if answer.conflicts is not None or not answer.error <= goal.tol:
         return answer
-    answer = replace(answer, message="")  # A method's own says only where it would miss `tol`.
+    answer = changed(answer, message="")  # A method's own says only where it would miss `tol`.
     # A method that forms no x has its costs without the cancellation in Ax − b.
     if answer.x is None or answer.method in CONIC:
         return answer

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
 
-from lsqfront.arrays import Array
+from lsqfront.arrays import Array, changed
 from lsqfront.errors import ProblemError
 from lsqfront.limits import NormLimit
 from lsqfront.ops import Differences, External, Matrix, Operator
@@ -47,7 +46,7 @@ class Lowered:
         """
         if not self.takes_data_of(problem):
             raise ProblemError("The new data must be complex where the old are, and only there.")
-        other = copy(self)
+        other = changed(self)
         other._take_data(problem)
         return other
 
@@ -122,7 +121,8 @@ class Lowered:
             return None
         height = height or self.width
         columns = values if values.ndim == 2 else values[:, None]
-        columns = np.broadcast_to(columns, (len(values), self._columns or 1))
+        if self._columns:
+            columns = np.broadcast_to(columns, (len(values), self._columns))
         if height == 1 and not self._is_complex:
             return columns.real
         parts = np.stack([columns.real, columns.imag], axis=1 if height == 2 else 2)

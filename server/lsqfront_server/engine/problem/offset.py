@@ -63,11 +63,17 @@ class Offset:
     """The terms, such as ‖x‖², that have no data and would pull x away from x₀."""
 
 
-@np.errstate(all="ignore")
 def find_offset(model: Model, sides: Sequence[Array | None]) -> Offset | None:
     """`sides` holds the columns of each term's b and then each constraint's d."""
     if len(model.parts) < 2 or model.limits or all(side is None for side in sides):
         return None
+    if all(_declared_order(term.core) == 0 for term in products_of(model)):
+        return None
+    return _offset(model, sides)
+
+
+@np.errstate(all="ignore")
+def _offset(model: Model, sides: Sequence[Array | None]) -> Offset | None:
     products = [*products_of(model), *constraint_products_of(model)]
     if not any(orders := [_order(term) for term in products_of(model)]):
         return None

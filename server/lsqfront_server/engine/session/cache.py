@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +19,8 @@ MAX_STRUCTURES = 32
 """Keeps the search for an equal one short, however small they are."""
 MAX_DATA_SETS = 4
 """Of one structure. Each keeps its own basis, for a caller who goes back and forth between them."""
+RECOUNT_SECONDS = 0.005
+"""Little memory can be filled in less, and counting would be a tenth of a controller's step."""
 
 
 @dataclass(eq=False)
@@ -26,6 +30,7 @@ class _Family:
     tenant: str
     sessions: dict[ref[AnyProblem], Session] = field(default_factory=dict)
     nbytes: int = 0
+    counted: float = -math.inf
 
     @property
     def latest(self) -> Session:
@@ -87,7 +92,10 @@ class SessionCache:
                 family = self._take(lambda f: f.latest.lock is session.lock) or _Family(tenant)
                 family.add(problem, session)
                 self._families.append(family)
-            family.nbytes = _bytes(family)
+            is_roomy = family.nbytes < self.max_bytes // 16
+            if is_roomy and time.monotonic() < family.counted + RECOUNT_SECONDS:
+                return
+            family.nbytes, family.counted = _bytes(family), time.monotonic()
             if family.nbytes > self.max_bytes and len(family.sessions) > 1:
                 family.sessions = {ref(problem): session}
                 family.nbytes = _bytes(family)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import threading
 import time
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from lsqfront.arrays import Array
+from lsqfront.arrays import Array, changed
 from lsqfront.problem import Problem
 from lsqfront.requests import AnyProblem, Options
 from lsqfront.solution import Progress, Solution, Status, unsolved
@@ -51,8 +50,11 @@ class Session:
     def with_data(self, problem: AnyProblem) -> Session:
         """A session for the data of `problem`, with this one's operators, factors and lock."""
         assert self.linear is not None and isinstance(problem, Problem)
-        other = copy.copy(self)
-        other.problem = self.linear.problem.with_right_hand_sides(problem.right_hand_sides)
+        other = changed(self)
+        if problem.structure is (known := self.linear.problem).structure:
+            other.problem = changed(problem)  # A copy, so that the cache sees the caller's go.
+        else:
+            other.problem = known.with_right_hand_sides(problem.right_hand_sides)
         with self.lock:
             other.solver = LinearSession(other.problem, self.room.limit, like=self.linear)
         return other
@@ -118,7 +120,7 @@ class Job:
         taken = time.perf_counter() - began
         if solution.status.ok:
             self.session.longest_solve = max(self.session.longest_solve, taken)
-        return replace(
+        return changed(
             solution,
             x=solution.x if needs_x else None,
             exchange_rate=named[self.swept[0]] if len(self.swept) == 1 else None,

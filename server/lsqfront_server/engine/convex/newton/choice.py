@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 from lsqfront_server.engine.backend.refusals import Unsuited
@@ -43,6 +44,13 @@ class Factors:
             return PRODUCT_SECONDS * self.symbolic.products <= seconds >= self.symbolic.seconds
         except Unsuited:
             return False
+
+    def spare(self) -> Newton:
+        """Another of the quickest, which no other user factors."""
+        for _, build in self._builders():
+            with suppress(Unsuited):
+                return build()
+        raise Unsuited("no factor fits")
 
     def __iter__(self) -> Iterator[Newton]:
         for key, build in self._builders():
