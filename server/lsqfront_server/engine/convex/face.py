@@ -24,6 +24,7 @@ ROUNDING = 1e-12
 """A relative residual or margin that the rounding of the data could have caused."""
 NULL = 1e-14
 """A vector whose image is this much shorter is a null vector of the rows as they were meant."""
+STRAINED = 1e3
 MAX_STEPS = 14
 """A factor that needs more is slower than a sturdier one."""
 
@@ -33,10 +34,14 @@ class Unresolved(Unsuited):
 
 
 class Face:
-    """x and y are extended. `moved` is the relative change in x since the sides were last set."""
+    """x and y are extended. `moved` is the relative change in x since the sides were last set.
 
-    def __init__(self, sub: Subproblem, newton: Newton, guess: Guess) -> None:
-        self.sub, self.newton, self._program = sub, newton, sub.program
+    Where the limits that hold are dependent, their multipliers are not unique, and rounding sends
+    them anywhere. `damping`, a variance for those rows in the factor alone, keeps them near the guess.
+    """
+
+    def __init__(self, sub: Subproblem, newton: Newton, guess: Guess, damping: float = 0.0) -> None:
+        self.sub, self.newton, self._program, self._damping = sub, newton, sub.program, damping
         self.x, self.y = np.zeros((2, guess.x.size)), np.zeros((2, guess.y.size))
         self.x[0], self.y[0], self.sides = guess.x, guess.y, guess.sides.copy()
         self._variance, self._target = sub.variance.copy(), sub.target.copy()
@@ -53,6 +58,18 @@ class Face:
     def is_curved(self) -> bool:
         return bool(self.sub.radius.size and self.sides[self.sub.lower.size :].any())
 
+    @property
+    def is_strained(self) -> bool:
+        """Whether the multipliers of the limits dwarf the terms', as they do near a conflict."""
+        terms = self._y_peaks[1][: len(self._program.model.terms)]
+        return self.y_size > STRAINED * max(terms, default=0.0) > 0
+
+    def is_adrift(self, guess: Guess) -> bool:
+        """Whether the multipliers move far more than x does, from a guess that was near."""
+        self.step()
+        change = np.abs(self.y[0] - guess.y)[self._program.linear].max(initial=0.0)
+        return bool(change > self.moved * self.y_size and (self.wrong() & (self.sides != 0)).any())
+
     def guess(self) -> Guess:
         y = self.y[0].copy()
         if self.sub.radius.size:
@@ -65,6 +82,19 @@ class Face:
         if self.sub.radius.size:
             face_kernels.gather_radial(self._program.rows, self._program.groups, self.y[0])
         self._hold()
+
+    def is_stable_under(self, wrong: Array) -> bool:
+        """Whether x stays put if these limits, violated by a hair, hold too. It ends as it began."""
+        before = self.x.copy(), self.y.copy(), self.sides
+        self.pivot(wrong)
+        self.step()
+        self.step()
+        is_stable = self.moved <= CONVERGED and (
+            self._y_step <= CONVERGED * self.y_size or 0 < self._drift() <= ROUNDING
+        )
+        self.x, self.y, self.sides = before
+        self._hold()
+        return is_stable
 
     def step(self) -> None:
         """One step of refinement."""
@@ -124,7 +154,7 @@ class Face:
     def exhaust(self) -> None:
         """Refines x as far as it will go, for a minimisation that builds on it."""
         if self._is_factor_spent:
-            self.newton.factor(self._variance, self.sub)
+            self._factor(self._variance)
         with suppress(Unresolved):
             self.refine(is_exhaustive=True)
 
@@ -149,7 +179,7 @@ class Face:
             linear, balls = np.split(is_weak, [self.sub.lower.size])
             variance[program.linear][linear] = variance[program.radial][balls] = math.inf
             variance[program.spherical][np.repeat(balls, np.diff(program.groups))] = math.inf
-            self.newton.factor(variance, self.sub)
+            self._factor(variance)
             self._is_factor_spent = True
         x, y, zero = np.zeros_like(self.x), np.zeros_like(self.y), np.zeros_like(self.y)
         x[0] = np.random.default_rng(0).standard_normal(program.size)
@@ -170,10 +200,17 @@ class Face:
         sub, state = self.sub, (self.x, self.y, self._variance, self._target)
         curvature = sub.curvature if sub.radius.size else sub.radius
         face_kernels.impose(self._program.rows, self._limits, self.sides, curvature, *state)
-        self.newton.factor(self._variance, sub)
+        self._factor(self._variance)
         self._forgiven: tuple[Array, Array] | None = None
         self.moved = 0.0
         self.step()
+
+    def _factor(self, variance: Array) -> None:
+        if self._damping:
+            variance = variance.copy()
+            limits = variance[self._program.linear.start :]
+            limits[limits == 0] = self._damping
+        self.newton.factor(variance, self.sub)
 
     def _is_converged(self, size: float) -> bool:
         return (

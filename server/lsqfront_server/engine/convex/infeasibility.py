@@ -9,12 +9,14 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.norms import dot
-from lsqfront_server.engine.convex import row_kernels
+from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.convex import face_kernels, row_kernels
 from lsqfront_server.engine.convex.interior_point import MAX_STEPS, Path
 from lsqfront_server.engine.convex.newton.contract import Newton
 from lsqfront_server.engine.convex.program import Program, Subproblem
@@ -25,8 +27,10 @@ from lsqfront_server.engine.solvers.contract import Answer, Goal
 
 BACKWARD_ERROR = 1e-12
 """A proof is exact for constraints within this relative distance of the given ones."""
-GAP = 1e-4
-"""The relative accuracy of the distance that is reported."""
+GAP, ROUGH_GAP, MANY_ROWS = 1e-4, 2e-2, 20_000
+"""The relative accuracy of the distance that is reported, below and above so many rows."""
+PROJECTIONS = 6
+"""Steps that balance a proof. Each gains about three digits."""
 NEGLIGIBLE = 1e-3
 """A row or limit with a smaller share than this of the proof, beside its kin, is not named."""
 
@@ -45,18 +49,29 @@ class ConflictCheck:
         self._tried: list[Newton] = []
         self._is_feasible = False
 
-    def __call__(self, newton: Newton, x: Array) -> None:
+    def __call__(self, newton: Newton) -> None:
         if self._is_feasible or newton in self._tried:
             return
-        if not self._tried:
-            self._require_equalities()
         self._tried.append(newton)
-        self._is_feasible = _require_feasible(self._sub, newton, x)
+        program = self._sub.program
+        scales = np.append(program.row_scales[program.linear], program.row_scales[program.radial])
+        gives = scales.copy()
+        for start, stop in pairwise(program.families):
+            gives[start:stop] /= np.median(scales[start:stop]) if stop > start else 1.0
+        try:
+            path = Path(self._sub, newton, gives)
+        except Unsuited:
+            return self._require_equalities()
+        if not path.meets_equalities:
+            self._require_equalities()
+        if proof := _follow(path):
+            raise Infeasible(_finding(self._sub, proof, path.t * gives / scales, scales))
+        self._is_feasible = path.t < 0 and path.remaining < 1e-6
 
     def _require_equalities(self) -> None:
         """The methods without limits name the rows where the equalities alone conflict."""
         model = replace(self._sub.program.model, bounds=None, limits=())
-        if model.constraints:
+        if model.constraints and len(self._tried) == 1:
             weights = Weights((1.0,) * len(model.terms))
             answer = Chain(model).solve(weights, self._rhs, Goal(GAP, needs_x=False))
             if answer.conflicts is not None:
@@ -65,68 +80,85 @@ class ConflictCheck:
                 )
 
 
-def _require_feasible(sub: Subproblem, newton: Newton, x: Array) -> bool:
-    """Raises `Infeasible` on a proof. Says whether it found a point within the limits instead."""
-    program = sub.program
-    scales = np.concatenate(
-        [program.row_scales[program.linear], program.row_scales[program.radial]]
-    )
-    gives = scales.copy()
-    for start, stop in pairwise(program.families):
-        gives[start:stop] /= np.median(scales[start:stop]) if stop > start else 1.0
-    path = Path(sub, newton, x, gives)
+def _follow(path: Path) -> _Proof | None:
+    """Until the limits are met, or the least loosening is known."""
+    program, proof = path.sub.program, None
+    wanted, next_try, jams = GAP if program.height < MANY_ROWS else ROUGH_GAP, 0.5, 0
     for _ in range(MAX_STEPS):
-        was_active = path.is_active
-        if not path.step() or path.t < 0:
+        if not path.step() or path.t < 0 or (jams := jams + (path.length < 0.01)) > 2:
             break
-        is_steady = np.count_nonzero(path.is_active != was_active) <= NEGLIGIBLE * was_active.size
-        if path.gap <= GAP * path.t and is_steady and (excess := _proved_excess(path)):
-            raise Infeasible(_finding(path, excess, scales))
+        # Rounding may spoil the last steps, so earlier ones are tried too.
+        if (gap := path.gap / path.t) <= max(next_try, wanted):
+            if found := _proof(path):
+                proof, next_try = found, gap / 30
+            if found and gap <= wanted:
+                break
         if path.gap <= BACKWARD_ERROR**2 * np.abs(path.x).max():
             break
-    if path.t > 0 and (excess := _proved_excess(path)):
-        raise Infeasible(_finding(path, excess, scales))
-    return path.t < 0 and path.remaining < 1e-6
+    return proof if path.t > 0 else None
 
 
-def _proved_excess(path: Path) -> float:
-    """−(hᵀz + tᵀy), if that is far beyond what the rounding of the proof could explain; else 0."""
-    sub, program, y = path.sub, path.sub.program, path.y
+class _Proof(NamedTuple):
+    y: Array
+    forces: Array
+    """The size of each limit's multiplier."""
+    excess: float
+    """By how much the constraints, added up with these multipliers, fail."""
+    is_active: Array
+
+
+def _proof(path: Path) -> _Proof | None:
+    """From the path's multipliers, which the latest factor projects onto Rᵀy = 0."""
+    sub, program, y = path.sub, path.sub.program, path.y.copy()
     magnitudes = (*program.rows[:2], np.abs(program.rows[2]))
-    exact = np.where(sub.variance == 0, sub.target[0], 0.0)
-    excess = -dot(path.h, path.z) - dot(exact, y)
-    sizes = row_kernels.adjoint(magnitudes, np.abs(y), program.size)
-    unbalanced, x = np.abs(program.adjoint(y)), np.abs(path.x)
-    rounding = BACKWARD_ERROR * (
-        dot(np.abs(path.h), np.abs(path.z)) + dot(np.abs(exact), np.abs(y))
-    )
-    is_balanced = unbalanced.max() <= BACKWARD_ERROR * sizes.max()
-    return excess if is_balanced and excess > rounding + 1e3 * dot(unbalanced, x) else 0.0
+    size = row_kernels.adjoint(magnitudes, np.abs(y), program.size).max()
+    for _ in range(PROJECTIONS):
+        if np.abs(unbalanced := program.adjoint(y)).max() <= BACKWARD_ERROR * size:
+            break
+        y += np.where(sub.is_term, 0.0, path.newton.solve(-unbalanced, np.zeros(y.size))[1])
+        face_kernels.gather_radial(program.rows, program.groups, y)
+        linear = y[program.linear]
+        linear[np.isinf(np.where(linear > 0, sub.upper, sub.lower))] = 0.0
+    else:
+        return None
+    linear, balls = y[program.linear], y[program.spherical]
+    lengths = np.sqrt(np.add.reduceat(balls**2, program.groups[:-1] - program.spherical.start))
+    sides = np.append(np.where(linear > 0, sub.upper, sub.lower), sub.radius)
+    parts = np.append(linear, lengths) * np.where(np.isfinite(sides), sides, 0.0)
+    excess = -parts.sum() - dot(sub.target[0], y)  # The equalities' sides and the balls' centres.
+    rounding = BACKWARD_ERROR * (np.abs(parts).sum() + dot(np.abs(sub.target[0]), np.abs(y)))
+    if not excess > rounding + 1e3 * dot(np.abs(unbalanced), np.abs(path.x)):
+        return None
+    forces = np.append(np.abs(linear), lengths)
+    return _Proof(y, forces, excess, path.cones.sides(path.is_active) != 0)
 
 
-def _finding(path: Path, excess: float, scales: Array) -> Answer:
-    program, model = path.sub.program, path.sub.program.model
-    forces = np.bincount(path.cones.limits, path.z[path.heads], scales.size)
-    is_named = np.bincount(path.cones.limits, path.is_active, scales.size) > 0
-    is_named &= forces > NEGLIGIBLE**2 * forces.max()
-    held = np.where(path.sub.variance == 0, np.abs(path.y), 0.0)
-    is_held = held > NEGLIGIBLE**2 * forces.max()
-    is_named[: path.sub.lower.size] |= is_held[program.linear]
-    is_named[path.sub.lower.size :] |= is_held[program.groups[:-1]]
-
-    conflicts = [np.flatnonzero(is_held[rows]) for rows in program.parts[len(model.terms) :]]
+def _finding(sub: Subproblem, proof: _Proof, moves: Array, scales: Array) -> Answer:
+    """`moves` is how far all the limits would have to move together."""
+    program, model, forces = sub.program, sub.program.model, proof.forces
+    least = NEGLIGIBLE**2 * forces.max()
+    is_named = proof.is_active & (forces > least)
+    conflicts = [np.flatnonzero(abs(proof.y[r]) > least) for r in program.parts[len(model.terms) :]]
     if program.trajectory:  # The dynamics take part in nearly every conflict, and say nothing.
         conflicts[program.trajectory.dynamics_part - len(model.terms)] = np.arange(0)
     conflicts += [np.flatnonzero(is_named[own]) for own in program.limits]
-    spans = [slice(*pair) for pair in pairwise(program.families)]
+    spans = [slice(*pair) for pair in pairwise(program.families) if is_named[slice(*pair)].any()]
     shares = [forces[own].sum() for own in spans]
-    distances = [
-        f"{_name(program, own, is_named)} by at least {excess / dot(forces[own], scales[own]):.4g}"
-        for share, own in sorted(zip(shares, spans, strict=True), key=lambda pair: -pair[0])[:3]
-        if share > NEGLIGIBLE * max(shares)
-    ]
-    message = f"To meet them, loosen {', or '.join(distances)}."
-    return Answer(None, math.inf, conflicts=tuple(conflicts), message=message)
+    spans = [own for own, share in zip(spans, shares, strict=True) if share > NEGLIGIBLE * max(shares)]
+    together = " and ".join(
+        f"{_name(program, own, is_named)} by {_rounded_up(moves[own.start]):.3g}" for own in spans
+    )
+    message = f"To meet them, loosen {together}" if spans else ""
+    if len(spans) > 1:
+        alone = (f"{proof.excess / dot(forces[own], scales[own]):.3g}" for own in spans)
+        message += f". One alone would have to move by at least {' or '.join(alone)}, and may not do"
+    return Answer(None, math.inf, conflicts=tuple(conflicts), message=message and f"{message}.")
+
+
+def _rounded_up(distance: float) -> float:
+    """To three digits, ignoring what lies within the accuracy of the distance."""
+    unit = 10.0 ** (math.floor(math.log10(distance)) - 2)
+    return math.ceil(distance * (1 - 2 * GAP) / unit) * unit
 
 
 def _name(program: Program, own: slice, is_named: Array) -> str:

@@ -41,16 +41,14 @@ class Direction(NamedTuple):
 
 
 class Path:
-    def __init__(
-        self, sub: Subproblem, newton: Newton, x: Array, elastic: Array | None = None
-    ) -> None:
+    def __init__(self, sub: Subproblem, newton: Newton, elastic: Array | None = None) -> None:
         """`elastic` has how far each limit gives for a unit of t."""
-        self.sub, self.newton, self.x = sub, newton, x.copy()
-        program, self._is_term = sub.program, (sub.variance > 0) & (sub.variance < math.inf)
+        newton.factor(sub.variance, sub)
+        x, _ = newton.solve(np.zeros(sub.program.size), sub.target[0])
+        self.sub, self.newton, self.x = sub, newton, x
+        program, self._is_term = sub.program, sub.is_term
         self._exact = np.flatnonzero(sub.variance == 0)
         self.cones = cones = Cones(sub)
-        if not cones.heads.size:
-            raise Unsuited("there is no limit to search")
         self._cones, self.heads, self.h = cones.arrays, cones.heads, cones.h
         image = program.product(x)
         self.y = np.where(
@@ -58,6 +56,7 @@ class Path:
         )
         self.cost = dot(self.y, image - sub.target[0])
         self._unmet = np.where(sub.variance == 0, sub.target[0] - image, 0.0)
+        self.meets_equalities = np.abs(self._unmet).max() <= 1e-13 * np.abs(image).max()
         self._scaling = np.ones(self.h.size), np.ones(self._cones[3].size)
         self.gives, self.t = np.zeros(self.h.size), 0.0
         self.is_elastic = elastic is not None
@@ -182,7 +181,8 @@ class Path:
 
     def _start(self, slack: Array) -> None:
         """Moves each limit's slacks inside by its own largest violation, with equal products."""
-        room = self.cones.room(slack)
+        if not (room := self.cones.room(slack)).size:
+            raise Unsuited("there is no limit to search")
         size = max(np.abs(self.x).max(), self.sub.data_size) or 1.0
         self.s, self.z = slack.copy(), np.zeros(slack.size)
         if self.is_elastic:

@@ -36,7 +36,7 @@ class _Scaled:
         sub, program = self.sub, self.sub.program
         self.unit = sub.data_size or 1.0
         self.target = sub.target[0] / self.unit
-        self.terms = np.flatnonzero((sub.variance > 0) & (sub.variance < math.inf))
+        self.terms = np.flatnonzero(sub.is_term)
         self.exact = np.flatnonzero(sub.variance == 0)
         self.matrix = program.matrix().toarray() if self.is_dense else program.matrix()
         roots = sub.variance[self.terms] ** -0.5

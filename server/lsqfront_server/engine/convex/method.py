@@ -23,6 +23,7 @@ from lsqfront_server.engine.convex.dual_active_set import DualActiveSet
 from lsqfront_server.engine.convex.face import FLOOR, STALLED_FLOOR, Face
 from lsqfront_server.engine.convex.infeasibility import ConflictCheck, Infeasible
 from lsqfront_server.engine.convex.newton.choice import Factors
+from lsqfront_server.engine.convex.newton.contract import Newton
 from lsqfront_server.engine.convex.polish import Optimum
 from lsqfront_server.engine.convex.program import Guess, Program, Subproblem
 from lsqfront_server.engine.convex.search import LIBRARIES, Search, minimise, polished
@@ -55,7 +56,7 @@ class Workspace:
             start = Guess(start.x, start.y / sub.weight_unit, start.sides)
         if start and is_repeat and DualActiveSet.suits(sub, start) and (dual := self._dual_for(sub)):
             guess = dual.guess(sub)
-            if guess and (optimum := polished(sub, [dual], guess, search.tol, is_final=False)):
+            if guess and (optimum := polished(sub, [dual], guess, search._replace(on_doubt=_ignore), False)):
                 return optimum
             start = guess or start
         return minimise(sub, self.factors, start, search)
@@ -107,7 +108,7 @@ class _Levels(System):
         with np.errstate(all="ignore"):
             given = self._program.subproblem(rhs, *self._variances)
             try:
-                return self._solved(given, ConflictCheck(given, rhs), goal.tol)
+                return self._solved(given, rhs, goal.tol)
             except Infeasible as proof:
                 return proof.answer
             except LimitReached:
@@ -115,9 +116,9 @@ class _Levels(System):
                     self._restored(given.iterates[0]) if given.iterates else None, math.inf
                 )
 
-    def _solved(self, given: Subproblem, check: ConflictCheck, tol: float) -> Answer:
+    def _solved(self, given: Subproblem, rhs: RightHandSide, tol: float) -> Answer:
         workspace, values, sub = self._workspace, self._weights.values, given.with_equalities()
-        optimum = workspace.minimise(sub, values, Search(self._search, tol, check))
+        optimum = workspace.minimise(sub, values, Search(self._search, tol, ConflictCheck(given, rhs)))
         face, found = optimum.face, optimum.face.guess()
         workspace.starts.add(values, Guess(found.x, found.y * sub.weight_unit, found.sides))
         # The multipliers are those of the finite weights, which follow an infinite one.
@@ -129,7 +130,7 @@ class _Levels(System):
                 break
             factors = workspace.norm_factors if level is None else workspace.factors
             sub, start = _among_minimisers(face, factors.program, level)
-            optimum = minimise(sub, factors, start, Search(self._search, tol, lambda *_: None))
+            optimum = minimise(sub, factors, start, Search(self._search, tol, _ignore))
             face, answer.error = optimum.face, answer.error + optimum.error
             if is_awaited:
                 answer.multipliers = self._multipliers(sub, face.guess(), is_infinite)
@@ -177,6 +178,10 @@ class _Levels(System):
                     z = np.sqrt(np.add.reduceat(z**2, firsts - rows.start))
             multipliers.append(z)
         return tuple(multipliers)
+
+
+def _ignore(newton: Newton) -> None:
+    """For a minimisation whose limits are known to leave room."""
 
 
 def _among_minimisers(

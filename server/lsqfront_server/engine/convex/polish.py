@@ -47,12 +47,21 @@ def polish(face: Face, tol: float, patience: int, is_careful: bool) -> Optimum |
         # Newton's method converges quadratically, or at a degenerate point by halves.
         if not count and moved <= tol / 10 and moved <= max(0.6 * previous, CONVERGED):
             return _checked(face, 2 * moved)
+        # A feasible point nearby bounds the error, whatever its own multipliers.
+        if count and _is_barely_outside(face, wrong):
+            is_stable = face.is_stable_under(wrong)
+            if (wrong := face.refine()) is None:
+                return None
+            if is_stable and _is_barely_outside(face, wrong):
+                return _checked(face, 10 * CONVERGED)
         # Where rounding in the data decides the signs, pivots no longer move x.
         idle = (
             idle + 1 if moved <= min(10 * CONVERGED, tol / 100) and face.is_rounding(wrong) else 0
         )
         if idle > 2:
             return _checked(face, 10 * max(moved, previous))
+        if not is_careful and count and face.is_strained and moved > 0.5:
+            return None
         is_nearer = face.is_curved and moved < PROGRESS * shortest
         if not (idle or is_nearer or 0 < count <= PROGRESS * fewest):
             if (patience := patience - 1) < 0:
@@ -64,6 +73,10 @@ def polish(face: Face, tol: float, patience: int, is_careful: bool) -> Optimum |
         fewest, shortest, previous = min(fewest, count or math.inf), min(shortest, moved), moved
         face.sub.step(face.x[0])
         face.pivot(wrong)
+
+
+def _is_barely_outside(face: Face, wrong: Array) -> bool:
+    return not face.is_curved and not face.sides[wrong].any() and face.is_rounding(wrong)
 
 
 def _checked(face: Face, error: float) -> Optimum:

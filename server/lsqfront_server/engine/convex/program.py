@@ -252,6 +252,10 @@ class Subproblem:
         return replace(self, variance=variance, lower=lower, upper=upper, radius=radius)
 
     @cached_property
+    def is_term(self) -> Array:
+        return np.asarray((self.variance > 0) & (self.variance < math.inf))
+
+    @cached_property
     def curvature(self) -> Array:
         """Of the terms that act on single unknowns."""
         program = self.program

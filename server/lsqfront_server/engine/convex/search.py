@@ -7,12 +7,12 @@ gives it a better one: PIQP, Clarabel or the interior point.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.convex import libraries
 from lsqfront_server.engine.convex.face import Face, Unresolved
@@ -26,6 +26,8 @@ WARM_PATIENCE, FINAL_PATIENCE = 2, 4
 """Pivots that gain little, before a search and after one."""
 MAX_GUESSES = 5
 """Each follows a thousandfold fall in the gap."""
+DAMPING = 1e-9
+"""Rounding in the limits then moves their multipliers by no more than 1e-7."""
 TINY_SECONDS = 2e-5
 """A few pivots on so small a factor take less time than calling a library."""
 LIBRARIES = {"piqp": libraries.by_piqp, "clarabel": libraries.by_clarabel}
@@ -34,43 +36,48 @@ LIBRARIES = {"piqp": libraries.by_piqp, "clarabel": libraries.by_clarabel}
 class Search(NamedTuple):
     method: str
     tol: float
-    on_doubt: Callable[[Newton, Array], None]
-    """Called with a factor and an x if the limits seem to conflict."""
+    on_doubt: Callable[[Newton], None]
+    """Called with a factor if the limits seem to conflict."""
 
 
-def minimise(sub: Subproblem, factors: Factors, start: Guess | None, how: Search) -> Optimum:
-    search, tol, on_doubt = how
-    blank = None
-    if start is None and (search not in LIBRARIES or factors.takes_under(TINY_SECONDS)):
-        start = blank = Guess.blank(sub.program)
-    if start is not None and (optimum := polished(sub, factors, start, tol, is_final=False)):
+def minimise(sub: Subproblem, factors: Factors, start: Guess | None, search: Search) -> Optimum:
+    if start is None and (search.method not in LIBRARIES or factors.takes_under(TINY_SECONDS)):
+        start = Guess.blank(sub.program)
+    if start is not None and (optimum := polished(sub, factors, start, search, is_final=False)):
         return optimum
-    if search in LIBRARIES:
-        guess = LIBRARIES[search](sub)
-        if guess is not None and (optimum := polished(sub, factors, guess, tol, is_final=True)):
+    if library := LIBRARIES.get(search.method):
+        if (guess := library(sub)) and (optimum := polished(sub, factors, guess, search, True)):
             return optimum
         raise Unsuited("its answer failed the check")
     for newton in factors:
-        try:
-            x = Face(sub, newton, blank or Guess.blank(sub.program)).x[0]
-            for guess in islice(Path(sub, newton, x).guesses(), MAX_GUESSES):
-                if guess and (optimum := polished(sub, factors, guess, tol, is_final=True)):
+        with suppress(Unsuited):
+            for guess in islice(Path(sub, newton).guesses(), MAX_GUESSES):
+                if guess and (optimum := polished(sub, factors, guess, search, is_final=True)):
                     return optimum
-                on_doubt(newton, x)
-        except Unsuited:
-            continue
+                search.on_doubt(newton)
     raise Unsuited("the set of active limits did not settle")
 
 
 def polished(
-    sub: Subproblem, factors: Iterable[Newton], guess: Guess, tol: float, is_final: bool
+    sub: Subproblem, factors: Iterable[Newton], guess: Guess, search: Search, is_final: bool
 ) -> Optimum | None:
     """By the first factor with which refinement converges."""
     for newton in factors:
         face = None
         try:
             face = Face(sub, newton, guess)
-            return polish(face, tol, FINAL_PATIENCE if is_final else WARM_PATIENCE, is_final)
+            is_adrift = is_final and face.is_adrift(guess)
+            patience = FINAL_PATIENCE if is_final else WARM_PATIENCE
+            if is_adrift:
+                with suppress(Unresolved):
+                    damped = Face(sub, newton, guess, DAMPING)
+                    if optimum := polish(damped, search.tol, patience, is_final):
+                        return optimum
+                face = Face(sub, newton, guess)
+            optimum = polish(face, search.tol, patience, is_final)
+            if not optimum and face.is_strained:
+                search.on_doubt(newton)
+            return optimum
         except Unresolved:
             if not is_final and (face is None or np.any(face.sides != guess.sides)):
                 return None  # A poor guess is the likelier cause.

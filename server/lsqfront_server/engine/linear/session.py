@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront.limits import NormLimit
 from lsqfront.problem import Block, Problem
 from lsqfront.requests import Options
 from lsqfront.solution import MethodReason, Solution, Status
@@ -18,7 +19,7 @@ from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal, Sharing
 from lsqfront_server.shortage import NoRoomError
 
-ROWS_NAMED = 10
+RUNS_NAMED = 6
 
 
 class LinearSession:
@@ -113,7 +114,7 @@ class LinearSession:
             costs=dict(zip(problem.terms, costs, strict=True)),
             error=float(answer.error),
             method=answer.method,
-            message=" ".join(filter(None, [_conflict_message(conflicts), answer.message])),
+            message=" ".join(filter(None, [_conflict_message(problem, conflicts), answer.message])),
             multipliers={
                 part.name: lowered.restored(z, heights[part.name])
                 for part, z in zip(parts, answer.multipliers, strict=False)
@@ -135,10 +136,14 @@ def _status(answer: Answer, tol: float) -> Status:
     return Status.LIMIT if answer.out_of_iterations else Status.INACCURATE
 
 
-def _conflict_message(conflicts: Mapping[str, Array]) -> str:
-    def listed(rows: Array) -> str:
-        more = f" and {len(rows) - ROWS_NAMED} more" if len(rows) > ROWS_NAMED else ""
-        return ", ".join(map(str, rows[:ROWS_NAMED])) + more
+def _conflict_message(problem: Problem, conflicts: Mapping[str, Array]) -> str:
+    def listed(name: str, rows: Array) -> str:
+        kind = "groups" if isinstance(problem.constraints[name], NormLimit) else "rows"
+        starts = np.flatnonzero(np.diff(rows, prepend=-2, append=-2) != 1)[: RUNS_NAMED + 1]
+        runs = [rows[start:stop] for start, stop in pairwise(starts)]
+        words = [f"{r[0]} to {r[-1]}" if len(r) > 3 else ", ".join(map(str, r)) for r in runs]
+        more = f" and {len(rows) - starts[-1]} more" if starts[-1] < len(rows) else ""
+        return f"{name!r} {kind} {', '.join(words)}{more}"
 
-    named = "; ".join(f"{name!r} rows {listed(rows)}" for name, rows in conflicts.items())
+    named = "; ".join(listed(name, rows) for name, rows in conflicts.items())
     return named and f"These constraints cannot hold together: {named}."

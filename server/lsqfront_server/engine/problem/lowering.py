@@ -109,7 +109,8 @@ class Lowered:
         return self.as_rhs(self.given_sides)
 
     def as_rhs(self, sides: Sequence[Array | None]) -> list[RightHandSide]:
-        terms, columns = len(self.model.terms), zip(*map(self.split, sides), strict=True)
+        terms = len(self.model.terms)
+        columns = zip(*map(self.split, sides), strict=True) if sides else [()]
         return [RightHandSide(each[:terms], each[terms:], self._limits) for each in columns]
 
     def as_columns(self, values: Array | None, height: int | None = None) -> Array | None:
