@@ -11,13 +11,16 @@ from typing import TypeAlias
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront_server.engine.backend.threads import inlined, summing_kernel
+from lsqfront_server.engine.backend.threads import inlined, kernel, summing_kernel
 from lsqfront_server.engine.convex.row_kernels import Rows, dot, set_radial_row
 
 Cones: TypeAlias = tuple[Array, Array, Array, Array, Array]
 """Each side's row and sign; each ball's first entry (and an end), first row, and radial row."""
 Scaling: TypeAlias = tuple[Array, Array]
 """z / s on the sides, then the unit scaling point w of each ball; and each ball's 1 / η²."""
+
+STIFF = 1e4
+"""Times the heaviest term."""
 
 
 @inlined
@@ -111,6 +114,20 @@ def recover(
             ds[k] = offset[k] - dot(rows, firsts[ball] + k - head - 1, dx)
         _weigh(scaling, ball, head, stop, ds, q, dz)
     return ds, dz
+
+
+@kernel
+def match_multipliers(
+    cones: Cones, scaling: Scaling, variance: Array, dy: Array, q: Array, ds: Array, dz: Array
+) -> None:
+    """Takes a stiff side's step from dy, since its weight would magnify the rounding of dx."""
+    (sides, signs, _, _, _), w = cones, scaling[0]
+    for k in range(sides.size):
+        dy[sides[k]] -= signs[k] * dz[k]
+    for k in range(sides.size):
+        if w[k] > STIFF and w[k] * variance[sides[k]] > 0.5:
+            dz[k] += signs[k] * dy[sides[k]]
+            ds[k] = (q[k] - dz[k]) / w[k]
 
 
 @summing_kernel

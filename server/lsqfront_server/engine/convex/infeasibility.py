@@ -20,6 +20,7 @@ from lsqfront_server.engine.convex import face_kernels, row_kernels
 from lsqfront_server.engine.convex.interior_point import MAX_STEPS, Path
 from lsqfront_server.engine.convex.newton.contract import Newton
 from lsqfront_server.engine.convex.program import Program, Subproblem
+from lsqfront_server.engine.linalg.refinement import Progress
 from lsqfront_server.engine.planning.chain import Chain
 from lsqfront_server.engine.problem.model import RightHandSide
 from lsqfront_server.engine.problem.weights import Weights
@@ -83,17 +84,17 @@ class ConflictCheck:
 def _follow(path: Path) -> _Proof | None:
     """Until the limits are met, or the least loosening is known."""
     program, proof = path.sub.program, None
-    wanted, next_try, jams = GAP if program.height < MANY_ROWS else ROUGH_GAP, 0.5, 0
-    for _ in range(MAX_STEPS):
-        if not path.step() or path.t < 0 or (jams := jams + (path.length < 0.01)) > 2:
-            break
+    wanted, next_try = GAP if program.height < MANY_ROWS else ROUGH_GAP, 0.5
+    progress = Progress(MAX_STEPS, reduction=2, window=5)
+    while path.step() and path.t > 0:
+        progress.record(path.gap)
         # Rounding may spoil the last steps, so earlier ones are tried too.
         if (gap := path.gap / path.t) <= max(next_try, wanted):
             if found := _proof(path):
                 proof, next_try = found, gap / 30
             if found and gap <= wanted:
                 break
-        if path.gap <= BACKWARD_ERROR**2 * np.abs(path.x).max():
+        if progress.is_over or path.gap <= BACKWARD_ERROR**2 * np.abs(path.x).max():
             break
     return proof if path.t > 0 else None
 

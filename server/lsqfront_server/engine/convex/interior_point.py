@@ -25,11 +25,15 @@ from lsqfront_server.engine.convex.program import Guess, Subproblem
 MAX_STEPS = 120
 """Several times the 10 to 30 that the method usually takes."""
 TO_BOUNDARY = 0.99
-JAMMED = 0.1
-"""A shorter step, while the limits are not yet met, shows an iterate too near the boundary."""
+JAMMED, RAISE = 0.5, 100.0
+"""A shorter step, while the limits are not yet met, shows multipliers that are far too small. They
+are raised by this factor, as the first ones are: too large costs a step or two, too small dozens."""
+JAMS_BEFORE_DOUBT = 4
 FIRST_GAP, GAP_RATIO, LAST_GAP = 1e-7, 1e-3, 1e-30
 """Shares of the cost: where the first guess is made, the fall between guesses, and the end."""
-PROXIMAL = 1e-3
+FEW_UNKNOWNS = 1000
+"""With no more, it costs little to polish even a path that broke off early."""
+PROXIMAL = 1e-7
 """On an elastic path the terms only keep the factor regular, at this share of the least weight."""
 
 
@@ -55,6 +59,7 @@ class Path:
             self._is_term, (image - sub.target[0]) / np.where(self._is_term, sub.variance, 1), 0.0
         )
         self.cost = dot(self.y, image - sub.target[0])
+        self._cost_at_zero = np.sum(sub.target[0, sub.is_term] ** 2 / sub.variance[sub.is_term])
         self._unmet = np.where(sub.variance == 0, sub.target[0] - image, 0.0)
         self.meets_equalities = np.abs(self._unmet).max() <= 1e-13 * np.abs(image).max()
         self._scaling = np.ones(self.h.size), np.ones(self._cones[3].size)
@@ -86,11 +91,15 @@ class Path:
             was_active = self.is_active
             if not self.step():
                 break
-            if self.length < JAMMED and self.remaining > 1e-6:
-                if (jams := jams + 1) == 2:
+            is_outside = dot(self.z, np.abs(self._offset)) > self.gap / 10
+            if self.length < JAMMED and (is_outside or self.remaining > 1e-6):
+                if (jams := jams + 1) == JAMS_BEFORE_DOUBT:
                     yield None
-                self._raise_multipliers(10.0)
-            scale = max(self._latest_cost(), LAST_GAP**0.5 * self._first_gap)
+                if self.gap < RAISE * self._latest_cost():
+                    self._raise_multipliers()
+            scale = max(cost := self._latest_cost(), LAST_GAP**0.5 * self._first_gap)
+            if cost < 10 * self.gap:  # The data may be fitted exactly.
+                scale = max(scale, FIRST_GAP * self._cost_at_zero)
             if self.gap <= next_gap * scale and self.remaining < 1e-6:
                 changes, waited = np.count_nonzero(self.is_active != was_active), waited + 1
                 if changes <= 1e-4 * np.count_nonzero(was_active) or waited > 5:
@@ -98,9 +107,10 @@ class Path:
                     next_gap, waited = GAP_RATIO * self.gap / scale, 0
                     if next_gap < LAST_GAP:
                         return
-        if jams < 2 and self.remaining > 1e-12:
+        if jams < JAMS_BEFORE_DOUBT and self.remaining > 1e-12:
             yield None
-        yield self.guess()
+        if self.x.size <= FEW_UNKNOWNS or self.gap <= FIRST_GAP**0.5 * self._latest_cost():
+            yield self.guess()
 
     @np.errstate(all="ignore")
     def step(self) -> bool:
@@ -159,9 +169,9 @@ class Path:
         cones, scaling = self._cones, self._scaling
         kernels.set_targets(cones, scaling, self._variance, offset, q, v, np.empty(q.size))
         dx, dy = self.newton.solve(f, v)
-        return Direction(
-            dx, dy, *kernels.recover(self.sub.program.rows, cones, scaling, dx, offset, q)
-        )
+        ds, dz = kernels.recover(self.sub.program.rows, cones, scaling, dx, offset, q)
+        kernels.match_multipliers(cones, scaling, self._variance, dy, q, ds, dz)
+        return Direction(dx, dy, ds, dz)
 
     def _longest(self, way: Direction, share: float) -> float:
         pairs = (self.s, way.s), (self.z, way.z)
@@ -171,11 +181,10 @@ class Path:
         y = self.y[self._is_term]
         return dot(y, y * self.sub.variance[self._is_term])
 
-    def _raise_multipliers(self, factor: float) -> None:
-        """They began far too small."""
+    def _raise_multipliers(self) -> None:
         change = np.zeros(self.y.size)
-        kernels.set_multipliers(self._cones, (factor - 1) * self.z, change)
-        self.z *= factor
+        kernels.set_multipliers(self._cones, (RAISE - 1) * self.z, change)
+        self.z *= RAISE
         self.y += change
         self.f -= self.sub.program.adjoint(change)
 
@@ -196,10 +205,8 @@ class Path:
             for own in (family == number for number in np.unique(family)):
                 shifts[own] = max(-room[own].min(), np.median(np.abs(room[own])), 1e-9 * size)
             self.s[self.heads] += np.maximum(-room, 0.0) + shifts
-            product = (
-                max(self.cost, np.sum(np.minimum(room, 0.0) ** 2 * 1e-12), 1e-24 * size**2)
-                / room.size
-            )
+            violation = np.sum(np.minimum(room, 0.0) ** 2)
+            product = RAISE * max(self.cost, 1e-4 * violation, 1e-24 * size**2) / room.size
         self._offset = slack - self.s
         self.z[self.heads] = product / self.s[self.heads]
         self._first_gap = self.gap

@@ -19,6 +19,8 @@ SMALL_MOVE = 1e-6
 """After a step this short, the signs that one pass through a factor gives cannot be trusted."""
 PROGRESS = 0.8
 """A step that leaves more than this share of the fewest wrong limits, or least move, gains little."""
+EARNED = 0.5
+"""The patience that each other step earns. A long descent is likely to be near its end."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +30,7 @@ class Optimum:
     is_unique: bool
 
 
-def polish(face: Face, tol: float, patience: int, is_careful: bool) -> Optimum | None:
+def polish(face: Face, tol: float, patience: float, is_careful: bool) -> Optimum | None:
     """None after more than `patience` steps that gain little. Raises `Unresolved`.
 
     Unless it `is_careful`, it pivots on unrefined solves while that makes progress.
@@ -70,6 +72,8 @@ def polish(face: Face, tol: float, patience: int, is_careful: bool) -> Optimum |
                 # One change at a time, in a fixed order, cannot cycle (Murty, 1974).
                 wrong[wrong.argmax() + 1 :] = False
             seen.add(key)
+        elif count:
+            patience += EARNED
         fewest, shortest, previous = min(fewest, count or math.inf), min(shortest, moved), moved
         face.sub.step(face.x[0])
         face.pivot(wrong)

@@ -262,6 +262,10 @@ class Subproblem:
         return np.asarray(kernels.diagonal_curvature(program.rows, self.variance, program.size))
 
     @cached_property
+    def least_curvature(self) -> float:
+        return float(self.curvature.min())
+
+    @cached_property
     def data_size(self) -> float:
         """About the least that x could be for such data, or 0 if nothing pushes it from zero."""
         centres = self.target[0, self.program.spherical]

@@ -26,8 +26,8 @@ PATIENCE = 3
 """Pivots that gain little, as Júdice and Pires allow, before the interior point takes over."""
 QUICK_ORDER = 1500
 """Up to this order, a few dozen dense factors take under a second."""
-SPARSE_ORDER, DENSE_ORDER = 2500, 5000
-"""The orders up to which they are the best way left, for a factor that fills in and a dense A."""
+DENSE_ORDER = 5000
+"""The order up to which they are the best way left."""
 CROWDED = 20
 """With more entries than this in each column, a factor is likely to fill in."""
 GLANCE = 20
@@ -54,16 +54,15 @@ def _search(stage: Stage, goal: Goal) -> Guess | Optimum:
         unbounded = unbounded_face(stage, goal)
         return unbounded.as_optimum() or follow_penalty(stage, unbounded.x, is_warm=False)
     is_dense = model.size <= SMALL or model.is_mostly_dense or any(t.is_dense for t in model.terms)
-    is_crowded = sum(part.operator.entries for part in model.parts) > CROWDED * model.size
-    order = DENSE_ORDER if is_dense else SPARSE_ORDER if is_crowded else QUICK_ORDER
-    has_ridge = fits_dense(model, order)
+    has_ridge = is_dense and fits_dense(model, DENSE_ORDER)
     if model.constraints:
-        if has_ridge and (is_dense or is_crowded):
+        if has_ridge:
             return follow_ridge(stage, start)
         return Guess(np.zeros(model.size, np.int8) if start is None else stage.sides(start))
     if not (is_dense and fits_dense(model, QUICK_ORDER)):
-        fills_in = (is_crowded or model.has_high_fill_in) and not (is_dense and has_ridge)
-        worth = min(model.size, STEPS_WITHOUT_A_FACTOR) if has_ridge else STEPS_WITHOUT_A_FACTOR
+        is_crowded = sum(part.operator.entries for part in model.parts) > CROWDED * model.size
+        fills_in = (is_crowded or model.has_high_fill_in) and not has_ridge
+        worth = model.size if model.size <= DENSE_ORDER else STEPS_WITHOUT_A_FACTOR
         found = _descend(stage, goal, max(worth * fills_in, STEPS_BESIDE_A_FACTOR))
         if isinstance(found, Optimum) or not has_ridge:
             return found

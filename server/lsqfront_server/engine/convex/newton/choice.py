@@ -8,6 +8,7 @@ from functools import partial
 
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.convex.newton.contract import Newton
+from lsqfront_server.engine.convex.newton.dense import Dense
 from lsqfront_server.engine.convex.newton.kalman import Kalman
 from lsqfront_server.engine.convex.newton.ldl import EXTENDED, PLAIN, PRODUCT_SECONDS, Ldl, Symbolic
 from lsqfront_server.engine.convex.program import Program
@@ -70,6 +71,7 @@ class Factors:
         else:
             from lsqfront_server.engine.convex.newton.planned import Planned
 
+            yield Dense, partial(Dense, self.program)
             yield Planned, partial(Planned, self.program)
         if self.is_quick or self.takes_under(LAST_RESORT_SECONDS):
             for precision in EXTENDED:

@@ -130,4 +130,4 @@ class Ldl:
     def sees_all(self, sub: Subproblem) -> bool:
         floats, least_pivot, least_variance = self._precision
         rounding = kernels.CANCELLED**floats / least_variance
-        return bool(sub.curvature.min() > max(least_pivot, rounding))
+        return sub.least_curvature > max(least_pivot, rounding)

@@ -99,7 +99,7 @@ class Planned:
         return dx, dy
 
     def sees_all(self, sub: Subproblem) -> bool:
-        return bool(sub.curvature.min() > LEAST_CURVATURE)
+        return sub.least_curvature > LEAST_CURVATURE
 
     def _part(self, name: str, rows: Array) -> WeightedOperator:
         """In the caller's units, as the terms are."""
