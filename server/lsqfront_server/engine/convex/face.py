@@ -100,7 +100,7 @@ class Face:
         """One step of refinement."""
         current().check()
         program = self._program
-        f, v = row_kernels.residuals(program.rows, self._variance, self._target, self.x, self.y)
+        f, v = row_kernels.residuals(program.exact_rows, self._variance, self._target, self.x, self.y)
         if self._forgiven:
             f, v = f - self._forgiven[0], v - self._forgiven[1]
         dx, dy = self.newton.solve(f, v)
@@ -121,7 +121,7 @@ class Face:
         """Marks the limits that are violated, or have a negative multiplier, beyond the noise."""
         noise = x_noise or STALLED_FLOOR * self.x_size, y_noise or STALLED_FLOOR * self.y_size
         self.margins, self._nearer, wrong, self._is_clear = face_kernels.margins(
-            self._program.rows, self._limits, self.sides, self.x, self.y, noise
+            self._program.exact_rows, self._limits, self.sides, self.x, self.y, noise
         )
         return np.asarray(wrong)
 
@@ -186,7 +186,7 @@ class Face:
         progress = Progress(MAX_STEPS, reduction=100, window=2)
         while not (progress.sizes and progress.is_over):
             current().check()
-            dx, dy = self.newton.solve(*row_kernels.residuals(program.rows, variance, zero, x, y))
+            dx, dy = self.newton.solve(*row_kernels.residuals(program.exact_rows, variance, zero, x, y))
             row_kernels.advance(x, dx, self._whole)
             row_kernels.advance(y, dy, program.edges)
             if (length := norm(x[0])) < 1e-6:
@@ -199,7 +199,7 @@ class Face:
     def _hold(self) -> None:
         sub, state = self.sub, (self.x, self.y, self._variance, self._target)
         curvature = sub.curvature if sub.radius.size else sub.radius
-        face_kernels.impose(self._program.rows, self._limits, self.sides, curvature, *state)
+        face_kernels.impose(self._program.exact_rows, self._limits, self.sides, curvature, *state)
         self._factor(self._variance)
         self._forgiven: tuple[Array, Array] | None = None
         self.moved = 0.0
@@ -235,6 +235,6 @@ class Face:
             drift = max(drift, min(abs(dx @ f) / (np.abs(dx) @ sizes), ROUNDING))
         if drift <= ROUNDING:
             self._forgiven = row_kernels.residuals(
-                program.rows, self._variance, self._target, self.x, self.y
+                program.exact_rows, self._variance, self._target, self.x, self.y
             )
         return float(drift)

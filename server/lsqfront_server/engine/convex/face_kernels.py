@@ -10,7 +10,7 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.extended import two_sum
 from lsqfront_server.engine.backend.extended_kernels import times
 from lsqfront_server.engine.backend.threads import exact_kernel, inlined
-from lsqfront_server.engine.convex.row_kernels import Rows, extended_dot, set_radial_row
+from lsqfront_server.engine.convex.row_kernels import ExactRows, Rows, extended_dot, set_radial_row
 
 Limits: TypeAlias = tuple[int, Array, Array, Array, Array, Array]
 """The first linear row, `lower`, `upper`, `groups`, `radius`, and the target with the centres."""
@@ -19,14 +19,14 @@ _two_sum = inlined(two_sum)
 
 
 @inlined
-def _offset(rows: Rows, row: int, x: Array, centre: Array) -> float:
+def _offset(rows: ExactRows, row: int, x: Array, centre: Array) -> float:
     high, low = extended_dot(rows, row, x)
     return (high - centre[0, row]) + (low - centre[1, row])
 
 
 @exact_kernel
 def margins(
-    rows: Rows, limits: Limits, sides: Array, x: Array, y: Array, noise: tuple[float, float]
+    rows: ExactRows, limits: Limits, sides: Array, x: Array, y: Array, noise: tuple[float, float]
 ) -> tuple[Array, Array, Array, bool]:
     """Each active limit's multiplier or else its slack; its nearer side; whether that margin is
     negative beyond the noise in x or y; and whether all are positive beyond it.
@@ -57,7 +57,7 @@ def margins(
 
 @exact_kernel
 def impose(
-    rows: Rows,
+    rows: ExactRows,
     limits: Limits,
     sides: Array,
     curvature: Array,
@@ -71,7 +71,7 @@ def impose(
     A ball is linearised as in the semismooth Newton method for v = project(v + ρy), where v is
     Fx − c. Its radial row is exact, and its own rows carry the curvature.
     """
-    indptr, indices, values = rows
+    indptr, indices, values, _ = rows
     first, lower, upper, groups, radius, centre = limits
     for k in range(lower.size):
         side = upper[k] if sides[k] > 0 else lower[k]
@@ -109,7 +109,7 @@ def impose(
             term, lost = times(normal[row - start], centre[0, row], centre[1, row])
             high, carry = _two_sum(high, term)
             low += carry + lost
-        set_radial_row(rows, start, stop, radial, normal)
+        set_radial_row((indptr, indices, values), start, stop, radial, normal)
         variance[radial], y[0, radial], y[1, radial] = 0.0, along, 0.0
         target[0, radial], target[1, radial] = high, low
         # The multiplier gives the same curvature, without the cancellation in length − 1.

@@ -48,17 +48,15 @@ class Path:
     def __init__(self, sub: Subproblem, newton: Newton, elastic: Array | None = None) -> None:
         """`elastic` has how far each limit gives for a unit of t."""
         newton.factor(sub.variance, sub)
-        x, _ = newton.solve(np.zeros(sub.program.size), sub.target[0])
+        x, y = newton.solve(np.zeros(sub.program.size), sub.target[0])
         self.sub, self.newton, self.x = sub, newton, x
         program, self._is_term = sub.program, sub.is_term
         self._exact = np.flatnonzero(sub.variance == 0)
         self.cones = cones = Cones(sub)
         self._cones, self.heads, self.h = cones.arrays, cones.heads, cones.h
         image = program.product(x)
-        self.y = np.where(
-            self._is_term, (image - sub.target[0]) / np.where(self._is_term, sub.variance, 1), 0.0
-        )
-        self.cost = dot(self.y, image - sub.target[0])
+        self.y = np.where(sub.is_term, y, 0.0)
+        self.cost = self._latest_cost()
         self._cost_at_zero = np.sum(sub.target[0, sub.is_term] ** 2 / sub.variance[sub.is_term])
         self._unmet = np.where(sub.variance == 0, sub.target[0] - image, 0.0)
         self.meets_equalities = np.abs(self._unmet).max() <= 1e-13 * np.abs(image).max()

@@ -150,7 +150,7 @@ class _Levels(System):
     def _costs(self, given: Subproblem, x: Array) -> Array:
         program = self._program
         misses = row_kernels.misses(
-            program.rows, given.target, program.row_scales, program.equalities.start, x
+            program.exact_rows, given.target, program.row_scales, program.equalities.start, x
         )
         pairs = zip(program.model.terms, program.parts, strict=False)
         return np.array([dot(misses[rows], term.weigh(misses[rows])) for term, rows in pairs])
@@ -190,7 +190,7 @@ def _among_minimisers(
     """The next minimisation, in which the terms so far and the strictly active limits are held."""
     sub, is_strict, height = face.sub, face.is_strict, face.sub.program.height
     face.exhaust()
-    image = row_kernels.extended_product(program.rows, face.x)
+    image = row_kernels.extended_product(program.exact_rows, face.x)
     is_exact = sub.holding(is_strict).variance < math.inf
     variance, unit = program.variances(level)
     target = np.zeros((2, program.height))

@@ -79,6 +79,39 @@ def polish(face: Face, tol: float, patience: float, is_careful: bool) -> Optimum
         face.pivot(wrong)
 
 
+def ascend(face: Face, tol: float, steps: int) -> Optimum | None:
+    """Pivots so that the dual cost only rises, which is slow but cannot cycle.
+
+    It is Lawson and Hanson's method (1974) on the multipliers of linear limits.
+    """
+    multipliers = None
+    for _ in range(steps):
+        if (wrong := face.refine()) is None:
+            return None
+        is_negative = wrong & (face.sides != 0)
+        if not is_negative.any() and (not wrong.any() or face.is_rounding(wrong)):
+            if optimum := polish(face, tol, 0, is_careful=True):
+                return optimum
+            multipliers = None
+            continue
+        aim = np.where(face.sides, np.maximum(face.margins, 0.0), 0.0)
+        if not is_negative.any():
+            # Neighbours are often nearly the same limit, so only the worst of each run joins.
+            slack = np.pad(np.where(wrong, face.margins, 0.0), 1)
+            multipliers = aim
+            wrong &= (slack[1:-1] <= slack[:-2]) & (slack[1:-1] <= slack[2:])
+        elif multipliers is None:
+            wrong = is_negative
+        else:
+            lengths = np.where(is_negative, multipliers / (multipliers - face.margins), math.inf)
+            way = np.where(is_negative, face.margins, aim) - multipliers
+            wrong = lengths == lengths.min()
+            multipliers = np.maximum(multipliers + lengths.min() * way, 0.0) * ~wrong
+        face.sub.step(face.x[0])
+        face.pivot(wrong)
+    return None
+
+
 def _is_barely_outside(face: Face, wrong: Array) -> bool:
     return not face.is_curved and not face.sides[wrong].any() and face.is_rounding(wrong)
 

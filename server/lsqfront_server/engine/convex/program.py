@@ -18,18 +18,24 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
-from lsqfront.ops import Identity
+from lsqfront.ops import Differences, Identity, Operator
+from lsqfront_server.engine.backend.extended import Pair
 from lsqfront_server.engine.backend.memory import require_fit
 from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.convex import row_kernels as kernels
 from lsqfront_server.engine.convex.row_kernels import Rows
 from lsqfront_server.engine.linalg.budget import FORMED_ENTRY
 from lsqfront_server.engine.operators.part import WeightedOperator
+from lsqfront_server.engine.operators.residuals import exact_image
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.solvers.riccati.structure import Trajectory, trajectory_of
 
 BYTES_PER_ENTRY, BYTES_PER_ROW = 32, 120
 """For R with its parts as given, and for the vectors of the interior point or the polish."""
+WIDEST_COMB = 25
+LIGHTEST, RESTORED = 1e-20, 1e-16
+"""Where a row is lighter than the first beside the heaviest, it gets the second as its weight.
+The heaviest are then nearly exact rows."""
 
 
 class Program:
@@ -59,8 +65,12 @@ class Program:
         return len(self.row_scales)
 
     @property
+    def exact_rows(self) -> kernels.ExactRows:
+        return (*self.rows, self._lost)
+
+    @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (*self.rows, self.row_scales, self.scales))
+        return sum(array.nbytes for array in (*self.exact_rows, self.row_scales, self.scales))
 
     @cached_property
     def with_norm(self) -> Program:
@@ -104,6 +114,8 @@ class Program:
         precision /= self.row_scales
         precision /= self.row_scales
         unit = float(_power_of_two(precision.max(initial=0.0)))
+        if (lightest := precision.min(initial=unit, where=precision > 0)) < LIGHTEST * unit:
+            unit = float(_power_of_two(lightest / RESTORED))
         with np.errstate(divide="ignore"):
             variance = unit / precision
         variance[self.equalities] = 0.0
@@ -166,6 +178,11 @@ class Program:
             counts.append(np.bincount(labels))
             radial.append((rows[0][np.append(0, counts[-1].cumsum())], *rows[1:]))
         self.rows = _stacked(pieces + radial)
+        lost = list(map(_lost_shares, parts[: len(parts) - len(balls)], pieces))
+        self._lost = np.zeros(0, np.float64)
+        if any(shares.any() for shares in lost):
+            pairs = zip(lost, pieces, strict=False)
+            self._lost = np.concatenate([np.resize(each, rows[1].size) for each, rows in pairs])
         edges = list(accumulate((len(piece[0]) - 1 for piece in pieces + radial), initial=0))
         spans = [slice(*pair) for pair in pairwise(edges)]
         self.edges, self.parts = np.array(edges), spans[:plain]
@@ -262,6 +279,11 @@ class Subproblem:
         return np.asarray(kernels.diagonal_curvature(program.rows, self.variance, program.size))
 
     @cached_property
+    def is_stiff(self) -> bool:
+        """Whether some terms are nearly exact rows."""
+        return bool(self.variance.min(initial=1.0, where=self.is_term) < 0.25)
+
+    @cached_property
     def least_curvature(self) -> float:
         return float(self.curvature.min())
 
@@ -297,6 +319,30 @@ def _rows_of(part: WeightedOperator, order: Any = slice(None)) -> Rows:
     matrix = part.operator.to_sparse()
     matrix = matrix if isinstance(order, slice) else matrix[order]
     return matrix.indptr, matrix.indices, matrix.data
+
+
+def _lost_shares(part: WeightedOperator, rows: Rows) -> Array:
+    """Rounded divided differences are not quite zero on polynomials, which a stiff curve feels.
+
+    A comb of ones picks one exact entry from each row of a narrow band.
+    """
+    (indptr, indices, values), tags = rows, part.tags
+    is_whole = isinstance(tags.core, Differences) and tags.core.positions is None
+    if (is_whole and tags.core is part.operator) or not _has_differences(part.operator):
+        return np.zeros(1)
+    owners = np.repeat(np.arange(part.rows), np.diff(indptr))
+    width = int(np.abs(indices - indices[indptr[owners]]).max(initial=0)) * 2 + 1
+    shares = np.zeros(max(values.size, 1))
+    for offset in range(width if width <= WIDEST_COMB else 0):
+        comb = np.arange(part.operator.shape[1]) % width == offset
+        own = np.flatnonzero(comb[indices] & (values != 0))
+        exact = exact_image(part.operator, Pair.of(1.0 * comb))[owners[own]]
+        shares[own] = ((exact.high - values[own]) + exact.low) / values[own]
+    return shares
+
+
+def _has_differences(operator: Operator) -> bool:
+    return isinstance(operator, Differences) or any(map(_has_differences, operator.parts))
 
 
 def _selection(columns: Array) -> Rows:

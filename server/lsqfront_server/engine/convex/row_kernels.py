@@ -16,6 +16,8 @@ from lsqfront_server.engine.backend.extended_kernels import times
 from lsqfront_server.engine.backend.threads import exact_kernel, inlined, kernel
 
 Rows: TypeAlias = tuple[Array, Array, Array]
+ExactRows: TypeAlias = tuple[Array, Array, Array, Array]
+"""With the share of each of the first values that its rounding lost."""
 
 RUIZ_PASSES = 3
 """Each takes the root of what imbalance is left, and only orders of magnitude matter."""
@@ -33,13 +35,13 @@ def dot(rows: Rows, row: int, x: Array) -> float:
 
 
 @inlined
-def extended_dot(rows: Rows, row: int, x: Array) -> tuple[float, float]:
-    indptr, indices, values = rows
+def extended_dot(rows: ExactRows, row: int, x: Array) -> tuple[float, float]:
+    indptr, indices, values, shares = rows
     high = low = 0.0
     for entry in range(indptr[row], indptr[row + 1]):
         term, lost = times(values[entry], x[0, indices[entry]], x[1, indices[entry]])
         high, carry = _two_sum(high, term)
-        low += carry + lost
+        low += carry + lost + (term * shares[entry] if entry < shares.size else 0.0)
     return _two_sum(high, low)
 
 
@@ -64,7 +66,7 @@ def adjoint(rows: Rows, y: Array, size: int) -> Array:
 
 
 @exact_kernel
-def extended_product(rows: Rows, x: Array) -> Array:
+def extended_product(rows: ExactRows, x: Array) -> Array:
     image = np.empty((2, rows[0].size - 1))
     for row in range(image.shape[1]):
         image[0, row], image[1, row] = extended_dot(rows, row, x)
@@ -72,7 +74,7 @@ def extended_product(rows: Rows, x: Array) -> Array:
 
 
 @exact_kernel
-def misses(rows: Rows, target: Array, scales: Array, count: int, x: Array) -> Array:
+def misses(rows: ExactRows, target: Array, scales: Array, count: int, x: Array) -> Array:
     """Rx − t in the first rows, without their scales."""
     found = np.empty(count)
     for row in range(count):
@@ -105,10 +107,10 @@ def restored(
 
 @exact_kernel
 def residuals(
-    rows: Rows, variance: Array, target: Array, x: Array, y: Array
+    rows: ExactRows, variance: Array, target: Array, x: Array, y: Array
 ) -> tuple[Array, Array]:
     """−Rᵀy and t − Rx + σy, each rounded once."""
-    indptr, indices, values = rows
+    indptr, indices, values, shares = rows
     f, f_low, v = np.zeros(x.shape[1]), np.zeros(x.shape[1]), np.zeros(variance.size)
     for row in range(variance.size):
         if variance[row] == np.inf:
@@ -119,12 +121,13 @@ def residuals(
         low += carry + target[1, row]
         for entry in range(indptr[row], indptr[row + 1]):
             value, column = -values[entry], indices[entry]
+            share = shares[entry] if entry < shares.size else 0.0
             term, lost = times(value, x[0, column], x[1, column])
             high, carry = _two_sum(high, term)
-            low += carry + lost
+            low += carry + (lost + share * term)
             term, lost = times(value, y_high, y_low)
             f[column], carry = _two_sum(f[column], term)
-            f_low[column] += carry + lost
+            f_low[column] += carry + (lost + share * term)
         v[row] = high + low
     f += f_low
     return f, v

@@ -19,13 +19,17 @@ from lsqfront_server.engine.convex.face import Face, Unresolved
 from lsqfront_server.engine.convex.interior_point import Path
 from lsqfront_server.engine.convex.newton.choice import Factors
 from lsqfront_server.engine.convex.newton.contract import Newton
-from lsqfront_server.engine.convex.polish import Optimum, polish
+from lsqfront_server.engine.convex.newton.kalman import Kalman
+from lsqfront_server.engine.convex.newton.ldl import Ldl
+from lsqfront_server.engine.convex.polish import Optimum, ascend, polish
 from lsqfront_server.engine.convex.program import Guess, Subproblem
 
 WARM_PATIENCE, FINAL_PATIENCE = 2, 4
 """Pivots that gain little, before a search and after one."""
 MAX_GUESSES = 5
 """Each follows a thousandfold fall in the gap."""
+ASCENT_ENTRIES, MAX_ASCENT = 5_000_000, 500
+"""The slow, sure pivots after a search: for so many entries of R in all, and at most."""
 DAMPING = 1e-9
 """Rounding in the limits then moves their multipliers by no more than 1e-7."""
 TINY_SECONDS = 2e-5
@@ -77,6 +81,9 @@ def polished(
             optimum = polish(face, search.tol, patience, is_final)
             if not optimum and face.is_strained:
                 search.on_doubt(newton)
+            steps = min(ASCENT_ENTRIES // sub.program.rows[1].size, MAX_ASCENT)
+            if not optimum and is_final and not sub.radius.size and isinstance(newton, Ldl | Kalman):
+                optimum = ascend(Face(sub, newton, guess), search.tol, steps)
             return optimum
         except Unresolved:
             if not is_final and (face is None or np.any(face.sides != guess.sides)):

@@ -42,10 +42,10 @@ def image(part: WeightedOperator, x: Pair) -> Pair:
     """Ax."""
     if "matrix" in vars(part) and not isinstance(part.operator, Identity | Differences):
         return product(part.dense_or_csr(), x)
-    return _image(part.operator, x)
+    return exact_image(part.operator, x)
 
 
-def _image(operator: Operator, x: Pair) -> Pair:
+def exact_image(operator: Operator, x: Pair) -> Pair:
     match operator:
         case Identity():
             return x
@@ -54,17 +54,17 @@ def _image(operator: Operator, x: Pair) -> Pair:
         case Diagonal(is_complex=False):
             return x * Pair.of(operator.values)
         case Scaled():
-            return _image(operator.operator, x) * Pair.of(np.array(operator.factor))
+            return exact_image(operator.operator, x) * Pair.of(np.array(operator.factor))
         case Product() if not operator.is_complex:
-            return _image(operator.left, _image(operator.right, x))
+            return exact_image(operator.left, exact_image(operator.right, x))
         case Stack():
-            return Pair.joined(*(_image(part, x) for part in operator.operators))
+            return Pair.joined(*(exact_image(part, x) for part in operator.operators))
         case Channels():
             return _channels(operator, x)
         case Differences():
             return _differences(operator, x)
         case GridDifferences() if operator.spacing is not None:
-            return _image(replace(operator, spacing=None), x) * Pair.of(operator.row_gains())
+            return exact_image(replace(operator, spacing=None), x) * Pair.of(operator.row_gains())
         case GridDifferences():
             leading, rest, _ = _split(x, np.abs(x.high).max(), 51)
             return Pair(*two_sum(operator.apply(leading), operator.apply(rest)))
@@ -83,7 +83,7 @@ def _channels(operator: Channels, x: Pair) -> Pair:
         run = columns[:, first : first + width]
         taken, flat = run.high.shape[1], Pair(run.high.ravel(), run.low.ravel())
         if matrix is None:
-            found = _image(operator.operator, flat)
+            found = exact_image(operator.operator, flat)
         else:
             found = product(Channels(Matrix(matrix), taken).to_sparse(), flat)
         images.append((found.high.reshape(-1, taken), found.low.reshape(-1, taken)))

@@ -119,6 +119,8 @@ class Ldl:
     def factor(self, variance: Array, sub: Subproblem) -> None:
         current().require_time(self._seconds)
         symbolic, floors = self._symbolic, self._precision[1:]
+        if sub.is_stiff:
+            variance = np.maximum(variance, floors[1] * sub.is_term)
         vars(self).pop("_factor", None)
         arguments = self._rows, symbolic.graph, symbolic.shape, variance, floors, self._width
         self._factor = background.call(self._seconds, kernels.factorize, *arguments)
