@@ -100,7 +100,9 @@ class Conic:
             count, places = F.shape[0] // height, np.arange(F.shape[0])
             lift = sp.csr_array((np.ones(places.size), (places + places // height + 1, places)))
             rows.append(lift @ F @ scale / radii.max())
-            sides.append(np.kron(np.broadcast_to(radii / radii.max(), count), np.eye(height + 1)[0]))
+            sides.append(
+                np.kron(np.broadcast_to(radii / radii.max(), count), np.eye(height + 1)[0])
+            )
             cones += [clarabel.SecondOrderConeT(height + 1)] * count
         settings = clarabel.DefaultSettings()
         settings.verbose = False

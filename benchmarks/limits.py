@@ -21,7 +21,10 @@ def quadratic_programs(_):
     times = []
     for name in MAROS_MESZAROS:
         problem = maros_meszaros(DATA, name).problem
-        works = (lambda p=problem: lf.local().solve(p), lambda p=problem: Conic.of(p).by_piqp(PEER_TOL))
+        works = (
+            lambda p=problem: lf.local().solve(p),
+            lambda p=problem: Conic.of(p).by_piqp(PEER_TOL),
+        )
         times.append([min(timed(work)[0] for _ in range(4)) for work in works])
     ratios = sorted(zip(np.divide(*np.transpose(times)[::-1]), MAROS_MESZAROS, strict=True))
     yield Row(
@@ -29,7 +32,8 @@ def quadratic_programs(_):
         "PIQP, from the same matrices; unchecked",
         *np.exp(np.log(times).mean(axis=0)),
         must=0.4,
-        note="from " + " to ".join(f"{ratio:.2f}× ({name})" for ratio, name in ratios[:: len(ratios) - 1]),
+        note="from "
+        + " to ".join(f"{ratio:.2f}× ({name})" for ratio, name in ratios[:: len(ratios) - 1]),
     )
 
 
@@ -59,10 +63,14 @@ def closed_loop(_, steps=300):
                 began = time.perf_counter()
                 moves.append(solver.solve(plan.with_data({"start": starts[-1]}))["input"][0])
                 ours.append(time.perf_counter() - began)
-                starts.append(A @ starts[-1] + B @ moves[-1] + np.r_[np.zeros(6), rng.uniform(-0.5, 0.5, 6)])
+                starts.append(
+                    A @ starts[-1] + B @ moves[-1] + np.r_[np.zeros(6), rng.uniform(-0.5, 0.5, 6)]
+                )
         limited = np.mean(np.abs(moves).max(axis=1) == 0.5)
         for peer, step in _controllers(plan):
-            times, theirs = zip(*(timed(partial(step, start)) for start in starts[:-1]), strict=True)
+            times, theirs = zip(
+                *(timed(partial(step, start)) for start in starts[:-1]), strict=True
+            )
             slowest = [np.quantile(each, 0.99) * 1e3 for each in (ours, times)]
             yield Row(
                 f"A step of a closed loop: 12 states, 4 inputs, horizon {horizon}, in process",
@@ -118,7 +126,10 @@ def limited_flight(steps, exact=True, share=0.75, seed=0):
 
 def by_clarabel(problem, weights=None):
     """Seconds and the thrust, in units in which a flight between two waypoints is of size one."""
-    layout, limit = problem.constraints["dynamics"].C.layout, problem.limits["max_thrust"].at_most[0]
+    layout, limit = (
+        problem.constraints["dynamics"].C.layout,
+        problem.limits["max_thrust"].at_most[0],
+    )
     units = np.empty(problem.size)
     for block, power in zip(layout.views(units), (2, 1, 0), strict=True):
         block[:] = limit * (layout.steps / 10) ** power
@@ -145,15 +156,22 @@ def thrust(solver, steps=10**5):
     weak = limited_flight(steps, share=0.3)
     seconds, is_refused = timed(lambda: refused(weak))
     assert is_refused
-    yield Row("The same with too little thrust, found infeasible", "our feasible solve", seconds, ours)
+    yield Row(
+        "The same with too little thrust, found infeasible", "our feasible solve", seconds, ours
+    )
     long = limited_flight(10 * steps)
     seconds, _ = timed(lambda: solver.solve(long))
-    yield Row(f"The same, T = {10 * steps:,}", "10 times our shorter solve", seconds, 10 * ours, must=0.83)
+    yield Row(
+        f"The same, T = {10 * steps:,}", "10 times our shorter solve", seconds, 10 * ours, must=0.83
+    )
 
 
 def misses(solver, steps=10**5):
     solver.solve(limited_flight(steps // 10, seed=1))
-    problem, weights = limited_flight(steps, exact=False), np.logspace(-1, 4, 20) / (steps / 10) ** 3
+    problem, weights = (
+        limited_flight(steps, exact=False),
+        np.logspace(-1, 4, 20) / (steps / 10) ** 3,
+    )
     checked = weights[[3, 10, 16]].tolist()
     ours, _, kept = timed_sweep(solver, problem, "miss", weights, keep=checked)
     runs = {weight: by_clarabel(problem, {"miss": weight}) for weight in checked}
@@ -178,7 +196,9 @@ def staircase(size, seed=0):
 def monotone(solver, size=10**6):
     from sklearn.isotonic import isotonic_regression
 
-    solver.solve(lf.models.smooth(staircase(size // 100, 1), monotone="increasing"), {"smooth": 100})
+    solver.solve(
+        lf.models.smooth(staircase(size // 100, 1), monotone="increasing"), {"smooth": 100}
+    )
     for weight in 1e2, 1e6:
         problem = unseen(lf.models.smooth(staircase(size), monotone="increasing"))
         ours, solution = timed(partial(solver.solve, problem, {"smooth": weight}))

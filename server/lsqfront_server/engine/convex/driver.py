@@ -28,7 +28,7 @@ class ConvexDriver(Driver):
             from lsqfront_server.engine.convex.bounds.active_set import ActiveSet
 
             return ActiveSet(self.model)
-        if name in ("interior-point", "piqp", "clarabel"):
+        if name in ("interior-point", "piqp", "clarabel", "ldl"):
             from lsqfront_server.engine.convex.method import Conic
 
             return Conic(self.model, lambda: self._workspace, name)

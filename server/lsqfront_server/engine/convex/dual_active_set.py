@@ -51,7 +51,7 @@ class DualActiveSet:
     @staticmethod
     def suits(sub: Subproblem, latest: Guess) -> bool:
         is_few = 2 * np.count_nonzero(latest.sides) < min(MAX_ACTIVE, _room(sub))
-        return is_few and not sub.radius.size
+        return is_few and sub.lower.size > 0 and not sub.radius.size
 
     @property
     def nbytes(self) -> int:
@@ -90,7 +90,9 @@ class DualActiveSet:
         program, unit = self._program, np.zeros(self._program.height)
         unit[program.linear.start + limit] = 1.0
         x, y = self._newton.solve(program.adjoint(unit), np.zeros(program.height))
-        self._effects[self._kept] = np.concatenate([program.product(x)[program.linear], x, y - unit])
+        self._effects[self._kept] = np.concatenate(
+            [program.product(x)[program.linear], x, y - unit]
+        )
         self._places[limit], self._kept = self._kept, self._kept + 1
 
 

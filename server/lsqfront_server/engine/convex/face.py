@@ -100,7 +100,9 @@ class Face:
         """One step of refinement."""
         current().check()
         program = self._program
-        f, v = row_kernels.residuals(program.exact_rows, self._variance, self._target, self.x, self.y)
+        f, v = row_kernels.residuals(
+            program.exact_rows, self._variance, self._target, self.x, self.y
+        )
         if self._forgiven:
             f, v = f - self._forgiven[0], v - self._forgiven[1]
         dx, dy = self.newton.solve(f, v)
@@ -186,7 +188,9 @@ class Face:
         progress = Progress(MAX_STEPS, reduction=100, window=2)
         while not (progress.sizes and progress.is_over):
             current().check()
-            dx, dy = self.newton.solve(*row_kernels.residuals(program.exact_rows, variance, zero, x, y))
+            dx, dy = self.newton.solve(
+                *row_kernels.residuals(program.exact_rows, variance, zero, x, y)
+            )
             row_kernels.advance(x, dx, self._whole)
             row_kernels.advance(y, dy, program.edges)
             if (length := norm(x[0])) < 1e-6:

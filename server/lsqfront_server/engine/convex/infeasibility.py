@@ -52,7 +52,7 @@ class ConflictCheck:
 
     def __call__(self, newton: Newton) -> None:
         if self._is_feasible or newton in self._tried:
-            return
+            return None
         self._tried.append(newton)
         program = self._sub.program
         scales = np.append(program.row_scales[program.linear], program.row_scales[program.radial])
@@ -122,16 +122,14 @@ def _proof(path: Path) -> _Proof | None:
         linear[np.isinf(np.where(linear > 0, sub.upper, sub.lower))] = 0.0
     else:
         return None
-    linear, balls = y[program.linear], y[program.spherical]
-    lengths = np.sqrt(np.add.reduceat(balls**2, program.groups[:-1] - program.spherical.start))
-    sides = np.append(np.where(linear > 0, sub.upper, sub.lower), sub.radius)
-    parts = np.append(linear, lengths) * np.where(np.isfinite(sides), sides, 0.0)
+    forces = program.by_limit(y)
+    sides = np.append(np.where(y[program.linear] > 0, sub.upper, sub.lower), sub.radius)
+    parts = forces * np.where(np.isfinite(sides), sides, 0.0)
     excess = -parts.sum() - dot(sub.target[0], y)  # The equalities' sides and the balls' centres.
     rounding = BACKWARD_ERROR * (np.abs(parts).sum() + dot(np.abs(sub.target[0]), np.abs(y)))
     if not excess > rounding + 1e3 * dot(np.abs(unbalanced), np.abs(path.x)):
         return None
-    forces = np.append(np.abs(linear), lengths)
-    return _Proof(y, forces, excess, path.cones.sides(path.is_active) != 0)
+    return _Proof(y, np.abs(forces), excess, path.cones.sides(path.is_active) != 0)
 
 
 def _finding(sub: Subproblem, proof: _Proof, moves: Array, scales: Array) -> Answer:
@@ -145,14 +143,18 @@ def _finding(sub: Subproblem, proof: _Proof, moves: Array, scales: Array) -> Ans
     conflicts += [np.flatnonzero(is_named[own]) for own in program.limits]
     spans = [slice(*pair) for pair in pairwise(program.families) if is_named[slice(*pair)].any()]
     shares = [forces[own].sum() for own in spans]
-    spans = [own for own, share in zip(spans, shares, strict=True) if share > NEGLIGIBLE * max(shares)]
+    spans = [
+        own for own, share in zip(spans, shares, strict=True) if share > NEGLIGIBLE * max(shares)
+    ]
     together = " and ".join(
         f"{_name(program, own, is_named)} by {_rounded_up(moves[own.start]):.3g}" for own in spans
     )
     message = f"To meet them, loosen {together}" if spans else ""
     if len(spans) > 1:
         alone = (f"{proof.excess / dot(forces[own], scales[own]):.3g}" for own in spans)
-        message += f". One alone would have to move by at least {' or '.join(alone)}, and may not do"
+        message += (
+            f". One alone would have to move by at least {' or '.join(alone)}, and may not do"
+        )
     return Answer(None, math.inf, conflicts=tuple(conflicts), message=message and f"{message}.")
 
 

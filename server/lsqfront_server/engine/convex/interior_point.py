@@ -9,7 +9,7 @@ An elastic path instead minimises the t by which the limits would have to be loo
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,8 @@ are raised by this factor, as the first ones are: too large costs a step or two,
 JAMS_BEFORE_DOUBT = 4
 FIRST_GAP, GAP_RATIO, LAST_GAP = 1e-7, 1e-3, 1e-30
 """Shares of the cost: where the first guess is made, the fall between guesses, and the end."""
+ERRING = 1e-5
+"""A step that adds this share of the terms' multipliers to the residual is not accurate."""
 FEW_UNKNOWNS = 1000
 """With no more, it costs little to polish even a path that broke off early."""
 PROXIMAL = 1e-7
@@ -79,16 +81,20 @@ class Path:
     def guess(self) -> Guess:
         return Guess(self.x, self.y, self.cones.sides(self.is_active))
 
-    def guesses(self) -> Iterator[Guess | None]:
+    def guesses(self, sturdier: Callable[[Newton], Newton]) -> Iterator[Guess | None]:
         """The face that the path points to, whenever that has steadied at a smaller gap.
 
-        None, once, says that the limits may conflict.
+        None, once, says that the limits may conflict. A factor that errs gives way to `sturdier`.
         """
         next_gap, waited, jams = FIRST_GAP, 0, 0
         for _ in range(MAX_STEPS):
-            was_active = self.is_active
+            was_active, residual = self.is_active, np.abs(self.f).max()
             if not self.step():
                 break
+            if np.abs(self.f).max() > residual + ERRING * np.abs(self.y[self._is_term]).max(
+                initial=0.0
+            ):
+                self.newton = sturdier(self.newton)
             is_outside = dot(self.z, np.abs(self._offset)) > self.gap / 10
             if self.length < JAMMED and (is_outside or self.remaining > 1e-6):
                 if (jams := jams + 1) == JAMS_BEFORE_DOUBT:

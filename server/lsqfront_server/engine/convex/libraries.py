@@ -1,12 +1,11 @@
 """Guesses from PIQP (Schwan and others, 2023) and Clarabel (Goulart and Chen, 2024).
 
-Both judge residuals and not x, so they get a scaled problem, and no verdict of theirs is trusted.
+Both judge residuals and not x, so no verdict of theirs is trusted.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,27 +20,34 @@ TOLERANCE = 1e-10
 """Nearly always enough to tell which limits hold."""
 MAX_STEPS = 60
 """A run that takes more has most likely met a conflict, which the elastic path finds sooner."""
+USUAL = 1e12
 DENSE_ENTRIES = 30_000
 """Up to this size of R, sparse matrices take longer to make than the solve."""
 
 
-@dataclass
-class _Scaled:
-    """The subproblem in x / unit, as the minimum of ½xᵀPx + qᵀx."""
+class _Quadratic:
+    """The subproblem as the minimum of ½xᵀPx + qᵀx, in the caller's units or else of size one."""
 
-    sub: Subproblem
-    is_dense: bool
-
-    def __post_init__(self) -> None:
-        sub, program = self.sub, self.sub.program
-        self.unit = sub.data_size or 1.0
-        self.target = sub.target[0] / self.unit
-        self.terms = np.flatnonzero(sub.is_term)
-        self.exact = np.flatnonzero(sub.variance == 0)
-        self.matrix = program.matrix().toarray() if self.is_dense else program.matrix()
-        roots = sub.variance[self.terms] ** -0.5
+    def __init__(self, sub: Subproblem, is_dense: bool, is_as_given: bool) -> None:
+        self.sub, program, unit = sub, sub.program, sub.data_size or 1.0
+        self.terms, self.exact = np.flatnonzero(sub.is_term), np.flatnonzero(sub.variance == 0)
+        matrix = program.matrix().copy()
+        self._columns, self.gains, self._cost = (
+            np.full(program.size, unit),
+            np.full(program.height, 1 / unit),
+            unit**-2,
+        )
+        if is_as_given:
+            self._columns, self.gains = 1 / program.scales, 1 / program.row_scales
+            self._cost = sub.weight_unit
+            matrix.data *= (
+                np.repeat(self.gains, np.diff(matrix.indptr)) * self._columns[matrix.indices]
+            )
+        self.target = sub.target[0] * self.gains
+        self.matrix = matrix.toarray() if is_dense else matrix
+        roots = np.sqrt(self._cost / sub.variance[self.terms]) / self.gains[self.terms]
         A = self.matrix[self.terms]
-        if self.is_dense:
+        if is_dense:
             A *= roots[:, None]
         else:
             A.data *= np.repeat(roots, np.diff(A.indptr))
@@ -57,28 +63,40 @@ class _Scaled:
         converted.sum_duplicates()  # PIQP misreads indices that are not sorted.
         return converted
 
-    def guess(self, x: Array, y: Array, sides: Array, steps: int) -> Guess | None:
-        """y comes with the multipliers of the constraints."""
+    def guess(self, x: Array, y: Array, steps: int) -> Guess | None:
+        """y comes with the multipliers of the constraints. Those that outweigh their slack hold."""
         current().iterations += steps
         if not (np.isfinite(x).all() and np.isfinite(y).all()):
             return None
-        sub, terms = self.sub, self.terms
-        y[terms] = (sub.program.product(x)[terms] - self.target[terms]) / sub.variance[terms]
-        sub.iterates[:] = [self.unit * x]
-        return Guess(self.unit * x, self.unit * y, sides)
+        sub, terms, program = self.sub, self.terms, self.sub.program
+        x, y = x * self._columns, y * self.gains / self._cost
+        image = program.product(x) - sub.target[0]
+        y[terms] = image[terms] / sub.variance[terms]
+        signs = np.append(np.sign(y[program.linear]), np.ones(sub.radius.size)).astype(np.int8)
+        values = program.by_limit(image)
+        slack = np.where(
+            signs > 0,
+            np.append(sub.upper, sub.radius) - values,
+            values - np.append(sub.lower, sub.radius),
+        )
+        sub.iterates[:] = [x]
+        return Guess(x, y, signs * (np.abs(program.by_limit(y)) > slack))
 
 
 def by_piqp(sub: Subproblem) -> Guess | None:
     import piqp
 
     program = sub.program
-    scaled = _Scaled(sub, program.height * program.size <= DENSE_ENTRIES)
-    lower, upper = sub.lower / scaled.unit, sub.upper / scaled.unit
+    is_dense = program.height * program.size <= DENSE_ENTRIES
+    # Its settings suit problems as people state them, unless their units are extreme.
+    sizes = program.scales.min(), program.scales.max(), sub.weight_unit, sub.data_size or 1.0
+    scaled = _Quadratic(sub, is_dense, all(1 / USUAL < size < USUAL for size in sizes))
+    lower, upper = (side * scaled.gains[program.linear] for side in (sub.lower, sub.upper))
     count = program.bounds.start - program.linear.start
     general = np.flatnonzero(np.isfinite(lower[:count]) | np.isfinite(upper[:count]))
     box = np.full((2, program.size), [[-math.inf], [math.inf]])
     box[:, program.bounded] = lower[count:], upper[count:]
-    solver = piqp.DenseSolver() if scaled.is_dense else piqp.SparseSolver()
+    solver = piqp.DenseSolver() if is_dense else piqp.SparseSolver()
     for setting in ("eps_abs", "eps_rel", "eps_duality_gap_abs", "eps_duality_gap_rel"):
         setattr(solver.settings, setting, TOLERANCE)
     solver.settings.max_iter = _steps_left()
@@ -91,16 +109,13 @@ def by_piqp(sub: Subproblem) -> Guess | None:
     y[scaled.exact] = found.y
     y[program.linear.start + general] = found.z_u - found.z_l
     y[program.bounds] += (found.z_bu - found.z_bl)[program.bounded]
-    image, forces = program.product(x)[program.linear], y[program.linear]
-    slack = np.where(forces > 0, upper - image, image - lower)
-    sides = np.sign(forces).astype(np.int8) * _outweighs(np.abs(forces), slack)
-    return scaled.guess(x, y, sides, found.info.iter)
+    return scaled.guess(x, y, found.info.iter)
 
 
 def by_clarabel(sub: Subproblem) -> Guess | None:
     import clarabel
 
-    program, scaled, cones = sub.program, _Scaled(sub, is_dense=False), Cones(sub)
+    program, scaled, cones = sub.program, _Quadratic(sub, False, False), Cones(sub)
     exact, count = scaled.exact, cones.signs.size
     lift = cones.lift(program.height)
     rows = scaled.converted(sp.vstack([scaled.matrix[exact], lift @ scaled.matrix]))
@@ -109,18 +124,12 @@ def by_clarabel(sub: Subproblem) -> Guess | None:
     settings = clarabel.DefaultSettings()
     settings.verbose, settings.max_iter = False, _steps_left()
     settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = TOLERANCE
-    sides = np.concatenate([scaled.target[exact], cones.h / scaled.unit])
+    sides = np.concatenate([scaled.target[exact], cones.h * scaled.gains[0]])
     P = sp.triu(scaled.P, format="csc")
     found = clarabel.DefaultSolver(P, scaled.q, rows, sides, kinds, settings).solve()
-    s, z = np.array(found.s[exact.size :]), np.array(found.z[exact.size :])
-    y = lift.T @ z
+    y = lift.T @ np.array(found.z[exact.size :])
     y[exact] = found.z[: exact.size]
-    is_active = _outweighs(z[cones.heads], cones.room(s))
-    return scaled.guess(np.array(found.x), y, cones.sides(is_active), found.iterations)
-
-
-def _outweighs(multipliers: Array, slacks: Array) -> Array:
-    return np.asarray(multipliers > slacks)
+    return scaled.guess(np.array(found.x), y, found.iterations)
 
 
 def _steps_left() -> int:

@@ -26,7 +26,7 @@ from lsqfront_server.engine.convex.newton.choice import Factors
 from lsqfront_server.engine.convex.newton.contract import Newton
 from lsqfront_server.engine.convex.polish import Optimum
 from lsqfront_server.engine.convex.program import Guess, Program, Subproblem
-from lsqfront_server.engine.convex.search import LIBRARIES, Search, minimise, polished
+from lsqfront_server.engine.convex.search import Search, minimise, polished
 from lsqfront_server.engine.linalg.nearby import Starts
 from lsqfront_server.engine.problem.model import Model, RightHandSide
 from lsqfront_server.engine.problem.weights import Weights
@@ -54,9 +54,16 @@ class Workspace:
         is_repeat, self._latest = weights == self._latest, weights
         if start := self.starts.nearest(weights):
             start = Guess(start.x, start.y / sub.weight_unit, start.sides)
-        if start and is_repeat and DualActiveSet.suits(sub, start) and (dual := self._dual_for(sub)):
+        if (
+            start
+            and is_repeat
+            and DualActiveSet.suits(sub, start)
+            and (dual := self._dual_for(sub))
+        ):
             guess = dual.guess(sub)
-            if guess and (optimum := polished(sub, [dual], guess, search._replace(on_doubt=_ignore), False)):
+            if guess and (
+                optimum := polished(sub, [dual], guess, search._replace(on_doubt=_ignore), False)
+            ):
                 return optimum
             start = guess or start
         return minimise(sub, self.factors, start, search)
@@ -80,17 +87,19 @@ class Workspace:
 
 
 class Conic(Method):
-    """`search` is "piqp", "clarabel" or "interior-point"."""
+    """`search` is "piqp", "clarabel" or "interior-point"; or "ldl" for equalities alone."""
 
     def __init__(self, model: Model, workspace: Callable[[], Workspace], search: str) -> None:
         super().__init__(model)
-        if not model.has_limits:
+        if not model.has_limits and search != "ldl":
             raise Unsuited("it is for problems with bounds or other limits")
         if search == "piqp" and model.has_norm_limits:
             raise Unsuited("it cannot keep a norm limit")
         self.workspace, self.search = workspace(), search
 
     def at(self, weights: Weights) -> System:
+        if self.search == "ldl" and weights.is_limit:
+            raise Unsuited("a weight is a limit")
         return _Levels(self.workspace, self.search, weights)
 
 
@@ -102,8 +111,7 @@ class _Levels(System):
         self._variances = self._program.variances(first)
 
     def solve(self, rhs: RightHandSide, goal: Goal) -> Answer:
-        is_library = self._search in LIBRARIES and not goal.is_forced
-        if is_library and not self._workspace.factors.takes_under(LIBRARY_SECONDS):
+        if not (goal.is_forced or self._is_quick()):
             raise Postponed("its factors would be slow")
         with np.errstate(all="ignore"):
             given = self._program.subproblem(rhs, *self._variances)
@@ -116,9 +124,17 @@ class _Levels(System):
                     self._restored(given.iterates[0]) if given.iterates else None, math.inf
                 )
 
+    def _is_quick(self) -> bool:
+        factors = self._workspace.factors
+        if self._search == "ldl":
+            return factors.is_quick
+        return self._search == "interior-point" or factors.takes_under(LIBRARY_SECONDS)
+
     def _solved(self, given: Subproblem, rhs: RightHandSide, tol: float) -> Answer:
         workspace, values, sub = self._workspace, self._weights.values, given.with_equalities()
-        optimum = workspace.minimise(sub, values, Search(self._search, tol, ConflictCheck(given, rhs)))
+        optimum = workspace.minimise(
+            sub, values, Search(self._search, tol, ConflictCheck(given, rhs))
+        )
         face, found = optimum.face, optimum.face.guess()
         workspace.starts.add(values, Guess(found.x, found.y * sub.weight_unit, found.sides))
         # The multipliers are those of the finite weights, which follow an infinite one.
@@ -136,6 +152,8 @@ class _Levels(System):
                 answer.multipliers = self._multipliers(sub, face.guess(), is_infinite)
                 is_awaited = False
         answer.x = self._restored(face.x[0], face, FLOOR * given.data_size)
+        if self._search == "ldl" and face.sub.program is self._program:
+            answer.rank = self._program.size
         answer.costs = self._costs(given, face.x)
         return answer
 

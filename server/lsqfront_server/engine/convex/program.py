@@ -104,6 +104,11 @@ class Program:
     def adjoint(self, y: Array) -> Array:
         return np.asarray(kernels.adjoint(self.rows, y, self.size))
 
+    def by_limit(self, values: Array) -> Array:
+        """From a value for each row: each linear limit's own, and the length of each ball's."""
+        squares = np.add.reduceat(values[self.spherical] ** 2, self.groups[:-1] - self.groups[0])
+        return np.concatenate([values[self.linear], np.sqrt(squares)])
+
     def variances(self, weights: Array | None) -> tuple[Array, float]:
         """Each row's, for these weights of the terms or else for ‖x‖², and the weight of σ = 1."""
         precision = np.zeros(self.height)
@@ -291,7 +296,9 @@ class Subproblem:
     def data_size(self) -> float:
         """About the least that x could be for such data, or 0 if nothing pushes it from zero."""
         centres = self.target[0, self.program.spherical]
-        return float(kernels.data_size(self.target[0], self.variance, self.lower, self.upper, centres))
+        return float(
+            kernels.data_size(self.target[0], self.variance, self.lower, self.upper, centres)
+        )
 
 
 @dataclass(frozen=True, eq=False)

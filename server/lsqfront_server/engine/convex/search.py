@@ -16,7 +16,7 @@ import numpy as np
 from lsqfront_server.engine.backend.refusals import Unsuited
 from lsqfront_server.engine.convex import libraries
 from lsqfront_server.engine.convex.face import Face, Unresolved
-from lsqfront_server.engine.convex.interior_point import Path
+from lsqfront_server.engine.convex.interior_point import FEW_UNKNOWNS, Path
 from lsqfront_server.engine.convex.newton.choice import Factors
 from lsqfront_server.engine.convex.newton.contract import Newton
 from lsqfront_server.engine.convex.newton.kalman import Kalman
@@ -30,6 +30,8 @@ MAX_GUESSES = 5
 """Each follows a thousandfold fall in the gap."""
 ASCENT_ENTRIES, MAX_ASCENT = 5_000_000, 500
 """The slow, sure pivots after a search: for so many entries of R in all, and at most."""
+FAR = 0.1
+"""A search whose face moves x by more has not found it."""
 DAMPING = 1e-9
 """Rounding in the limits then moves their multipliers by no more than 1e-7."""
 TINY_SECONDS = 2e-5
@@ -49,13 +51,15 @@ def minimise(sub: Subproblem, factors: Factors, start: Guess | None, search: Sea
         start = Guess.blank(sub.program)
     if start is not None and (optimum := polished(sub, factors, start, search, is_final=False)):
         return optimum
+    if search.method == "ldl":
+        raise Unsuited("its refinement stalls")
     if library := LIBRARIES.get(search.method):
         if (guess := library(sub)) and (optimum := polished(sub, factors, guess, search, True)):
             return optimum
         raise Unsuited("its answer failed the check")
     for newton in factors:
         with suppress(Unsuited):
-            for guess in islice(Path(sub, newton).guesses(), MAX_GUESSES):
+            for guess in islice(Path(sub, newton).guesses(factors.sturdier), MAX_GUESSES):
                 if guess and (optimum := polished(sub, factors, guess, search, is_final=True)):
                     return optimum
                 search.on_doubt(newton)
@@ -70,6 +74,8 @@ def polished(
         face = None
         try:
             face = Face(sub, newton, guess)
+            if is_final and face.moved > FAR and guess.x.size > FEW_UNKNOWNS:
+                continue
             is_adrift = is_final and face.is_adrift(guess)
             patience = FINAL_PATIENCE if is_final else WARM_PATIENCE
             if is_adrift:
@@ -79,10 +85,15 @@ def polished(
                         return optimum
                 face = Face(sub, newton, guess)
             optimum = polish(face, search.tol, patience, is_final)
-            if not optimum and face.is_strained:
+            if not optimum and face.is_strained and face.sides.size:
                 search.on_doubt(newton)
             steps = min(ASCENT_ENTRIES // sub.program.rows[1].size, MAX_ASCENT)
-            if not optimum and is_final and not sub.radius.size and isinstance(newton, Ldl | Kalman):
+            if (
+                not optimum
+                and is_final
+                and not sub.radius.size
+                and isinstance(newton, Ldl | Kalman)
+            ):
                 optimum = ascend(Face(sub, newton, guess), search.tol, steps)
             return optimum
         except Unresolved:

@@ -33,7 +33,7 @@ ROUNDING = 64 * EPS
 """A number this far below those that cancel in it is zero to rounding."""
 GAIN_SPREAD = 8.0
 """An error in x may meet a gain this far above a term's usual one."""
-CONIC = ("interior-point", "piqp", "clarabel")
+CONIC = ("interior-point", "piqp", "clarabel", "ldl")
 """These refine costs and multipliers along with x, in extended precision."""
 EXACT_COSTS = ("dct", "riccati")
 """These methods find each residual by itself, and not as a difference."""

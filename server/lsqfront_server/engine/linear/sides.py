@@ -29,7 +29,7 @@ from lsqfront_server.engine.sweep.driver import Driver
 
 ROW_SPACE_TOL = 1e-7
 """One free unknown in 10¹² holds a larger share of an offset than this."""
-ILL_CONDITIONED = ("dense", "spectral", "kkt", "qr")
+ILL_CONDITIONED = ("dense", "spectral", "kkt", "qr", "ldl")
 """These methods also solve problems whose x feels the rounding of b − Ax₀."""
 
 

@@ -142,6 +142,8 @@ class Chain:
             from lsqfront_server.engine.planning.grounded import GroundedLaplacian
 
             return GroundedLaplacian(self.model, type(self))
+        if name == "ldl":
+            raise Unsuited("it does not serve within another method")
         return catalogue.build(name, self.model)
 
     def _candidates(self, many: bool, forced: str | None) -> Iterator[tuple[str, Method]]:

@@ -74,11 +74,19 @@ class Case:
         return self.model.size > CHOLESKY_UP_TO and all(part.is_sparse_matrix for part in parts)
 
     @property
+    def has_divided_differences(self) -> bool:
+        """From the third on, the rounding of their entries can move a stiff curve beyond `tol`."""
+        found = (op for op in self.model.operators() if isinstance(op, Differences))
+        return any(op.order > 2 and op.positions is not None for op in found)
+
+    @property
     def is_limited_curve(self) -> bool:
         """Whether a curve has limits. Mere bounds count only if it is long and stiff."""
+        if self.is_narrow:
+            return self.has_divided_differences
         if not self.model.limits:
             orders = (op.order for op in self.model.operators() if isinstance(op, Differences))
-            return self.model.size > SMALL and max(orders, default=0) > 1
+            return max(orders, default=0) > 1
         limits = (limit.part.tags.core for limit in self.model.limits)
         return self.has(Differences) or any(isinstance(core, Differences) for core in limits)
 
@@ -92,6 +100,12 @@ class Case:
         return bool(model.limits) or (
             model.bounds is not None and bool(model.constraints) and is_general
         )
+
+    @property
+    def suits_ldl(self) -> bool:
+        parts = self.model.parts
+        is_sparse = all(part.is_sparse_matrix or part.acts_on_single_unknowns for part in parts)
+        return is_sparse and bool(self.model.constraints) and not (self.is_sweep or self.is_narrow)
 
     @cached_property
     def has_wide_term(self) -> bool:
@@ -228,6 +242,7 @@ ROUTES = (
         "one Gram matrix may serve every weight",
         lambda c: c.is_sweep and c.has_high_fill_in(SMALL),
     ),
+    Route("banded", "rounded stencils would not do", lambda c: c.has_divided_differences),
     # Dense factors load no compiled kernels, so a small problem skips the other structure.
     Route("spectral", "one decomposition serves every weight", lambda c: c.suits_spectral),
     Route("dense", "the problem is small", lambda c: c.is_small),
@@ -261,6 +276,7 @@ ROUTES = (
         f"it is the quickest general factor; if that would fill in, {BEFORE_EXPENSIVE} goes first",
         lambda c: c.can_factor,
     ),
+    Route("ldl", "sparse equalities seldom need pivoting", lambda c: c.suits_ldl),
     Route("least-norm", "the rank may be low", lambda c: c.can_factor and not c.suits_kkt),
     Route("lanczos", "a wide matrix would fill a factor in", lambda c: c.suits_lanczos),
     Route("dense", "a factor would be small or full", lambda c: c.is_narrow or c.fills_in(SMALL)),

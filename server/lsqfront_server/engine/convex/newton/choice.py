@@ -53,6 +53,12 @@ class Factors:
                 return build()
         raise Unsuited("no factor fits")
 
+    def sturdier(self, newton: Newton) -> Newton:
+        """The same factor in double-double, if it has one."""
+        factors = iter(self)
+        is_plain = newton is self._built.get(PLAIN) and newton in factors
+        return next(factors, newton) if is_plain else newton
+
     def __iter__(self) -> Iterator[Newton]:
         for key, build in self._builders():
             if key not in self._built:

@@ -38,7 +38,11 @@ class Dense:
             raise Unsuited("its Gram matrix is too large")
         self.nbytes = 16 * order**2
         needed = 2 * self.nbytes + 8 * program.rows[1].size / DENSE_SHARE * (order < count)
-        require_fit(min(needed, 32 * order * max(count, program.size)), program.model.memory_bytes, "a factor")
+        require_fit(
+            min(needed, 32 * order * max(count, program.size)),
+            program.model.memory_bytes,
+            "a factor",
+        )
         self._is_dual = count < program.size
         self._terms = np.zeros(0), np.zeros(0)
         """The variances of the terms' rows at the latest factor, and their Gram matrix."""

@@ -49,7 +49,12 @@ class Symbolic:
         long = np.flatnonzero(lengths > NARROW)
         # A long row stays a node of its own, unless so many are as long that those would fill in.
         rivals = long.size - np.searchsorted(np.sort(lengths[long]), lengths[long] // 2)
-        self._kept = long[rivals < lengths[long]].astype(np.uint32)
+        is_kept = np.zeros(lengths.size, bool)
+        is_kept[long[rivals < lengths[long]]] = True
+        # So do the equalities, whose own Gram matrix is often the sparser one.
+        if program.size > UNORDERED and not program.trajectory:
+            is_kept[program.equalities] |= lengths[program.equalities] > 2
+        self._kept = np.flatnonzero(is_kept).astype(np.uint32)
         self._kept_entries = int(lengths[self._kept].sum())
         lengths[self._kept] = 0
         self.products = int(lengths @ lengths)
@@ -113,6 +118,7 @@ class Ldl:
         self._symbolic, self._precision = symbolic, precision
         self._rows, self._width = symbolic.program.rows, (0,) * precision.floats
         self._seconds = precision.floats**2 * symbolic.seconds
+        self._variance = np.zeros(0)
         self.nbytes = (4 + 8 * precision.floats) * symbolic.entries + 8 * self._rows[1].size
         require_fit(self.nbytes, min(symbolic.program.model.memory_bytes, 12 << 31), "its factor")
 
@@ -121,9 +127,12 @@ class Ldl:
         symbolic, floors = self._symbolic, self._precision[1:]
         if sub.is_stiff:
             variance = np.maximum(variance, floors[1] * sub.is_term)
-        vars(self).pop("_factor", None)
+        if not sub.radius.size and np.array_equal(variance, self._variance):
+            return
+        self._variance, self._factor = np.zeros(0), None
         arguments = self._rows, symbolic.graph, symbolic.shape, variance, floors, self._width
         self._factor = background.call(self._seconds, kernels.factorize, *arguments)
+        self._variance = variance.copy()
 
     def solve(self, f: Array, v: Array) -> tuple[Array, Array]:
         nodes, shape = self._symbolic.graph[3], self._symbolic.shape

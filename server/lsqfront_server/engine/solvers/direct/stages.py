@@ -196,7 +196,8 @@ class Stages:
         """Where the terms are light beside the constraints, x is right long before they are."""
         for index in self._main:
             y, rows = state[index][1].high, slice(self.rows.constraint_rows)
-            if norm(y[rows] - earlier[index][1].high[rows]) > tol * norm(y[rows]) + EPS * norm(y):
+            noise = EPS * norm(y) + EPS**2 * norm(state[index][0].high)  # An exact fit has y = 0.
+            if norm(y[rows] - earlier[index][1].high[rows]) > tol * norm(y[rows]) + noise:
                 return False
         return True
 
