@@ -79,8 +79,8 @@ def closed_loop(_, steps=300):
                 np.mean(times),
                 peer_error=relative_error(theirs, moves),
                 must=1,
-                note=f"slowest 1%: {slowest[0]:.2f} against {slowest[1]:.2f} ms; an input is at its "
-                f"limit in {limited:.0%} of the steps; the peer's error is its distance from ours",
+                note=f"slowest 1%: {slowest[0]:.2f} against {slowest[1]:.2f} ms; an input is at "
+                f"its limit in {limited:.0%} of the steps; {AGREEMENT}",
             )
 
 

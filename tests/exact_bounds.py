@@ -26,8 +26,8 @@ def solve_definite(matrix, rhs):
 def exact_answer(problem, weights):
     """x, or None if the problem is infeasible. A weight of 0 is the limit from above.
 
-    Inequalities become bounded slack variables and priorities huge weights. Then Murty's rule, which
-    cannot cycle, visits faces until one meets the optimality conditions exactly.
+    Inequalities become bounded slack variables and priorities huge weights. Then Murty's rule,
+    which cannot cycle, visits faces until one meets the optimality conditions exactly.
     """
     limits = {0: 1 / HUGE, np.inf: HUGE}
     rows = [limit.G.to_sparse().toarray() for limit in problem.limits.values()]

@@ -79,7 +79,7 @@ ITERATIVE = {
     "descent": Case(blurred(bounds=POSITIVE), "active-set", {"p0": 0.01}),
     "springs": Case(masked(GRID, bounds=POSITIVE), "active-set", {"p0": 1.0}),
     "ridge path": Case(dense(60, 40, bounds=POSITIVE), "active-set", {"p0": 0.01}),
-    "interior-point": Case(dense(60, 40, bounds=POSITIVE), "interior-point", {"p0": 0.01}),
+    "interior-point": Case(blurred(bounds=POSITIVE), "interior-point", {"p0": 1e-3}),
 }
 LAPLACIAN = GRID.to_sparse()
 DIRECT = {

@@ -31,13 +31,13 @@ MAROS_MESZAROS = {
     "HS53": "4.0930233",
     "KSIP": "0.57579794",
     "LASER": "2409601.4",
-    "LISWET1": "36.122397",
+    "LISWET1": "36.122402",
     "MOSARQP2": "-1597.4821",
     "QPCBOEI1": "11503914",
     "STADAT3": "-35.779453",
     "YAO": "197.70426",
 }
-"""The optima, to the digits that are known."""
+"""The optima, to the digits that are known. That of LISWET1 is Maros and Mészáros's own."""
 
 NIST_DEGREES = {
     "Norris": 1,

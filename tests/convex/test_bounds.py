@@ -8,40 +8,8 @@ from scipy.sparse.linalg import aslinearoperator
 import lsqfront as lf
 from benchmarks.bounds import Plain, boxed_fit, dark_image, limited_hovercraft
 from benchmarks.harness import relative_error
-from tests.exact_bounds import exact_answer, random_problem
-from tests.reference_data import maros_meszaros
 
 METHODS = [None, "interior-point"]
-
-
-@pytest.mark.filterwarnings("ignore::lsqfront.SweepWarning")
-@pytest.mark.parametrize("kind", ["generic", "integer", "scaled", "stiff"])
-def test_small_problems_against_exact_arithmetic(local, kind):
-    undecided = 0
-    for seed in range(100, 150):
-        problem, weights = random_problem(seed, kind)
-        expected = exact_answer(problem, weights)
-        for method in METHODS:
-            (point,) = local.sweep(problem, "other", [weights["other"]], method=method)
-            if point.status is lf.Status.SOLVED:
-                assert expected is not None, seed
-                assert np.linalg.norm(point.x - expected) <= 1e-8 * np.linalg.norm(expected), seed
-            elif point.status is lf.Status.INFEASIBLE:
-                assert expected is None, seed
-            else:
-                undecided += 1
-    assert undecided <= 2
-
-
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize(
-    ("name", "optimum"),
-    [("HS21", -99.96), ("HS53", 4.0930233), ("AUG3DCQP", 993.36215), ("CONT-050", -4.5638509)],
-)
-def test_maros_meszaros(local, data, name, optimum, method):
-    program = maros_meszaros(data, name)
-    x = local.solve(program.problem, method=method).x
-    assert program.objective(x) == pytest.approx(optimum, rel=3e-8)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -15,6 +15,8 @@ import lsqfront as lf
 from lsqfront import ops
 from lsqfront.requests import SolveRequest
 from lsqfront_server.engine import Engine
+from lsqfront_server.engine.backend.refusals import Unsuited
+from lsqfront_server.engine.convex.newton import choice
 from lsqfront_server.engine.linalg.factors import cholesky
 from lsqfront_server.engine.planning import planner
 from lsqfront_server.engine.solvers import catalogue
@@ -94,15 +96,27 @@ def test_new_row_weights_need_no_new_analysis(local, analyses, backend):
     assert analyses == [SIZE]
 
 
-def test_newton_steps_share_one_plan_and_one_analysis(local, analyses, monkeypatch):
-    plans, plan = [], planner.plan
-    monkeypatch.setattr(planner, "plan", lambda *given: plans.append(given[0]) or plan(*given))
+def refuse(_):
+    raise Unsuited("not in this test")
+
+
+@pytest.mark.parametrize("is_planned", [False, True])
+def test_newton_steps_share_one_analysis(local, analyses, monkeypatch, is_planned):
+    made, symbolic, plan = [], choice.Symbolic, planner.plan
+    monkeypatch.setattr(choice, "Symbolic", lambda *given: made.append("own") or symbolic(*given))
+    monkeypatch.setattr(
+        planner, "plan", lambda *given: made.append(len(given[0].terms)) or plan(*given)
+    )
+    monkeypatch.setattr(choice.Factors, "is_quick", not is_planned)
+    monkeypatch.setattr(choice, "Dense", refuse)
     b = normal(0, SIZE)
-    solution = local.solve(grid(b).extended(bounds=(0, None)), method="interior-point")
-    gradient = solution.x + D.T @ (D @ solution.x) - b
+    problem = grid(b).extended(bounds=(0, None))
+    solution = local.solve(problem, {"smooth": 30}, method="interior-point")
+    gradient = solution.x + 30 * D.T @ (D @ solution.x) - b
     assert abs(np.minimum(solution.x, gradient)).max() < 1e-8
     assert solution.iterations > 5
-    assert (analyses.count(SIZE), sum(len(model.terms) == 3 for model in plans)) == (1, 1)
+    assert (made.count("own"), analyses.count(SIZE)) == (not is_planned, is_planned)
+    assert len(made) <= 3
 
 
 def test_a_series_in_any_order_shares_its_reduction(local, set_ups):

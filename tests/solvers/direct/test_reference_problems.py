@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import lsqfront as lf
-from tests.reference_data import NIST_DEGREES, maros_meszaros, nist_linear, stored_matrix
+from tests.reference_data import NIST_DEGREES, nist_linear, stored_matrix
 from tests.solvers.direct.common import differences, fit
 from tests.solvers.direct.oracle import solve_exactly
 
@@ -31,17 +31,6 @@ RANKS_AND_NORMS = {
     "n3c5-b3": (84, 4.298837052),
     "will199": (191, 10.95813012),
     "tomo_100": (98, 14.1380855),
-}
-OPTIMA = {
-    "AUG2D": 1.6874118e6,
-    "AUG2DC": 1.8183681e6,
-    "AUG3D": 554.06773,
-    "AUG3DC": 771.26244,
-    "DPKLO1": 0.37009622,
-    "DTOC3": 235.26248,
-    "GENHS28": 0.92717369,
-    "HS51": 0.0,
-    "HS52": 5.3266476,
 }
 
 
@@ -85,13 +74,6 @@ def test_franz6(local, data, method):
     solution = local.solve(fit(A, A @ x), method=method, tol=1e-8 if method else 1e-11)
     assert solution.rank == 2327
     assert np.linalg.norm(solution.x - x) < 1e-12 * np.linalg.norm(x)
-
-
-@pytest.mark.parametrize("name", OPTIMA)
-def test_maros_meszaros_with_equalities_only(local, data, name):
-    program = maros_meszaros(data, name)
-    objective = program.objective(local.solve(program.problem).x)
-    assert objective == pytest.approx(OPTIMA[name], rel=3e-8, abs=1e-14)
 
 
 def test_a_million_hovercraft_steps_as_plain_matrices(local):

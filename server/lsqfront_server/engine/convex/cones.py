@@ -1,4 +1,4 @@
-"""A subproblem's limits as a product of cones: an orthant, and a second-order cone for each ball."""
+"""A subproblem's limits as cones: an orthant, and a second-order cone for each ball."""
 
 from __future__ import annotations
 

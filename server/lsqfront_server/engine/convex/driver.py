@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from lsqfront_server.engine.planning.planner import Case
 from lsqfront_server.engine.solvers.contract import Method
 from lsqfront_server.engine.sweep.driver import Driver
 
@@ -24,6 +25,9 @@ class ConvexDriver(Driver):
         return Workspace(self.model)
 
     def _build(self, name: str) -> Method:
+        model = self.model
+        if name == "active-set" and model.constraints and Case(model, False).has_entries:
+            name = "interior-point"  # Its polish is an active-set method, and keeps equalities.
         if name == "active-set":
             from lsqfront_server.engine.convex.bounds.active_set import ActiveSet
 

@@ -50,7 +50,7 @@ class DualActiveSet:
 
     @staticmethod
     def suits(sub: Subproblem, latest: Guess) -> bool:
-        is_few = 2 * np.count_nonzero(latest.sides) < min(MAX_ACTIVE, _room(sub))
+        is_few = 2 * int(np.count_nonzero(latest.sides)) < min(MAX_ACTIVE, _room(sub))
         return is_few and sub.lower.size > 0 and not sub.radius.size
 
     @property

@@ -25,6 +25,7 @@ ROUNDING = 1e-12
 NULL = 1e-14
 """A vector whose image is this much shorter is a null vector of the rows as they were meant."""
 STRAINED = 1e3
+"""A ratio of multipliers that makes a check for conflicts worth its few steps."""
 MAX_STEPS = 14
 """A factor that needs more is slower than a sturdier one."""
 
@@ -37,7 +38,7 @@ class Face:
     """x and y are extended. `moved` is the relative change in x since the sides were last set.
 
     Where the limits that hold are dependent, their multipliers are not unique, and rounding sends
-    them anywhere. `damping`, a variance for those rows in the factor alone, keeps them near the guess.
+    them anywhere. `damping`, a variance for those rows in the factor alone, keeps them in place.
     """
 
     def __init__(self, sub: Subproblem, newton: Newton, guess: Guess, damping: float = 0.0) -> None:
@@ -84,7 +85,7 @@ class Face:
         self._hold()
 
     def is_stable_under(self, wrong: Array) -> bool:
-        """Whether x stays put if these limits, violated by a hair, hold too. It ends as it began."""
+        """Whether x stays put if these barely violated limits hold too. It ends as it began."""
         before = self.x.copy(), self.y.copy(), self.sides
         self.pivot(wrong)
         self.step()

@@ -52,7 +52,7 @@ class ConflictCheck:
 
     def __call__(self, newton: Newton) -> None:
         if self._is_feasible or newton in self._tried:
-            return None
+            return
         self._tried.append(newton)
         program = self._sub.program
         scales = np.append(program.row_scales[program.linear], program.row_scales[program.radial])
@@ -62,7 +62,8 @@ class ConflictCheck:
         try:
             path = Path(self._sub, newton, gives)
         except Unsuited:
-            return self._require_equalities()
+            self._require_equalities()
+            return
         if not path.meets_equalities:
             self._require_equalities()
         if proof := _follow(path):

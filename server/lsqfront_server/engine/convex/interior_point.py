@@ -27,7 +27,7 @@ MAX_STEPS = 120
 TO_BOUNDARY = 0.99
 JAMMED, RAISE = 0.5, 100.0
 """A shorter step, while the limits are not yet met, shows multipliers that are far too small. They
-are raised by this factor, as the first ones are: too large costs a step or two, too small dozens."""
+are raised by this factor, as the first are: too large costs a step or two, too small dozens."""
 JAMS_BEFORE_DOUBT = 4
 FIRST_GAP, GAP_RATIO, LAST_GAP = 1e-7, 1e-3, 1e-30
 """Shares of the cost: where the first guess is made, the fall between guesses, and the end."""
@@ -200,9 +200,9 @@ class Path:
         self.s, self.z = slack.copy(), np.zeros(slack.size)
         if self.is_elastic:
             gives = self.gives[self.heads]
-            self.t = 2 * max((-room / gives).max(), 0.0) + 1e-12 * size / gives.max()
+            self.t = float(2 * max((-room / gives).max(), 0.0) + 1e-12 * size / gives.max())
             self.s[self.heads] += self.t * gives
-            slack, product = self.s, 1 / np.sum(gives / (room + self.t * gives))
+            slack, product = self.s, float(1 / np.sum(gives / (room + self.t * gives)))
         else:
             shifts, edges = np.empty(room.size), self.sub.program.families
             family = np.searchsorted(edges, self.cones.limits, "right")

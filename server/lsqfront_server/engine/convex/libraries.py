@@ -21,6 +21,7 @@ TOLERANCE = 1e-10
 MAX_STEPS = 60
 """A run that takes more has most likely met a conflict, which the elastic path finds sooner."""
 USUAL = 1e12
+"""Scales beyond this, or below its inverse, are extreme."""
 DENSE_ENTRIES = 30_000
 """Up to this size of R, sparse matrices take longer to make than the solve."""
 

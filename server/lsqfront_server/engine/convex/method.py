@@ -128,7 +128,10 @@ class _Levels(System):
         factors = self._workspace.factors
         if self._search == "ldl":
             return factors.is_quick
-        return self._search == "interior-point" or factors.takes_under(LIBRARY_SECONDS)
+        if self._search != "interior-point":
+            return factors.takes_under(LIBRARY_SECONDS)
+        model = self._program.model  # `active-set` fits a bounded curve's limit as a polynomial.
+        return bool(model.limits or model.constraints) or math.inf not in self._weights.values
 
     def _solved(self, given: Subproblem, rhs: RightHandSide, tol: float) -> Answer:
         workspace, values, sub = self._workspace, self._weights.values, given.with_equalities()

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.norms import EPS
 from lsqfront_server.engine.convex.face import CONVERGED, Face
 
 SMALL_MOVE = 1e-6
 """After a step this short, the signs that one pass through a factor gives cannot be trusted."""
 PROGRESS = 0.8
-"""A step that leaves more than this share of the fewest wrong limits, or least move, gains little."""
+"""A step gains little if it leaves over this share of the fewest wrong limits or least move."""
 EARNED = 0.5
 """The patience that each other step earns. A long descent is likely to be near its end."""
 
@@ -40,9 +41,8 @@ def polish(face: Face, tol: float, patience: float, is_careful: bool) -> Optimum
     while True:
         wrong = None if is_careful or face.moved < SMALL_MOVE else face.wrong()
         is_rough = wrong is not None and (wrong.any() or (face.is_curved and face.moved > tol / 10))
-        if wrong is None or not is_rough:
-            if (wrong := face.refine()) is None:
-                return None
+        if (wrong := wrong if is_rough else face.refine()) is None:
+            return None
         count, moved = int(np.count_nonzero(wrong)), face.moved
         if not count and not face.is_curved:
             return _checked(face, face.error)

@@ -115,7 +115,7 @@ class Program:
         precision[self.norm] = weights is None
         pairs = zip(self.parts, self.model.terms, () if weights is None else weights, strict=False)
         for rows, term, weight in pairs:
-            precision[rows] = term.weigh(np.float64(weight))
+            precision[rows] = term.weigh(np.array(weight))
         precision /= self.row_scales
         precision /= self.row_scales
         unit = float(_power_of_two(precision.max(initial=0.0)))
@@ -208,7 +208,7 @@ class Program:
                 for s in spans[len(pieces) :]
             ),
         ]
-        """The numbers of each limit's rows or balls, among the linear rows followed by the balls."""
+        """The numbers of each limit's rows or balls, among the linear rows and then the balls."""
         self.bound_numbers = slice(self.bounds.start - first, self.bounds.stop - first)
 
     def _equilibrate(self) -> None:
@@ -360,10 +360,8 @@ def _stacked(pieces: list[Rows]) -> Rows:
     """In new arrays, with unsigned indices, which spare the kernels a check."""
     starts = accumulate((int(piece[0][-1]) for piece in pieces), initial=0)
     ends = [indptr[1:] + start for (indptr, _, _), start in zip(pieces, starts, strict=False)]
-    indptr, indices = (
-        np.concatenate(arrays, dtype=np.uint32, casting="unsafe")
-        for arrays in ([[0], *ends], [piece[1] for piece in pieces])
-    )
+    indptr = np.concatenate([[0], *ends], dtype=np.uint32, casting="unsafe")
+    indices = np.concatenate([piece[1] for piece in pieces], dtype=np.uint32, casting="unsafe")
     return indptr, indices, np.concatenate([piece[2] for piece in pieces])
 
 

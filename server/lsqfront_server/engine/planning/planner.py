@@ -102,6 +102,15 @@ class Case:
         )
 
     @property
+    def has_entries(self) -> bool:
+        """Whether it is small, or all its operators are stored matrices."""
+        parts = self.model.parts
+        is_stored = all(
+            p.is_sparse_matrix or p.is_dense or p.acts_on_single_unknowns for p in parts
+        )
+        return self.is_narrow or is_stored
+
+    @property
     def suits_ldl(self) -> bool:
         parts = self.model.parts
         is_sparse = all(part.is_sparse_matrix or part.acts_on_single_unknowns for part in parts)
@@ -227,9 +236,9 @@ LIMITED_ROUTES = (
     Route(
         "interior-point",
         "it is the sturdiest with limits",
-        lambda c: c.model.has_limits and (c.suits_libraries or not c.model.constraints),
+        lambda c: c.model.has_limits and (c.has_entries or not c.model.constraints),
     ),
-    Route("active-set", "there are bounds", lambda c: c.has_bounds_alone),
+    Route("active-set", "there are bounds", lambda c: c.has_bounds_alone and not c.has_entries),
     Route("interior-point", "it is the sturdiest with limits", lambda c: c.model.has_limits),
 )
 ROUTES = (

@@ -13,7 +13,8 @@ from lsqfront import models, ops
 from lsqfront.arrays import Array
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.problem import Problem, Term
-from lsqfront.requests import Axis, Options, Request, SolveRequest, SweepRequest
+from lsqfront.requests import Axis, ChooseRequest, Options, Request, SolveRequest, SweepRequest
+from lsqfront.rules import Auto
 from lsqfront_server.engine.session.engine import Engine
 
 
@@ -30,7 +31,9 @@ def samples() -> Iterator[Request]:
     yield SolveRequest(models.smooth(_ripples(300)), {"smooth": 1e16})
     yield _sweep(models.hovercraft(np.arange(2, 602), _ripples(600), exact=False), term="miss")
     yield SolveRequest(_as_matrices(_gappy(20, 20)).extended(bounds=(0, None)))
+    yield from _limited()
     yield from _plain_matrices()
+    yield ChooseRequest(models.smooth(_ripples(3000) + np.arange(3000) / 100), "smooth", Auto())
     yield SolveRequest(NonlinearProblem("sinh(x) - 1, diff(x)", {"x": np.full(2500, 0.5)}))
     in_threes = "sinh(x) - 1, norm(1 + diff(x, axis=0), axis=1) - sqrt(3)"
     yield SolveRequest(NonlinearProblem(in_threes, {"x": np.full((2500, 3), 0.5)}))
@@ -42,6 +45,16 @@ def solve_sample(request: Request) -> None:
     for _ in Engine().run(request):
         pass
     gc.collect()  # Sessions hold cycles.
+
+
+def _limited() -> Iterator[Request]:
+    for weight in 1.0, 1e16:
+        yield SolveRequest(models.smooth(_ripples(300), curvature="convex"), {"smooth": weight})
+    for most in 0.02, 1e-3:
+        yield SolveRequest(models.hovercraft([30], [[3, 4]], max_thrust=most))
+    plan = models.trajectory([[0.9]], [[1.0]], 9, start=[9.0], state_cost=1)
+    plan = plan.extended(bounds=models.block_bounds(plan, input=(-1, 1)))
+    yield SweepRequest(plan, (Axis("input", [1, 1]),))
 
 
 def _plain_matrices() -> Iterator[Request]:

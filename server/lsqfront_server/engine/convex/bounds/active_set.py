@@ -53,12 +53,10 @@ def _search(stage: Stage, goal: Goal) -> Guess | Optimum:
     if stage.is_structured:
         unbounded = unbounded_face(stage, goal)
         return unbounded.as_optimum() or follow_penalty(stage, unbounded.x, is_warm=False)
+    if model.constraints:
+        return Guess(np.zeros(model.size, np.int8) if start is None else stage.sides(start))
     is_dense = model.size <= SMALL or model.is_mostly_dense or any(t.is_dense for t in model.terms)
     has_ridge = is_dense and fits_dense(model, DENSE_ORDER)
-    if model.constraints:
-        if has_ridge:
-            return follow_ridge(stage, start)
-        return Guess(np.zeros(model.size, np.int8) if start is None else stage.sides(start))
     if not (is_dense and fits_dense(model, QUICK_ORDER)):
         is_crowded = sum(part.operator.entries for part in model.parts) > CROWDED * model.size
         fills_in = (is_crowded or model.has_high_fill_in) and not has_ridge

@@ -118,8 +118,6 @@ class Guess:
     sides: Array
     x: Array | None = None
     """A point within the bounds that is nearly optimal."""
-    multipliers: list[Array] | None = None
-    """Nearly right, for the constraints. They matter where the face leaves them undetermined."""
 
 
 @dataclass(frozen=True, eq=False)

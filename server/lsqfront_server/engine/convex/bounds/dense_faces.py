@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.backend import background, lapack
@@ -21,9 +20,9 @@ MAX_ENTRIES = 4e6
 
 def fits_dense(model: Model, max_order: int) -> bool:
     """Whether the arrays fit, and no face needs a factor of a higher order than this."""
-    parts = [*(term for term in model.terms if term.curvature is None), *model.constraints]
+    parts = [term for term in model.terms if term.curvature is None]
     order = min(sum(part.rows for part in parts), model.size)
-    needed = 32 * model.size * (order + sum(part.rows for part in model.constraints))
+    needed = 32 * model.size * order
     are_at_hand = all(part.is_dense or part.operator.entries <= MAX_ENTRIES for part in parts)
     return order <= max_order and are_at_hand and fits(needed, model.memory_bytes)
 
@@ -31,7 +30,7 @@ def fits_dense(model: Model, max_order: int) -> bool:
 class DenseFaces:
     """The cost is ‖Ax − b‖² + Σ dᵢxᵢ² − 2 qᵀx, where d and q come from the diagonal terms.
 
-    A tall A is held as AᵀA. The constraints are further rows, as in an augmented Lagrangian.
+    A tall A is held as AᵀA.
     """
 
     def __init__(self, stage: Stage) -> None:
@@ -47,7 +46,7 @@ class DenseFaces:
         height = sum(term.rows for _, term, _ in terms)
         self._gram: Array | None = None
         rows, rhs = [np.zeros((0, model.size))], [np.zeros(0)]
-        if height + sum(part.rows for part in model.constraints) < model.size:
+        if height < model.size:
             for weight, term, target in terms:
                 roots = np.sqrt(weight * term.weight_diagonal())
                 rows.append(roots[:, None] * term.dense())
@@ -60,13 +59,8 @@ class DenseFaces:
                 self._gram += weight * term.dense_gram()
                 self._q += weight * term.weighted_adjoint(target)
             squares = self._gram.diagonal()
-        # The penalty on the constraints costs digits that only other rows could miss.
-        penalty, self._wanted = _penalty(stage, squares + self._d, 1e2 if terms else 1e8)
-        if self._gram is not None and len(penalty):
-            self._gram += penalty.T @ penalty
-        self._columns = np.ascontiguousarray(np.vstack([*rows, penalty]).T)
-        self._b = np.concatenate([*rhs, self._wanted])
-        self._units = _positive(squares + np.einsum("ij,ij->j", penalty, penalty) + self._d)
+        self._columns, self._b = np.ascontiguousarray(np.vstack(rows).T), np.concatenate(rhs)
+        self._units = _positive(squares + self._d)
 
     def diagonal(self, ridge: float) -> Array:
         """d, raised to this share of the whole diagonal."""
@@ -75,10 +69,6 @@ class DenseFaces:
     def is_wide(self, sides: Array) -> bool:
         """Whether more variables are free than A has rows."""
         return self._gram is None and int((sides == 0).sum()) > len(self._b)
-
-    def update_multipliers(self, x: Array) -> None:
-        rows = slice(len(self._b) - len(self._wanted), None)
-        self._b[rows] += self._wanted - x @ self._columns[:, rows]
 
     def solve(self, sides: Array, diagonal: Array) -> tuple[Array, Array]:
         """The minimiser on a face, and its `aim`: (Aᵀ(b − Ax) + q) / diagonal."""
@@ -109,21 +99,6 @@ class DenseFaces:
         if self._gram is None:
             return np.asarray(self._q + self._columns @ (self._b - x[used] @ self._columns[used]))
         return np.asarray(self._q + self._columns @ self._b - x[used] @ self._gram[used])
-
-
-def _penalty(stage: Stage, diagonal: Array, stiffness: float) -> tuple[Array, Array]:
-    """Cx = d in rows that are about orthogonal, and this much stiffer than the cost."""
-    pairs = list(zip(stage.model.constraints, stage.rhs.constraints, strict=True))
-    C = np.vstack([np.zeros((0, diagonal.size)), *(part.dense() for part, _ in pairs)])
-    d = np.concatenate([[], *(np.zeros(part.rows) if d is None else d for part, d in pairs)])
-    scaled = C / np.sqrt(_positive(diagonal))
-    gram = scaled @ scaled.T
-    gram.flat[:: len(gram) + 1] += 1e-12 * _positive(gram.diagonal())
-    factor, failed = lapack.dpotrf(gram / stiffness, lower=True)
-    if failed or not pairs:
-        return 0 * C, 0 * d
-    rows = solve_triangular(factor, np.column_stack([C, d]), lower=True, check_finite=False)
-    return rows[:, :-1], rows[:, -1]
 
 
 def _positive(values: Array) -> Array:

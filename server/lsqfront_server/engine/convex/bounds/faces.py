@@ -6,10 +6,8 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import scipy.sparse as sp
 
 from lsqfront.arrays import Array
-from lsqfront.ops import Matrix
 from lsqfront_server.engine.backend.extended import Pair, product
 from lsqfront_server.engine.backend.monitor import LimitReached
 from lsqfront_server.engine.backend.norms import EPS, norm
@@ -24,9 +22,7 @@ from lsqfront_server.engine.convex.bounds.columns import (
 from lsqfront_server.engine.convex.bounds.penalty import Penalised
 from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.operators.part import WeightedOperator
-from lsqfront_server.engine.planning.chain import Chain
-from lsqfront_server.engine.problem.model import Model, RightHandSide
-from lsqfront_server.engine.problem.weights import Weights
+from lsqfront_server.engine.problem.model import RightHandSide
 from lsqfront_server.engine.solvers.contract import Answer, Goal
 
 STEP_TOL = 1e-4
@@ -147,25 +143,6 @@ class Face:
         self.multipliers = within.all_rows(answer.multipliers)
         misfits = [term.misfit(step, r) for term, r in zip(model.terms, leading, strict=False)]
         self._find_duals(misfits, leading[: len(misfits)], step, answer.error)
-
-    def prefer(self, multipliers: list[Array]) -> None:
-        """Of all the multipliers that balance the free variables, takes the nearest to these."""
-        within, constraints = self._within, self.stage.model.constraints
-        if within.free.size and constraints and all(map(is_explicit, constraints)):
-            stacked = sp.vstack([part.matrix for part in constraints]).tocsr()[:, within.free]
-            model = Model(stacked.shape[0], (WeightedOperator("balance", Matrix(stacked.T)),))
-            excess = (self._gradient + self._reaction(multipliers))[within.free]
-            change = (
-                Chain(model).solve(Weights((1.0,)), RightHandSide((-excess,)), Goal(STEP_TOL)).x
-            )
-            if change is None:
-                return
-            changes = np.split(change, np.cumsum([part.rows for part in constraints])[:-1])
-            multipliers = [a + b for a, b in zip(multipliers, changes, strict=True)]
-        balance = self._gradient + self._reaction(multipliers)
-        noise = self._noise_with(multipliers)
-        if (np.abs(balance[within.free]) <= 10 * noise[within.free].max(initial=0.0)).all():
-            self.multipliers, self.dual, self.noise = multipliers, -self.sides * balance, noise
 
     def _solve(self, goal: Goal, step: RightHandSide | None = None) -> Answer:
         return self._within.solve(self.stage.weights, goal, step)

@@ -29,14 +29,10 @@ def settle(stage: Stage, guess: Guess, goal: Goal, patience: int) -> Optimum | N
             return None
         stage.iterates["pivoting"] = face.x
         seen.add(sides.tobytes())
-        if guess.multipliers and not face.is_strictly_complementary:
-            face.prefer(guess.multipliers)
         is_tied = _is_tied(face, guess.x)
         is_blunt = face.has_moved_targets or not face.is_strictly_complementary
         if is_blunt and not face.wrong.any() and (is_tied or not face.outside().any()):
             face.sharpen()
-            if guess.multipliers and not face.is_strictly_complementary:
-                face.prefer(guess.multipliers)
         wrong, outside = face.wrong, face.outside()
         if not wrong.any() and not outside.any():
             return _confirmed(face, goal, len(seen))

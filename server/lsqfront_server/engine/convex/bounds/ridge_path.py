@@ -23,8 +23,6 @@ QUICK_STEPS, MAX_STEPS = 8, 60
 """Newton steps at one ridge: where the walk can take over, and where it cannot."""
 WALK_UP_TO = 400
 """With more free variables, a factor for each one that moves would cost too much."""
-MULTIPLIER_UPDATES = 6
-"""Each gains about two digits on the constraints, which is enough to tell the face."""
 
 
 def follow_ridge(stage: Stage, start: Array | None) -> Guess:
@@ -34,10 +32,6 @@ def follow_ridge(stage: Stage, start: Array | None) -> Guess:
             path.sides = stage.sides(start)
         if start is None or path.converge(LEAST_RIDGE, QUICK_STEPS) is None:
             path.descend()
-        for _ in range(MULTIPLIER_UPDATES if stage.model.constraints else 0):
-            path.faces.update_multipliers(path.x)
-            if path.finish() == 1:
-                break
     return Guess(path.sides, stage.clipped(path.x))
 
 
@@ -57,14 +51,10 @@ class _Path:
                 break
             shrink = min(shrink**2, 1e4) if steps <= 2 else max(shrink**0.5, 10.0)
             ridge /= shrink
-        self.finish()
-
-    def finish(self) -> int | None:
         can_walk = self._can_walk()
         steps = self.converge(LEAST_RIDGE, QUICK_STEPS if can_walk else MAX_STEPS)
         if steps is None and can_walk:
             self._walk()
-        return steps
 
     def converge(self, ridge: float, max_steps: int, wrong_share: float = 0.0) -> int | None:
         """Newton's method. Returns its steps; or None, and moves nothing, if they run out."""

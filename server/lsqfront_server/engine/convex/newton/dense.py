@@ -33,16 +33,13 @@ DENSE_SHARE = 0.03
 class Dense:
     def __init__(self, program: Program) -> None:
         self._program, self._is_joint = program, np.diff(program.rows[0]) > 1
-        count = np.count_nonzero(self._is_joint)
+        count = int(np.count_nonzero(self._is_joint))
         if (order := min(count, program.size)) > MAX_ORDER:
             raise Unsuited("its Gram matrix is too large")
         self.nbytes = 16 * order**2
-        needed = 2 * self.nbytes + 8 * program.rows[1].size / DENSE_SHARE * (order < count)
-        require_fit(
-            min(needed, 32 * order * max(count, program.size)),
-            program.model.memory_bytes,
-            "a factor",
-        )
+        as_array = min(program.rows[1].size / DENSE_SHARE, count * program.size)
+        needed = 2 * self.nbytes + 8 * as_array + 12 * program.rows[1].size
+        require_fit(needed, program.model.memory_bytes, "a dense factor")
         self._is_dual = count < program.size
         self._terms = np.zeros(0), np.zeros(0)
         """The variances of the terms' rows at the latest factor, and their Gram matrix."""

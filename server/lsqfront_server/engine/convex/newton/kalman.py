@@ -19,7 +19,7 @@ from lsqfront_server.engine.convex.program import Program, Subproblem
 MAX_GROWTH = 4
 """Copies of earlier entries may make the state this many times its size with the inputs."""
 UNROLLED = ((2, 1), (4, 2), (6, 3))
-"""States and inputs of a point mass in one to three dimensions. Unrolled loops are thrice as quick."""
+"""The sizes of a point mass in one to three dimensions. Unrolled loops are thrice as quick."""
 PRODUCT_SECONDS = 1e-9
 """For a step of the filter, over the cube of the number of states."""
 
@@ -84,7 +84,7 @@ class Kalman:
 
 
 def _carrying(A: Array, B: Array, units: Array, depths: Array) -> tuple[Array, Array]:
-    """Stacks of the scaled A and B, for a state that also holds so many copies of each component."""
+    """Stacks of the scaled A and B, for a state with so many copies of each component."""
     states, size = B.shape[-2], B.shape[-2] + depths.sum()
     A, B = (M.reshape(-1, *M.shape[-2:]) / units[:states, None] for M in (A, B))
     wide, tall = np.zeros((len(A), size, size)), np.zeros((len(B), size, B.shape[-1]))

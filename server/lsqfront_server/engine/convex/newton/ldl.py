@@ -64,7 +64,8 @@ class Symbolic:
         program, kept = self.program, self._kept
         nodes = np.zeros(program.height, np.uint32)
         nodes[kept] = program.size + np.arange(kept.size)
-        return (*kernels.by_columns(program.rows, program.size), nodes, kept)
+        starts, owners, entries = kernels.by_columns(program.rows, program.size)
+        return starts, owners, entries, nodes, kept
 
     @property
     def is_banded(self) -> bool:

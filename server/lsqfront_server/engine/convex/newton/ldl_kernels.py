@@ -137,7 +137,7 @@ def pattern(rows: Rows, graph: Graph, most: int) -> tuple[Array, Array, int]:
                 if marks[other] != node:
                     found[count], marks[other] = other, node
                     count += 1
-                    bandwidth = max(bandwidth, other - node)
+                    bandwidth = max(bandwidth, int(other) - node)
         edges[node + 1] = count
     return edges, found[:count], bandwidth
 

@@ -67,10 +67,10 @@ class Planned:
         if self._exact.size > FEW_ROWS:
             self._exact = self._exact[:0]
         is_joint[self._exact] = False
-        if (rows := np.flatnonzero(is_joint)).size:
-            precision = program.row_scales[rows] ** 2 / self._variance[rows]
-            weighted.append(_uniform(self._part("limits", rows), precision))
-            self._rows.append(rows)
+        if (rest := np.flatnonzero(is_joint)).size:
+            precision = program.row_scales[rest] ** 2 / self._variance[rest]
+            weighted.append(_uniform(self._part("limits", rest), precision))
+            self._rows.append(rest)
         constraints = (self._part("active", self._exact),) if self._exact.size else ()
         terms, weights = zip(*weighted, strict=True)
         memory = program.model.memory_bytes
@@ -95,7 +95,7 @@ class Planned:
         dx = answer.x / program.scales
         dy = (program.product(dx) - v) / self._variance
         if exact.size:
-            dy[exact] = answer.multipliers[0] / program.row_scales[exact]
+            dy[exact] = np.asarray(answer.multipliers[0]) / program.row_scales[exact]
         return dx, dy
 
     def sees_all(self, sub: Subproblem) -> bool:
