@@ -23,6 +23,7 @@ from lsqfront.arrays import (
 )
 from lsqfront.callback import Callback, PythonCallback
 from lsqfront.errors import ProblemError
+from lsqfront.losses import checked_loss
 from lsqfront.ops.base import Operator, as_operator
 from lsqfront.parts import Equality, Term
 from lsqfront.problem import (
@@ -83,12 +84,7 @@ class NonlinearProblem:
             assign(self, region=self._checked_box(self.region))
         if self.sparsity is not None:
             assign(self, sparsity=_checked_sparsity(self.sparsity, self.size))
-        if not isinstance(self.loss, str) or self.loss not in LOSSES:
-            raise ProblemError(f"Unknown loss {self.loss!r}; the losses are {', '.join(LOSSES)}.")
-        scale = as_real(self.loss_scale, "loss_scale")
-        if scale.size != 1 or not 0 < scale.item() < np.inf:
-            raise ProblemError(f"loss_scale must be one positive number, not {self.loss_scale}.")
-        assign(self, loss_scale=scale.item())
+        assign(self, loss_scale=checked_loss(self.loss, self.loss_scale, LOSSES))
 
     @cached_property
     def flat_start(self) -> Array:

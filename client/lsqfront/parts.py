@@ -13,13 +13,19 @@ import numpy as np
 
 from lsqfront.arrays import Array, as_finite, as_real, changed, frozen, snapshot
 from lsqfront.errors import ProblemError
+from lsqfront.groups import as_groups
+from lsqfront.losses import Loss, checked_loss
 from lsqfront.ops.base import checked_operator
 from lsqfront.rows import Shape, as_rows
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """One objective, Σᵢ row_weightsᵢ (Ax − b)ᵢ².
+    """One objective: Σᵢ row_weightsᵢ (Ax − b)ᵢ², or another `loss` of those residuals.
+
+    With ρ the length of a group's residual and w its row weight, "l1" costs Σ wρ, "max" the
+    largest wρ, and "huber" Σ w(ρ² up to s, then 2sρ − s²), where s is `loss_scale`. `groups` is a
+    whole number k, for runs of k rows, or a label for each row. By default each row stands alone.
 
     `b` defaults to zero, and several columns of it are several problems with one matrix. A row
     that is masked in `A` or `b` is left out. `weight` holds where a call names no other.
@@ -30,6 +36,9 @@ class Term:
     b: Any = None
     weight: float = 1.0
     row_weights: Any = None
+    loss: str = "squared"
+    loss_scale: float = 1.0
+    groups: Any = None
 
     DATA: ClassVar[tuple[str, ...]] = ("b",)
 
@@ -54,7 +63,20 @@ class Term:
         for mask in masks:
             kept = ~mask.reshape(rows, -1).any(axis=1)
             row_weights = frozen(kept if row_weights is None else row_weights * kept)
-        return Term(operator, target, as_weight(self.weight, "The weight"), row_weights)
+        weight, scale = (
+            as_weight(self.weight, "The weight"),
+            checked_loss(self.loss, self.loss_scale),
+        )
+        groups = as_groups(self.groups, rows)
+        term = Term(operator, target, weight, row_weights, self.loss, scale, groups)
+        if loss := term.other_loss:
+            loss.require_shared_weights(row_weights)
+        return term
+
+    @property
+    def other_loss(self) -> Loss | None:
+        """None for the square, on which groups have no effect."""
+        return None if self.loss == "squared" else Loss(self.loss, self.loss_scale, self.groups)
 
     def with_data(self, values: Any, x_shape: Shape = None) -> Term:
         return changed(self, b=as_rows(values, self.A, self.row_weights, x_shape))

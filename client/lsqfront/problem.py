@@ -1,4 +1,4 @@
-"""The linear model: minimise Σₖ λₖ‖Aₖx − bₖ‖² subject to Cx = d, limits and bounds."""
+"""The linear model: minimise Σₖ λₖ lossₖ(Aₖx − bₖ) subject to Cx = d, limits and bounds."""
 
 from __future__ import annotations
 
@@ -105,6 +105,11 @@ class Problem:
     def is_complex(self) -> bool:
         """Whether x is."""
         return self._holds_complex() and not any(p.operator.has_real_domain for p in self.parts)
+
+    @cached_property
+    def has_losses(self) -> bool:
+        """Whether some cost is not a sum of squares."""
+        return any(term.loss != "squared" for term in self.terms.values())
 
     @cached_property
     def equalities(self) -> Mapping[str, Equality]:

@@ -27,8 +27,10 @@ MAX_POINTS = 100_000
 class Options:
     """How to solve, and what to send back beside x."""
 
-    tol: float = 1e-8
-    """The relative 2-norm error allowed in each block of x."""
+    tol: float | None = None
+    """The relative error allowed: in each block of x, or with a loss other than the square, in the
+    total cost. By default it is 1e-8, or 1e-4 for the `splitting` method.
+    """
     method: str | None = None
     """Forces one method in place of the planner's choice."""
     x0: Any = None
@@ -52,10 +54,12 @@ class Options:
     """The seconds that the whole solve, sweep or choice may take."""
 
     def __post_init__(self) -> None:
-        tol = np.float64(self.tol) if type(self.tol) is float else as_real(self.tol, "tol")
-        if tol.size != 1 or not 0 < tol.item() < 1:
-            raise ProblemError(f"tol must lie between 0 and 1, not {self.tol}.")
-        assign(self, tol=tol.item(), starts=as_count(self.starts, "starts"))
+        if self.tol is not None:
+            tol = np.float64(self.tol) if type(self.tol) is float else as_real(self.tol, "tol")
+            if tol.size != 1 or not 0 < tol.item() < 1:
+                raise ProblemError(f"tol must lie between 0 and 1, not {self.tol}.")
+            assign(self, tol=tol.item())
+        assign(self, starts=as_count(self.starts, "starts"))
         assign(self, seed=as_count(self.seed, "seed", minimum=0))
         assign(self, first_start=as_count(self.first_start, "first_start", minimum=0))
         if self.max_iterations is not None:
@@ -72,6 +76,14 @@ class Options:
             if pairs.dtype.kind not in "iu" or pairs.ndim != 2 or pairs.shape[1] != 2:
                 raise ProblemError("covariance is a list of index pairs, such as [(0, 0), (0, 1)].")
             assign(self, covariance=frozen(pairs.astype(np.int64)))
+
+    @property
+    def tolerance(self) -> float:
+        return self.tol or 1e-8
+
+    @property
+    def first_order_tolerance(self) -> float:
+        return self.tol or 1e-4
 
     @property
     def wants_statistics(self) -> bool:

@@ -116,7 +116,7 @@ def test_newton_steps_share_one_analysis(local, analyses, monkeypatch, is_planne
     assert abs(np.minimum(solution.x, gradient)).max() < 1e-8
     assert solution.iterations > 5
     assert (made.count("own"), analyses.count(SIZE)) == (not is_planned, is_planned)
-    assert len(made) <= 3
+    assert len(made) - made.count("own") <= 1 + is_planned
 
 
 def test_a_series_in_any_order_shares_its_reduction(local, set_ups):

@@ -26,7 +26,7 @@ from lsqfront.v1 import array_pb2 as lsqfront_dot_v1_dot_array__pb2
 from lsqfront.v1 import operator_pb2 as lsqfront_dot_v1_dot_operator__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19lsqfront/v1/problem.proto\x12\x0blsqfront.v1\x1a\x17lsqfront/v1/array.proto\x1a\x1alsqfront/v1/operator.proto\"\x9e\x01\n\x04Term\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x01\x61\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12\x1d\n\x01\x62\x18\x03 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x13\n\x06weight\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\'\n\x0brow_weights\x18\x05 \x01(\x0b\x32\x12.lsqfront.v1.ArrayB\t\n\x07_weight\"\x83\x01\n\x08\x45quality\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x01\x63\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12\x1d\n\x01\x64\x18\x03 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x18\n\x0bmultipliers\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x0e\n\x0c_multipliers\"\xac\x01\n\nInequality\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x01g\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12!\n\x05lower\x18\x03 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12!\n\x05upper\x18\x04 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x18\n\x0bmultipliers\x18\x05 \x01(\x08H\x00\x88\x01\x01\x42\x0e\n\x0c_multipliers\"\xff\x01\n\tNormLimit\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x01\x66\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12#\n\x07\x61t_most\x18\x03 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\"\n\x06\x63\x65ntre\x18\x04 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x14\n\ngroup_size\x18\x05 \x01(\x04H\x00\x12*\n\x0cgroup_labels\x18\x06 \x01(\x0b\x32\x12.lsqfront.v1.ArrayH\x00\x12\x18\n\x0bmultipliers\x18\x07 \x01(\x08H\x01\x88\x01\x01\x42\r\n\x0bgroups_kindB\x0e\n\x0c_multipliers\"N\n\x06\x42ounds\x12!\n\x05lower\x18\x01 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12!\n\x05upper\x18\x02 \x01(\x0b\x32\x12.lsqfront.v1.Array\"3\n\x05\x42lock\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x04\x12\r\n\x05shape\x18\x03 \x03(\x04\"\x8b\x02\n\x07Problem\x12 \n\x05terms\x18\x01 \x03(\x0b\x32\x11.lsqfront.v1.Term\x12*\n\x0b\x63onstraints\x18\x02 \x03(\x0b\x32\x15.lsqfront.v1.Equality\x12#\n\x06\x62ounds\x18\x03 \x01(\x0b\x32\x13.lsqfront.v1.Bounds\x12\r\n\x05shape\x18\x04 \x03(\x04\x12\"\n\x06\x62locks\x18\x05 \x03(\x0b\x32\x12.lsqfront.v1.Block\x12-\n\x0cinequalities\x18\x06 \x03(\x0b\x32\x17.lsqfront.v1.Inequality\x12+\n\x0bnorm_limits\x18\x07 \x03(\x0b\x32\x16.lsqfront.v1.NormLimit\"=\n\nNamedArray\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.lsqfront.v1.Array\"5\n\nParameters\x12\'\n\x06values\x18\x01 \x03(\x0b\x32\x17.lsqfront.v1.NamedArray\"s\n\x05\x44\x61tum\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x61rray\x18\x02 \x01(\x0b\x32\x12.lsqfront.v1.ArrayH\x00\x12)\n\x08operator\x18\x03 \x01(\x0b\x32\x15.lsqfront.v1.OperatorH\x00\x42\x0c\n\nvalue_kind\" \n\x08\x43\x61llback\x12\x14\n\x0chas_jacobian\x18\x01 \x01(\x08\"\xef\x03\n\x10NonlinearProblem\x12\x11\n\x07\x66ormula\x18\x01 \x01(\tH\x00\x12)\n\x08\x63\x61llback\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.CallbackH\x00\x12(\n\x05start\x18\x03 \x01(\x0b\x32\x17.lsqfront.v1.ParametersH\x01\x12)\n\x0bstart_array\x18\x04 \x01(\x0b\x32\x12.lsqfront.v1.ArrayH\x01\x12 \n\x04\x64\x61ta\x18\x05 \x03(\x0b\x32\x12.lsqfront.v1.Datum\x12+\n\x08sparsity\x18\x06 \x01(\x0b\x32\x19.lsqfront.v1.SparseMatrix\x12 \n\x05terms\x18\x07 \x03(\x0b\x32\x11.lsqfront.v1.Term\x12*\n\x0b\x63onstraints\x18\x08 \x03(\x0b\x32\x15.lsqfront.v1.Equality\x12#\n\x06\x62ounds\x18\t \x01(\x0b\x32\x13.lsqfront.v1.Bounds\x12\x11\n\x04loss\x18\n \x01(\tH\x02\x88\x01\x01\x12\x17\n\nloss_scale\x18\x0b \x01(\x01H\x03\x88\x01\x01\x12#\n\x06region\x18\x0c \x01(\x0b\x32\x13.lsqfront.v1.BoundsB\x0f\n\rresidual_kindB\x0c\n\nstart_kindB\x07\n\x05_lossB\r\n\x0b_loss_scaleb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19lsqfront/v1/problem.proto\x12\x0blsqfront.v1\x1a\x17lsqfront/v1/array.proto\x1a\x1alsqfront/v1/operator.proto\"\xb3\x02\n\x04Term\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x01\x61\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12\x1d\n\x01\x62\x18\x03 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x13\n\x06weight\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\'\n\x0brow_weights\x18\x05 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x11\n\x04loss\x18\x06 \x01(\tH\x02\x88\x01\x01\x12\x17\n\nloss_scale\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x14\n\ngroup_size\x18\x08 \x01(\x04H\x00\x12*\n\x0cgroup_labels\x18\t \x01(\x0b\x32\x12.lsqfront.v1.ArrayH\x00\x42\r\n\x0bgroups_kindB\t\n\x07_weightB\x07\n\x05_lossB\r\n\x0b_loss_scale\"\x83\x01\n\x08\x45quality\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x01\x63\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12\x1d\n\x01\x64\x18\x03 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x18\n\x0bmultipliers\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x0e\n\x0c_multipliers\"\xac\x01\n\nInequality\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x01g\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12!\n\x05lower\x18\x03 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12!\n\x05upper\x18\x04 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x18\n\x0bmultipliers\x18\x05 \x01(\x08H\x00\x88\x01\x01\x42\x0e\n\x0c_multipliers\"\xff\x01\n\tNormLimit\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x01\x66\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.Operator\x12#\n\x07\x61t_most\x18\x03 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\"\n\x06\x63\x65ntre\x18\x04 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12\x14\n\ngroup_size\x18\x05 \x01(\x04H\x00\x12*\n\x0cgroup_labels\x18\x06 \x01(\x0b\x32\x12.lsqfront.v1.ArrayH\x00\x12\x18\n\x0bmultipliers\x18\x07 \x01(\x08H\x01\x88\x01\x01\x42\r\n\x0bgroups_kindB\x0e\n\x0c_multipliers\"N\n\x06\x42ounds\x12!\n\x05lower\x18\x01 \x01(\x0b\x32\x12.lsqfront.v1.Array\x12!\n\x05upper\x18\x02 \x01(\x0b\x32\x12.lsqfront.v1.Array\"3\n\x05\x42lock\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x04\x12\r\n\x05shape\x18\x03 \x03(\x04\"\x8b\x02\n\x07Problem\x12 \n\x05terms\x18\x01 \x03(\x0b\x32\x11.lsqfront.v1.Term\x12*\n\x0b\x63onstraints\x18\x02 \x03(\x0b\x32\x15.lsqfront.v1.Equality\x12#\n\x06\x62ounds\x18\x03 \x01(\x0b\x32\x13.lsqfront.v1.Bounds\x12\r\n\x05shape\x18\x04 \x03(\x04\x12\"\n\x06\x62locks\x18\x05 \x03(\x0b\x32\x12.lsqfront.v1.Block\x12-\n\x0cinequalities\x18\x06 \x03(\x0b\x32\x17.lsqfront.v1.Inequality\x12+\n\x0bnorm_limits\x18\x07 \x03(\x0b\x32\x16.lsqfront.v1.NormLimit\"=\n\nNamedArray\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.lsqfront.v1.Array\"5\n\nParameters\x12\'\n\x06values\x18\x01 \x03(\x0b\x32\x17.lsqfront.v1.NamedArray\"s\n\x05\x44\x61tum\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x61rray\x18\x02 \x01(\x0b\x32\x12.lsqfront.v1.ArrayH\x00\x12)\n\x08operator\x18\x03 \x01(\x0b\x32\x15.lsqfront.v1.OperatorH\x00\x42\x0c\n\nvalue_kind\" \n\x08\x43\x61llback\x12\x14\n\x0chas_jacobian\x18\x01 \x01(\x08\"\xef\x03\n\x10NonlinearProblem\x12\x11\n\x07\x66ormula\x18\x01 \x01(\tH\x00\x12)\n\x08\x63\x61llback\x18\x02 \x01(\x0b\x32\x15.lsqfront.v1.CallbackH\x00\x12(\n\x05start\x18\x03 \x01(\x0b\x32\x17.lsqfront.v1.ParametersH\x01\x12)\n\x0bstart_array\x18\x04 \x01(\x0b\x32\x12.lsqfront.v1.ArrayH\x01\x12 \n\x04\x64\x61ta\x18\x05 \x03(\x0b\x32\x12.lsqfront.v1.Datum\x12+\n\x08sparsity\x18\x06 \x01(\x0b\x32\x19.lsqfront.v1.SparseMatrix\x12 \n\x05terms\x18\x07 \x03(\x0b\x32\x11.lsqfront.v1.Term\x12*\n\x0b\x63onstraints\x18\x08 \x03(\x0b\x32\x15.lsqfront.v1.Equality\x12#\n\x06\x62ounds\x18\t \x01(\x0b\x32\x13.lsqfront.v1.Bounds\x12\x11\n\x04loss\x18\n \x01(\tH\x02\x88\x01\x01\x12\x17\n\nloss_scale\x18\x0b \x01(\x01H\x03\x88\x01\x01\x12#\n\x06region\x18\x0c \x01(\x0b\x32\x13.lsqfront.v1.BoundsB\x0f\n\rresidual_kindB\x0c\n\nstart_kindB\x07\n\x05_lossB\r\n\x0b_loss_scaleb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,27 +34,27 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lsqfront.v1.problem_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TERM']._serialized_start=96
-  _globals['_TERM']._serialized_end=254
-  _globals['_EQUALITY']._serialized_start=257
-  _globals['_EQUALITY']._serialized_end=388
-  _globals['_INEQUALITY']._serialized_start=391
-  _globals['_INEQUALITY']._serialized_end=563
-  _globals['_NORMLIMIT']._serialized_start=566
-  _globals['_NORMLIMIT']._serialized_end=821
-  _globals['_BOUNDS']._serialized_start=823
-  _globals['_BOUNDS']._serialized_end=901
-  _globals['_BLOCK']._serialized_start=903
-  _globals['_BLOCK']._serialized_end=954
-  _globals['_PROBLEM']._serialized_start=957
-  _globals['_PROBLEM']._serialized_end=1224
-  _globals['_NAMEDARRAY']._serialized_start=1226
-  _globals['_NAMEDARRAY']._serialized_end=1287
-  _globals['_PARAMETERS']._serialized_start=1289
-  _globals['_PARAMETERS']._serialized_end=1342
-  _globals['_DATUM']._serialized_start=1344
-  _globals['_DATUM']._serialized_end=1459
-  _globals['_CALLBACK']._serialized_start=1461
-  _globals['_CALLBACK']._serialized_end=1493
-  _globals['_NONLINEARPROBLEM']._serialized_start=1496
-  _globals['_NONLINEARPROBLEM']._serialized_end=1991
+  _globals['_TERM']._serialized_end=403
+  _globals['_EQUALITY']._serialized_start=406
+  _globals['_EQUALITY']._serialized_end=537
+  _globals['_INEQUALITY']._serialized_start=540
+  _globals['_INEQUALITY']._serialized_end=712
+  _globals['_NORMLIMIT']._serialized_start=715
+  _globals['_NORMLIMIT']._serialized_end=970
+  _globals['_BOUNDS']._serialized_start=972
+  _globals['_BOUNDS']._serialized_end=1050
+  _globals['_BLOCK']._serialized_start=1052
+  _globals['_BLOCK']._serialized_end=1103
+  _globals['_PROBLEM']._serialized_start=1106
+  _globals['_PROBLEM']._serialized_end=1373
+  _globals['_NAMEDARRAY']._serialized_start=1375
+  _globals['_NAMEDARRAY']._serialized_end=1436
+  _globals['_PARAMETERS']._serialized_start=1438
+  _globals['_PARAMETERS']._serialized_end=1491
+  _globals['_DATUM']._serialized_start=1493
+  _globals['_DATUM']._serialized_end=1608
+  _globals['_CALLBACK']._serialized_start=1610
+  _globals['_CALLBACK']._serialized_end=1642
+  _globals['_NONLINEARPROBLEM']._serialized_start=1645
+  _globals['_NONLINEARPROBLEM']._serialized_end=2140
 # @@protoc_insertion_point(module_scope)

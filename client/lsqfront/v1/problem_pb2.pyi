@@ -9,18 +9,26 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Term(_message.Message):
-    __slots__ = ("name", "a", "b", "weight", "row_weights")
+    __slots__ = ("name", "a", "b", "weight", "row_weights", "loss", "loss_scale", "group_size", "group_labels")
     NAME_FIELD_NUMBER: _ClassVar[int]
     A_FIELD_NUMBER: _ClassVar[int]
     B_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     ROW_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_SCALE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_LABELS_FIELD_NUMBER: _ClassVar[int]
     name: str
     a: _operator_pb2.Operator
     b: _array_pb2.Array
     weight: float
     row_weights: _array_pb2.Array
-    def __init__(self, name: _Optional[str] = ..., a: _Optional[_Union[_operator_pb2.Operator, _Mapping]] = ..., b: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., weight: _Optional[float] = ..., row_weights: _Optional[_Union[_array_pb2.Array, _Mapping]] = ...) -> None: ...
+    loss: str
+    loss_scale: float
+    group_size: int
+    group_labels: _array_pb2.Array
+    def __init__(self, name: _Optional[str] = ..., a: _Optional[_Union[_operator_pb2.Operator, _Mapping]] = ..., b: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., weight: _Optional[float] = ..., row_weights: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., loss: _Optional[str] = ..., loss_scale: _Optional[float] = ..., group_size: _Optional[int] = ..., group_labels: _Optional[_Union[_array_pb2.Array, _Mapping]] = ...) -> None: ...
 
 class Equality(_message.Message):
     __slots__ = ("name", "c", "d", "multipliers")

@@ -91,6 +91,8 @@ class Conic(Method):
 
     def __init__(self, model: Model, workspace: Callable[[], Workspace], search: str) -> None:
         super().__init__(model)
+        if model.has_losses:
+            raise Unsuited("it takes only squared costs")
         if not model.has_limits and search != "ldl":
             raise Unsuited("it is for problems with bounds or other limits")
         if search == "piqp" and model.has_norm_limits:

@@ -8,6 +8,7 @@ from itertools import pairwise, zip_longest
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront.errors import ProblemError
 from lsqfront.limits import NormLimit
 from lsqfront.problem import Block, Problem
 from lsqfront.requests import Options
@@ -81,7 +82,10 @@ class LinearSession:
         needs_x: bool = True,
         many: bool = False,
     ) -> Solution:
-        weights, goal = self.weights(named, swept), Goal(options.tol, None, needs_x, not swept)
+        weights, rough = self.weights(named, swept), options.first_order_tolerance
+        goal = Goal(options.tolerance, None, needs_x, not swept, first_order_tol=rough)
+        if options.wants_statistics and self.model.has_losses:
+            raise ProblemError("Standard errors, covariances and null spaces need squared costs.")
         x0 = None if options.x0 is None else options.x0.reshape(self.problem.size, -1)
         starts = self.lowered.as_columns(x0)
         answer = self._sides.solve(weights, goal, many, options.method, starts)
@@ -109,7 +113,7 @@ class LinearSession:
         costs = list(map(sum, np.asarray(answer.costs).tolist()))
         return Solution(
             x=None if x is None else lowered.restored(x).reshape(lowered.x_shape),
-            status=_status(answer, goal.tol),
+            status=_status(answer, goal),
             weights={name: named[name] for name in problem.terms},
             costs=dict(zip(problem.terms, costs, strict=True)),
             error=float(answer.error),
@@ -128,10 +132,10 @@ class LinearSession:
         )
 
 
-def _status(answer: Answer, tol: float) -> Status:
+def _status(answer: Answer, goal: Goal) -> Status:
     if answer.conflicts is not None:
         return Status.INFEASIBLE
-    if answer.error <= tol:
+    if goal.accepts(answer):
         return Status.SOLVED
     return Status.LIMIT if answer.out_of_iterations else Status.INACCURATE
 

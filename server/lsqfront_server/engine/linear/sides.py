@@ -73,9 +73,8 @@ class CheckedSolver:
         offset, used = self._lowered.offset, _used(weights)
         if offset is not None and any(used[index] for index in offset.opposed):
             offset = None
-        if self._lowered.count >= MANY_COLUMNS and (
-            together := self._together(offset, weights, goal, many, forced)
-        ):
+        are_many = self._lowered.count >= MANY_COLUMNS and not self._model.has_losses
+        if are_many and (together := self._together(offset, weights, goal, many, forced)):
             return together
         answers = []
         for column, start in enumerate(self._lowered.split(starts)):
@@ -84,7 +83,7 @@ class CheckedSolver:
             answers.append(answer or _checked(self._given, self._lowered.given_rhs[column], *own))
         worst = max(
             answers,
-            key=lambda a: (a.conflicts is not None, not a.error <= goal.tol, a.error),
+            key=lambda a: (a.conflicts is not None, not goal.accepts(a), a.error),
         )
         multipliers = zip_longest(*(answer.multipliers for answer in answers))
         notes = dict.fromkeys(answer.message for answer in answers if answer.message)
@@ -94,7 +93,7 @@ class CheckedSolver:
             costs=_side_by_side([answer.costs for answer in answers]),
             multipliers=tuple(map(_side_by_side, multipliers)) if goal.needs_x else (),
             iterations=sum(answer.iterations for answer in answers),
-            message=" ".join(notes) if worst.error <= goal.tol else worst.message,
+            message=" ".join(notes) if goal.accepts(worst) else worst.message,
         )
 
     def _together(
@@ -132,10 +131,12 @@ class CheckedSolver:
         shifted = replace(goal, start=start, needs_x=True)
         rhs = self._lowered.rhs[column]
         answer = _checked(self.driver, rhs, weights, shifted, many, forced, goal.needs_x)
-        step, is_solved = answer.x, answer.error <= goal.tol
+        step, is_solved = answer.x, goal.accepts(answer)
         if step is not None:
             answer = replace(answer, x=unshifted(step, origin, self._model, self.driver.model).high)
         if answer.out_of_iterations and not is_solved and current().limit:
+            return answer
+        if self._model.has_losses:  # The cost does not see the shift, and any minimiser will do.
             return answer
         if step is None or answer.conflicts is not None or not is_solved:
             return None
@@ -199,11 +200,11 @@ def _checked(
     if answer.costs is None:
         unknown = np.full(len(rhs.terms), math.nan)
         answer.costs = unknown if answer.x is None else driver.model.costs(rhs, answer.x)
-    if answer.conflicts is not None or not answer.error <= goal.tol:
+    if answer.conflicts is not None or not goal.accepts(answer):
         return answer
     answer = changed(answer, message="")  # A method's own says only where it would miss `tol`.
     # A method that forms no x has its costs without the cancellation in Ax − b.
-    if answer.x is None or answer.method in CONIC:
+    if answer.x is None or answer.method in CONIC or driver.model.has_losses:
         return answer
     estimator = Estimator(
         driver.model,

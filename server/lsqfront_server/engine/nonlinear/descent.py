@@ -71,7 +71,7 @@ class Descent:
         budget: Budget,
     ) -> None:
         self.objective, self.domain, self.budget = objective, domain, budget
-        self.tol, self.is_plain = options.tol, options.method == "gauss-newton"
+        self.tol, self.is_plain = options.tolerance, options.method == "gauss-newton"
         self.ending, self.steps, self.error, self.obstacle = Ending.PAUSED, 0, math.inf, ""
         self.start, self._is_reweighting = x, True
         if not self._begin(x):

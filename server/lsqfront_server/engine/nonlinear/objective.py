@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
+from lsqfront.losses import huber
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront_server.engine.linalg.budget import SMALL
 from lsqfront_server.engine.nonlinear.residual import Matrix, Residual
@@ -86,7 +87,7 @@ def robust(values: Array, problem: NonlinearProblem) -> tuple[Array, Array]:
     sizes = np.abs(values) / scale
     if problem.loss == "huber":
         is_plain = sizes <= 1
-        roots = np.sqrt(2 * sizes - 1)
+        roots = np.sqrt(huber(sizes, 1.0))
         slopes = 1 / roots
     else:
         is_plain = sizes < 1e-9

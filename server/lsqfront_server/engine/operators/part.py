@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from lsqfront.arrays import Array, Sparse
+from lsqfront.losses import Loss
 from lsqfront.ops import Identity, Lags, Matrix, Operator, Scaled
 from lsqfront.ops.base import Composition
 from lsqfront_server.engine.backend import background
@@ -23,6 +24,8 @@ class WeightedOperator:
     operator: Operator
     row_weights: Array | None = None
     reports_multipliers: bool = True
+    loss: Loss | None = None
+    """None for the square. Only the methods on the planner's routes for losses read it."""
 
     @property
     def rows(self) -> int:

@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from lsqfront.arrays import Array
 from lsqfront.errors import ProblemError
 from lsqfront_server.engine.backend.memory import TooLarge, current_room
 from lsqfront_server.engine.backend.monitor import LimitReached, current, limit_message
@@ -36,9 +35,9 @@ class Chain:
         self._latest: dict[Method, tuple[Weights, System | str]] = {}
         self._used: set[Method] = set()
 
-    def with_row_weights(self, term: int, row_weights: Array) -> Self:
-        """A chain that keeps this one's plans and symbolic analyses, as for a Newton step."""
-        other = type(self)(self.model.with_row_weights(term, row_weights))
+    def like(self, model: Model) -> Self:
+        """A chain with this one's plans, for a model with other row weights: a Newton step."""
+        other = type(self)(model)
         other._plans = self._plans
         return other
 
@@ -105,7 +104,7 @@ class Chain:
                     reasons[name] = f"declined ({answer})"
                 else:
                     answer.method = name
-                    if answer.conflicts is not None or answer.error <= goal.tol:
+                    if answer.conflicts is not None or goal.accepts(answer):
                         answer.attempts = self._attempts(name, reasons, many, forced)
                         return answer
                     detail = f" ({answer.message})" if answer.message else ""

@@ -210,6 +210,7 @@ class Route(NamedTuple):
     suits: Callable[[Case], bool]
 
 
+LOSS_ROUTES = (Route("interior-point", "it takes any loss", lambda c: c.model.has_losses),)
 LIMITED_ROUTES = (
     Route(
         "channels",
@@ -242,6 +243,7 @@ LIMITED_ROUTES = (
     Route("interior-point", "it is the sturdiest with limits", lambda c: c.model.has_limits),
 )
 ROUTES = (
+    *LOSS_ROUTES,
     *LIMITED_ROUTES,
     Route("toeplitz", "a term holds the lags of a series", lambda c: c.has(Lags)),
     Route("riccati", "a constraint holds linear dynamics", lambda c: c.has(Dynamics)),
@@ -310,7 +312,8 @@ def explain(model: Model, many: bool = False, forced: str | None = None) -> list
     if forced is not None:
         return [(_checked(forced, model), "it was asked for")]
     case, reasons = Case(model, many), {}
-    for route in LIMITED_ROUTES if model.has_limits else ROUTES:
+    routes = LOSS_ROUTES if model.has_losses else LIMITED_ROUTES if model.has_limits else ROUTES
+    for route in routes:
         if route.name not in reasons and route.suits(case):
             reasons[route.name] = route.reason
     return list(reasons.items())
@@ -323,6 +326,12 @@ def plan(model: Model, many: bool = False, forced: str | None = None) -> list[st
 def _checked(name: str, model: Model) -> str:
     if name not in (names := dict.fromkeys(route.name for route in ROUTES)):
         raise ProblemError(f"Unknown method {name!r}; the methods are {', '.join(names)}.")
+    if model.has_losses:
+        if name not in (takers := dict.fromkeys(route.name for route in LOSS_ROUTES)):
+            raise ProblemError(
+                f"Method {name!r} takes only squared costs; use {' or '.join(takers)}."
+            )
+        return name
     keeps_limits = name in ("interior-point", "piqp", "clarabel")
     if model.has_limits and not (
         keeps_limits or (not model.limits and name in ("channels", "active-set"))

@@ -38,7 +38,7 @@ class SortedSeries:
         """None where the answer needs the problem as it was stated."""
         if given.options.wants_statistics:
             return None
-        options = replace(given.options, tol=given.options.tol / self.growth, x0=None)
+        options = replace(given.options, tol=given.options.tolerance / self.growth, x0=None)
         request = replace(given, problem=self.problem, options=options)
         if isinstance(request, ChooseRequest) and isinstance(budget := request.rule, Budget):
             left = budget.at_most - self.scatter[budget.term]
@@ -65,6 +65,7 @@ def sorted_series(problem: object) -> SortedSeries | None:
     if problem in _known:
         return _known[problem]
     others = [term for term in problem.terms.values() if not isinstance(term.A, Identity)]
+    fits = [term for term in problem.terms.values() if isinstance(term.A, Identity)]
     match others:
         case [Term(A=Product(left=Differences() as differences, right=selection)) as rough]:
             chosen = _columns(selection, [1.0])
@@ -78,13 +79,16 @@ def sorted_series(problem: object) -> SortedSeries | None:
     limits = {name: _on_chosen(limit, chosen) for name, limit in problem.limits.items()}
     if None in limits.values():
         return None
+    has_repeats = len(places) > len(chosen)
+    if any(term.other_loss and (has_repeats or term.groups is not None) for term in fits):
+        return None  # Only squares can be merged about a mean.
     terms, scatter = {}, dict.fromkeys(problem.terms, 0.0)
     for name, term in problem.terms.items():
         if term is rough:
             terms[name] = replace(term, A=differences)
         else:
             terms[name], scatter[name] = _merged(term, places)
-    growth = math.sqrt(np.bincount(places).max())
+    growth = 1.0 if problem.has_losses else math.sqrt(np.bincount(places).max())
     _known[problem] = SortedSeries(Problem(terms, limits, problem.bounds), places, scatter, growth)
     return _known[problem]
 
@@ -127,7 +131,8 @@ def _merged(term: Term, places: Array) -> tuple[Term, float]:
     """The summed weight and the weighted mean at each position, and the scatter about it."""
     weights = np.ones(len(places)) if term.row_weights is None else term.row_weights.astype(float)
     totals = np.bincount(places, weights)
-    merged = Term(Identity(len(totals)), None, term.weight, None if (totals == 1).all() else totals)
+    shared = None if (totals == 1).all() else totals
+    merged = replace(term, A=Identity(len(totals)), b=None, row_weights=shared, groups=None)
     if term.b is None:
         return merged, 0.0
     shares = weights / np.where(totals > 0, totals, 1.0)[places]

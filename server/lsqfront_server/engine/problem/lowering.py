@@ -23,7 +23,7 @@ from lsqfront_server.engine.problem.shifting import shifted_model
 class Lowered:
     """A problem's model and targets, and the way back from the model's vectors.
 
-    Complex data on real operators is two right-hand sides. Complex operators act on a real
+    Complex data on real operators and squares is two right-hand sides. Otherwise x is a real
     vector of twice the length, which holds each real part beside its imaginary part. Where
     an operator takes only real x, just the rows that are complex are doubled.
 
@@ -56,7 +56,10 @@ class Lowered:
 
     def _model_of(self, problem: Problem, memory_bytes: int) -> Model:
         terms, constraints, bounds = problem.terms, problem.equalities, problem.bounds
-        parts = [WeightedOperator(name, t.A, t.row_weights) for name, t in terms.items()]
+        parts = [
+            WeightedOperator(name, t.A, t.row_weights, loss=t.other_loss)
+            for name, t in terms.items()
+        ]
         parts += [
             WeightedOperator(name, c.C, None, c.multipliers) for name, c in constraints.items()
         ]
@@ -145,7 +148,9 @@ class Lowered:
         if height == 1:
             return part
         doubled = None if part.row_weights is None else np.repeat(part.row_weights, 2)
-        return replace(part, operator=_real_form(part.operator, self.width), row_weights=doubled)
+        loss = part.loss and replace(part.loss, groups=np.repeat(part.loss.labels(part.rows), 2))
+        operator = _real_form(part.operator, self.width)
+        return replace(part, operator=operator, row_weights=doubled, loss=loss)
 
 
 def _given(problem: Problem) -> list[tuple[Operator, Array | None]]:
@@ -157,7 +162,7 @@ def _doubling(problem: Problem) -> tuple[int, list[int]]:
     """The model's unknowns for each of the problem's, and its rows for each row of each part."""
     given = _given(problem)
     if problem.is_complex:
-        width = 1 + any(A.is_complex for A, _ in given)
+        width = 1 + (problem.has_losses or any(A.is_complex for A, _ in given))
         return width, [width] * len(given)
     return 1, [1 + (A.is_complex or (b is not None and np.iscomplexobj(b))) for A, b in given]
 

@@ -63,6 +63,10 @@ class Model:
     def has_norm_limits(self) -> bool:
         return any(limit.labels is not None for limit in self.limits)
 
+    @cached_property
+    def has_losses(self) -> bool:
+        return any(term.loss for term in self.terms)
+
     def with_row_weights(self, term: int, row_weights: Array) -> Model:
         terms = list(self.terms)
         terms[term] = replace(terms[term], row_weights=row_weights)
@@ -107,7 +111,10 @@ class Model:
             misfit = term.misfit(x, target)
             weighted = term.weigh(misfit)
             with np.errstate(over="ignore"):  # A cost beyond float64 is inf, and x is still right.
-                costs[index] = dot(misfit, weighted)
+                loss = term.loss
+                costs[index] = (
+                    loss.cost(misfit, term.row_weights) if loss else dot(misfit, weighted)
+                )
             if weights[index]:
                 gradient -= weights[index] * term.operator.adjoint(weighted)
         return gradient, costs

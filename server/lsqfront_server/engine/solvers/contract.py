@@ -43,6 +43,11 @@ class Goal:
     """A single solve: a direct method refines each component to rounding level."""
     is_forced: bool = False
     """No other method follows, so this one persists where it would otherwise hand over."""
+    first_order_tol: float = 0.0
+    """What will do from a first-order method, where that is looser."""
+
+    def accepts(self, answer: Answer) -> bool:
+        return answer.error <= max(self.tol, self.first_order_tol * answer.is_first_order)
 
     def wants_multipliers(self, model: Model) -> bool:
         return self.needs_x and any(part.reports_multipliers for part in model.constraints)
@@ -53,7 +58,9 @@ class Answer:
     x: Array | None
     """Flat and float64. Nobody changes it afterwards."""
     error: float
-    """A cautious estimate of `Model.relative_error`, true error against x."""
+    """A cautious estimate of `Model.relative_error`, true error against x. With losses, of the
+    total cost's relative excess over its minimum.
+    """
     costs: Array | None = None
     """Each term's cost, where the method has it cheaply or more accurately than `Model.costs`."""
     multipliers: tuple[Array | None, ...] = ()
@@ -71,6 +78,7 @@ class Answer:
     """From the driver too: the methods that were tried first, and why each gave way."""
     cost_errors: Array | None = None
     """The relative error of each cost, where the method measured it; NaN where not."""
+    is_first_order: bool = False
 
 
 class System(ABC):

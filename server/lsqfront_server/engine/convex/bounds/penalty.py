@@ -83,7 +83,8 @@ def follow_penalty(stage: Stage, x: Array, is_warm: bool) -> Guess:
     for _ in range(MAX_STEPS):
         stage.step("penalty", x)
         rhs = replace(stage.rhs, terms=(*stage.rhs.terms, targets))
-        answer = chain.with_row_weights(-1, penalties).solve(weights, rhs, Goal(ROUGH_TOL, x))
+        reweighted = chain.like(chain.model.with_row_weights(-1, penalties))
+        answer = reweighted.solve(weights, rhs, Goal(ROUGH_TOL, x))
         if answer.x is None or answer.conflicts is not None:
             raise Unsuited(answer.message or "the constraints conflict")
         x, held, before = answer.x, np.flatnonzero(sides), sides

@@ -39,6 +39,7 @@ class Planned:
         self._terms = dict(enumerate(model.terms))
         self._symbolic: dict[bool, object] = {}
         self._chain: Chain | None = None
+        self._shapes: list[tuple[int, int]] = []
 
     @property
     def nbytes(self) -> int:
@@ -74,9 +75,10 @@ class Planned:
         constraints = (self._part("active", self._exact),) if self._exact.size else ()
         terms, weights = zip(*weighted, strict=True)
         memory = program.model.memory_bytes
-        self._chain = Chain(
-            Model(program.size, terms, constraints, None, (), memory, self._symbolic)
-        )
+        model = Model(program.size, terms, constraints, None, (), memory, self._symbolic)
+        known, self._shapes = self._shapes, [part.operator.shape for part in model.parts]
+        is_alike = known == self._shapes
+        self._chain = self._chain.like(model) if self._chain and is_alike else Chain(model)
         self._weights = Weights(weights)
 
     def solve(self, f: Array, v: Array) -> tuple[Array, Array]:

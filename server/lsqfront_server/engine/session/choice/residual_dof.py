@@ -141,7 +141,7 @@ class ResidualDof:
         part, method = self._model.terms[self._fit], self._job.options.method
         goal, base = Goal(PROBE_TOL), np.zeros(self._model.size)
         if self._model.has_limits:
-            goal = Goal(min(self._job.options.tol, 1e-8))
+            goal = Goal(min(self._job.options.tolerance, 1e-8))
             own = self._linear.driver.solve(weights, data, goal).x
             base = base if own is None else own
         total = 0.0
