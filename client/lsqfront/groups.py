@@ -30,15 +30,20 @@ def as_groups(groups: Any, rows: int) -> Groups | None:
             f"groups has {labels.size} labels for {rows} rows; give one for each row, "
             "or one number k for runs of k rows."
         )
-    labels = labels.ravel()
+    labels, index = labels.ravel(), label_type(rows)
     if _are_numbered(labels) and not np.ma.is_masked(groups):
-        return snapshot(labels, np.int64)
+        return snapshot(labels, index)
     try:
         if (missing := (labels != labels) | np.ma.getmaskarray(groups).ravel()).any():
             raise ProblemError(f"groups has no label at row {missing.argmax()}.")
-        return frozen(np.unique(labels, return_inverse=True)[1].astype(np.int64))
+        return frozen(np.unique(labels, return_inverse=True)[1].astype(index))
     except TypeError:
         raise ProblemError("The labels in groups must be all numbers or all text.") from None
+
+
+def label_type(rows: int) -> type:
+    """An image has two labels a pixel, so their width matters."""
+    return np.int32 if rows < 2**31 else np.int64
 
 
 def group_count(groups: Groups, rows: int) -> int:
@@ -54,4 +59,8 @@ def _are_numbered(labels: Array) -> bool:
     """Whether they run from 0 with none left out, which spares a sort."""
     if labels.dtype.kind != "i" or not labels.size:
         return False
-    return bool(labels.min() == 0 and labels.max() < labels.size and np.bincount(labels).all())
+    if labels.min() != 0 or (last := int(labels.max())) >= labels.size:
+        return False
+    is_used = np.zeros(last + 1, bool)
+    is_used[labels] = True
+    return bool(is_used.all())

@@ -115,7 +115,9 @@ class NormLimit:
         """The number of each row's group, from 0 to `count` − 1."""
         rows = as_operator(self.F).shape[0]
         groups = as_groups(self.groups, rows)
-        return np.zeros(rows, np.int64) if groups is None else group_labels(groups, rows)
+        if groups is None:
+            return np.zeros(rows, np.int64)
+        return group_labels(groups, rows).astype(np.int64, copy=False)
 
     def checked(self, x_shape: Shape = None) -> NormLimit:
         operator = _real_operator(self.F)

@@ -15,13 +15,15 @@ from lsqfront.groups import Groups, group_count, group_labels
 LOSSES = ("squared", "l1", "huber", "max")
 
 
-def checked_loss(loss: Any, scale: Any, known: Sequence[str] = LOSSES) -> float:
+def checked_loss(
+    loss: Any, scale: Any, known: Sequence[str] = LOSSES, what: str = "loss_scale"
+) -> float:
     """The scale, as a number."""
     if not isinstance(loss, str) or loss not in known:
         raise ProblemError(f"Unknown loss {loss!r}; the losses are {', '.join(known)}.")
-    number = as_real(scale, "loss_scale")
+    number = as_real(scale, what)
     if number.size != 1 or not 0 < number.item() < np.inf:
-        raise ProblemError(f"loss_scale must be one positive number, not {scale}.")
+        raise ProblemError(f"{what} must be one positive number, not {scale}.")
     return float(number.item())
 
 

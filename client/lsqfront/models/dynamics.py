@@ -11,6 +11,7 @@ import numpy as np
 from lsqfront.arrays import Array, as_finite, as_real
 from lsqfront.errors import ProblemError
 from lsqfront.first_move import LAST_INPUT, first_name, open_first_move
+from lsqfront.models.scales import scale_of
 from lsqfront.models.trajectory_limits import Limit, as_constraint, covers_first_move
 from lsqfront.ops.dynamics import Dynamics, as_matrices, as_times
 from lsqfront.parts import Equality, Term
@@ -46,6 +47,8 @@ def trajectory(
     drift: Any = None,
     limits: Limit | Mapping[str, Limit] | None = None,
     last_input: Any = None,
+    loss: str = "squared",
+    loss_scale: float | None = None,
 ) -> Problem:
     """Steers sₜ₊₁ = A sₜ + B uₜ + drift from s₀ = `start`, for `steps` steps.
 
@@ -57,13 +60,18 @@ def trajectory(
 
     Each limit becomes a constraint under its name. With `last_input`, the input before time 0, a
     limit on the input's rate holds for the first move too, as the constraint `first <name>`.
+
+    `loss` is that of `input`, and acts on the length √(uₜᵀRuₜ) at each step: "l1" is their sum,
+    and "max" their peak. R sets the units, so the `loss_scale` of "huber" defaults to 1.
     """
     dynamics = Dynamics(A, B, steps)
     layout = dynamics.layout
     terms = {}
     if input_cost is not None:
         root = _square_root(input_cost, "input_cost", layout.steps, layout.inputs)
-        terms["input"] = Term(dynamics.outputs(root, source="input"))
+        terms["input"] = _effort(dynamics, root, loss, loss_scale, 1.0)
+    elif loss != "squared":
+        raise ProblemError(f"The loss {loss!r} needs an input_cost, on which it acts.")
     if state_cost is not None:
         root = _square_root(state_cost, "state_cost", layout.steps + 1, layout.states)
         outputs = dynamics.outputs(root)
@@ -80,6 +88,9 @@ def hovercraft(
     exact: bool = True,
     max_thrust: Any = None,
     limits: Limit | Mapping[str, Limit] | None = None,
+    *,
+    loss: str = "squared",
+    loss_scale: float | None = None,
 ) -> Problem:
     """Flies xₜ₊₁ = xₜ + vₜ, vₜ₊₁ = vₜ + uₜ from rest at 0 through a waypoint at each time.
 
@@ -89,6 +100,9 @@ def hovercraft(
 
     The constraint `max_thrust` limits the thrust's length, by one number or one for each step.
     `limits` are as for `trajectory`, and may be on any of these blocks.
+
+    With `loss="l1"`, `fuel` is Σ‖uₜ‖, and with "max" it is the largest ‖uₜ‖. For "huber",
+    `loss_scale` defaults to the steady thrust that the hardest waypoint would need alone.
     """
     times = as_times(times)
     points = as_finite(waypoints, "waypoints")
@@ -105,7 +119,8 @@ def hovercraft(
     axes = np.eye(dims)
     A, B = np.kron([[1, 1], [0, 1]], axes), np.kron([[0], [1]], axes)
     dynamics = Dynamics(A, B, int(times.max()), groups=(dims, dims))
-    terms = {"fuel": Term(dynamics.outputs(axes, source="input"))}
+    steady = 2 * np.linalg.norm(points, axis=1) / np.maximum(times, 1.0) ** 2
+    terms = {"fuel": _effort(dynamics, axes, loss, loss_scale, float(steady.max()))}
     targets = {
         "waypoints" if exact else "miss": Target(times, points, np.eye(dims, 2 * dims), exact)
     }
@@ -137,6 +152,13 @@ def block_bounds(problem: Problem, **limits: tuple[Any, Any]) -> tuple[Array, Ar
                 f"The bounds of {name!r} must be a pair (lower, upper) that fits {block.shape}."
             ) from None
     return lower, upper
+
+
+def _effort(dynamics: Dynamics, root: Array, loss: Any, scale: Any, usual: float) -> Term:
+    """A loss of the length of `root` times the input at each step."""
+    width, scale = dynamics.layout.inputs, scale_of(loss, scale, "loss_scale", lambda: usual)
+    groups = None if loss == "squared" or width == 1 else width
+    return Term(dynamics.outputs(root, source="input"), None, 1.0, None, loss, scale, groups)
 
 
 def _steering(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from datetime import UTC, date, datetime
 from typing import Any
 
@@ -11,6 +12,8 @@ import scipy.sparse as sp
 from lsqfront.arrays import Array, as_count, as_finite, as_finite_real, as_numbers
 from lsqfront.errors import ProblemError
 from lsqfront.limits import Inequality
+from lsqfront.losses import LOSSES
+from lsqfront.models.scales import contrast, outlier_scale, scale_of
 from lsqfront.models.time_steps import in_steps
 from lsqfront.ops.base import Matrix, Operator
 from lsqfront.ops.diagonal import Identity
@@ -32,6 +35,10 @@ def smooth(
     *,
     monotone: str | None = None,
     curvature: str | None = None,
+    penalty: str = "squared",
+    loss: str = "squared",
+    penalty_scale: float | None = None,
+    loss_scale: float | None = None,
 ) -> Problem:
     """Whittaker's smoother: `fit` is Σ wᵢ(xᵢ − yᵢ)², and `smooth` is ‖`Differences` of x‖².
 
@@ -43,11 +50,23 @@ def smooth(
 
     `monotone` is "increasing" or "decreasing", and `curvature` is "convex" or "concave". Each is
     an `Inequality` of that name, on the first or the second differences.
+
+    `penalty` is the loss of `smooth`. "l1" gives steps at order 1 and kinks at order 2: its cost
+    is the total variation of the curve, or of its slope, however the positions are spaced. `loss`
+    is that of `fit`, where "l1" and "huber" resist outliers. For "huber", `loss_scale` defaults to
+    1.345 times the estimated noise, and `penalty_scale` to the range of `y` over that of the
+    positions to the power `order`.
     """
     samples = _with_gaps(y)
     size = len(samples)
-    fit = Term(Identity(size), samples, row_weights=sample_weights)
     places = None if positions is None else _as_positions(positions, size)
+
+    def noise() -> float:
+        readings = np.ma.filled(samples, np.nan)
+        return outlier_scale(readings if places is None else readings[places.argsort()])
+
+    scale = scale_of(loss, loss_scale, "loss_scale", noise)
+    fit = Term(Identity(size), samples, 1.0, sample_weights, loss, scale)
     constraints: dict[str, Constraint] = {}
     selection = None
     if places is not None and not (np.diff(places) > 0).all():
@@ -58,8 +77,10 @@ def smooth(
             ties = pick[later] - pick[first[index[later]]]
             constraints["repeats"] = Equality(ties, multipliers=False)
 
-    def differences(order: int) -> Operator:
-        in_order = Differences(size if places is None else len(places), order, places)
+    def differences(order: int) -> Differences:
+        return Differences(size if places is None else len(places), order, places)
+
+    def on_x(in_order: Differences) -> Operator:
         return in_order if selection is None else in_order @ selection
 
     shapes = ("monotone", monotone, MONOTONE, 1), ("curvature", curvature, CURVATURE, 2)
@@ -68,8 +89,28 @@ def smooth(
             continue
         if not isinstance(wanted, str) or wanted not in sides:
             raise ProblemError(f"{name} must be {' or '.join(map(repr, sides))}, not {wanted!r}.")
-        constraints[name] = Inequality(differences(derivative), *sides[wanted], multipliers=False)
-    return Problem({"fit": fit, "smooth": Term(differences(order))}, constraints)
+        limited = on_x(differences(derivative))
+        constraints[name] = Inequality(limited, *sides[wanted], multipliers=False)
+    rough = _roughness(differences(order), penalty, penalty_scale, samples)
+    return Problem({"fit": fit, "smooth": replace(rough, A=on_x(rough.A))}, constraints)
+
+
+def _roughness(differences: Differences, penalty: Any, scale: Any, samples: Array) -> Term:
+    if not isinstance(penalty, str) or penalty not in LOSSES:
+        raise ProblemError(
+            f"Unknown penalty {penalty!r}; the penalties of a series are {', '.join(LOSSES)}."
+        )
+    places, order = differences.positions, differences.order
+
+    def mean_derivative() -> float:
+        length = differences.size - 1 if places is None else np.ptp(places)
+        return contrast(np.ma.filled(samples, np.nan)) * float(length or 1) ** -order
+
+    scale, widths = scale_of(penalty, scale, "penalty_scale", mean_derivative), None
+    # A derivative times the width over which it holds is a change in the derivative below it.
+    if penalty in ("l1", "huber") and np.any(differences.spacing(order) != 1):
+        widths = differences.spacing(order)
+    return Term(differences, None, 1.0, widths, penalty, scale)
 
 
 def moving_average(u: Any, y: Any, window: int) -> Problem:

@@ -10,6 +10,8 @@ import scipy
 
 from lsqfront.arrays import Array, as_real, as_shape
 from lsqfront.errors import ProblemError
+from lsqfront.models.images import roughness
+from lsqfront.models.scales import outlier_scale, scale_of
 from lsqfront.models.sinograms import as_sinogram
 from lsqfront.ops.diagonal import Identity
 from lsqfront.ops.grid import GridDifferences
@@ -18,13 +20,23 @@ from lsqfront.parts import Term
 from lsqfront.problem import Problem
 
 
-def tomography(sinogram: Any, degrees: Any, shape: Any, center: float | None = None) -> Problem:
+def tomography(
+    sinogram: Any,
+    degrees: Any,
+    shape: Any,
+    center: float | None = None,
+    *,
+    penalty: str = "squared",
+    loss: str = "squared",
+    penalty_scale: float | None = None,
+    loss_scale: float | None = None,
+) -> Problem:
     """Parallel-beam reconstruction of an image of this `shape` from angles × detectors readings.
 
     Detectors are one pixel apart. The axis of rotation passes through the pixel at half the
     shape, rounded down, and projects on detector `center` (default: half their number, rounded
     down). So `sinogram` is the transpose of what scikit-image's `radon` returns. NaN readings
-    are gaps. The terms are those of `line_integrals`.
+    are gaps. The terms, penalties and losses are those of `line_integrals`.
     """
     readings, angles = as_sinogram(sinogram, degrees)
     grid = as_shape(shape if np.iterable(shape) else (shape, shape), "A size of the image")
@@ -35,14 +47,36 @@ def tomography(sinogram: Any, degrees: Any, shape: Any, center: float | None = N
     if axis.size != 1 or not math.isfinite(axis.item()):
         raise ProblemError("center must be one finite number: the detector that faces the axis.")
     starts, ends = _parallel_beams(angles, np.arange(detectors) - axis.item(), grid)
-    return line_integrals(readings.ravel(), starts, ends, grid)
+    return line_integrals(
+        readings.ravel(),
+        starts,
+        ends,
+        grid,
+        penalty=penalty,
+        loss=loss,
+        penalty_scale=penalty_scale,
+        loss_scale=loss_scale,
+    )
 
 
-def line_integrals(values: Any, starts: Any, ends: Any, shape: Any) -> Problem:
+def line_integrals(
+    values: Any,
+    starts: Any,
+    ends: Any,
+    shape: Any,
+    *,
+    penalty: str = "squared",
+    loss: str = "squared",
+    penalty_scale: float | None = None,
+    loss_scale: float | None = None,
+) -> Problem:
     """An image or volume whose integral from `starts[i]` to `ends[i]` is about `values[i]`.
 
     Points are array coordinates, as in `ops.Rays`. NaN values are gaps. The terms are `fit`,
     `smooth` (differences of neighbouring cells) and `size` (‖x‖², weight 0).
+
+    `penalty`, `loss` and their scales are as in `restore_image`. The default `loss_scale` takes
+    successive rays to be neighbours.
     """
     rays = Rays(shape, starts, ends)
     readings = as_real(values, "values")
@@ -54,10 +88,16 @@ def line_integrals(values: Any, starts: Any, ends: Any, shape: Any) -> Problem:
     gaps = np.isnan(readings)
     if gaps.all():
         raise ProblemError("Every reading is missing; at least one must be a number.")
-    fit = Term(rays, np.where(gaps, 0.0, readings), row_weights=~gaps if gaps.any() else None)
+    scale = scale_of(loss, loss_scale, "loss_scale", lambda: outlier_scale(readings))
+    fit = Term(rays, np.where(gaps, 0.0, readings), 1.0, ~gaps if gaps.any() else None, loss, scale)
+
+    def span() -> float:
+        """As if the densest ray ran through matter for half of the longest side."""
+        return 2 * float(np.percentile(abs(readings[~gaps]), 99)) / max(rays.grid)
+
     terms = {
         "fit": fit,
-        "smooth": Term(GridDifferences(rays.grid)),
+        "smooth": roughness(GridDifferences(rays.grid), penalty, penalty_scale, span),
         "size": Term(Identity(rays.shape[1]), weight=0.0),
     }
     return Problem(terms, shape=rays.grid)

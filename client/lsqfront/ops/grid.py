@@ -12,8 +12,9 @@ from functools import reduce
 import numpy as np
 import scipy.sparse as sp
 
-from lsqfront.arrays import Array, Sparse, as_finite_real, as_shape, assign
+from lsqfront.arrays import Array, Sparse, as_finite_real, as_shape, assign, frozen
 from lsqfront.errors import ProblemError
+from lsqfront.groups import label_type
 from lsqfront.ops.base import Operator
 
 MAX_AXES = 8
@@ -59,6 +60,15 @@ class GridDifferences(Operator):
         for *_, block, gain in self._blocks(gains):
             block[...] = gain
         return gains
+
+    def row_cells(self) -> Array:
+        """The flat index of the cell at which each row starts: total variation's `groups`."""
+        rows, columns = self.shape
+        labels: Array = np.empty(rows, label_type(rows))
+        cells: Array = np.arange(columns, dtype=labels.dtype).reshape(self.grid)
+        for earlier, _, block, _ in self._blocks(labels):
+            block[...] = cells[earlier]
+        return frozen(labels)
 
     @property
     def shape(self) -> tuple[int, int]:
