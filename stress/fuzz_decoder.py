@@ -70,6 +70,12 @@ def _valid_requests() -> Iterator[Any]:
         "labelled": lf.NormLimit(ops.Identity(4), [4, 5], groups=[0, 1, 1, 0]),
     }
     yield SolveRequest(lf.Problem(terms, limits))
+    losses = {
+        "robust": lf.Term(ops.Identity(4), line, loss="huber", loss_scale=0.5),
+        "pairs": lf.Term(ops.Identity(4), row_weights=[1, 1, 2, 0], loss="l1", groups=2),
+        "peak": lf.Term(ops.Differences(4), loss="max", groups=[0, 1, 0]),
+    }
+    yield SolveRequest(lf.Problem(losses))
     data = {"y": line, "M": ops.Identity(4)}
     yield SolveRequest(lf.NonlinearProblem("M @ a - y", {"a": line}, data=data, region=(0, 9)))
     yield SolveRequest(lf.NonlinearProblem(np.sin, line, sparsity=sp.eye_array(4), bounds=(0, 9)))

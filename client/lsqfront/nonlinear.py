@@ -119,6 +119,11 @@ class NonlinearProblem:
         return None if self.blocks or self.start.ndim < 2 else self.start.shape
 
     @property
+    def has_losses(self) -> bool:
+        """As for a `Problem`, whether errors are those of the cost. Here they are always of x."""
+        return False
+
+    @property
     def x_shape(self) -> tuple[int, ...]:
         return self.shape or (self.size,)
 
@@ -276,6 +281,12 @@ def _require_plain_parts(terms: Mapping[str, Term], constraints: Mapping[str, Eq
             f"Constraint {limits[0]!r}: a nonlinear problem takes equalities and bounds, but no "
             "Inequality or NormLimit."
         )
+    for name, term in terms.items():
+        if term.loss != "squared":
+            raise ProblemError(
+                f"Term {name!r}: the linear terms of a nonlinear problem are squared, and cannot "
+                f"have the loss {term.loss!r}. Only its residual takes a `loss`."
+            )
     parts = [(name, term.A, term.b) for name, term in terms.items()]
     parts += [(name, part.C, part.d) for name, part in constraints.items()]
     for name, operator, target in parts:

@@ -15,7 +15,7 @@ from lsqfront.problem import Block
 
 class Status(enum.Enum):
     SOLVED = 1
-    """A cautious estimate of the error in x is within `tol`."""
+    """A cautious estimate of `error` is within `tol`."""
     LOCAL_MINIMUM = 2
     """A nonlinear problem converged. There may be a lower minimum elsewhere."""
     INACCURATE = 3
@@ -69,9 +69,11 @@ class Solution:
     status: Status
     weights: Mapping[str, float]
     costs: Mapping[str, float]
-    """Each term's ‖Ax − b‖², without its weight."""
+    """Each term's ‖Ax − b‖², or its other loss, without its weight."""
     error: float
-    """The estimated relative 2-norm error of x, in its worst block."""
+    """The estimated relative 2-norm error of x, in its worst block. Where some term has a loss
+    other than the square, it is the total cost's relative excess over its minimum.
+    """
     method: str
     message: str = ""
     """Why the solver stopped, where the status alone does not say."""

@@ -77,7 +77,7 @@ OTHER_FILES = {
     "it is empty": b"",
     "not a .npz archive": b"weight,cost\n1,2\n",
     "something else": archive(problem=lambda _: None),
-    "format, 2, is newer": archive(version=lambda _: 2, problem=lambda _: None),
+    "format, 3, is newer": archive(version=lambda _: 3, problem=lambda _: None),
     "parts from a newer version": archive(problem=lambda old: np.append(old, UNKNOWN_FIELD)),
     "point_3": archive(count=lambda _: 4),
 }

@@ -15,7 +15,7 @@ import grpc
 
 from lsqfront.arrays import Array
 from lsqfront.remote.endpoint import RETRY_HINT, Endpoint
-from lsqfront.remote.failures import UNREACHABLE, explain_status, explained
+from lsqfront.remote.failures import UNREACHABLE, explain_status, explained, require_plain
 from lsqfront.remote.packing import SMALL_UNKNOWNS, Packer
 from lsqfront.requests import Request, SweepRequest
 from lsqfront.solution import Solution
@@ -145,6 +145,8 @@ class Conversation:
                 return None
         if kind == "solution":
             explain_status(response.solution)
+            if not response.solution.server_version:
+                require_plain(self._request.problem, self._session.endpoint)
         event = decode(getattr(response, kind), loader(self._assembler.take()))
         if kind == "evaluate":
             return event

@@ -11,7 +11,9 @@ import grpc
 from lsqfront import __version__
 from lsqfront.errors import ProblemError
 from lsqfront.remote.endpoint import JOB_TRAILER, Endpoint
+from lsqfront.requests import AnyProblem
 from lsqfront.solution import Status
+from lsqfront.wire.schema import is_beyond_first_release
 
 UNREACHABLE = frozenset({grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED})
 
@@ -58,6 +60,15 @@ def explaining(endpoint: Endpoint) -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         raise explained(error, endpoint) from None
+
+
+def require_plain(problem: AnyProblem, endpoint: Endpoint) -> None:
+    """For an answer from release 0.1, which alone ignores the fields that it does not know."""
+    if is_beyond_first_release(problem):
+        raise ServerError(
+            f"The server at {endpoint.address} is older than this client, lsqfront {__version__}, "
+            "and knows no losses, inequalities or norm limits. Upgrade the server."
+        )
 
 
 def explain_status(solution: Any) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.solution import Solution
-from lsqfront.tradeoff.curve import rest_cost
+from lsqfront.tradeoff.curve import cost_slack, rest_cost
 
 if TYPE_CHECKING:
     from lsqfront.tradeoff.front import Front
@@ -49,7 +49,8 @@ class Chart:
         up = front.swept[1] if self.is_surface else rest_name(front)
         self.labels = f"{front.swept[0]} cost", f"{up} cost"
         inner = [p for p in front.points if all(0 < p.weights[t] < math.inf for t in front.swept)]
-        places = self.places(inner)
+        self._floor = np.zeros(2)
+        places = self.places(inner, log=front.problem.has_losses)
         # At a limit one cost is often zero but for rounding, which would stretch log axes.
         lowest = np.min(places, axis=0, where=places > 0, initial=math.inf) / 100
         self._floor = np.where(lowest < math.inf, lowest, 0)
@@ -62,9 +63,20 @@ class Chart:
             if point.status.ok:
                 up = point.costs[others[0]] if others else rest_cost(point, first)
                 place[:] = point.costs[first], up
+        if log and self.front.problem.has_losses:
+            places[places <= self._slack(points)] = np.nan
         if log:
             places[~(places > self._floor).all(axis=1)] = np.nan
         return places
+
+    def _slack(self, points: Sequence[Solution]) -> Array:
+        """A loss reaches 0 at a finite weight, where its cost is then no more than its error."""
+        first, *others = self.front.swept
+        slack = np.empty((len(points), 2))
+        for row, point in zip(slack, points, strict=True):
+            up, across = _slack_about(point, first)
+            row[:] = across, _slack_about(point, others[0])[1] if others else up
+        return slack
 
     def curve_marks(self, log: bool) -> list[Mark]:
         """Weights to write beside a curve, evenly spread along it."""
@@ -136,6 +148,11 @@ def nearest(weights: Array, weight: float) -> int:
 def brief(value: float, digits: int = 3) -> str:
     """Rounded, but as 6350 and not 6.35e+03."""
     return f"{float(f'{value:.{digits}g}'):g}"
+
+
+def _slack_about(point: Solution, term: str) -> tuple[Array, Array]:
+    weight = np.float64(point.weights[term])
+    return cost_slack(weight, rest_cost(point, term), point.costs[term], point.error)
 
 
 def _shares(places: Array, log: bool) -> Array:

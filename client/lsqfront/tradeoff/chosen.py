@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from lsqfront.errors import ProblemError
 from lsqfront.parts import as_weight
 from lsqfront.problem import Problem
+from lsqfront.requests import Options
 from lsqfront.solution import Solution
 from lsqfront.tradeoff.chart import nearest
 
@@ -64,7 +65,9 @@ def _solved(front: Front, weights: dict[str, float]) -> Solution:
     term = front.swept[0]
     neighbour = front.points[nearest(front.weights[term], weights[term])]
     # The sweep's own tolerance is not kept, and a tighter one may be out of reach.
-    tol = max([1e-8, *(point.error for point in front.points if point.status.ok)])
+    worst = max((point.error for point in front.points if point.status.ok), default=0.0)
+    usual = Options().first_order_tolerance if front.problem.has_losses else Options().tolerance
+    tol = worst if worst > usual else None
     start = None if isinstance(front.problem, Problem) else neighbour.x
     axes = {name: [weight] for name, weight in weights.items()}
     fixed = {name: weight for name, weight in neighbour.weights.items() if name not in axes}

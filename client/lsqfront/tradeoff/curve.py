@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -38,6 +38,17 @@ def rest_cost(point: Solution, swept: str) -> float:
     """J₁. A term of infinite weight acts as a constraint, so it does not count."""
     others = [(name, w) for name, w in point.weights.items() if name != swept and 0 < w < math.inf]
     return float(sum(weight * point.costs[name] for name, weight in others))
+
+
+def cost_slack(weights: Any, rest: Any, swept: Any, errors: Any) -> tuple[Array, Array]:
+    """With losses, where an error is a share of J₁ + λJ₂: how much of J₁, or of J₂, that is."""
+    errors = 4 * np.maximum(errors, 1e-12)
+    with np.errstate(all="ignore"):
+        is_inner = (weights > 0) & (weights < math.inf)
+        total = rest + weights * swept
+        return errors * np.where(is_inner, total, rest), errors * np.where(
+            is_inner, total / weights, swept
+        )
 
 
 @dataclass(frozen=True)
@@ -128,15 +139,28 @@ class Curve:
                 return True
         return False
 
-    def strength(self, rest_scale: float, swept_scale: float) -> Strength:
-        if self.is_single_point(rest_scale, swept_scale):
+    def is_within_slack(self, rest_scale: float, swept_scale: float) -> bool:
+        """The same with losses: whether the errors could explain the change in both costs."""
+        slacks = cost_slack(self.weights, self.rest, self.swept, self.errors)
+        sides = zip((self.rest, self.swept), slacks, (rest_scale, swept_scale), strict=True)
+        return all(
+            (costs - slack).max() <= (costs + slack).min() + 1e-14 * scale
+            for costs, slack, scale in sides
+        )
+
+    def strength(self, rest_scale: float, swept_scale: float, has_losses: bool = False) -> Strength:
+        is_single = self.is_within_slack if has_losses else self.is_single_point
+        if is_single(rest_scale, swept_scale) or not (np.ptp(self.rest) and np.ptp(self.swept)):
             return "absent"
         _, rest, swept = self.filled_in()
         regrets = [(costs - costs.min()) / np.ptp(costs) for costs in (rest, swept)]
         return "weak" if np.maximum(*regrets).min() < WEAK_BELOW else "strong"
 
-    def filled_in(self) -> tuple[Array, Array, Array]:
-        """Weights, J₁ and J₂ along the parabolas that join the points with their tangents."""
+    def filled_in(self, is_polygon: bool = False) -> tuple[Array, Array, Array]:
+        """Weights, J₁ and J₂ along the parabolas that join the points with their tangents.
+
+        A polygon's points may be neighbouring vertices, so only their chords are sure to be met.
+        """
         if len(self.weights) < 2:
             return self.weights, self.rest, self.swept
         low, high = self.weights[:-1], self.weights[1:]
@@ -146,6 +170,8 @@ class Curve:
             # The tangents meet this far down from each segment's first point.
             early = np.clip(np.nan_to_num((fall - rise / high) / (1 - low / high)), 0, fall)
             lift = np.minimum(low * early, rise)
+            if is_polygon:
+                early, lift = fall / 2, rise / 2
             t = np.linspace(0, 1, SAMPLES_PER_SEGMENT)[:, None]
             rest = self.rest[:-1] + 2 * t * (1 - t) * lift + t**2 * rise
             swept = self.swept[:-1] - 2 * t * (1 - t) * early - t**2 * fall

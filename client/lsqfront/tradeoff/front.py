@@ -81,7 +81,8 @@ class Front:
         within 5% of the best of each cost's range, and otherwise "strong"."""
         if not len(self.curve.weights):
             raise ProblemError("This front has no solved point.")
-        return self.curve.strength(*cost_scales(self.problem, self.points[0], self.swept[0]))
+        scales = cost_scales(self.problem, self.points[0], self.swept[0])
+        return self.curve.strength(*scales, self.problem.has_losses)
 
     @property
     def knee(self) -> Solution | None:
@@ -111,7 +112,10 @@ class Front:
         """
         if give_up not in self.costs:
             raise ProblemError(f"Unknown term {give_up!r}; this front has {list(self.costs)}.")
-        weights, rest, swept = self.curve.filled_in()
+        terms = self.problem.terms
+        counted = (n for n, weights in self.weights.items() if weights.any() or n in self.swept)
+        is_polygon = all(n in terms and terms[n].loss in ("l1", "max") for n in counted)
+        weights, rest, swept = self.curve.filled_in(is_polygon)
         if not len(weights) or not fraction >= 0:
             raise ProblemError("A trade needs a solved point, and a fraction that is not negative.")
         if at is not None and not weights[0] <= at <= weights[-1]:
@@ -124,6 +128,7 @@ class Front:
             start = None if start is None else places[-1] - start
         else:
             paid, bought = rest, swept
+        paid = np.maximum.accumulate(paid)  # A repeated point differs by its error, either way.
         paid_before = np.interp(start or 0, places, paid)
         end = max(start or 0, np.interp((1 + fraction) * paid_before, paid, places))
         before, after = np.interp([start or 0, end], places, bought)
@@ -217,7 +222,10 @@ def cost_scales(problem: AnyProblem, point: Solution, swept: str) -> tuple[float
     at_zero = dict.fromkeys(point.weights, 0.0)
     if isinstance(problem, Problem):
         for name, term in problem.terms.items():
-            if term.b is not None:
+            if term.b is not None and (loss := term.other_loss):
+                columns = term.b.reshape(len(term.b), -1).T
+                at_zero[name] = sum(loss.cost(b, term.row_weights) for b in columns)
+            elif term.b is not None:
                 rows = 1.0 if term.row_weights is None else term.row_weights
                 at_zero[name] = float(np.sum(rows * np.abs(term.b.T) ** 2))
     others = {name: w for name, w in point.weights.items() if name != swept and w < np.inf}

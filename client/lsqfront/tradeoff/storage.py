@@ -19,9 +19,10 @@ from lsqfront.errors import ProblemError
 from lsqfront.output import FilePath, atomic_path
 from lsqfront.problem import Problem
 from lsqfront.tradeoff.front import Front
-from lsqfront.wire.schema import MESSAGES
+from lsqfront.wire.schema import MESSAGES, is_beyond_first_release
 
-VERSION = 1
+VERSION = 2
+"""It adds losses and limits, which a reader of format 1 would drop. Without them a file is of 1."""
 
 
 class _FunctionLeftBehind(Callback):
@@ -42,7 +43,8 @@ class _FunctionLeftBehind(Callback):
 
 
 def save_front(front: Front, path: FilePath) -> None:
-    entries: dict[str, Any] = {"version": VERSION, "swept": np.array(front.swept)}
+    version = VERSION if is_beyond_first_release(front.problem) else 1
+    entries: dict[str, Any] = {"version": version, "swept": np.array(front.swept)}
 
     def store(array: Array) -> str | None:
         if array.nbytes <= 1 << 16:

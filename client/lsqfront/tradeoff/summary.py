@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront.groups import group_count
+from lsqfront.parts import Term
 from lsqfront.problem import Problem
 from lsqfront.solution import Solution
 from lsqfront.tradeoff.chart import brief, nearest, rest_name
+from lsqfront.tradeoff.curve import Curve, cost_slack
 from lsqfront.tradeoff.display import is_motion
 
 if TYPE_CHECKING:
@@ -22,6 +26,8 @@ NOTABLE_FACTOR = 10
 """A cost that falls by more than this beyond the knee is worth a warning."""
 LOOK_AHEAD = 100
 """That warning describes the point at this many times the knee's weight."""
+ZERO_SHARE, STILL_SHARE = 1e-12, 1e-7
+"""With losses: of a cost's range, what is rounding, and what is no change at the usual `tol`."""
 
 
 def headline(front: Front) -> str:
@@ -62,13 +68,14 @@ def _surface(front: Front) -> Iterator[str]:
 
 
 def _curve(front: Front, auto: str | None) -> Iterator[str]:
-    curve, term, rest = front.curve, front.swept[0], rest_name(front)
+    curve, term, rest = _with_zeros(front), front.swept[0], rest_name(front)
     if front.strength == "absent":
         yield front.knee_reason
         return
     yield (
         f"From weight {brief(curve.weights[0])} to {brief(curve.weights[-1])}, the {rest} cost "
         f"goes from {_span(curve.rest)} and the {term} cost from {_span(curve.swept)}."
+        + "".join(_plateaus(curve) if front.problem.has_losses else ())
     )
     knee = front.knee
     yield front.knee_reason if knee is None else " ".join(_knee(front, knee))
@@ -77,7 +84,7 @@ def _curve(front: Front, auto: str | None) -> Iterator[str]:
 
 
 def _knee(front: Front, knee: Solution) -> Iterator[str]:
-    curve, term, rest = front.curve, front.swept[0], rest_name(front)
+    curve, term, rest = _with_zeros(front), front.swept[0], rest_name(front)
     place = int(np.searchsorted(curve.weights, knee.weights[term]))
     given_up = (curve.rest[place] - curve.rest.min()) / np.ptp(curve.rest)
     gained = (curve.swept.max() - curve.swept[place]) / np.ptp(curve.swept)
@@ -86,12 +93,10 @@ def _knee(front: Front, knee: Solution) -> Iterator[str]:
         f"range of the {rest} cost, and gains {_share(gained)} of that of the {term} cost."
     )
     if (name := _data_term(front)) is not None and isinstance(front.problem, Problem):
-        fit = front.problem.terms[name]
-        rows = fit.A.shape[0] if fit.row_weights is None else fit.row_weights.sum()
-        misfit = math.sqrt(knee.costs[name] / (rows * (front.problem.columns or 1)))
-        yield f"It misses the data by {brief(misfit)} (root mean square)."
+        yield from _misfit(front.problem.terms[name], knee.costs[name], front.problem.columns or 1)
     yield front.knee_reason
-    last = np.flatnonzero(curve.weights < math.inf)[-1]
+    is_above_zero = curve.swept > 0 if front.problem.has_losses else True
+    last = np.flatnonzero((curve.weights < math.inf) & is_above_zero).max(initial=0)
     if curve.swept[place] > NOTABLE_FACTOR * curve.swept[last] > 0 and curve.rest[place] > 0:
         beyond = curve.weights[place + 1 : last + 1]
         later = place + 1 + nearest(beyond, LOOK_AHEAD * curve.weights[place])
@@ -101,6 +106,44 @@ def _knee(front: Front, knee: Solution) -> Iterator[str]:
             f"the {term} cost is {brief(fall)} times smaller, "
             f"and the {rest} cost {brief(rise)} times as large."
         )
+
+
+def _misfit(fit: Term, cost: float, columns: int) -> Iterator[str]:
+    """A cost in the units of the data. Huber's has none, being a square only in part."""
+    weights, count = fit.row_weights, fit.A.shape[0]
+    if (loss := fit.other_loss) and fit.groups is not None:
+        weights, count = loss.group_weights(weights), group_count(fit.groups, count)
+    total = columns * (count if weights is None else weights.sum())
+    if fit.loss == "squared":
+        yield f"It misses the data by {brief(math.sqrt(cost / total))} (root mean square)."
+    elif fit.loss == "l1":
+        yield f"It misses the data by {brief(cost / total)} on average."
+    elif fit.loss == "max" and columns == 1 and (weights is None or weights.dtype == bool):
+        yield f"It misses the data by {brief(cost)} at most."
+
+
+def _with_zeros(front: Front) -> Curve:
+    """With losses, a cost that is no more than its error is shown as 0."""
+    curve = front.curve
+    if not front.problem.has_losses:
+        return curve
+    slacks = cost_slack(curve.weights, curve.rest, curve.swept, curve.errors)
+    rest, swept = (
+        np.where(costs > np.maximum(slack, ZERO_SHARE * costs.max()), costs, 0.0)
+        for costs, slack in zip((curve.rest, curve.swept), slacks, strict=True)
+    )
+    return replace(curve, rest=rest, swept=swept) if np.ptp(rest) and np.ptp(swept) else curve
+
+
+def _plateaus(curve: Curve) -> Iterator[str]:
+    """A loss holds the answer still over a range of weights, which matters most at the ends."""
+    costs = np.array([curve.rest, curve.swept])
+    close = STILL_SHARE * np.ptp(costs, axis=1, keepdims=True)
+    for end, words in ((0, "Up to"), (-1, "From")):
+        is_still = (abs(costs - costs[:, [end]]) <= close).all(axis=0)
+        weights = curve.weights[is_still & (curve.weights > 0) & (curve.weights < math.inf)]
+        if len(weights) and is_still.sum() > 1:
+            yield f" {words} weight {brief(weights[-1 - end])} the costs do not change."
 
 
 def _data_term(front: Front) -> str | None:

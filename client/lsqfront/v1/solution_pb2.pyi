@@ -57,7 +57,7 @@ class Explanation(_message.Message):
     def __init__(self, methods: _Optional[_Iterable[_Union[MethodReason, _Mapping]]] = ...) -> None: ...
 
 class Solution(_message.Message):
-    __slots__ = ("x", "status", "weights", "costs", "error", "method", "message", "multipliers", "conflicts", "blocks", "exchange_rate", "score", "rank", "null_space", "standard_errors", "covariance", "minima", "iterations", "seconds", "column_weights", "attempts")
+    __slots__ = ("x", "status", "weights", "costs", "error", "method", "message", "multipliers", "conflicts", "blocks", "exchange_rate", "score", "rank", "null_space", "standard_errors", "covariance", "minima", "iterations", "seconds", "column_weights", "attempts", "server_version")
     X_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +79,7 @@ class Solution(_message.Message):
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     COLUMN_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     x: _array_pb2.Array
     status: Status
     weights: _containers.RepeatedCompositeFieldContainer[NamedNumber]
@@ -100,7 +101,8 @@ class Solution(_message.Message):
     seconds: float
     column_weights: _array_pb2.Array
     attempts: _containers.RepeatedCompositeFieldContainer[MethodReason]
-    def __init__(self, x: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., status: _Optional[_Union[Status, str]] = ..., weights: _Optional[_Iterable[_Union[NamedNumber, _Mapping]]] = ..., costs: _Optional[_Iterable[_Union[NamedNumber, _Mapping]]] = ..., error: _Optional[float] = ..., method: _Optional[str] = ..., message: _Optional[str] = ..., multipliers: _Optional[_Iterable[_Union[_problem_pb2.NamedArray, _Mapping]]] = ..., conflicts: _Optional[_Iterable[_Union[_problem_pb2.NamedArray, _Mapping]]] = ..., blocks: _Optional[_Iterable[_Union[_problem_pb2.Block, _Mapping]]] = ..., exchange_rate: _Optional[float] = ..., score: _Optional[float] = ..., rank: _Optional[int] = ..., null_space: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., standard_errors: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., covariance: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., minima: _Optional[_Iterable[_Union[Minimum, _Mapping]]] = ..., iterations: _Optional[int] = ..., seconds: _Optional[float] = ..., column_weights: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., attempts: _Optional[_Iterable[_Union[MethodReason, _Mapping]]] = ...) -> None: ...
+    server_version: str
+    def __init__(self, x: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., status: _Optional[_Union[Status, str]] = ..., weights: _Optional[_Iterable[_Union[NamedNumber, _Mapping]]] = ..., costs: _Optional[_Iterable[_Union[NamedNumber, _Mapping]]] = ..., error: _Optional[float] = ..., method: _Optional[str] = ..., message: _Optional[str] = ..., multipliers: _Optional[_Iterable[_Union[_problem_pb2.NamedArray, _Mapping]]] = ..., conflicts: _Optional[_Iterable[_Union[_problem_pb2.NamedArray, _Mapping]]] = ..., blocks: _Optional[_Iterable[_Union[_problem_pb2.Block, _Mapping]]] = ..., exchange_rate: _Optional[float] = ..., score: _Optional[float] = ..., rank: _Optional[int] = ..., null_space: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., standard_errors: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., covariance: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., minima: _Optional[_Iterable[_Union[Minimum, _Mapping]]] = ..., iterations: _Optional[int] = ..., seconds: _Optional[float] = ..., column_weights: _Optional[_Union[_array_pb2.Array, _Mapping]] = ..., attempts: _Optional[_Iterable[_Union[MethodReason, _Mapping]]] = ..., server_version: _Optional[str] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("stage", "iteration", "cost", "x")

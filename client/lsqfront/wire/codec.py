@@ -12,6 +12,7 @@ from lsqfront.callback import Callback
 from lsqfront.errors import ProblemError
 from lsqfront.nonlinear import NonlinearProblem
 from lsqfront.ops import Operator
+from lsqfront.parts import Term
 from lsqfront.solution import Explanation, MethodReason, Status
 from lsqfront.wire.arrays import Load, Store, read_array, read_sparse, write_array, write_sparse
 from lsqfront.wire.schema import CLASSES, MESSAGES, Field, Slot, slots
@@ -28,6 +29,8 @@ _SHAPES: dict[str, Any] = {
     "Callback": Callback,
 }
 """The Python types that pick a member of a oneof, where no dataclass has its name."""
+_LATER_FIELDS = ("loss", "squared"), ("loss_scale", 1.0)
+"""Left out at these defaults, since a server from before them would refuse the term."""
 
 
 def encode(value: Any, store: Store | None = None) -> Any:
@@ -69,6 +72,8 @@ class Encoder:
             parts = vars(value)
             if isinstance(value, NonlinearProblem) and value.callback is not None:
                 parts = parts | {"residual": value.callback, "data": None}
+            if isinstance(value, Term):
+                parts = parts | {k: None for k, usual in _LATER_FIELDS if parts[k] == usual}
             for slot in slots(name):
                 if (part := parts[slot.attribute]) is not None and slot.attribute != without:
                     self._write_slot(message, slot, part)

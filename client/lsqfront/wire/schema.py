@@ -96,6 +96,11 @@ def slots(name: str) -> tuple[Slot, ...]:
     )
 
 
+def is_beyond_first_release(stated: requests.AnyProblem) -> bool:
+    """Whether it has parts that release 0.1, which ignores unknown fields, would leave out."""
+    return isinstance(stated, problem.Problem) and (stated.has_losses or bool(stated.limits))
+
+
 def part_messages(problem: Any) -> Iterator[tuple[int, Any, tuple[str, ...]]]:
     """The messages of `Problem.parts`, each with its field's number and its fields of data."""
     for name in ("terms", *_BY_KIND["Problem", "constraints"]):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from lsqfront import __version__
 from lsqfront.arrays import Array
 from lsqfront.callback import Callback
 from lsqfront.errors import ProblemError
@@ -152,6 +153,8 @@ class _Client:
     def frames(self, kind: Kind, event: Any) -> list[Outgoing]:
         response, parcel = pb.ExchangeResponse(), Parcel()
         Encoder(parcel, not self._delivery.raw_bytes).write(getattr(response, _EVENTS[kind]), event)
+        if kind is Kind.SOLUTION:
+            response.solution.server_version = __version__
         chunks: list[Outgoing] = [(Kind.CHUNK, pieces) for pieces in split(parcel.arrays)]
         return [*chunks, (kind, [response.SerializeToString()])]
 

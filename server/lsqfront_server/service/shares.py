@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
+from lsqfront import __version__
 from lsqfront.nonlinear import NonlinearProblem, merge_starts
 from lsqfront.solution import Status
 from lsqfront.v1 import service_pb2 as pb
@@ -65,4 +66,5 @@ def merged(
     response, parcel = pb.SolveResponse(), Parcel()
     Encoder(parcel, not validated.request.delivery.raw_bytes).write(response.solution, best)
     chunks = [Frame(Kind.CHUNK, chunk) for chunk in serialized_chunks(parcel.arrays)]
+    response.solution.server_version = __version__
     return [*chunks, Frame(Kind.SOLUTION, response.SerializeToString())]

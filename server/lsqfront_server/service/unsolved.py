@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from lsqfront import __version__
 from lsqfront.nonlinear import FIT
 from lsqfront.requests import pending_points
 from lsqfront.solution import unsolved
@@ -26,6 +27,7 @@ def limit_frames(validated: ValidatedRequest, message: str) -> Iterator[Frame]:
     ):
         response, point = pb.SolveResponse(), weights | swept
         Encoder().write(response.solution, unsolved(point, point, list(swept), message))
+        response.solution.server_version = __version__
         yield Frame(Kind.SOLUTION, response.SerializeToString())
 
 
