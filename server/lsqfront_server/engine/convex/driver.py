@@ -32,6 +32,10 @@ class ConvexDriver(Driver):
             from lsqfront_server.engine.convex.bounds.active_set import ActiveSet
 
             return ActiveSet(self.model)
+        if name == "coordinate-descent":
+            from lsqfront_server.engine.convex.lasso.method import CoordinateDescent
+
+            return CoordinateDescent(model)
         if name in ("interior-point", "piqp", "clarabel", "ldl"):
             from lsqfront_server.engine.convex.method import Conic
 

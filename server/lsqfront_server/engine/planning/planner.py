@@ -111,6 +111,14 @@ class Case:
         return self.is_narrow or is_stored
 
     @property
+    def is_lasso(self) -> bool:
+        """Differences are left out: they make coordinate descent crawl, and a factor cheap."""
+        terms = self.model.terms
+        are_single = all(term.acts_on_single_unknowns for term in terms if term.loss)
+        has_differences = any(isinstance(term.tags.core, Differences) for term in terms)
+        return self.model.has_losses and are_single and self.has_entries and not has_differences
+
+    @property
     def suits_ldl(self) -> bool:
         parts = self.model.parts
         is_sparse = all(part.is_sparse_matrix or part.acts_on_single_unknowns for part in parts)
@@ -210,7 +218,10 @@ class Route(NamedTuple):
     suits: Callable[[Case], bool]
 
 
-LOSS_ROUTES = (Route("interior-point", "it takes any loss", lambda c: c.model.has_losses),)
+LOSS_ROUTES = (
+    Route("coordinate-descent", "an l1 term acts on single unknowns", lambda c: c.is_lasso),
+    Route("interior-point", "it takes any loss", lambda c: c.model.has_losses),
+)
 LIMITED_ROUTES = (
     Route(
         "channels",

@@ -33,6 +33,7 @@ def samples() -> Iterator[Request]:
     yield SolveRequest(_as_matrices(_gappy(20, 20)).extended(bounds=(0, None)))
     yield from _limited()
     yield from _plain_matrices()
+    yield from _lassos()
     yield ChooseRequest(models.smooth(_ripples(3000) + np.arange(3000) / 100), "smooth", Auto())
     yield SolveRequest(NonlinearProblem("sinh(x) - 1, diff(x)", {"x": np.full(2500, 0.5)}))
     in_threes = "sinh(x) - 1, norm(1 + diff(x, axis=0), axis=1) - sqrt(3)"
@@ -65,6 +66,14 @@ def _plain_matrices() -> Iterator[Request]:
     edges = ops.GridDifferences((120, 120)).to_sparse()
     mesh = {"fit": Term(ops.Identity(120**2), _ripples(120**2, 8)), "smooth": Term(edges)}
     yield SolveRequest(Problem(mesh), options=Options(method="cholesky"))
+
+
+def _lassos() -> Iterator[Request]:
+    size = Term(ops.Identity(400), loss="l1")
+    random = np.random.default_rng(0)
+    for matrix in random.random((500, 400)), sp.random_array((500, 400), density=0.01, rng=random):
+        problem = Problem({"fit": Term(matrix, _ripples(500)), "size": size})
+        yield SweepRequest(problem, (Axis("size", [0.1, 0.2, 0.3, 0.4]),))
 
 
 def _ripples(*shape: int) -> Array:

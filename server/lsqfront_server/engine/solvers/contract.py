@@ -24,10 +24,12 @@ class Sharing(enum.Enum):
     """`at` is expensive: the driver calls it at a few weights, and grows a basis by `correct`."""
     GROWS = enum.auto()
     """`solve` iterates in a space of its own that serves all weights: the driver just calls it."""
+    PATH = enum.auto()
+    """`solve` starts from its own answer at the nearest weight: the driver visits them in turn."""
 
     @property
     def iterates(self) -> bool:
-        return self in (Sharing.STARTS, Sharing.GROWS)
+        return self in (Sharing.STARTS, Sharing.GROWS, Sharing.PATH)
 
 
 @dataclass(frozen=True)

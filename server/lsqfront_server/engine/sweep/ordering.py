@@ -19,8 +19,12 @@ EARLY_POINTS = 5
 def visiting_order(points: Array, sharing: Sharing) -> Array:
     """Rows of `points`, coarse to fine: that fills a basis fastest and shows the shape first.
 
-    The limits 0 and inf share nothing with the rest, so they come last.
+    The limits 0 and inf share nothing with the rest, so they come last. A path of warm starts
+    runs from the heaviest weight down instead.
     """
+    if sharing is Sharing.PATH:
+        is_limit = ((points == 0) | np.isinf(points)).any(axis=1)
+        return np.asarray(points[np.lexsort([*-points.T[::-1], is_limit])])
     stages = np.zeros(len(points))
     for column in points.T:
         values, places = np.unique(column, return_inverse=True)

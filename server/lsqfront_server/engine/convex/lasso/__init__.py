@@ -1,0 +1,1 @@
+"""Coordinate descent, for squared terms with an l1 term on single unknowns."""
