@@ -260,7 +260,7 @@ def test_dates_count_from_the_earliest_in_their_step(run, fitted, dates, unit, o
         ("--bounds z=0:1", "the parameters are 'intercept', 'x'"),
         ("--bounds x=2:1", "lower bound of 'x' exceeds"),
         ("--degree 7 --lower intercept=0", "--basis centred"),
-        ("--starts 5", "--starts need both"),
+        ("--starts 5", "--starts needs both"),
     ],
 )
 def test_bad_options_name_their_cause(run, options, message):

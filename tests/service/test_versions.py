@@ -1,10 +1,12 @@
 """Clients and servers of different versions."""
 
 import io
+import os
 import subprocess
 import sys
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import grpc
@@ -13,6 +15,7 @@ import pytest
 
 import lsqfront as lf
 from lsqfront import wire
+from lsqfront.launch import running_server
 from lsqfront.remote.endpoint import SERVICE, Endpoint, Stubs
 from lsqfront.requests import Axis, SolveRequest, SweepRequest
 from lsqfront.v1 import service_pb2 as pb
@@ -63,17 +66,41 @@ asyncio.run(main())
 """
 
 
-def test_the_released_client_works_with_this_server(server_address, tmp_path):
-    command = ["git", "archive", RELEASE, "client/lsqfront"]
+def unpack_release(tmp_path, *folders):
+    command = ["git", "archive", RELEASE, *folders]
     archive = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)
     if archive.returncode:
         pytest.skip(f"this copy has no git history back to {RELEASE}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extraction_filter = getattr(tarfile, "data_filter", None)
         files.extractall(tmp_path)
+
+
+def test_the_released_client_works_with_this_server(server_address, tmp_path):
+    unpack_release(tmp_path, "client/lsqfront")
     client = tmp_path / "client"
     program = [sys.executable, "-c", OLD_PROGRAM, server_address, str(client)]
     subprocess.run(program, cwd=client, check=True, timeout=200)
+
+
+def test_the_released_server_solves_squares_and_no_more(tmp_path, monkeypatch):
+    unpack_release(tmp_path, "client/lsqfront", "server/lsqfront_server")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path / 'client'}{os.pathsep}{tmp_path / 'server'}")
+    mean = lf.Problem({"fit": lf.Term(np.ones((3, 1)), [1, 2, 9])})
+    median = mean.extended({"fit": replace(mean.terms["fit"], loss="l1")})
+    capped = mean.extended(constraints={"cap": lf.Inequality(np.eye(1), upper=1)})
+    with running_server("--workers", "1", "--warm-up", "0") as address, lf.connect(address) as old:
+        assert old.solve(mean).x == pytest.approx([4])
+        for problem in (median, capped):
+            with pytest.raises(lf.ServerError, match="knows no losses"):
+                old.solve(problem)
+            with pytest.raises(lf.ServerError, match="knows no losses"):
+                next(old.sweep(problem, "fit", [1]))
+
+
+def test_a_squared_term_has_no_field_that_an_older_server_would_refuse():
+    (term,) = wire.encode(lf.Problem({"fit": lf.Term(np.eye(2), [1, 2])})).terms
+    assert [field.name for field, _ in term.ListFields()] == ["name", "a", "b", "weight"]
 
 
 @pytest.fixture

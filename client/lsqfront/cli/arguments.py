@@ -16,6 +16,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.files.gaps import Missing
 from lsqfront.files.tables import TableFormat
+from lsqfront.losses import LOSSES
 from lsqfront.output import require_writable
 from lsqfront.requests import MAX_POINTS
 from lsqfront.rules import GCV, Auto, Budget, Discrepancy, Knee, Rule
@@ -96,6 +97,22 @@ def seconds(text: str) -> float:
     if not float(text) > 0:
         raise ValueError("a time limit is a number of seconds above zero.")
     return float(text)
+
+
+@_explained
+def loss_scale(text: str) -> float:
+    if not 0 < float(text) < np.inf:
+        raise ValueError("a scale is a number above zero.")
+    return float(text)
+
+
+@_explained
+def named_loss(text: str) -> tuple[str | None, str]:
+    """NAME=LOSS, or a loss alone."""
+    name, _, loss = text.rpartition("=")
+    if loss.strip() not in LOSSES:
+        raise ValueError(f"the losses are {', '.join(LOSSES)}.")
+    return name.strip() or None, loss.strip()
 
 
 @_explained

@@ -12,20 +12,24 @@ import click
 import numpy as np
 
 import lsqfront as lf
+from lsqfront.cli import arguments
 from lsqfront.cli.arguments import PICTURES, Input, Output, table_options
 from lsqfront.cli.fitting.bounds import Bounds, bound_options
 from lsqfront.cli.fitting.estimates import Estimates
 from lsqfront.cli.fitting.formula import formula_model
 from lsqfront.cli.fitting.linear import filter_model, linear_model
+from lsqfront.cli.fitting.losses import penalised, robust
 from lsqfront.cli.fitting.polynomials import BASES
 from lsqfront.cli.fitting.regression import Regression
 from lsqfront.cli.fitting.starts import Starts, parsed_starts
 from lsqfront.cli.job import Job, Outcome
 from lsqfront.cli.job_options import job_options
+from lsqfront.cli.loss_options import require_huber, scale_details
 from lsqfront.files import tables
 from lsqfront.files.tables import Column, Table, TableFormat
 from lsqfront.files.writing import TABLE_SUFFIXES
-from lsqfront.nonlinear import LOSSES
+from lsqfront.losses import LOSSES
+from lsqfront.nonlinear import LOSSES as FORMULA_LOSSES
 from lsqfront.solution import Minimum
 
 MAX_DEGREE = 50
@@ -54,8 +58,29 @@ MAX_DEGREE = 50
 )
 @click.option("--starts", type=click.IntRange(min=1), metavar="N", help="Try this many starts.")
 @bound_options
-@click.option("--loss", type=click.Choice(list(LOSSES)), help="How a formula treats outliers.")
-@click.option("--loss-scale", default=1.0, help="The residual at which outliers begin.")
+@click.option(
+    "--loss",
+    type=click.Choice(list(dict.fromkeys([*LOSSES, *FORMULA_LOSSES]))),
+    default="squared",
+    help="The cost of a misfit. huber resists outliers, as do l1 and, for a formula, cauchy.",
+)
+@click.option(
+    "--loss-scale",
+    type=arguments.loss_scale,
+    metavar="S",
+    help="The residual at which outliers begin. By default from the scatter; 1 for a formula.",
+)
+@click.option(
+    "--penalty",
+    type=click.Choice(["squared", "l1"]),
+    default="squared",
+    help="The cost in 'size'. l1 is the lasso, which sets parameters to zero.",
+)
+@click.option(
+    "--standardise/--no-standardise",
+    default=None,
+    help="In 'size', count each parameter times its column's spread. On for the lasso.",
+)
 @click.option("-o", "--output", type=Output(*TABLE_SUFFIXES), help="Write the parameters.")
 @click.option("--plot", type=Output(*PICTURES), help="Draw the data and the fit.")
 @job_options
@@ -74,8 +99,10 @@ def fit(
     start: tuple[str, ...],
     starts: int | None,
     bounds: Bounds,
-    loss: str | None,
-    loss_scale: float,
+    loss: str,
+    loss_scale: float | None,
+    penalty: str,
+    standardise: bool | None,
     output: Path | None,
     plot: Path | None,
     job: Job,
@@ -85,9 +112,11 @@ def fit(
 
     Rows with an empty cell are left out. The trade-off term is 'size', the squared norm of the
     parameters other than the intercept; its weight is 0 unless you give, choose or sweep one.
+    With --penalty l1 it sums their sizes, and its weight is by default that of --choose auto.
 
     \b
       lsqfront fit houses.csv --y price --x area,age --bounds area=0:
+      lsqfront fit houses.csv --y price --penalty l1 --loss huber
       lsqfront fit signals.csv --y output --x input --window 5
       lsqfront fit decay.csv --formula 'y = a*exp(-k*t)' --start a=1 --start k=0.1 --sigma dy
     """
@@ -95,10 +124,19 @@ def fit(
         raise click.UsageError(
             "A --formula takes no --x, --degree, --basis, --no-intercept or --window."
         )
-    if bool(formula) != bool(start) or ((loss or starts) and not formula):
+    if bool(formula) != bool(start) or (starts and not formula):
         raise click.UsageError(
-            "A --formula needs a --start for each parameter; --loss and --starts need both."
+            "A --formula needs a --start for each parameter, and --starts needs both."
         )
+    if formula and (loss not in FORMULA_LOSSES or penalty != "squared" or standardise):
+        raise click.UsageError(
+            f"A --formula takes no --penalty or --standardise, and its losses are "
+            f"{', '.join(FORMULA_LOSSES)}."
+        )
+    if not formula:
+        if loss not in LOSSES:
+            raise click.UsageError(f"--loss {loss} needs a --formula and a --start; or try huber.")
+        require_huber("--loss", loss, loss_scale)
     if (degree or basis) and window is not None:
         raise click.UsageError("Give either --degree and --basis, or --window.")
     if absolute_sigma is not None and not sigma:
@@ -106,7 +144,7 @@ def fit(
     search, table = parsed_starts(start, starts), tables.read_table(source, form)
     sigmas = table.column(sigma) if sigma else None
     if formula:
-        robustness = loss or "squared", loss_scale
+        robustness = loss, loss_scale or 1.0
         model = formula_model(table, formula, y, sigmas, search.first, *robustness, job.solver)
     else:
         response = _response(table, y, sigmas)
@@ -118,11 +156,14 @@ def fit(
             model = linear_model(table, response, inputs, sigmas, *powers)
         else:
             model = filter_model(table, response, inputs[0], sigmas, window)
+        model = penalised(model, penalty, penalty == "l1" if standardise is None else standardise)
+        model = robust(model, loss, loss_scale, job)
     if plot and model.draw is None:
         raise click.UsageError("--plot needs a formula of the form 'COLUMN = MODEL'.")
     model = bounds.imposed_on(model, has_chosen_basis=basis is not None)
     outcome, minima = _solved(model, search, job, bool(sigma) and absolute_sigma is not False)
     details = _data_details(model, table, job.as_json)
+    details |= scale_details(model.problem) if isinstance(model.problem, lf.Problem) else {}
     if outcome.solution is not None or output or plot:
         solution = outcome.answer()
         estimates = Estimates(model, solution)
@@ -168,11 +209,12 @@ def _solved(
     weights = {name or "size": weight for name, weight in job.weight}
     is_plain = weights.get("size", int(job.trades_off)) == 0
     options: dict[str, Any] = {}
-    if is_plain and 0 < weights.get("fit", 1) < math.inf:
+    if is_plain and not problem.has_losses and 0 < weights.get("fit", 1) < math.inf:
         diagonal = np.c_[: problem.size, : problem.size]
         options = {"standard_errors": True, "covariance": diagonal if is_absolute else None}
     axes = {"positions": model.names, "labels": ("parameter", "value")}
-    return job.run(problem, "size", axes=axes, **options), minima
+    rule = lf.Auto() if problem.terms["size"].loss == "l1" else None
+    return job.run(problem, "size", rule, axes=axes, **options), minima
 
 
 def _data_details(model: Regression, table: Table, as_json: bool) -> dict[str, Any]:

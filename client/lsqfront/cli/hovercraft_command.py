@@ -23,6 +23,12 @@ from lsqfront.files.writing import TABLE_SUFFIXES, write_table
 @click.option("--time", metavar="COLUMN", help="By default 'time', 't' or 'step', or the first.")
 @click.option("--columns", metavar="A,B", help="The coordinates; by default the other numbers.")
 @click.option("--max-thrust", type=float, metavar="U", help="The most thrust, as a length.")
+@click.option(
+    "--loss",
+    type=click.Choice(["squared", "l1", "max"]),
+    default="squared",
+    help="What 'fuel' makes of the thrust's lengths: their squares, their sum, or the peak.",
+)
 @click.option("-o", "--output", type=Output(*TABLE_SUFFIXES), help="Write the flight by step.")
 @click.option("--plot", type=Output(*PICTURES), help="Draw the path and the thrust.")
 @job_options
@@ -32,6 +38,7 @@ def hovercraft(
     time: str | None,
     columns: str | None,
     max_thrust: float | None,
+    loss: str,
     output: Path | None,
     plot: Path | None,
     job: Job,
@@ -47,6 +54,7 @@ def hovercraft(
       lsqfront hovercraft waypoints.csv --plot path.png -o flight.csv
       lsqfront hovercraft waypoints.csv --choose budget:fuel=0.01
       lsqfront hovercraft waypoints.csv --max-thrust 0.02
+      lsqfront hovercraft waypoints.csv --loss l1 --plot burns.png
     """
     table = tables.read_table(source, form)
     clock = table.column(time) if time else table.named("time", "t", "step", "times")
@@ -58,7 +66,7 @@ def hovercraft(
     exact = not (job.trades_off or job.weight)
     names = [axis.name for axis in axes]
     labels = names[:2] if len(names) > 1 else ["step", *names]
-    problem = lf.models.hovercraft(times, waypoints, exact=exact, max_thrust=max_thrust)
+    problem = lf.models.hovercraft(times, waypoints, exact=exact, max_thrust=max_thrust, loss=loss)
     outcome = job.run(problem, "fuel", axes={"labels": labels})
     if output:
         flight = outcome.answer()
@@ -71,5 +79,7 @@ def hovercraft(
         pictures.draw_flight(plot, outcome.answer(), times, waypoints, names, max_thrust)
     details: dict[str, Any] = {"waypoints": len(times), "steps": int(times.max())}
     if outcome.solution is not None:
-        details["peak_thrust"] = np.linalg.norm(outcome.solution["thrust"], axis=1).max()
+        lengths = np.linalg.norm(outcome.solution["thrust"], axis=1)
+        details |= {"peak_thrust": lengths.max(), "total_thrust": lengths.sum()}
+        details |= {"burns": len(pictures.burns(lengths))} if loss == "l1" else {}
     job.finish(outcome, details | summary.multiplier_details(outcome.solution, job.as_json))

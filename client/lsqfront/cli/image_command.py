@@ -17,6 +17,7 @@ from lsqfront.cli import batch
 from lsqfront.cli.arguments import PICTURES, Input, Output, bundle, missing_option
 from lsqfront.cli.job import Job, Outcome
 from lsqfront.cli.job_options import job_options
+from lsqfront.cli.loss_options import Losses, image_loss_options, scale_details
 from lsqfront.cli.restoration import ImageOptions, Restoration
 from lsqfront.files import images
 from lsqfront.files.reading import suffix
@@ -80,6 +81,7 @@ image_options = bundle(
     help="The format to write in a folder. By default, each input's own.",
 )
 @image_options
+@image_loss_options
 @click.option("--plot", type=Output(*PICTURES), help="Sweep, and draw the trade-off curve.")
 @job_options
 def image(
@@ -87,6 +89,7 @@ def image(
     output: str | None,
     kind: str | None,
     options: ImageOptions,
+    losses: Losses,
     plot: Path | None,
     job: Job,
 ) -> None:
@@ -98,13 +101,14 @@ def image(
 
     \b
       lsqfront image noisy.png --weight 0.5 -o clean.png
+      lsqfront image noisy.png --penalty tv -o sharp.png
       lsqfront image photo.tif --holes scratches.png -o mended.tif
       lsqfront image stack.tif --voxel-size 2,0.5,0.5 -o clean.tif
       lsqfront image scans/*.tif -o clean/
     """
     if options.frames and options.volume:
         raise click.UsageError("Give either --frames or --volume.")
-    job, work = job.plotting(plot), partial(_restore, options)
+    job, work = job.plotting(plot), partial(_restore, options, losses)
     is_folder = output is not None and (output.endswith(("/", os.sep)) or os.path.isdir(output))
     if len(sources) > 1 or is_folder:
         if output and not is_folder and suffix(Path(output)) in images.SUFFIXES:
@@ -133,7 +137,7 @@ def _name(source: Path, kind: str | None) -> str:
 
 
 def _restore(
-    options: ImageOptions, item: batch.Item, solver: lf.Solver
+    options: ImageOptions, losses: Losses, item: batch.Item, solver: lf.Solver
 ) -> tuple[Outcome, dict[str, Any]]:
     restoration, job = Restoration(item.source, options), item.job
     if item.output:
@@ -141,10 +145,11 @@ def _restore(
     per_column = restoration.has_unrelated_columns
     if isinstance(job.choose, lf.Auto):
         job = replace(job, choose=replace(job.choose, per_column=per_column))
-    outcome = job.attempt(solver, restoration.problem(), "smooth", lf.Auto(per_column=per_column))
+    problem = restoration.problem(losses)
+    outcome = job.attempt(solver, problem, "smooth", lf.Auto(per_column=per_column))
     if outcome.is_unsolved:
         return outcome, {}
-    solution, details = outcome.answer(), restoration.details()
+    solution, details = outcome.answer(), restoration.details() | scale_details(problem)
     if item.output:
         restoration.write(item.output, np.asarray(solution.x))
     if solution.column_weights is not None:

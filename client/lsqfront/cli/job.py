@@ -53,7 +53,7 @@ class Job:
     curve: tuple[Path, ...]
     report: Path | None
     save: Path | None
-    tol: float
+    tol: float | None
     method: str | None
     explain: bool
     time_limit: float | None

@@ -46,7 +46,12 @@ job_options = bundle(
         ),
         click.option("--report", type=Output(".html"), help="Sweep, and write an HTML report."),
         click.option("--save", type=Output(".npz"), help="Sweep, and save the front for lf.load."),
-        click.option("--tol", default=1e-8, show_default=True, help="Relative error allowed in x."),
+        click.option(
+            "--tol",
+            type=float,
+            help="Relative error allowed in x or, with a loss or penalty that is not squared, in "
+            "the cost. By default 1e-8, or 1e-4 for the splitting method.",
+        ),
         click.option("--method", help="Force a method, such as cholesky or lsqr."),
         click.option(
             "--explain", is_flag=True, help="List the methods that would be tried; solve nothing."

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
 
 import lsqfront as lf
 from lsqfront.cli import summary
-from lsqfront.cli.arguments import PICTURES, Output, bundle, table_options
+from lsqfront.cli.arguments import PICTURES, Output, bundle, named_loss, named_number, table_options
 from lsqfront.cli.job import Job, Outcome
 from lsqfront.cli.job_options import job_options
 from lsqfront.cli.sources import Reader, Source, SourceType
@@ -28,6 +29,10 @@ class Matrices:
     target: Source | None
     terms: tuple[tuple[str, Source, Source], ...]
     ridge: float | None
+    lasso: float | None
+    losses: tuple[tuple[str | None, str], ...]
+    loss_scales: tuple[tuple[str | None, float], ...]
+    groups: tuple[tuple[str, Source], ...]
     constraints: tuple[tuple[Source, Source], ...]
     inequalities: tuple[tuple[Source, Source, Source], ...]
     norm_limits: tuple[tuple[Source, Source, Source], ...]
@@ -38,16 +43,20 @@ class Matrices:
     def problem(self, form: TableFormat, with_size: bool) -> lf.Problem:
         if self.target is None and not self.matrix.is_archive:
             raise click.UsageError("Name the TARGET too; this kind of file holds one array.")
-        reader = Reader(form)
+        if self.ridge is not None and self.lasso is not None:
+            raise click.UsageError("Give either --ridge or --lasso; --term adds a second penalty.")
+        reader, size_weight = Reader(form), self.ridge if self.lasso is None else self.lasso
         fit = reader.system(self.matrix, self.target or Source(self.matrix.path), "Ab")
         terms = {"fit": lf.Term(*fit)}
         for name, matrix, target in self.terms:
-            if name in terms or (name == "size" and self.ridge is not None):
+            if name in terms or (name == "size" and size_weight is not None):
                 raise click.UsageError(f"There is already a term named {name!r}.")
             terms[name] = lf.Term(*reader.system(matrix, target, "Ab"))
-        if with_size or self.ridge is not None:
-            size = lf.Term(lf.ops.Identity(fit[0].shape[1]), weight=self.ridge or 0.0)
-            terms.setdefault("size", size)
+        if with_size or size_weight is not None:
+            identity = lf.ops.Identity(fit[0].shape[1])
+            loss = "squared" if self.lasso is None else "l1"
+            terms.setdefault("size", lf.Term(identity, weight=size_weight or 0.0, loss=loss))
+        self._set_losses(terms, reader)
         constraints = {
             f"constraint {number}": lf.Equality(*reader.system(matrix, target, "Cd"))
             for number, (matrix, target) in enumerate(self.constraints, start=1)
@@ -55,6 +64,26 @@ class Matrices:
         lower = None if self.lower is None else reader.bound(self.lower, "lower")
         upper = None if self.upper is None else reader.bound(self.upper, "upper")
         return lf.Problem(terms, {**constraints, **dict(self._limits(reader))}, (lower, upper))
+
+    def _set_losses(self, terms: dict[str, lf.Term], reader: Reader) -> None:
+        groups = [(name, reader.groups(source, "groups")) for name, source in self.groups]
+        # The loss comes first, since the others depend on it.
+        settings: dict[str, Any] = {"loss": self.losses, "loss_scale": self.loss_scales}
+        for field, pairs in (settings | {"groups": groups}).items():
+            for name, value in ((name or "fit", value) for name, value in pairs):
+                option = "--" + field.replace("_", "-")
+                if name not in terms:
+                    advice = " Give it a --weight, or a rule to --choose by." * (name == "size")
+                    raise click.UsageError(
+                        f"{option} names {name!r}, but the terms are {', '.join(terms)}.{advice}"
+                    )
+                if field == "loss_scale" and terms[name].loss != "huber":
+                    raise click.UsageError(f"{option} needs --loss {name}=huber.")
+                if field == "groups" and terms[name].loss == "squared":
+                    raise click.UsageError(
+                        f"{option} has no effect on squares; give {name!r} a --loss."
+                    )
+                terms[name] = replace(terms[name], **{field: value})
 
     def _limits(self, reader: Reader) -> Iterator[tuple[str, AnyLimit]]:
         for number, (matrix, lower, upper) in enumerate(self.inequalities, start=1):
@@ -92,6 +121,33 @@ matrix_options = bundle(
             help="Add a term, at weight 1. TARGET may be a number, such as 0. Repeatable.",
         ),
         click.option("--ridge", type=float, metavar="W", help="Add the term 'size', W |x|^2."),
+        click.option(
+            "--lasso", type=float, metavar="W", help="Add 'size' as W times the sum of |x|."
+        ),
+        click.option(
+            "--loss",
+            "losses",
+            type=named_loss,
+            multiple=True,
+            metavar="[TERM=]LOSS",
+            help="The cost of 'fit', or of a named term: squared, l1, huber or max. Repeatable.",
+        ),
+        click.option(
+            "--loss-scale",
+            "loss_scales",
+            type=named_number,
+            multiple=True,
+            metavar="[TERM=]S",
+            help="The residual at which huber stops squaring; by default 1. Repeatable.",
+        ),
+        click.option(
+            "--groups",
+            type=(str, SOURCE),
+            multiple=True,
+            metavar="TERM GROUPS",
+            help="Take a term's loss of the length of each run of GROUPS rows, or by a file's "
+            "label for each row. Repeatable.",
+        ),
         click.option(
             "--constraint",
             "constraints",
@@ -145,7 +201,7 @@ output_option = click.option(
 def solve(
     given: Matrices, over: str | None, output: Path | None, job: Job, form: TableFormat
 ) -> None:
-    """Minimise |Ax - b|^2 for matrices in files.
+    """Minimise |Ax - b|^2, or another loss, for matrices in files.
 
     MATRIX and TARGET are Matrix Market, Harwell-Boeing, NumPy, MATLAB or HDF5 files, or tables.
     FILE:NAME picks an array, as in data.mat:train.A or data.h5:train/A, and FILE:NAME,NAME picks a
@@ -155,6 +211,7 @@ def solve(
       lsqfront solve A.mtx b.mtx -o x.csv
       lsqfront solve data.csv:size,age data.csv:price --ridge 0.1
       lsqfront solve A.mtx b.mtx --inequality G.mtx -inf h.mtx
+      lsqfront solve A.mtx b.mtx --loss huber --loss-scale 0.5 --lasso 2
     """
     _deliver(given.run(job, form, over, sweep=False), job, output)
 
@@ -182,6 +239,7 @@ def sweep(
     \b
       lsqfront sweep A.mtx b.mtx --plot curve.png -o knee.npy
       lsqfront sweep A.mtx b.mtx --term smooth D.mtx 0 --weights 1e-3:1e3:50
+      lsqfront sweep A.mtx b.mtx --loss size=l1 --groups size 3 --curve path.csv
     """
     _deliver(given.run(job.plotting(plot), form, over, sweep=True), job, output)
 

@@ -15,6 +15,8 @@ from lsqfront.solution import Solution
 # A column's name may hold dollar signs, which matplotlib would set as mathematics.
 PLAIN = {"parse_math": False}
 MOST_ERROR_BARS = 2000
+IDLE = 1e-4
+"""A thrust below this share of the peak is no burn."""
 
 
 def draw_fit(
@@ -70,13 +72,17 @@ def draw_flight(
         labels = list(names)
     plan.plot(*position.T[:2], label="path")
     plan.plot(*waypoints.T[:2], "o", color="C3", label="waypoints")
+    lengths = np.linalg.norm(flight["thrust"], axis=1)
+    # Least fuel coasts between burns.
+    if 0 < np.count_nonzero(lengths > IDLE * lengths.max()) < len(lengths) / 2:
+        plan.plot(*position[burns(lengths)].T[:2], "^", color="C1", label="burns")
     plan.plot(0, 0, "s", color="black", label="start")
     plan.set_xlabel(labels[0], **PLAIN)
     plan.set_ylabel(labels[1], **PLAIN)
-    plan.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    plan.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
     lines = thrust.plot(flight["thrust"])
     if max_thrust is not None:
-        lines += thrust.plot(np.linalg.norm(flight["thrust"], axis=1), color="black")
+        lines += thrust.plot(lengths, color="black")
         lines += [thrust.axhline(max_thrust, color="C3", linestyle="--", linewidth=1)]
         names = [*names, "length", "limit"]
     thrust.set(xlabel="step", ylabel="thrust")
@@ -86,6 +92,12 @@ def draw_flight(
     for text in legend.get_texts():
         text.set(**PLAIN)
     _save(figure, path)
+
+
+def burns(lengths: Array) -> Array:
+    """The steps at which the engine starts, from the length of its thrust at each."""
+    is_on = lengths > IDLE * lengths.max()
+    return np.flatnonzero(is_on & ~np.r_[False, is_on[:-1]])
 
 
 def draw_images(path: Path, panels: Mapping[str, Array], credit: str) -> None:

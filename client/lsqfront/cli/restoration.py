@@ -13,6 +13,7 @@ import scipy.sparse as sp
 
 import lsqfront as lf
 from lsqfront.arrays import Array
+from lsqfront.cli.loss_options import Losses
 from lsqfront.files import images, matrices
 from lsqfront.files.gaps import Missing, advice
 from lsqfront.files.images import Picture
@@ -61,7 +62,7 @@ class Restoration:
         """Frames and channels may differ in noise and detail. The colours of a pixel do not."""
         return self._has_columns and not self.picture.is_colour
 
-    def problem(self) -> lf.Problem:
+    def problem(self, losses: Losses) -> lf.Problem:
         # In units of a slice's pixel, so that a weight means the same for an image and a volume.
         spacing = self._voxel and np.divide(self._voxel, min(self._voxel[-2:]))
         return lf.models.restore_image(
@@ -71,6 +72,8 @@ class Restoration:
             self._options.diagonals,
             colour=self._has_columns,
             spacing=spacing,
+            shared_edges=not self.has_unrelated_columns,
+            **losses.arguments,
         )
 
     def write(self, path: Path, x: Array) -> None:

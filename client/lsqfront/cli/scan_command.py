@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -14,6 +16,7 @@ from lsqfront.arrays import Array
 from lsqfront.cli.arguments import PICTURES, Output
 from lsqfront.cli.job import Job
 from lsqfront.cli.job_options import job_options
+from lsqfront.cli.loss_options import Losses, image_loss_options, scale_details
 from lsqfront.cli.scan_input import Scan, ScanInput, scan_options
 from lsqfront.files import images
 from lsqfront.files.reading import suffix
@@ -23,6 +26,8 @@ MOST_PIXELS, MOST_CROSSINGS = 512, 4e7
 """Across the grid, and views × pixels. Within these a slice needs about 1 GB at most."""
 MARGIN = 1.6
 """How much wider than the view the grid is, to have room for a sample that sticks out."""
+SQUARED_TOL = 1e-3
+"""The default error in x, which is far below a scan's noise."""
 
 
 @dataclass(frozen=True)
@@ -34,17 +39,19 @@ class Geometry:
     grid: int
     """The side of the image that is solved for, of which `size` is kept."""
 
-    def problem(self, sinogram: Array, degrees: Array) -> lf.Problem:
+    def problem(self, sinogram: Array, degrees: Array, losses: Losses) -> lf.Problem:
         """Its x is the attenuation over one detector's width, whatever the binning."""
         values, angles = detector.binned(sinogram, degrees, self.factor)
-        return lf.models.tomography(values / self.factor, angles, self.grid, self.center)
+        return lf.models.tomography(
+            values / self.factor, angles, self.grid, self.center, **losses.arguments
+        )
 
     def cropped(self, x: Array) -> Array:
         first = self.grid // 2 - self.size // 2
         return x[first : first + self.size, first : first + self.size]
 
 
-@click.command(context_settings={"default_map": {"tol": 1e-3}})
+@click.command()
 @scan_options
 @click.option(
     "-o",
@@ -69,6 +76,7 @@ class Geometry:
     help="Write N × N pixels around the axis. By default the whole view.",
 )
 @click.option("--nonnegative", is_flag=True, help="Keep every pixel at zero or above.")
+@image_loss_options
 @click.option("--plot", type=Output(*PICTURES), help="Sweep, and draw the trade-off curve.")
 @job_options
 def scan(
@@ -78,6 +86,7 @@ def scan(
     factor: int | None,
     size: int | None,
     nonnegative: bool,
+    losses: Losses,
     plot: Path | None,
     job: Job,
 ) -> None:
@@ -86,12 +95,16 @@ def scan(
     SCAN is a sinogram of angles × detectors or a stack of projections, in .npy, TIFF, HDF5, .npz
     or .mat. The last three may bring their own angles and flat and dark fields. The trade-off term
     is 'smooth'; without --weight or --choose, its weight comes from the noise in the sinogram.
+    With a squared --penalty and --loss, --tol is 1e-3 by default.
 
     \b
       lsqfront scan tooth.h5 -o tooth.png
+      lsqfront scan few-views.npy --penalty tv -o slice.tif
       lsqfront scan counts.tif --flat flat.tif --dark dark.tif --angles 0:360 -o slice.tif
     """
     data, job = given.read(), job.plotting(plot)
+    if job.tol is None and losses.are_squared:
+        job = replace(job, tol=SQUARED_TOL)
     is_png = output is not None and suffix(output) == ".png"
     if len(data.rows) > 1 and (is_png or job.sweeps):
         raise click.UsageError("A sweep or a .png shows one slice; pick it with --slice.")
@@ -103,19 +116,32 @@ def scan(
         "center_from": "the sinogram" if center is None else "--center",
         "bin": geometry.factor,
         "size": geometry.size,
-        "tol": job.tol,
     }
-    if job.choose is None and not {None, "smooth"} & set(dict(job.weight)):
+    facts |= {} if job.tol is None else {"tol": job.tol}
+    needs_weight = job.choose is None and not {None, "smooth"} & set(dict(job.weight))
+    if needs_weight and losses.are_squared:
         job = replace(job, weight=(*job.weight, (None, _weight(data, geometry))))
         facts["weight_from"] = "the noise and detail in the sinogram"
 
+    def problem_of(sinogram: Array) -> lf.Problem:
+        problem = geometry.problem(sinogram, data.degrees, losses)
+        return replace(problem, bounds=(0, None)) if nonnegative else problem
+
     slices, gaps = [], 0
     with job.solver() as solver:
+        if not losses.are_squared:
+            # The middle slice sets the scales and the weight of all, so that they look alike.
+            middle = problem_of(next(islice(data.sinograms(), len(data.rows) // 2, None)))
+            scales: dict[str, Any] = scale_details(middle)
+            facts, losses = facts | scales, replace(losses, **scales)
+            if needs_weight and len(data.rows) > 1:
+                if (outcome := job.attempt(solver, middle, "smooth", lf.Auto())).is_unsolved:
+                    job.finish(outcome, facts)
+                job = replace(job, weight=(*job.weight, (None, outcome.answer().weights["smooth"])))
+                facts["weight_from"] = "the middle slice"
         for sinogram in data.sinograms():
             gaps += int(np.isnan(sinogram).sum())
-            problem = geometry.problem(sinogram, data.degrees)
-            bounded = replace(problem, bounds=(0, None)) if nonnegative else problem
-            outcome = job.attempt(solver, bounded, "smooth")
+            outcome = job.attempt(solver, problem_of(sinogram), "smooth", lf.Auto())
             if outcome.is_unsolved:
                 break
             slices.append(geometry.cropped(np.asarray(outcome.answer().x)))

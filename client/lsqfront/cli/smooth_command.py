@@ -16,6 +16,7 @@ from lsqfront.cli import pictures
 from lsqfront.cli.arguments import PICTURES, Input, Output, table_options
 from lsqfront.cli.job import Job
 from lsqfront.cli.job_options import job_options
+from lsqfront.cli.loss_options import Losses, scale_details, series_loss_options
 from lsqfront.files import tables
 from lsqfront.files.tables import Axis, Column, Table, TableFormat
 from lsqfront.files.writing import TABLE_SUFFIXES, write_table
@@ -30,6 +31,7 @@ from lsqfront.models.signals import CURVATURE, MONOTONE
 @click.option("--order", default=2, show_default=True, help="The order of the differences.")
 @click.option("--monotone", type=click.Choice(list(MONOTONE)), help="Never fall, or never rise.")
 @click.option("--curvature", type=click.Choice(list(CURVATURE)), help="Bend only one way.")
+@series_loss_options
 @click.option("-o", "--output", type=Output(*TABLE_SUFFIXES), help="Write the smoothed series.")
 @click.option("--plot", type=Output(*PICTURES), help="Draw the samples and the smoothed series.")
 @job_options
@@ -42,6 +44,7 @@ def smooth(
     order: int,
     monotone: str | None,
     curvature: str | None,
+    losses: Losses,
     output: Path | None,
     plot: Path | None,
     job: Job,
@@ -54,6 +57,7 @@ def smooth(
 
     \b
       lsqfront smooth gdp.csv --column gdp --weight 1600 -o trend.csv
+      lsqfront smooth level.csv --order 1 --penalty l1 --loss huber --plot steps.png
       lsqfront smooth growth.csv --time age --monotone increasing --curvature concave
     """
     table = tables.read_table(source, form)
@@ -76,6 +80,7 @@ def smooth(
         axis.values[rows] if axis else None,
         monotone=monotone,
         curvature=curvature,
+        **losses.arguments,
     )
     across, label = _drawn_axis(table, clock, axis) if plot or job.report else (rows, "")
     axes = {"positions": across[rows], "labels": (label, series.name)}
@@ -92,7 +97,17 @@ def smooth(
         pictures.draw_fit(plot, across, samples, smoothed, label, series.name)
     details: dict[str, Any] = {"rows": len(samples), "gaps": int(np.isnan(samples).sum())}
     details |= {"time_step": axis.unit} if axis and axis.unit else {}
+    details |= scale_details(problem)
+    if losses.penalty == "l1":
+        kind = {1: "steps", 2: "kinks"}.get(order, "knots")
+        details[kind] = _changes(problem.terms["smooth"], smoothed[rows])
     job.finish(outcome, details if output else details | {"x": smoothed})
+
+
+def _changes(rough: lf.Term, x: Array) -> int:
+    """How many differences are more than the solver's error, and more than rounding."""
+    sizes, terms = abs(rough.A.apply(x)), abs(rough.A.to_sparse()) @ abs(x)
+    return int((sizes > np.maximum(1e-6 * sizes.max(initial=0), 1e-13 * terms)).sum())
 
 
 def _only_series(table: Table, besides: list[Column | None]) -> Column:

@@ -50,7 +50,7 @@ class Reader:
         """A matrix, and then the vectors that go with it, each under its usual name."""
         names: dict[Path, str] = {}
         left = self._matrix(matrix, usual, names)
-        readers = {"c": self._centre, "groups": self._groups}
+        readers = {"c": self._centre, "groups": self.groups}
         return [left, *(readers.get(n, self.bound)(side, n, names) for n, side in sides.items())]
 
     def system(self, matrix: Source, target: Source, usual: str) -> tuple[Any, Any]:
@@ -65,7 +65,7 @@ class Reader:
     def _centre(self, source: Source, usual: str, names: dict[Path, str]) -> Any:
         return vector(self._without_gaps(source, self._read(source, usual, dict(names))))
 
-    def _groups(self, source: Source, usual: str, names: dict[Path, str]) -> Any:
+    def groups(self, source: Source, usual: str, names: dict[Path, str] | None = None) -> Any:
         """A label for each row, or the number of rows in each run."""
         if source.path and source.part and suffix(source.path) in tables.READABLE:
             table = tables.read_table(source.path, self._form)

@@ -27,7 +27,7 @@ class Estimates:
 
     def __init__(self, model: Regression, solution: lf.Solution) -> None:
         self._model, self._solution = model, solution
-        self._values = values = np.ravel(np.asarray(solution.x))
+        self._values = values = np.ravel(np.asarray(solution.x)) + 0.0  # Never -0.
         errors = solution.standard_errors
         self._errors = np.full(values.size, np.nan) if errors is None else errors.flatten()
         self._is_undetermined = np.isinf(self._errors)
@@ -39,6 +39,9 @@ class Estimates:
         self._has_errors = bool(self._is_undetermined.any() or np.isfinite(self._errors).any())
         touches = [np.isclose(values, side, rtol=1e-12, atol=0) for side in (lower, upper)]
         self._bounds = np.select([self._is_fixed, *touches], ["both", "lower", "upper"], "")
+        self._is_lasso = model.problem.terms["size"].loss == "l1"
+        self._is_dropped = self._is_lasso & (values == 0) & ~self._is_fixed
+        self._is_dropped[: model.has_intercept] = False
 
     def write(self, path: Path) -> None:
         columns = self._columns(self._values, self._errors)
@@ -85,8 +88,10 @@ class Estimates:
         words = {"": "", "both": "fixed", "lower": "at lower bound", "upper": "at upper bound"}
         free = f"undetermined (rank {self._solution.rank} of {self._values.size})"
         notes = [
-            ", ".join(filter(None, [free * bool(is_free), words[bound]]))
-            for is_free, bound in zip(self._is_undetermined, self._bounds, strict=True)
+            ", ".join(filter(None, [free * bool(is_free), words[bound], "dropped" * bool(is_zero)]))
+            for is_free, bound, is_zero in zip(
+                self._is_undetermined, self._bounds, self._is_dropped, strict=True
+            )
         ]
         columns = {"value": values} | ({"standard_error": errors} if self._has_errors else {})
         return columns | ({"note": notes} if any(notes) else {})
@@ -99,9 +104,13 @@ class Estimates:
             free = [model.names[k] for k in np.flatnonzero(self._is_undetermined).tolist()]
             found["rank"] = rank if as_json else f"{rank} of {len(model.names)}"
             found["undetermined"] = free if as_json else ", ".join(free)
+        if self._is_lasso:
+            kept, count = int(np.count_nonzero(self._values)), len(model.names)
+            found["not_zero"] = kept if as_json else f"{kept} of {count} parameters"
         if model.observations.sigma is None:
             return found
-        if getattr(model.problem, "loss", "squared") == "squared":
+        fit: Any = model.problem.terms.get("fit", model.problem)
+        if fit.loss == "squared":
             found["chi_square"] = solution.costs["fit"]
             if rank is not None:
                 observed = model.observations.count * (1 + model.is_complex)
@@ -119,6 +128,8 @@ class Estimates:
         notes = list(self._model.notes)
         if self._is_undetermined.any():
             notes.append("Other values of the undetermined parameters fit the data as well.")
+        if self._model.problem.has_losses:
+            notes.append("There are no standard errors: those of least squares would not hold.")
         if self._has_errors and (self._bounds != "")[~self._is_fixed].any():
             notes.append("The rank and the standard errors ignore the bounds.")
         return notes
