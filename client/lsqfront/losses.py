@@ -27,7 +27,7 @@ def checked_loss(
     return float(number.item())
 
 
-def huber(lengths: Array, scale: float) -> Array:
+def huber(lengths: Array, scale: float | Array) -> Array:
     """ρ² up to s, and then 2sρ − s²."""
     inner = np.minimum(lengths, scale)
     return np.asarray(inner * (2 * lengths - inner))

@@ -99,7 +99,40 @@ def test_two_limits_in_conflict_are_both_named_and_a_third_is_not(local):
     solution = failure(local, lf.Problem({"size": lf.Term(np.eye(3))}, limits))
     assert set(solution.conflicts) == {"floor", "disc"}
     assert "aside" not in solution.message
-    assert re.search(r"at least (2 or 1.41|1.41 or 2),", solution.message)
+    assert solution.message.endswith("at least 2 for 'floor' or 1.41 for 'disc'.")
+
+
+@pytest.mark.parametrize("steps", [10, 37])
+def test_a_flight_just_out_of_reach_is_infeasible_and_leaves_no_trace(local, steps):
+    least = 2 / (steps * (steps - 1))
+    problem = lf.models.hovercraft([steps], [[1, 0]], max_thrust=1)
+    for share in 0.999, 0.9, 0.5:
+        weak = problem.with_data({"max_thrust": share * least})
+        assert failure(local, weak).status is lf.Status.INFEASIBLE
+    levers = np.arange(steps)[::-1]
+    thrust = local.solve(problem.with_data({"max_thrust": 1.6 * least}))["thrust"]
+    assert_allclose(thrust[:, 0], levers / (levers @ levers), atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_two_balls_apart_are_both_named(local, seed):
+    rng = np.random.default_rng(seed)
+    way, radii, gap = rng.normal(size=3), rng.uniform(0.1, 3, 2), 10 ** rng.uniform(-6, 1)
+    centre = way * (radii.sum() + gap) / np.linalg.norm(way)
+    balls = {"a": lf.NormLimit(np.eye(3), radii[0]), "b": lf.NormLimit(np.eye(3), radii[1], centre)}
+    solution = failure(local, lf.Problem({"fit": lf.Term(np.eye(3), rng.normal(size=3))}, balls))
+    assert set(solution.conflicts) == {"a", "b"}
+
+
+@pytest.mark.filterwarnings("ignore::lsqfront.SweepWarning")
+@pytest.mark.parametrize("steps", [30, 50, 200])
+def test_a_plant_that_runs_away_is_not_infeasible(local, steps):
+    limit = Limit(-1, 1, on="input")
+    plan = lf.models.trajectory([[2]], [[1]], steps, start=[1.5], state_cost=1, limits=limit)
+    (point,) = local.sweep(plan, "input", [1])
+    assert point.status is not lf.Status.INFEASIBLE
+    if point.status.ok:
+        assert point["state"][-1] == pytest.approx(2.0 ** (steps - 1), rel=1e-6)
 
 
 def test_limits_alone_give_the_nearest_point_to_zero(local):

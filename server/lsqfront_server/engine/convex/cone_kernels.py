@@ -2,6 +2,9 @@
 
 A vector holds an entry for each finite side of a linear limit, and then for each ball its radius
 and its rows. With E the map from rows to such vectors, the slack is s = h − ERx.
+
+The radius of a loss's ball is an unknown with a price, so its multiplier stays at that price and
+the rest of the ball is eliminated in terms of W². Huber's loss adds a variance in series with that.
 """
 
 from __future__ import annotations
@@ -14,8 +17,9 @@ from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.threads import inlined, kernel, summing_kernel
 from lsqfront_server.engine.convex.row_kernels import Rows, dot, set_radial_row
 
-Cones: TypeAlias = tuple[Array, Array, Array, Array, Array]
-"""Each side's row and sign; each ball's first entry (and an end), first row, and radial row."""
+Cones: TypeAlias = tuple[Array, Array, Array, Array, Array, Array]
+"""Each side's row and sign; each ball's first entry (and an end), first row, radial row, and
+Huber's variance, which is 0 for an "l1" loss and negative where the radius has no price."""
 Scaling: TypeAlias = tuple[Array, Array]
 """z / s on the sides, then the unit scaling point w of each ball; and each ball's 1 / η²."""
 
@@ -41,7 +45,7 @@ def _determinant(u: Array, head: int, stop: int) -> float:
 @summing_kernel
 def scale(rows: Rows, cones: Cones, s: Array, z: Array, scaling: Scaling, variance: Array) -> None:
     """Sets the scaling, and adds W⁻² to the limits' rows, whose variances come in infinite."""
-    (sides, _, heads, firsts, radials), (w, weights) = cones, scaling
+    (sides, _, heads, firsts, radials, series), (w, weights) = cones, scaling
     for k in range(sides.size):
         w[k] = z[k] / s[k]
         variance[sides[k]] = 1 / (1 / variance[sides[k]] + w[k])
@@ -55,12 +59,19 @@ def scale(rows: Rows, cones: Cones, s: Array, z: Array, scaling: Scaling, varian
         w[head], weights[ball] = s[head] * s_share + z[head] * z_share, z_size / s_size
         for k in range(head + 1, stop):
             w[k] = normal[k - head - 1] = s[k] * s_share - z[k] * z_share
-            variance[first + k - head - 1] = s_size / z_size
+            variance[first + k - head - 1] = s_size / z_size + max(series[ball], 0.0)
         length = np.sqrt(_inner(w, w, head, stop))
+        across, radial = variance[first], 2 * length**2 * s_size / z_size
+        if series[ball] >= 0 and stop == head + 2:
+            variance[first] += radial
+            continue
         for k in range(stop - head - 1 if length else 0):
             normal[k] /= length
         set_radial_row(rows, first, first + stop - head - 1, radials[ball], normal)
-        variance[radials[ball]] = 1 / (2 * weights[ball] * length**2)
+        if series[ball] < 0:
+            variance[radials[ball]] = 1 / (2 * weights[ball] * length**2)
+        elif radial > 1e-16 * across:  # A negative variance takes precision away along the radius.
+            variance[radials[ball]] = -across * (1 + across / radial)
 
 
 @inlined
@@ -80,13 +91,21 @@ def set_targets(
     cones: Cones, scaling: Scaling, variance: Array, offset: Array, q: Array, v: Array, work: Array
 ) -> None:
     """Sets the limits' rows of v so that dy = Eᵀdz, for dz = q − W⁻²ds and ds = offset − ER dx."""
-    (sides, signs, heads, firsts, radials), (w, weights) = cones, scaling
+    (sides, signs, heads, firsts, radials, series), (w, weights) = cones, scaling
     for row in sides:
         v[row] = 0.0
     for k in range(sides.size):
         v[sides[k]] -= signs[k] * (q[k] - w[k] * offset[k]) * variance[sides[k]]
     for ball in range(firsts.size):
         head, stop = heads[ball], heads[ball + 1]
+        if series[ball] >= 0:
+            along, total = 2 * (w[head] * q[head] + _inner(w, q, head, stop)), 0.0
+            for k in range(head + 1, stop):
+                target = offset[k] - (q[k] + along * w[k]) / weights[ball]
+                v[firsts[ball] + k - head - 1], total = target, total + w[k] * target
+            is_used = variance[radials[ball]] < 0
+            v[radials[ball]] = total / np.sqrt(_inner(w, w, head, stop)) if is_used else 0.0
+            continue
         _weigh(scaling, ball, head, stop, offset, q, work)
         squared, along = _inner(w, w, head, stop), _inner(w, work, head, stop)
         share = 2 * along / (1 + 2 * squared)
@@ -102,7 +121,7 @@ def recover(
     rows: Rows, cones: Cones, scaling: Scaling, dx: Array, offset: Array, q: Array
 ) -> tuple[Array, Array]:
     """ds and dz, as in `set_targets`."""
-    sides, signs, heads, firsts, _ = cones
+    sides, signs, heads, firsts, _, series = cones
     ds, dz = np.empty(q.size), np.empty(q.size)
     for k in range(sides.size):
         ds[k] = offset[k] - signs[k] * dot(rows, sides[k], dx)
@@ -112,7 +131,8 @@ def recover(
         ds[head] = offset[head]
         for k in range(head + 1, stop):
             ds[k] = offset[k] - dot(rows, firsts[ball] + k - head - 1, dx)
-        _weigh(scaling, ball, head, stop, ds, q, dz)
+        if series[ball] < 0:
+            _weigh(scaling, ball, head, stop, ds, q, dz)
     return ds, dz
 
 
@@ -120,20 +140,40 @@ def recover(
 def match_multipliers(
     cones: Cones, scaling: Scaling, variance: Array, dy: Array, q: Array, ds: Array, dz: Array
 ) -> None:
-    """Takes a stiff side's step from dy, since its weight would magnify the rounding of dx."""
-    (sides, signs, _, _, _), w = cones, scaling[0]
+    """Takes a stiff side's step from dy, since its weight would magnify the rounding of dx.
+
+    It also finishes the steps of the balls with a price.
+    """
+    (sides, signs, heads, firsts, radials, series), (w, weights) = cones, scaling
     for k in range(sides.size):
         dy[sides[k]] -= signs[k] * dz[k]
     for k in range(sides.size):
         if w[k] > STIFF and w[k] * variance[sides[k]] > 0.5:
             dz[k] += signs[k] * dy[sides[k]]
             ds[k] = (q[k] - dz[k]) / w[k]
+    for ball in range(firsts.size):
+        if series[ball] < 0:
+            continue
+        head, stop, weight = heads[ball], heads[ball + 1], weights[ball]
+        squared, radial = _inner(w, w, head, stop), dy[radials[ball]]
+        share, along = radial / np.sqrt(squared) if radial else 0.0, w[head] * q[head]
+        for k in range(head + 1, stop):
+            dz[k] = dy[firsts[ball] + k - head - 1] + share * w[k]
+            along += w[k] * (q[k] - dz[k])
+        is_stiff = weight * max(series[ball], 1.0) > STIFF * (1 + 2 * squared)
+        for k in range(head + 1, stop):
+            if is_stiff:
+                ds[k] = (q[k] - dz[k] + 2 * along * w[k]) / weight
+            else:
+                ds[k] += series[ball] * dz[k]
+        ds[head] = (q[head] / weight + 2 * w[head] * _inner(w, ds, head, stop)) / (1 + 2 * squared)
+        dz[head] = 0.0
 
 
 @summing_kernel
 def set_multipliers(cones: Cones, z: Array, y: Array) -> None:
     """Sets the limits' rows of y to Eᵀz."""
-    sides, signs, heads, firsts, radials = cones
+    sides, signs, heads, firsts, radials, _ = cones
     for row in sides:
         y[row] = 0.0
     for k in range(sides.size):
@@ -147,7 +187,7 @@ def set_multipliers(cones: Cones, z: Array, y: Array) -> None:
 @summing_kernel
 def shrinkage(cones: Cones, u: Array, du: Array) -> float:
     """One over the longest step that stays within the cones."""
-    sides, _, heads, _, _ = cones
+    sides, heads = cones[0], cones[2]
     worst = 0.0
     for k in range(sides.size):
         if -du[k] > worst * u[k]:
@@ -185,7 +225,7 @@ def corrector(
     weight: float,
 ) -> Array:
     """The q that aims at the complementarity `aim`, with Mehrotra's term. Overwrites ds and dz."""
-    (sides, _, heads, _, _), w = cones, scaling[0]
+    sides, heads, w = cones[0], cones[2], scaling[0]
     q = np.empty(s.size)
     for k in range(sides.size):
         q[k] = (aim - weight * ds[k] * dz[k]) / s[k] - z[k]
@@ -209,13 +249,20 @@ def corrector(
 
 @summing_kernel
 def is_closing(cones: Cones, s: Array, z: Array, ds: Array, dz: Array) -> Array:
-    """Marks the cones whose slack falls faster than their multiplier: Tapia's indicator."""
-    sides, _, heads, _, _ = cones
+    """Marks the cones whose slack falls faster than their multiplier: Tapia's indicator.
+
+    A ball with a price is marked if its radius falls to zero.
+    """
+    sides, heads, series = cones[0], cones[2], cones[5]
     found = np.empty(sides.size + heads.size - 1, np.bool_)
     for k in range(sides.size):
         found[k] = ds[k] * z[k] < dz[k] * s[k]
     for ball in range(heads.size - 1):
         head, stop = heads[ball], heads[ball + 1]
+        if series[ball] >= 0:
+            change = -2 * _inner(z, dz, head, stop) - _inner(dz, dz, head, stop)
+            found[sides.size + ball] = ds[head] * _determinant(z, head, stop) < change * s[head]
+            continue
         change = 2 * (s[head] * ds[head] - _inner(s, ds, head, stop))
         change += ds[head] ** 2 - _inner(ds, ds, head, stop)
         found[sides.size + ball] = change * z[head] < dz[head] * _determinant(s, head, stop)

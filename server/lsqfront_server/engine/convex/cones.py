@@ -26,7 +26,8 @@ class Cones:
         self.limits = np.concatenate([below, above, sub.lower.size + balls])
         self.heads = np.append(np.arange(linear), edges[:-1])
         sides = (program.linear.start + self.limits[:linear]).astype(np.uint32)
-        self.arrays = sides, self.signs, edges, firsts, program.radial.start + balls
+        series = np.full(balls.size, -1.0) if sub.series is None else sub.series[balls]
+        self.arrays = sides, self.signs, edges, firsts, program.radial.start + balls, series
         self._ball_rows = np.arange(linear, edges[-1]) + np.repeat(
             firsts - edges[:-1] - 1, heights + 1
         )

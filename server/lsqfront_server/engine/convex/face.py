@@ -22,6 +22,8 @@ FLOOR, STALLED_FLOOR = 1e-26, 1e-20
 """Relative steps that are the rounding of extended precision, and that may be so if they stall."""
 ROUNDING = 1e-12
 """A relative residual or margin that the rounding of the data could have caused."""
+MET = 1e-11
+"""An exact row's residual, beside its own size, that refinement and that rounding can leave."""
 NULL = 1e-14
 """A vector whose image is this much shorter is a null vector of the rows as they were meant."""
 STRAINED = 1e3
@@ -173,6 +175,17 @@ class Face:
             (self.sides != 0) & (self.margins > ROUNDING * max(self.y_size, self.x_size))
         )
 
+    def is_met(self) -> bool:
+        """Whether the exact rows hold. Steps look small beside the multipliers of a conflict."""
+        if self.y_size <= STRAINED * self.x_size:
+            return True
+        program, is_exact = self._program, self._variance == 0
+        v = row_kernels.residuals(program.exact_rows, self._variance, self._target, self.x, self.y)[
+            1
+        ]
+        sizes = program.magnitudes(self.x[0]) + np.abs(self._target[0])
+        return bool((np.abs(v) <= MET * (sizes + MET * self.x_size))[is_exact].all())
+
     def is_only_minimiser(self) -> bool:
         """A random error must die out under refinement, or else become a null vector."""
         if self.newton.sees_all(self.sub):
@@ -231,12 +244,12 @@ class Face:
         """
         program, (f, v, dx, dy) = self._program, self._latest
         exact = np.where(self._variance == 0, dy, 0.0)
-        drift, magnitudes = 0.0, (*program.rows[:2], np.abs(program.rows[2]))
+        drift = 0.0
         if exact.any() and norm(program.adjoint(exact)) <= 100 * NULL * norm(exact):
-            sizes = row_kernels.product(magnitudes, np.abs(self.x[0])) + np.abs(self._target[0])
+            sizes = program.magnitudes(self.x[0]) + np.abs(self._target[0])
             drift = abs(exact @ v) / (np.abs(exact) @ sizes + EPS * self.x_size * norm(exact))
         if dx.any() and norm(program.product(dx)[self._variance < math.inf]) <= NULL * norm(dx):
-            sizes = row_kernels.adjoint(magnitudes, np.abs(self.y[0]), program.size)
+            sizes = program.adjoint_magnitudes(self.y[0])
             drift = max(drift, min(abs(dx @ f) / (np.abs(dx) @ sizes), ROUNDING))
         if drift <= ROUNDING:
             self._forgiven = row_kernels.residuals(

@@ -16,7 +16,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.norms import dot
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.convex import face_kernels, row_kernels
+from lsqfront_server.engine.convex import face_kernels
 from lsqfront_server.engine.convex.interior_point import MAX_STEPS, Path
 from lsqfront_server.engine.convex.newton.contract import Newton
 from lsqfront_server.engine.convex.program import Program, Subproblem
@@ -27,10 +27,12 @@ from lsqfront_server.engine.problem.weights import Weights
 from lsqfront_server.engine.solvers.contract import Answer, Goal
 
 BACKWARD_ERROR = 1e-12
-"""A proof is exact for constraints within this relative distance of the given ones."""
+"""A proof is exact for constraints with each entry within this relative distance of the given."""
+FARTHEST = 1e30
+"""But for an imbalance that only an x this many times the data could make use of."""
 GAP, ROUGH_GAP, MANY_ROWS = 1e-4, 2e-2, 20_000
 """The relative accuracy of the distance that is reported, below and above so many rows."""
-PROJECTIONS = 6
+PROJECTIONS = 12
 """Steps that balance a proof. Each gains about three digits."""
 NEGLIGIBLE = 1e-3
 """A row or limit with a smaller share than this of the proof, beside its kin, is not named."""
@@ -67,8 +69,8 @@ class ConflictCheck:
         if not path.meets_equalities:
             self._require_equalities()
         if proof := _follow(path):
-            raise Infeasible(_finding(self._sub, proof, path.t * gives / scales, scales))
-        self._is_feasible = path.t < 0 and path.remaining < 1e-6
+            raise Infeasible(_finding(self._sub, proof, path.t[0] * gives / scales, scales))
+        self._is_feasible = path.t[0] < 0 and path.remaining < 1e-6
 
     def _require_equalities(self) -> None:
         """The methods without limits name the rows where the equalities alone conflict."""
@@ -87,17 +89,17 @@ def _follow(path: Path) -> _Proof | None:
     program, proof = path.sub.program, None
     wanted, next_try = GAP if program.height < MANY_ROWS else ROUGH_GAP, 0.5
     progress = Progress(MAX_STEPS, reduction=2, window=5)
-    while path.step() and path.t > 0:
+    while path.step() and path.t[0] > 0:
         progress.record(path.gap)
         # Rounding may spoil the last steps, so earlier ones are tried too.
-        if (gap := path.gap / path.t) <= max(next_try, wanted):
+        if (gap := path.gap / path.t[0]) <= max(next_try, wanted):
             if found := _proof(path):
                 proof, next_try = found, gap / 30
             if found and gap <= wanted:
                 break
         if progress.is_over or path.gap <= BACKWARD_ERROR**2 * np.abs(path.x).max():
             break
-    return proof if path.t > 0 else None
+    return proof if path.t[0] > 0 else None
 
 
 class _Proof(NamedTuple):
@@ -112,12 +114,17 @@ class _Proof(NamedTuple):
 def _proof(path: Path) -> _Proof | None:
     """From the path's multipliers, which the latest factor projects onto Rᵀy = 0."""
     sub, program, y = path.sub, path.sub.program, path.y.copy()
-    magnitudes = (*program.rows[:2], np.abs(program.rows[2]))
-    size = row_kernels.adjoint(magnitudes, np.abs(y), program.size).max()
+    farthest = FARTHEST * _growth(program)
     for _ in range(PROJECTIONS):
-        if np.abs(unbalanced := program.adjoint(y)).max() <= BACKWARD_ERROR * size:
+        floor = np.abs(y).max() / farthest
+        y[np.abs(y) < floor / 1e3] = 0.0
+        unbalanced = program.adjoint(y)
+        is_off = np.abs(unbalanced) > BACKWARD_ERROR * program.adjoint_magnitudes(y) + floor
+        if not is_off.any():
             break
-        y += np.where(sub.is_term, 0.0, path.newton.solve(-unbalanced, np.zeros(y.size))[1])
+        y += np.where(
+            sub.is_term, 0.0, path.newton.solve(-unbalanced * is_off, np.zeros(y.size))[1]
+        )
         face_kernels.gather_radial(program.rows, program.groups, y)
         linear = y[program.linear]
         linear[np.isinf(np.where(linear > 0, sub.upper, sub.lower))] = 0.0
@@ -130,7 +137,19 @@ def _proof(path: Path) -> _Proof | None:
     rounding = BACKWARD_ERROR * (np.abs(parts).sum() + dot(np.abs(sub.target[0]), np.abs(y)))
     if not excess > rounding + 1e3 * dot(np.abs(unbalanced), np.abs(path.x)):
         return None
-    return _Proof(y, np.abs(forces), excess, path.cones.sides(path.is_active) != 0)
+    gives = path.gives[0, path.heads]
+    shares = gives * path.z[path.heads]
+    is_active = path.cones.room(path.s) * shares.max() < shares * gives * path.t[0]
+    return _Proof(y, np.abs(forces), excess, path.cones.sides(is_active) != 0)
+
+
+def _growth(program: Program) -> np.float64:
+    """About the most by which unstable dynamics can magnify a state."""
+    if not program.trajectory:
+        return np.float64(1.0)
+    A, steps = program.trajectory.dynamics.A, program.trajectory.dynamics.steps
+    radii = np.abs(np.linalg.eigvals(A if A.ndim == 2 else A[:: len(A) // 100 + 1])).max(axis=-1)
+    return np.float64(np.exp(steps * np.log(np.maximum(radii, 1.0)).mean()))
 
 
 def _finding(sub: Subproblem, proof: _Proof, moves: Array, scales: Array) -> Answer:
@@ -147,16 +166,15 @@ def _finding(sub: Subproblem, proof: _Proof, moves: Array, scales: Array) -> Ans
     spans = [
         own for own, share in zip(spans, shares, strict=True) if share > NEGLIGIBLE * max(shares)
     ]
-    together = " and ".join(
-        f"{_name(program, own, is_named)} by {_rounded_up(moves[own.start]):.3g}" for own in spans
-    )
-    message = f"To meet them, loosen {together}" if spans else ""
+    names = [_name(program, own, is_named) for own in spans]
+    together = (f"{_rounded_up(moves[own.start]):.3g}" for own in spans)
+    message = "To meet them, loosen " + " and ".join(map("{} by {}".format, names, together))
     if len(spans) > 1:
         alone = (f"{proof.excess / dot(forces[own], scales[own]):.3g}" for own in spans)
-        message += (
-            f". One alone would have to move by at least {' or '.join(alone)}, and may not do"
+        message += ". To loosen just one takes at least " + " or ".join(
+            map("{} for {}".format, alone, names)
         )
-    return Answer(None, math.inf, conflicts=tuple(conflicts), message=message and f"{message}.")
+    return Answer(None, math.inf, conflicts=tuple(conflicts), message=f"{message}." * bool(spans))
 
 
 def _rounded_up(distance: float) -> float:

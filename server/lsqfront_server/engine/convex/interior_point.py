@@ -47,31 +47,37 @@ class Direction(NamedTuple):
 
 
 class Path:
+    """Each row of `gives` has how far the cones give for a unit of one t, which has a price."""
+
+    y: Array
+
     def __init__(self, sub: Subproblem, newton: Newton, elastic: Array | None = None) -> None:
         """`elastic` has how far each limit gives for a unit of t."""
-        newton.factor(sub.variance, sub)
-        x, y = newton.solve(np.zeros(sub.program.size), sub.target[0])
-        self.sub, self.newton, self.x = sub, newton, x
+        self.sub, self.newton = sub, newton
+        self.x = x = self._first_x()
         program, self._is_term = sub.program, sub.is_term
         self._exact = np.flatnonzero(sub.variance == 0)
         self.cones = cones = Cones(sub)
         self._cones, self.heads, self.h = cones.arrays, cones.heads, cones.h
         image = program.product(x)
-        self.y = np.where(sub.is_term, y, 0.0)
-        self.cost = self._latest_cost()
+        self.y = np.where(sub.is_term, self.y, 0.0)
         self._cost_at_zero = np.sum(sub.target[0, sub.is_term] ** 2 / sub.variance[sub.is_term])
         self._unmet = np.where(sub.variance == 0, sub.target[0] - image, 0.0)
         self.meets_equalities = np.abs(self._unmet).max() <= 1e-13 * np.abs(image).max()
         self._scaling = np.ones(self.h.size), np.ones(self._cones[3].size)
-        self.gives, self.t = np.zeros(self.h.size), 0.0
         self.is_elastic = elastic is not None
+        self.gives = np.zeros((int(self.is_elastic), self.h.size))
+        self.prices, self.t = np.ones(len(self.gives)), np.zeros(len(self.gives))
         if elastic is not None:
-            self.gives[self.heads], self.y[:] = elastic[cones.limits], 0.0
-        self._start(kernels.recover(program.rows, self._cones, self._scaling, x, self.h, self.h)[0])
+            self.gives[0, self.heads], self.y[:] = elastic[cones.limits], 0.0
+        slack = kernels.recover(program.rows, self._cones, self._scaling, x, self.h, self.h)[0]
+        self.s, self.z = slack.copy(), np.zeros(slack.size)
+        self._start(slack)
+        self._offset, self.first_gap = slack - self.s, self.gap
         kernels.set_multipliers(self._cones, self.z, self.y)
         self.f = -program.adjoint(self.y)
-        self.remaining, self.length = 1.0, 1.0
-        """The share of the first residuals that is left, and the latest step."""
+        self.remaining, self.length, self.jams = 1.0, 1.0, 0
+        """The share of the first residuals that is left, the latest step, and the short ones."""
         self.is_active = np.zeros(self.heads.size, bool)
 
     @property
@@ -81,27 +87,34 @@ class Path:
     def guess(self) -> Guess:
         return Guess(self.x, self.y, self.cones.sides(self.is_active))
 
+    def steps(self, sturdier: Callable[[Newton], Newton]) -> Iterator[bool]:
+        """Says after each whether the limits now seem to conflict, which it does once at most.
+
+        A factor that errs gives way to `sturdier`.
+        """
+        for _ in range(MAX_STEPS):
+            residual, jams = np.abs(self.f).max(), self.jams
+            if not self.step():
+                return
+            largest = np.abs(self.y[self.sub.has_cost]).max(initial=0.0)
+            if np.abs(self.f).max() > residual + ERRING * largest:
+                self.newton = sturdier(self.newton)
+            if self.length < JAMMED and self._is_outside():
+                self.jams += 1
+                if self.gap < RAISE * self._latest_cost():
+                    self._raise_multipliers()
+            yield jams < self.jams == JAMS_BEFORE_DOUBT
+
     def guesses(self, sturdier: Callable[[Newton], Newton]) -> Iterator[Guess | None]:
         """The face that the path points to, whenever that has steadied at a smaller gap.
 
-        None, once, says that the limits may conflict. A factor that errs gives way to `sturdier`.
+        None, once, says that the limits may conflict.
         """
-        next_gap, waited, jams = FIRST_GAP, 0, 0
-        for _ in range(MAX_STEPS):
-            was_active, residual = self.is_active, np.abs(self.f).max()
-            if not self.step():
-                break
-            if np.abs(self.f).max() > residual + ERRING * np.abs(self.y[self._is_term]).max(
-                initial=0.0
-            ):
-                self.newton = sturdier(self.newton)
-            is_outside = dot(self.z, np.abs(self._offset)) > self.gap / 10
-            if self.length < JAMMED and (is_outside or self.remaining > 1e-6):
-                if (jams := jams + 1) == JAMS_BEFORE_DOUBT:
-                    yield None
-                if self.gap < RAISE * self._latest_cost():
-                    self._raise_multipliers()
-            scale = max(cost := self._latest_cost(), LAST_GAP**0.5 * self._first_gap)
+        next_gap, waited, was_active = FIRST_GAP, 0, self.is_active
+        for is_in_doubt in self.steps(sturdier):
+            if is_in_doubt:
+                yield None
+            scale = max(cost := self._latest_cost(), LAST_GAP**0.5 * self.first_gap)
             if cost < 10 * self.gap:  # The data may be fitted exactly.
                 scale = max(scale, FIRST_GAP * self._cost_at_zero)
             if self.gap <= next_gap * scale and self.remaining < 1e-6:
@@ -111,7 +124,8 @@ class Path:
                     next_gap, waited = GAP_RATIO * self.gap / scale, 0
                     if next_gap < LAST_GAP:
                         return
-        if jams < JAMS_BEFORE_DOUBT and self.remaining > 1e-12:
+            was_active = self.is_active
+        if self.jams < JAMS_BEFORE_DOUBT and self.remaining > 1e-12:
             yield None
         if self.x.size <= FEW_UNKNOWNS or self.gap <= FIRST_GAP**0.5 * self._latest_cost():
             yield self.guess()
@@ -121,17 +135,15 @@ class Path:
         """False if rounding leaves no step to take."""
         sub, cones, s, z = self.sub, self._cones, self.s, self.z
         sub.step(self.x)
-        self._variance = variance = sub.variance.copy()
+        self.variance = variance = sub.variance.copy()
         kernels.scale(sub.program.rows, cones, s, z, self._scaling, variance)
-        if not (variance >= 0).all():
+        if np.isnan(variance).any():
             return False
         if self.is_elastic:
             softest = variance[(sub.variance == math.inf) & (variance < math.inf)].max()
             variance[self._is_term] *= softest / PROXIMAL
         self.newton.factor(variance, sub)
-        by_t = None
-        if self.is_elastic:
-            by_t = self._solved(0 * self.f, 0 * self._unmet, self.gives, 0 * z)
+        by_t = [self._solved(0 * self.f, 0 * self._unmet, gives, 0 * z) for gives in self.gives]
 
         affine, _ = self._direction(-z, by_t)
         length, gap = self._longest(affine, 1.0), self.gap
@@ -145,7 +157,7 @@ class Path:
         self._advance(way, dt, length)
         return True
 
-    def _advance(self, way: Direction, dt: float, length: float) -> None:
+    def _advance(self, way: Direction, dt: Array, length: float) -> None:
         program = self.sub.program
         for change in way:
             change *= length
@@ -162,19 +174,24 @@ class Path:
         self.t += length * dt
         self.remaining, self.length = self.remaining * (1 - length), length
 
-    def _direction(self, q: Array, by_t: Direction | None) -> tuple[Direction, float]:
+    def _direction(self, q: Array, by_t: list[Direction]) -> tuple[Direction, Array]:
         way = self._solved(self.f, self._unmet, self._offset, q)
-        if by_t is None:
-            return way, 0.0
-        dt = (1 - dot(self.gives, self.z + way.z)) / dot(self.gives, by_t.z)
-        return Direction(*(own + dt * other for own, other in zip(way, by_t, strict=True))), dt
+        if not by_t:
+            return way, self.t
+        slopes = np.array([[dot(gives, other.z) for other in by_t] for gives in self.gives])
+        unpaid = self.prices - [dot(gives, self.z + way.z) for gives in self.gives]
+        dt = np.linalg.solve(slopes, unpaid) if slopes.diagonal().all() else math.nan * unpaid
+        for share, other in zip(dt, by_t, strict=True):
+            for own, change in zip(way, other, strict=True):
+                own += share * change
+        return way, dt
 
     def _solved(self, f: Array, v: Array, offset: Array, q: Array) -> Direction:
         cones, scaling = self._cones, self._scaling
-        kernels.set_targets(cones, scaling, self._variance, offset, q, v, np.empty(q.size))
+        kernels.set_targets(cones, scaling, self.variance, offset, q, v, np.empty(q.size))
         dx, dy = self.newton.solve(f, v)
         ds, dz = kernels.recover(self.sub.program.rows, cones, scaling, dx, offset, q)
-        kernels.match_multipliers(cones, scaling, self._variance, dy, q, ds, dz)
+        kernels.match_multipliers(cones, scaling, self.variance, dy, q, ds, dz)
         return Direction(dx, dy, ds, dz)
 
     def _longest(self, way: Direction, share: float) -> float:
@@ -185,32 +202,46 @@ class Path:
         y = self.y[self._is_term]
         return dot(y, y * self.sub.variance[self._is_term])
 
-    def _raise_multipliers(self) -> None:
-        change = np.zeros(self.y.size)
-        kernels.set_multipliers(self._cones, (RAISE - 1) * self.z, change)
-        self.z *= RAISE
+    def _is_outside(self) -> bool:
+        return self.remaining > 1e-6 or dot(self.z, np.abs(self._offset)) > self.gap / 10
+
+    def _raise_multipliers(self, is_raised: Array | bool = True) -> None:
+        change, rise = np.zeros(self.y.size), (RAISE - 1) * self.z * is_raised
+        kernels.set_multipliers(self._cones, rise, change)
+        self.z += rise
         self.y += change
         self.f -= self.sub.program.adjoint(change)
 
+    def _first_x(self) -> Array:
+        """It also sets y."""
+        self.newton.factor(self.sub.variance, self.sub)
+        x, self.y = self.newton.solve(np.zeros(self.sub.program.size), self.sub.target[0])
+        return x
+
+    @property
+    def _size(self) -> float:
+        return float(max(np.abs(self.x).max(), self.sub.data_size)) or 1.0
+
     def _start(self, slack: Array) -> None:
-        """Moves each limit's slacks inside by its own largest violation, with equal products."""
+        """Sets s and z, with equal products. It adds to the slack what the t give."""
         if not (room := self.cones.room(slack)).size:
             raise Unsuited("there is no limit to search")
-        size = max(np.abs(self.x).max(), self.sub.data_size) or 1.0
-        self.s, self.z = slack.copy(), np.zeros(slack.size)
         if self.is_elastic:
-            gives = self.gives[self.heads]
-            self.t = float(2 * max((-room / gives).max(), 0.0) + 1e-12 * size / gives.max())
+            gives = self.gives[0, self.heads]
+            self.t[0] = 2 * max((-room / gives).max(), 0.0) + 1e-12 * self._size / gives.max()
             self.s[self.heads] += self.t * gives
-            slack, product = self.s, float(1 / np.sum(gives / (room + self.t * gives)))
+            slack[:], product = self.s, float(1 / np.sum(gives / (room + self.t * gives)))
         else:
-            shifts, edges = np.empty(room.size), self.sub.program.families
-            family = np.searchsorted(edges, self.cones.limits, "right")
-            for own in (family == number for number in np.unique(family)):
-                shifts[own] = max(-room[own].min(), np.median(np.abs(room[own])), 1e-9 * size)
-            self.s[self.heads] += np.maximum(-room, 0.0) + shifts
-            violation = np.sum(np.minimum(room, 0.0) ** 2)
-            product = RAISE * max(self.cost, 1e-4 * violation, 1e-24 * size**2) / room.size
-        self._offset = slack - self.s
+            product = self._move_inside(room, np.arange(room.size)) / room.size
         self.z[self.heads] = product / self.s[self.heads]
-        self._first_gap = self.gap
+
+    def _move_inside(self, room: Array, chosen: Array) -> float:
+        """Shifts these cones' slacks by each limit's own largest violation. Returns a first gap."""
+        room, size = room[chosen], self._size
+        shifts, edges = np.empty(room.size), self.sub.program.families
+        family = np.searchsorted(edges, self.cones.limits[chosen], "right")
+        for own in (family == number for number in np.unique(family)):
+            shifts[own] = max(-room[own].min(), np.median(np.abs(room[own])), 1e-9 * size)
+        self.s[self.heads[chosen]] += np.maximum(-room, 0.0) + shifts
+        violation = np.sum(np.minimum(room, 0.0) ** 2)
+        return float(RAISE * max(self._latest_cost(), 1e-4 * violation, 1e-24 * size**2))

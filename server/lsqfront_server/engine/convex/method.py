@@ -38,14 +38,18 @@ REMEMBERED, REMEMBERED_BYTES = 16, 200 << 20
 """How many answers are kept as starts."""
 
 
+def remembered(program: Program) -> Starts[Guess]:
+    capacity = REMEMBERED_BYTES // (8 * (program.size + program.height))
+    return Starts(min(max(capacity, 1), REMEMBERED))
+
+
 class Workspace:
     """What the searches on one model share."""
 
     def __init__(self, model: Model) -> None:
         self.program = program = Program(model)
         self.factors = Factors(program)
-        capacity = REMEMBERED_BYTES // (8 * (program.size + program.height))
-        self.starts: Starts[Guess] = Starts(min(max(capacity, 1), REMEMBERED))
+        self.starts = remembered(program)
         self._latest: tuple[float, ...] = ()
         self._dual: DualActiveSet | None = None
 
@@ -91,8 +95,6 @@ class Conic(Method):
 
     def __init__(self, model: Model, workspace: Callable[[], Workspace], search: str) -> None:
         super().__init__(model)
-        if model.has_losses:
-            raise Unsuited("it takes only squared costs")
         if not model.has_limits and search != "ldl":
             raise Unsuited("it is for problems with bounds or other limits")
         if search == "piqp" and model.has_norm_limits:
@@ -181,26 +183,14 @@ class _Levels(System):
     def _multipliers(
         self, sub: Subproblem, found: Guess, is_infinite: Array | None
     ) -> tuple[Array | None, ...]:
-        program, model = sub.program, self._program.model
-
-        def restored(rows: slice) -> Array:
-            return np.asarray(found.y[rows] * program.row_scales[rows] * sub.weight_unit)
-
-        pairs = zip(model.constraints, program.parts[len(model.terms) :], strict=True)
-        multipliers = [restored(rows) if part.reports_multipliers else None for part, rows in pairs]
-        for limit, own in zip(model.limits, program.limits, strict=True):
-            z, rows = None, program.rows_of(own)
-            if limit.part.reports_multipliers and (
-                is_infinite is None or not is_infinite[own].any()
-            ):
-                z = restored(rows)
-                if limit.labels is None:
-                    z[z * found.sides[own] < 0] = 0.0
-                else:
-                    firsts = program.groups[own.start - sub.lower.size : own.stop - sub.lower.size]
-                    z = np.sqrt(np.add.reduceat(z**2, firsts - rows.start))
-            multipliers.append(z)
-        return tuple(multipliers)
+        program, y = sub.program, found.y * sub.weight_unit
+        linear = y[program.linear]
+        linear[linear * found.sides[: linear.size] < 0] = 0.0
+        found_all, count = list(program.multipliers(y)), len(program.model.constraints)
+        for number, own in enumerate(program.limits):
+            if is_infinite is not None and is_infinite[own].any():
+                found_all[count + number] = None
+        return tuple(found_all)
 
 
 def _ignore(newton: Newton) -> None:

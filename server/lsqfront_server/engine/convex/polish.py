@@ -116,5 +116,5 @@ def _is_barely_outside(face: Face, wrong: Array) -> bool:
     return not face.is_curved and not face.sides[wrong].any() and face.is_rounding(wrong)
 
 
-def _checked(face: Face, error: float) -> Optimum:
-    return Optimum(face, error + EPS, face.is_only_minimiser())
+def _checked(face: Face, error: float) -> Optimum | None:
+    return Optimum(face, error + EPS, face.is_only_minimiser()) if face.is_met() else None

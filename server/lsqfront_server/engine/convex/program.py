@@ -8,6 +8,7 @@ rows F, and a radial row nᵀF whose direction n the methods set. All scales are
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -84,6 +85,19 @@ class Program:
         return other
 
     @cached_property
+    def is_loss(self) -> Array:
+        """Marks the rows of the limits that stand for a loss."""
+        marks = np.zeros(self.height, bool)
+        for limit, own in zip(self.model.limits, self.limits, strict=True):
+            marks[self.rows_of(own)] = limit.part.loss is not None
+        return marks
+
+    @cached_property
+    def has_negative_variances(self) -> bool:
+        losses = (limit.part.loss for limit in self.model.limits)
+        return any(loss and loss.kind != "max" and loss.groups is not None for loss in losses)
+
+    @cached_property
     def relative_scales(self) -> Array:
         return np.asarray(self.scales / self.scales.max())
 
@@ -104,10 +118,31 @@ class Program:
     def adjoint(self, y: Array) -> Array:
         return np.asarray(kernels.adjoint(self.rows, y, self.size))
 
+    def magnitudes(self, x: Array) -> Array:
+        """|R||x|."""
+        return np.asarray(kernels.product((*self.rows[:2], np.abs(self.rows[2])), np.abs(x)))
+
+    def adjoint_magnitudes(self, y: Array) -> Array:
+        rows = *self.rows[:2], np.abs(self.rows[2])
+        return np.asarray(kernels.adjoint(rows, np.abs(y), self.size))
+
     def by_limit(self, values: Array) -> Array:
         """From a value for each row: each linear limit's own, and the length of each ball's."""
         squares = np.add.reduceat(values[self.spherical] ** 2, self.groups[:-1] - self.groups[0])
         return np.concatenate([values[self.linear], np.sqrt(squares)])
+
+    def multipliers(self, y: Array) -> Iterator[Array | None]:
+        """Each equality's and each limit's, in the caller's units, where it reports them."""
+        model = self.model
+        for part, rows in zip(model.constraints, self.parts[len(model.terms) :], strict=True):
+            yield y[rows] * self.row_scales[rows] if part.reports_multipliers else None
+        for limit, own in zip(model.limits, self.limits, strict=True):
+            rows = self.rows_of(own)
+            z = y[rows] * self.row_scales[rows] if limit.part.reports_multipliers else None
+            if z is not None and limit.labels is not None:
+                firsts = self.groups[own.start - self.bound_numbers.stop :][: own.stop - own.start]
+                z = np.sqrt(np.add.reduceat(z**2, firsts - rows.start))
+            yield z
 
     def variances(self, weights: Array | None) -> tuple[Array, float]:
         """Each row's, for these weights of the terms or else for ‖x‖², and the weight of σ = 1."""
@@ -181,7 +216,10 @@ class Program:
             self.orders.append(slice(None) if is_sorted else np.argsort(labels, kind="stable"))
             pieces.append(rows := _rows_of(ball.part, self.orders[-1]))
             counts.append(np.bincount(labels))
-            radial.append((rows[0][np.append(0, counts[-1].cumsum())], *rows[1:]))
+            if ball.part.loss and counts[-1].size == labels.size:  # A lone row is its own radius.
+                radial.append((0 * rows[0], rows[1][:0], rows[2][:0]))
+            else:
+                radial.append((rows[0][np.append(0, counts[-1].cumsum())], *rows[1:]))
         self.rows = _stacked(pieces + radial)
         lost = list(map(_lost_shares, parts[: len(parts) - len(balls)], pieces))
         self._lost = np.zeros(0, np.float64)
@@ -243,6 +281,8 @@ class Subproblem:
     lower: Array
     upper: Array
     radius: Array
+    series: Array | None = None
+    """With losses, a variance for each ball, as `cone_kernels.Cones` has them."""
     iterates: list[Array] = field(default_factory=list)
     """The latest x, for an answer at a limit."""
 
@@ -253,12 +293,15 @@ class Subproblem:
 
     def with_equalities(self) -> Subproblem:
         """The same, where a limit that leaves no room is an equality."""
-        is_equal = self.lower == self.upper
-        if not np.count_nonzero(is_equal) and np.count_nonzero(self.radius) == self.radius.size:
+        program, is_equal, is_point = self.program, self.lower == self.upper, self.radius == 0
+        if self.series is not None:
+            is_equal &= ~program.is_loss[program.linear]
+            is_point &= ~program.is_loss[program.groups[:-1]]
+        if not (np.count_nonzero(is_equal) or np.count_nonzero(is_point)):
             return self
         target = self.target.copy()
-        target[0, self.program.linear][is_equal] = self.lower[is_equal]
-        return replace(self.holding(np.append(is_equal, self.radius == 0)), target=target)
+        target[0, program.linear][is_equal] = self.lower[is_equal]
+        return replace(self.holding(np.append(is_equal, is_point)), target=target)
 
     def holding(self, is_held: Array) -> Subproblem:
         """With the rows of the marked limits as equalities, whose targets the caller sets."""
@@ -276,6 +319,10 @@ class Subproblem:
     @cached_property
     def is_term(self) -> Array:
         return np.asarray((self.variance > 0) & (self.variance < math.inf))
+
+    @cached_property
+    def has_cost(self) -> Array:
+        return self.is_term if self.series is None else self.is_term | self.program.is_loss
 
     @cached_property
     def curvature(self) -> Array:

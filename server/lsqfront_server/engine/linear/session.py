@@ -84,8 +84,11 @@ class LinearSession:
     ) -> Solution:
         weights, rough = self.weights(named, swept), options.first_order_tolerance
         goal = Goal(options.tolerance, None, needs_x, not swept, first_order_tol=rough)
-        if options.wants_statistics and self.model.has_losses:
-            raise ProblemError("Standard errors, covariances and null spaces need squared costs.")
+        if options.wants_statistics and (self.model.has_losses or self.model.limits):
+            raise ProblemError(
+                "Standard errors, covariances and null spaces need squared costs, and no "
+                "inequalities or norm limits."
+            )
         x0 = None if options.x0 is None else options.x0.reshape(self.problem.size, -1)
         starts = self.lowered.as_columns(x0)
         answer = self._sides.solve(weights, goal, many, options.method, starts)

@@ -16,6 +16,7 @@ from lsqfront.ops import Channels, GridDifferences, Operator
 from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, norm
 from lsqfront_server.engine.convex.driver import ConvexDriver
+from lsqfront_server.engine.convex.losses.driver import driver_of
 from lsqfront_server.engine.linear.columns import MANY_COLUMNS, Columns
 from lsqfront_server.engine.linear.estimates import CONIC, Estimator
 from lsqfront_server.engine.linear.refinement import Refinement
@@ -38,8 +39,8 @@ class CheckedSolver:
 
     def __init__(self, lowered: Lowered, like: CheckedSolver | None = None) -> None:
         self._lowered, self._model = lowered, lowered.given_model
-        self._given: Driver = like._given if like else ConvexDriver(self._model)
-        self.driver = self._given if lowered.model is self._model else ConvexDriver(lowered.model)
+        self._given: Driver = like._given if like else driver_of(self._model)
+        self.driver = self._given if lowered.model is self._model else driver_of(lowered.model)
         self._in_row_space: dict[tuple[tuple[bool, ...], int], bool] = {}
         self._columns: dict[bool, Columns] = {}
         # Any thread may collect a solver while the driver is in use, so its data waits here.

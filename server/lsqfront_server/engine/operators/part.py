@@ -31,6 +31,12 @@ class WeightedOperator:
     def rows(self) -> int:
         return self.operator.shape[0]
 
+    @property
+    def has_loss(self) -> bool:
+        """Whether some row that counts has a cost other than its square."""
+        is_counted = self.rows > 0 and (self.row_weights is None or self.row_weights.any())
+        return bool(self.loss and is_counted)
+
     @cached_property
     def tags(self) -> Tags:
         """A in canonical form, which says what structure it has however it was written."""

@@ -41,6 +41,10 @@ class Chain:
         other._plans = self._plans
         return other
 
+    def plan(self, many: bool, forced: str | None) -> None:
+        if (many, forced) not in self._plans:
+            self._plans[many, forced] = planner.plan(self.model, many, forced)
+
     def methods(
         self, many: bool = False, forced: str | None = None
     ) -> Iterator[tuple[str, Method]]:
@@ -48,8 +52,7 @@ class Chain:
 
         They end early at a limit.
         """
-        if (many, forced) not in self._plans:
-            self._plans[many, forced] = planner.plan(self.model, many, forced)
+        self.plan(many, forced)
         monitor, candidates = current(), self._candidates(many, forced)
         while True:
             try:

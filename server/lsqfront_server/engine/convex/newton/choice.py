@@ -17,6 +17,8 @@ QUICK_SECONDS, QUICK_PER_ENTRY = 0.02, 2e-7
 """A factor within either, in all or for each entry of R, beats the planner's set-up and checks."""
 LAST_RESORT_SECONDS = 2.0
 """Dozens of slower factors in double-double would take longer than anyone waits."""
+ONLY_RESORT_SECONDS = 20.0
+"""The same in float64, for groups with a loss, which the planner's methods cannot take."""
 
 
 class Factors:
@@ -78,7 +80,10 @@ class Factors:
             from lsqfront_server.engine.convex.newton.planned import Planned
 
             yield Dense, partial(Dense, self.program)
-            yield Planned, partial(Planned, self.program)
+            if not self.program.has_negative_variances:
+                yield Planned, partial(Planned, self.program)
+            elif self.takes_under(ONLY_RESORT_SECONDS):
+                yield PLAIN, partial(Ldl, self.symbolic, PLAIN)
         if self.is_quick or self.takes_under(LAST_RESORT_SECONDS):
             for precision in EXTENDED:
                 yield precision, partial(Ldl, self.symbolic, precision)

@@ -34,13 +34,13 @@ class Dense:
     def __init__(self, program: Program) -> None:
         self._program, self._is_joint = program, np.diff(program.rows[0]) > 1
         count = int(np.count_nonzero(self._is_joint))
-        if (order := min(count, program.size)) > MAX_ORDER:
+        self._is_dual = count < program.size and not program.has_negative_variances
+        if (order := count if self._is_dual else program.size) > MAX_ORDER:
             raise Unsuited("its Gram matrix is too large")
         self.nbytes = 16 * order**2
         as_array = min(program.rows[1].size / DENSE_SHARE, count * program.size)
         needed = 2 * self.nbytes + 8 * as_array + 12 * program.rows[1].size
         require_fit(needed, program.model.memory_bytes, "a dense factor")
-        self._is_dual = count < program.size
         self._terms = np.zeros(0), np.zeros(0)
         """The variances of the terms' rows at the latest factor, and their Gram matrix."""
 
@@ -57,7 +57,10 @@ class Dense:
             terms, others = is_joint & sub.is_term, is_joint & ~sub.is_term
             if not np.array_equal(own := np.where(terms, variance, 0.0), self._terms[0]):
                 self._terms = own, _gram(program.matrix(terms), 1 / variance[terms])
-            gram = self._terms[1] + _gram(program.matrix(others), 1 / self._variance[others])
+            gram = self._terms[1].copy()
+            for sign in 1, -1:
+                if (own := others & (sign * self._variance > 0)).any():
+                    gram += sign * _gram(program.matrix(own), sign / self._variance[own])
             added = self._diagonal
         current().require_time(seconds := budget.cholesky_seconds(len(gram)))
         total = gram.diagonal() + added

@@ -72,7 +72,7 @@ class Kalman:
     def factor(self, variance: Array, sub: Subproblem) -> None:
         current().require_time(self._seconds)
         system = self._A, self._B, self._rows, self._timing
-        arguments = *system, variance, sub.variance, self._factor, self._sizes
+        arguments = *system, variance, sub.has_cost, self._factor, self._sizes
         self._has_costs = background.call(self._seconds, kernels.factorize, *arguments)
 
     def solve(self, f: Array, v: Array) -> tuple[Array, Array]:

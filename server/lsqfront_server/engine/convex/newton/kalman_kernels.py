@@ -120,7 +120,9 @@ def _measure(
             work[0, i] += values[entry] * P[t, places[entry], i]
     for entry in range(indptr[row], indptr[row + 1]):
         own += values[entry] * work[0, places[entry]]
-    if not noise + own > CANCELLED * level:
+    if noise < 0:
+        noise = min(noise, -own * (1 + CANCELLED))
+    elif not noise + own > CANCELLED * level:
         noise = max(10 * CANCELLED * level, abs(2 * own)) or LEAST_VARIANCE
     precision = 1 / (noise + own)
     for i in range(n):
@@ -164,11 +166,11 @@ def factorize(
     rows: Rows,
     timing: Schedule,
     variance: Array,
-    costs: Array,
+    has_cost: Array,
     factor: Factor,
     sizes: Sizes,
 ) -> bool:
-    """Says whether every input has a cost. `costs` has the variances of the terms alone."""
+    """Says whether every input has a cost. `has_cost` marks the rows of terms and losses."""
     (indptr, places, values), (first, order), (P, U, gains, precisions) = rows, timing, factor
     n, m = len(sizes[0]) or B.shape[1], len(sizes[1]) or B.shape[2]
     carried, pushed = np.zeros((n, n)), np.zeros((n, n))
@@ -190,10 +192,11 @@ def factorize(
                 U[t, i, j] = 0.0
         for k in range(first[2 * t + 1], first[2 * t + 2]):
             row, precisions[k] = order[k], 0.0
-            if 0 < costs[row] < np.inf:  # A negative precision marks a row of the prior.
-                precisions[k] = -1 / variance[row]
+            if (has_cost[row] and variance[row]) or variance[row] < 0:
+                # A negative precision marks a row of the prior, which has its weight for a gain.
+                precisions[k], gains[k, 0] = -1.0, -1 / variance[row]
                 for entry in range(indptr[row], indptr[row + 1]):
-                    weighted = precisions[k] * values[entry]
+                    weighted = gains[k, 0] * values[entry]
                     for other in range(indptr[row], indptr[row + 1]):
                         U[t, places[entry], places[other]] -= weighted * values[other]
         is_definite &= _invert(U, t, m, work)
@@ -298,7 +301,7 @@ def solve(
             elif precisions[k]:
                 row = order[k]
                 for entry in range(indptr[row], indptr[row + 1]):
-                    q[places[entry]] -= values[entry] * precisions[k] * v[row]
+                    q[places[entry]] -= values[entry] * gains[k, 0] * v[row]
         for i in range(m):
             g[t, i] = q[i]
         _shift(u, U, t, q, m, by_input)
@@ -325,7 +328,7 @@ def solve(
                     miss = v[row]
                     for entry in range(indptr[row], indptr[row + 1]):
                         miss -= values[entry] * by_input[places[entry]]
-                    dy[row] = precisions[k] * miss
+                    dy[row] = gains[k, 0] * miss
         _shift(s, P, t, p, n, by_state)
         for k in range(np.int64(first[2 * t + 1]) - 1, np.int64(first[2 * t]) - 1, -1):
             if precisions[k]:

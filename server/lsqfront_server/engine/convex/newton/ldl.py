@@ -127,7 +127,7 @@ class Ldl:
         current().require_time(self._seconds)
         symbolic, floors = self._symbolic, self._precision[1:]
         if sub.is_stiff:
-            variance = np.maximum(variance, floors[1] * sub.is_term)
+            variance = np.where(sub.is_term, np.maximum(variance, floors[1]), variance)
         if not sub.radius.size and np.array_equal(variance, self._variance):
             return
         self._variance, self._factor = np.zeros(0), None

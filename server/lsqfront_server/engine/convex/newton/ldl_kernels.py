@@ -197,7 +197,7 @@ def factorize(
             j = following
         pivot, rounding = _load(work, k, width), CANCELLED ** len(width) * level
         sign, least = 1.0, floors[0]
-        if node >= size:
+        if node >= size and variance[kept[node - size]] >= 0:
             sign, least = -1.0, floors[1]
         if not sign * pivot[0] > max(least, rounding):
             pivot = (sign * max(least, RAISED * rounding), 0.0)

@@ -1,0 +1,1 @@
+"""Costs that are not squares: their limit weights, and the interior point that takes any."""

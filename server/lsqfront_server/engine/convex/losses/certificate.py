@@ -1,0 +1,96 @@
+"""Bounds a point's excess cost by weak duality (Boyd and Vandenberghe, 2004, chapter 5).
+
+Multipliers with Rᵀy = 0, within each loss's price, give a lower bound on the minimum. The gap to it
+is summed from Fenchel-Young terms, none of them negative, so large data cause no cancellation.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront_server.engine.backend.norms import EPS, dot
+from lsqfront_server.engine.convex.losses.epigraph import Priced
+from lsqfront_server.engine.convex.program import Subproblem
+
+BALANCED = 1e-14
+"""Multipliers that leave this share of their size in Rᵀy are exact for rows that near to R."""
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    sub: Subproblem
+    losses: list[Priced]
+
+    @cached_property
+    def _terms(self) -> Array:
+        return np.flatnonzero(self.sub.is_term)
+
+    def residuals(self, image: Array) -> Array:
+        """From Rx, which may be extended."""
+        high, low = image if image.ndim == 2 else (image, 0.0)
+        return np.asarray((high - self.sub.target[0]) + low)
+
+    def cost(self, residuals: Array) -> float:
+        own = residuals[self._terms]
+        squares = dot(own, own / self.sub.variance[self._terms]) / 2
+        return squares + sum(term.cost(residuals) for term in self.losses)
+
+    def cost_at(self, residual: float) -> float:
+        """With this in every row."""
+        return self.cost(np.full(self.sub.program.height, residual))
+
+    def error(self, x: Array, y: Array, f: Array, residuals: Array) -> float:
+        """The relative excess cost, or the violation of a limit if that is more."""
+        sub, terms = self.sub, self._terms
+        size = max(np.abs(x).max(), sub.data_size) or 1.0
+        violation, slackness = self._limits(y, residuals)
+        if np.abs(residuals[self._is_used]).max(initial=0.0) <= 4 * EPS * size:
+            return max(violation / size, EPS)
+        # A term on a single unknown can take up that one's imbalance.
+        loose = np.abs(f) * size
+        with np.errstate(divide="ignore", invalid="ignore"):
+            unpaid = np.fmin(f**2 / sub.curvature, loose)
+        if (np.abs(f[unpaid == loose]) > BALANCED * np.abs(y).max()).any():
+            return math.inf
+        share = 1 / max([1.0, *(term.overprice(y) for term in self.losses)])
+        variance = sub.variance[terms]
+        miss = residuals[terms] - share * variance * y[terms]
+        gap = dot(miss, miss / variance) + unpaid.sum() + slackness
+        for term in self.losses:
+            own = share * y[term.rows]
+            conjugate = 0.0 if term.kinks is None else dot(own, own * term.by_row(term.series)) / 2
+            gap += abs(term.cost(residuals) - dot(own, residuals[term.rows]) + conjugate)
+        least = self.cost(residuals) - gap
+        return max(gap / least + 4 * EPS, violation / size) if least > 0 else math.inf
+
+    @cached_property
+    def _is_used(self) -> Array:
+        is_used = self.sub.is_term.copy()
+        for term in self.losses:
+            is_used[term.rows] = True
+        return is_used
+
+    def _limits(self, y: Array, residuals: Array) -> tuple[float, float]:
+        """The largest violation, and the sum of each multiplier times its slack."""
+        sub, program = self.sub, self.sub.program
+        is_exact = sub.variance == 0
+        misses = np.abs(residuals[is_exact])
+        violation, slackness = misses.max(initial=0.0), dot(np.abs(y[is_exact]), misses)
+        own = np.flatnonzero(~(program.is_loss | is_exact)[program.linear])
+        values, z = residuals[program.linear][own], y[program.linear][own]
+        above, below = sub.upper[own] - values, values - sub.lower[own]
+        violation = max(violation, -np.minimum(above, below).min(initial=0.0))
+        slackness += dot(np.abs(z), np.abs(np.where(z > 0, above, np.where(z < 0, below, 0.0))))
+        is_true = ~program.is_loss[program.groups[:-1]] & (sub.radius < math.inf)
+        if is_true.any():
+            radius, count, rows = sub.radius[is_true], sub.lower.size, program.spherical
+            lengths, forces = (program.by_limit(each)[count:][is_true] for each in (residuals, y))
+            inner = np.add.reduceat(y[rows] * residuals[rows], program.groups[:-1] - rows.start)
+            violation = max(violation, (lengths - radius).max())
+            slackness += np.abs(radius * forces - inner[is_true]).sum()
+        return float(violation), float(slackness)
