@@ -177,7 +177,7 @@ class ConeProgram:
         A, b, labels, w = rows_of(term)
         parts, identity = [(0, A)], sp.eye_array(b.size, format="csr")
         if not (b.size and weight):
-            return None
+            return
         if term.loss in ("squared", "huber"):
             parts.append((self._unknowns(2 * weight * w[labels], 0.0), -identity))
         if term.loss == "squared":
