@@ -13,6 +13,8 @@ from lsqfront.errors import ProblemError
 from lsqfront.groups import Groups, group_count, group_labels
 
 LOSSES = ("squared", "l1", "huber", "max")
+BLOCK_ROWS = 2**15
+"""Lengths are summed by blocks that stay in the cache, and so need no copy of a large image."""
 
 
 def checked_loss(
@@ -47,14 +49,28 @@ class Loss:
 
     def lengths(self, residuals: Array, row_weights: Array | None = None) -> Array:
         """Of each group."""
-        sizes = np.abs(residuals if row_weights is None else residuals * (row_weights != 0))
-        if self.groups is None or not 0 < (unit := sizes.max(initial=0.0)) < np.inf:
-            return sizes if self.groups is None else self._largest(sizes)
-        sizes /= unit  # So that no square overflows.
-        sizes **= 2
-        if isinstance(self.groups, int):
-            return np.asarray(unit * np.sqrt(sizes.reshape(-1, self.groups) @ np.ones(self.groups)))
-        return np.asarray(unit * np.sqrt(np.bincount(self.groups, sizes)))
+
+        def sizes(rows: slice) -> Array:
+            values = residuals[rows]
+            return np.abs(values if row_weights is None else values * (row_weights[rows] != 0))
+
+        if (groups := self.groups) is None:
+            return sizes(slice(None))
+        step = groups * (BLOCK_ROWS // groups + 1) if isinstance(groups, int) else BLOCK_ROWS
+        blocks = [slice(start, start + step) for start in range(0, len(residuals), step)]
+        if not 0 < (unit := np.max([sizes(rows).max() for rows in blocks], initial=0.0)) < np.inf:
+            return self._largest(sizes(slice(None)))
+        totals = np.zeros(group_count(groups, len(residuals)))
+        for rows in blocks:
+            squares = (sizes(rows) / unit) ** 2  # So that none overflows.
+            if isinstance(groups, int):
+                sums = squares.reshape(-1, groups) @ np.ones(groups)
+                totals[rows.start // groups : rows.stop // groups] = sums
+            else:
+                np.add.at(totals, groups[rows], squares)
+        np.sqrt(totals, out=totals)
+        totals *= unit
+        return totals
 
     def group_weights(self, row_weights: Array | None) -> Array | None:
         if row_weights is None or self.groups is None:

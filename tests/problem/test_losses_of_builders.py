@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import lsqfront as lf
+from lsqfront.losses import Loss
 
 RNG = np.random.default_rng(0)
 
@@ -112,3 +113,11 @@ def test_the_labels_of_an_image_take_no_more_memory_than_its_pixels():
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert problem.size == image.size and held < 2.1 * image.nbytes and peak < 3 * image.nbytes
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_lengths_are_right_across_blocks_and_at_any_size(unit):
+    rows, kept = RNG.normal(size=(30_000, 3)), RNG.random((30_000, 3)) > 0.2
+    for groups in (3, np.arange(rows.size) // 3):
+        lengths = Loss("l1", groups=groups).lengths(unit * rows.ravel(), kept.ravel())
+        np.testing.assert_allclose(lengths, unit * np.linalg.norm(rows * kept, axis=1), rtol=1e-14)
