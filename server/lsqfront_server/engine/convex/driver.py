@@ -32,6 +32,10 @@ class ConvexDriver(Driver):
             from lsqfront_server.engine.convex.bounds.active_set import ActiveSet
 
             return ActiveSet(self.model)
+        if name == "splitting":
+            from lsqfront_server.engine.convex.splitting.method import Splitting
+
+            return Splitting(model)
         if name == "coordinate-descent":
             from lsqfront_server.engine.convex.lasso.method import CoordinateDescent
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +28,8 @@ from lsqfront_server.engine.problem.model import Model
 
 CHOLESKY_UP_TO, QR_UP_TO = 15_000, 5000
 """Up to this many unknowns, a full factor of each kind takes under a minute."""
+SPLIT_FROM, SPLIT_WIDTH = 4096, 8
+"""With losses, a grid of no more cells, or a thinner one, is factored within about a second."""
 BEFORE_EXPENSIVE = "cg"
 """Goes first where a factor's analysis, too slow to plan with, shows it to be expensive."""
 
@@ -117,6 +120,20 @@ class Case:
         are_single = all(term.acts_on_single_unknowns for term in terms if term.loss)
         has_differences = any(isinstance(term.tags.core, Differences) for term in terms)
         return self.model.has_losses and are_single and self.has_entries and not has_differences
+
+    @property
+    def suits_splitting(self) -> bool:
+        """An image that is no thumbnail or strip, or any problem whose factor is out of reach."""
+        model = self.model
+        if not model.has_losses or model.size <= LARGE or self.has(Dynamics):
+            return False
+        grids = [op.grid for op in model.operators() if isinstance(op, GridDifferences)]
+        widths = (math.prod(grid) // max(grid) for grid in grids)
+        is_image = model.size > SPLIT_FROM and max(widths, default=0) >= SPLIT_WIDTH
+        is_matrix_free = any(math.isinf(part.operator.entries) for part in model.parts)
+        return (
+            is_image or is_matrix_free or budget.spreads_widely(model) or self.has_expensive_factor
+        )
 
     @property
     def suits_ldl(self) -> bool:
@@ -220,6 +237,7 @@ class Route(NamedTuple):
 
 LOSS_ROUTES = (
     Route("coordinate-descent", "an l1 term acts on single unknowns", lambda c: c.is_lasso),
+    Route("splitting", "a factor for each step would be slow", lambda c: c.suits_splitting),
     Route("interior-point", "it takes any loss", lambda c: c.model.has_losses),
 )
 LIMITED_ROUTES = (

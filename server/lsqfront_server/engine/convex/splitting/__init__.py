@@ -1,0 +1,1 @@
+"""The splitting method, for losses where no factor is cheap."""
