@@ -95,11 +95,12 @@ def _knee(front: Front, knee: Solution) -> Iterator[str]:
     if (name := _data_term(front)) is not None and isinstance(front.problem, Problem):
         yield from _misfit(front.problem.terms[name], knee.costs[name], front.problem.columns or 1)
     yield front.knee_reason
-    is_above_zero = curve.swept > 0 if front.problem.has_losses else True
-    last = np.flatnonzero((curve.weights < math.inf) & is_above_zero).max(initial=0)
-    if curve.swept[place] > NOTABLE_FACTOR * curve.swept[last] > 0 and curve.rest[place] > 0:
+    last = np.flatnonzero(curve.weights < math.inf)[-1]
+    if curve.swept[place] > NOTABLE_FACTOR * curve.swept[last] and curve.rest[place] > 0:
         beyond = curve.weights[place + 1 : last + 1]
         later = place + 1 + nearest(beyond, LOOK_AHEAD * curve.weights[place])
+        if not curve.swept[later]:
+            return
         fall, rise = curve.swept[place] / curve.swept[later], curve.rest[later] / curve.rest[place]
         yield (
             f"The answer goes on changing beyond it: at weight {brief(curve.weights[later])} "
