@@ -56,6 +56,16 @@ def test_small_and_large_solves_are_right(client):
     assert client.solve(limited).x == pytest.approx([0.6, 0.8])
 
 
+def test_the_shares_of_a_sweep_keep_the_loss_and_its_groups(client):
+    pairs = np.random.default_rng(0).normal(size=(1000, 2))
+    identity, lengths = lf.ops.Identity(2000), np.linalg.norm(pairs, axis=1)
+    size = lf.Term(identity, loss="l1", groups=np.arange(2000) // 2)
+    problem = lf.Problem({"fit": lf.Term(identity, pairs.ravel()), "size": size})
+    front = client.sweep(problem, "size", np.linspace(0.5, 4, 8)).front()
+    expected = [np.maximum(lengths - w / 2, 0).sum() for w in front.weights["size"]]
+    np.testing.assert_allclose(front.costs["size"], expected, rtol=1e-4)
+
+
 def test_a_sweep_is_split_into_a_range_for_each_worker(cluster, client):
     frozen = cluster.solvers()[0]
     frozen.suspend()
