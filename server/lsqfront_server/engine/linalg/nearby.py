@@ -107,11 +107,8 @@ class Starts(Generic[Start]):
     def nearest(self, weights: Collection[float]) -> Start | None:
         if (key := tuple(weights)) not in self._answers and self._answers:
             known = list(reversed(self._answers))
-            ratios = np.log([_finite(each) for each in known]) - np.log(_finite(key))
+            # A limit counts as a far weight. The 1 stands for the weights that never change.
+            logs = np.log(np.clip([(*each, 1.0) for each in (*known, key)], 1e-100, 1e100))
+            ratios = logs[:-1] - logs[-1]
             key = known[int(np.ptp(ratios, axis=1).argmin())]
         return self._answers.get(key)
-
-
-def _finite(weights: Collection[float]) -> Array:
-    """A limit counts as a far weight. The 1 stands for the terms whose weights never change."""
-    return np.clip([*weights, 1.0], 1e-100, 1e100)

@@ -64,13 +64,17 @@ def _dot(one: Array, other: Array) -> float:
 
 
 @summing_kernel
-def symmetric_product(gram: Array, x: Array) -> Array:
-    """Reads only the rows at which x is not zero."""
-    image = np.zeros(x.size)
-    for j in range(x.size):
-        if x[j] != 0:
-            _subtract(image, -x[j], gram[j])
-    return image
+def subtract_product(target: Array, gram: Array, x: Array) -> None:
+    """Reads only the rows at which x is not zero, four at a time."""
+    rows = np.flatnonzero(x)
+    for k in range(3, rows.size, 4):
+        a, b, c, d = rows[k - 3], rows[k - 2], rows[k - 1], rows[k]
+        xa, xb, xc, xd = x[a], x[b], x[c], x[d]
+        ga, gb, gc, gd = gram[a], gram[b], gram[c], gram[d]
+        for i in range(target.size):
+            target[i] -= xa * ga[i] + xb * gb[i] + xc * gc[i] + xd * gd[i]
+    for j in rows[rows.size // 4 * 4 :]:
+        _subtract(target, x[j], gram[j])
 
 
 @summing_kernel
@@ -84,13 +88,13 @@ def gram_passes(
     while True:
         moved = support = stale = 0
         for j in range(x.size):
-            new = _best(x[j], downhill[j], gram[j, j], pieces, j)
+            new = _best(x[j], downhill[j], gram[j, j], pieces, j) if gram[j, j] else x[j]
             if abs(new - x[j]) * gram[j, j] > slack[j] or (
                 new != x[j] and not _is_inside(new, pieces, j)
             ):
                 _subtract(downhill, new - x[j], gram[j])
                 x[j], moved = new, moved + 1
-            is_inside = _is_inside(x[j], pieces, j)
+            is_inside = gram[j, j] > 0 and _is_inside(x[j], pieces, j)
             support, stale = support + is_inside, stale + (is_inside != is_factored[j])
         spent += (moved + 1) * x.size
         if not moved or spent >= min(stale * support**2 / 8, WORK_PER_CALL):
@@ -188,14 +192,6 @@ def _advance(x: Array, pieces: Array, unknowns: Array, change: Array, step: floa
 
 
 @summing_kernel
-def _follow(gram: Array, before: Array, x: Array, downhill: Array) -> None:
-    for j in range(x.size):
-        if x[j] != before[j]:
-            _subtract(downhill, x[j] - before[j], gram[j])
-            before[j] = x[j]
-
-
-@summing_kernel
 def solve_on_support(
     gram: Array,
     pieces: Array,
@@ -212,7 +208,9 @@ def solve_on_support(
     """
     count, before, work = _prune(x, pieces, upper, order, is_factored), x.copy(), 0.0
     for new in range(x.size):
-        while not is_factored[new] and _is_inside(x[new], pieces, new) and work < WORK_PER_CALL:
+        while not is_factored[new] and _is_inside(x[new], pieces, new) and gram[new, new]:
+            if work >= WORK_PER_CALL:
+                break
             change, order[count], work = np.empty(count + 1), new, work + count * count
             unknowns = order[: count + 1]
             for k, j in enumerate(unknowns):
@@ -238,7 +236,8 @@ def solve_on_support(
                 break
             _advance(x, pieces, unknowns, change, step)
             count = _prune(x, pieces, upper, order, is_factored)
-    _follow(gram, before, x, downhill)
+    subtract_product(downhill, gram, x - before)
+    before = x.copy()
     left = 1.0  # Each partial step leaves this share of every slope that is to be cancelled.
     while left > 0 and work < WORK_PER_CALL:
         change, unknowns, work = np.empty(count), order[:count], work + 2 * count * count
@@ -249,7 +248,7 @@ def solve_on_support(
         step = min(_room(x, pieces, unknowns, change, 1.0), 1.0)
         _advance(x, pieces, unknowns, change, step)
         count, left = _prune(x, pieces, upper, order, is_factored), left * (1 - step)
-    _follow(gram, before, x, downhill)
+    subtract_product(downhill, gram, x - before)
     return not left > 0
 
 

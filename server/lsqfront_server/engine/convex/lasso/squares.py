@@ -12,7 +12,7 @@ from lsqfront.arrays import Array, Sparse
 from lsqfront_server.engine.backend import background
 from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.norms import EPS, dot
-from lsqfront_server.engine.convex.lasso.kernels import symmetric_product
+from lsqfront_server.engine.convex.lasso.kernels import subtract_product
 from lsqfront_server.engine.operators.part import WeightedOperator
 
 COLUMNS_PER_PRODUCT = 100
@@ -41,13 +41,14 @@ class Square:
         rows, size = part.operator.shape
         self._may_keep_gram = self.is_dense and size <= rows and 32 * size**2 <= memory_bytes
         self._roots = None if part.row_weights is None else np.sqrt(part.row_weights, dtype=float)
-        self._gram: Array | None = None
+        self.gram: Array | None = None
+        """The whole of AᵀWA, once that has been worth forming."""
         self._products = 0
         self._gathered, self._columns = np.zeros(0, int), np.zeros((0, rows))
 
     @property
     def nbytes(self) -> int:
-        return self._columns.nbytes + (0 if self._gram is None else self._gram.nbytes)
+        return self._columns.nbytes + (0 if self.gram is None else self.gram.nbytes)
 
     @cached_property
     def weighted(self) -> Sparse:
@@ -61,8 +62,8 @@ class Square:
         """The diagonal of AᵀWA."""
         if not self.is_dense:
             return np.asarray(self.weighted.multiply(self.weighted).sum(axis=0))
-        if self._gram is not None:
-            return np.array(self._gram.diagonal())
+        if self.gram is not None:
+            return np.array(self.gram.diagonal())
         matrix = self.part.dense()
         if self._roots is None:
             return np.asarray(np.einsum("ij,ij->j", matrix, matrix))
@@ -79,18 +80,18 @@ class Square:
         """Forms the Gram matrix of a tall A, if that is quicker than so many more products."""
         rows, size = self.part.operator.shape
         is_repaid = (self._products + products) * COLUMNS_PER_PRODUCT >= size
-        if self._may_keep_gram and self._gram is None and is_repaid:
+        if self._may_keep_gram and self.gram is None and is_repaid:
             current().require_time(background.PRODUCT_SECONDS * rows * size**2 / 2)
             with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-                self._gram = np.ascontiguousarray(self.part.dense_gram())
+                self.gram = np.ascontiguousarray(self.part.dense_gram())
 
     def read(self, x: Array, target: Array | None, near: Reading | None = None) -> Reading:
         """From a reading `near` by the Gram matrix, where that is accurate enough."""
         self.expect(0)
-        if near is not None and self._gram is not None:
+        if near is not None and self.gram is not None:
             origin = near.origin or near
-            step = x - origin.x
-            downhill = origin.downhill - symmetric_product(self._gram, step)
+            step, downhill = x - origin.x, origin.downhill.copy()
+            subtract_product(downhill, self.gram, step)
             cost = origin.cost - dot(step, origin.downhill + downhill)
             size = origin.size + dot(np.abs(step), self.lengths)
             if EPS * size**2 <= CANCELLATION * cost:
@@ -113,8 +114,8 @@ class Square:
         """
         if 5 * len(unknowns) > self.part.operator.shape[1]:  # Gathering so many is no quicker.
             self.expect(len(unknowns))
-        if self._gram is not None:
-            return np.asarray(self._gram[np.ix_(unknowns[first:], unknowns)])
+        if self.gram is not None:
+            return np.asarray(self.gram[np.ix_(unknowns[first:], unknowns)])
         if not self.is_dense:
             columns = self.weighted[:, unknowns]
             return np.asarray(background.matmul(columns[:, first:].T, columns).toarray())
@@ -154,6 +155,10 @@ class Squares:
         if len(self.terms) == 1:
             return self.terms[0][2].weighted
         return sp.vstack([weight**0.5 * term.weighted for _, weight, term in self.terms], "csc")
+
+    @property
+    def whole_gram(self) -> Array | None:
+        return self.terms[0][2].gram if len(self.terms) == 1 else None
 
     def target(self, targets: tuple[Array | None, ...]) -> Array:
         return np.concatenate(

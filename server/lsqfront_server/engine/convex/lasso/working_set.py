@@ -43,6 +43,9 @@ class WorkingSet:
         own, pieces, slack, downhill = x[held], pieces[held], slack[held], downhill[held]
         factor = self._upper, self._order, self._is_factored
         given, is_settled = (self._gram, pieces, slack, own, downhill, self._is_factored), False
+        # After a change of weight, slopes say little of what should enter until the support moves.
+        if self._is_factored[: held.size][own != pieces[:, 1]].all():
+            kernels.solve_on_support(self._gram, pieces, own, downhill, *factor)
         for _ in range(MAX_ROUNDS):
             if not monitor.step() or (is_settled := kernels.gram_passes(*given)):
                 break
@@ -58,6 +61,12 @@ class WorkingSet:
         self._order, self._is_factored = np.zeros(0, int), np.zeros(0, bool)
 
     def _admit(self, wanted: Array) -> None:
+        if (whole := self._squares.whole_gram) is not None:
+            if self._gram is not whole:  # It needs no copy, so every unknown may as well be in.
+                self._gram, self._upper, self._is_held[:] = whole, np.empty(whole.shape), True
+                self._held, self._order = np.arange(len(whole)), np.zeros(len(whole), int)
+                self._is_factored = np.zeros(len(whole), bool)
+            return
         if len(self._held) > 3 * np.count_nonzero(wanted) + SPARE:
             self._clear()
         if not (new := np.flatnonzero(wanted & ~self._is_held)).size:
