@@ -2,11 +2,15 @@
 
 import os
 
+import numpy as np
 import pytest
+from numpy.testing import assert_allclose
+from scipy.optimize import linprog
 
 import lsqfront as lf
 from tests.convex.loss_problems import (
     by_clarabel,
+    cost_of,
     in_other_units,
     random_problem,
     total_cost,
@@ -41,3 +45,141 @@ def test_random_problems_against_clarabel(local):
             reported = sum(solution.weights[name] * c for name, c in solution.costs.items())
             assert cost < 1e-9 or reported == pytest.approx(total_cost(posed, solution.x)), seed
     assert len(undecided) <= COUNT / 100, undecided
+
+
+def test_the_limits_of_random_sweeps_end_their_fronts(local):
+    """The first term is at its own minimum, and no point near that has less of the second."""
+    undecided = count = 0
+    for seed in range(COUNT // 2):
+        problem = random_problem(seed)
+        if len(problem.terms) != 2 or by_clarabel(problem) is None:
+            continue
+        for point in local.sweep(problem, "other", [0, np.inf]):
+            count += 1
+            if not point.status.ok:
+                undecided += 1
+                continue
+            first, second = ("other", "fit") if point.weights["other"] else ("fit", "other")
+            best = by_clarabel(problem, {first: 1, second: 0})
+            costs = {name: cost_of(term, point.x) for name, term in problem.terms.items()}
+            assert violation(problem, point.x) < 1e-7, seed
+            assert costs[first] <= cost_of(problem.terms[first], best) * (1 + 1e-7) + 1e-9, seed
+            near = by_clarabel(problem, {first: 1, second: 1e-7})
+            assert costs[second] <= cost_of(problem.terms[second], near) * 1.01 + 1e-6, seed
+            assert point.costs == pytest.approx(costs, abs=1e-9), seed
+    assert undecided <= count / 30
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_random_steps_and_kinks_against_clarabel(local, order):
+    for seed in range(COUNT // 10):
+        rng = np.random.default_rng(seed)
+        size = int(rng.choice([4, 9, 40, 200]))
+        t = np.sort(rng.choice(5 * size, size, replace=False)) / 8 if seed % 2 else None
+        y = rng.integers(-2, 3, size) * 1.0 if seed % 3 else rng.normal(size=size).cumsum()
+        y[3:][rng.random(size - 3) < 0.3 * (seed % 4 > 1)] = np.nan
+        problem = lf.models.smooth(y, order=order, positions=t, penalty="l1")
+        for point in local.sweep(problem, "smooth", 10 ** rng.uniform(-2, 3, 3), method="knots"):
+            least = total_cost(problem, by_clarabel(problem, point.weights), point.weights)
+            assert point.status.ok or least < 1e-12, seed
+            assert total_cost(problem, point.x, point.weights) <= least * (1 + 1e-8) + 1e-10, seed
+            assert point.costs["smooth"] == pytest.approx(
+                cost_of(problem.terms["smooth"], point.x), abs=1e-10
+            )
+
+
+@pytest.mark.parametrize("method", ["knots", "interior-point"])
+def test_flat_runs_are_exact(local, method):
+    # Each level moves by the weight over twice its length, towards each neighbour.
+    y = np.repeat([0.1, 3.3, 1.7], [10, 20, 5]) + np.resize([0.01, -0.01], 35) * (
+        np.arange(35) < 30
+    )
+    problem = lf.models.smooth(y, order=1, penalty="l1")
+    x = local.solve(problem, {"smooth": 2}, method=method).x
+    assert_allclose(np.unique(x), [0.1 + 1 / 10, 1.7 + 1 / 5, 3.3 - 2 / 20], rtol=1e-14)
+
+
+@pytest.mark.parametrize("groups", [None, 2])
+def test_shrinking_leaves_exact_zeros(local, groups):
+    y = np.array([3, 4, 0.3, -0.4, -12, 5])
+    terms = {"fit": lf.Term(np.eye(6), y), "size": lf.Term(np.eye(6), loss="l1", groups=groups)}
+    x = local.solve(lf.Problem(terms), {"size": 2}, method="interior-point").x
+    lengths = abs(y) if groups is None else np.repeat([5, 0.5, 13], 2)
+    assert_allclose(x, y * np.maximum(1 - 1 / lengths, 0), rtol=1e-14 if groups is None else 1e-4)
+
+
+def test_complex_residuals_count_by_their_modulus(local):
+    y = np.array([3 + 4j, 0.3 - 0.4j])
+    terms = {"fit": lf.Term(np.eye(2), y), "size": lf.Term(np.eye(2), weight=2, loss="l1")}
+    solution = local.solve(lf.Problem(terms), tol=1e-12)
+    assert_allclose(solution.x, [0.8 * y[0], 0], rtol=1e-5)
+    assert solution.costs["size"] == pytest.approx(4, rel=1e-5)
+
+
+def test_each_column_has_its_own_median_and_midrange(local):
+    b = np.random.default_rng(0).normal(size=(9, 20))
+    for loss, expected in ("l1", np.median(b, axis=0)), ("max", (b.min(0) + b.max(0)) / 2):
+        x = local.solve(lf.Problem({"fit": lf.Term(np.ones((9, 1)), b, loss=loss)})).x
+        assert_allclose(x[0], expected, atol=1e-7)
+
+
+def test_data_on_a_vast_offset_have_the_same_steps(local):
+    y = np.round(np.random.default_rng(0).normal(size=300).cumsum() * 8)
+    plain, raised = (
+        local.solve(lf.models.smooth(y + offset, order=1, penalty="l1", loss="l1"), {"smooth": 2.6})
+        for offset in (0, 1e12)
+    )
+    assert raised.costs == pytest.approx(plain.costs, rel=1e-7)
+
+
+@pytest.mark.parametrize("steps", [30, 3000])
+def test_least_fuel_and_peak_to_one_waypoint(local, steps):
+    # One burn at the start, or else a steady thrust.
+    for loss, lever in ("l1", steps - 1), ("max", steps * (steps - 1) / 2):
+        solution = local.solve(lf.models.hovercraft([steps], [[30, 40]], loss=loss))
+        assert solution.costs["fuel"] == pytest.approx(50 / lever, rel=1e-8)
+        assert_allclose(solution["position"][-1], [30, 40], rtol=1e-10)
+        assert loss == "max" or np.count_nonzero(solution["thrust"]) == 2
+
+
+@pytest.mark.parametrize("loss", ["l1", "max"])
+def test_a_flight_on_a_line_is_a_linear_programme(local, loss):
+    times, places = np.array([40, 90, 130, 200]), np.array([5.0, -3, 8, 2])
+    levers = np.maximum(times[:, None] - 1 - np.arange(200), 0)
+    spread = np.eye(200) if loss == "l1" else np.ones((200, 1))
+    count = spread.shape[1]
+    sides = np.block([[np.eye(200), -spread], [-np.eye(200), -spread]])
+    reached = np.pad(levers, ((0, 0), (0, count)))
+    peer = linprog(
+        np.r_[np.zeros(200), np.ones(count)], sides, np.zeros(400), reached, places, (None, None)
+    )
+    solution = local.solve(lf.models.hovercraft(times, places[:, None], loss=loss))
+    assert solution.costs["fuel"] == pytest.approx(peer.fun, rel=1e-8)
+
+
+def test_a_loss_under_limits_that_conflict(local):
+    problem = lf.models.hovercraft([100], [[4950, 0]], loss="l1", max_thrust=0.9)
+    solution = outcome(local, problem)
+    assert solution.status is lf.Status.INFEASIBLE
+    assert "loosen 'max_thrust' by 0.1." in solution.message
+
+
+def test_nothing_is_solved_past_the_weight_at_which_x_stops(local):
+    y = np.random.default_rng(0).normal(size=50)
+    last = 2 * abs(np.cumsum(y - y.mean())).max()
+    problem, weights = lf.models.smooth(y, order=1, penalty="l1"), last * np.logspace(-1, 3, 22)
+    points = list(local.sweep(problem, "smooth", weights, method="interior-point"))
+    flat = [point for point in points if point.weights["smooth"] > last]
+    assert all(point.x == pytest.approx(y.mean(), abs=1e-14) for point in flat)
+    assert sum(point.iterations > 0 for point in flat) == 1
+
+
+@pytest.mark.parametrize("method", ["knots", "interior-point"])
+def test_running_out_of_iterations_is_honest(local, method):
+    y = np.random.default_rng(0).normal(size=500).cumsum()
+    problem = lf.models.smooth(y, penalty="l1")
+    stopped = outcome(local, problem, {"smooth": 30}, method=method, max_iterations=3)
+    assert stopped.status is lf.Status.LIMIT
+    least = total_cost(problem, by_clarabel(problem, {"smooth": 30}), {"smooth": 30})
+    assert stopped.error >= total_cost(problem, stopped.x, {"smooth": 30}) / least - 1 > 1e-8
+    assert local.solve(problem, {"smooth": 30}, method=method).error < 1e-8

@@ -221,20 +221,22 @@ def corrector(
     z: Array,
     ds: Array,
     dz: Array,
-    aim: float,
+    aims: Array,
     weight: float,
 ) -> Array:
-    """The q that aims at the complementarity `aim`, with Mehrotra's term. Overwrites ds and dz."""
+    """The q that aims at these products, with Mehrotra's term. Overwrites ds and dz."""
     sides, heads, w = cones[0], cones[2], scaling[0]
     q = np.empty(s.size)
     for k in range(sides.size):
-        q[k] = (aim - weight * ds[k] * dz[k]) / s[k] - z[k]
+        q[k] = (aims[k] - weight * ds[k] * dz[k]) / s[k] - z[k]
     for ball in range(heads.size - 1):
         head, stop = heads[ball], heads[ball + 1]
         root = np.sqrt(scaling[1][ball])
         _hyperbolic(w, -1.0, root, ds, head, stop, ds)
         _hyperbolic(w, 1.0, 1 / root, dz, head, stop, dz)
-        first = aim - weight * (ds[head] * dz[head] + _inner(ds, dz, head, stop))
+        first = aims[sides.size + ball] - weight * (
+            ds[head] * dz[head] + _inner(ds, dz, head, stop)
+        )
         for k in range(head + 1, stop):
             ds[k] = -weight * (ds[head] * dz[k] + dz[head] * ds[k])
         _hyperbolic(w, 1.0, 1 / root, z, head, stop, dz)  # λ, by which ds is now divided.

@@ -148,8 +148,8 @@ class Path:
         affine, _ = self._direction(-z, by_t)
         length, gap = self._longest(affine, 1.0), self.gap
         reached = 1 - length + length**2 * dot(affine.s, affine.z) / gap
-        aim = min(max(reached, 0.0), 1.0) ** 3 * gap / self.heads.size
-        q = kernels.corrector(cones, self._scaling, s, z, affine.s, affine.z, aim, length)
+        aims = gap * self._aims(min(max(reached, 0.0), 1.0))
+        q = kernels.corrector(cones, self._scaling, s, z, affine.s, affine.z, aims, length)
         way, dt = self._direction(q, by_t)
         length = self._longest(way, max(TO_BOUNDARY, 1 - max(reached, 1e-4)))
         if not (length > 1e-8 and np.isfinite(way.x).all() and np.isfinite(way.z).all()):
@@ -201,6 +201,10 @@ class Path:
     def _latest_cost(self) -> float:
         y = self.y[self._is_term]
         return dot(y, y * self.sub.variance[self._is_term])
+
+    def _aims(self, reached: float) -> Array:
+        """Each cone's share of the gap, after a predictor that would leave this share of it."""
+        return np.full(self.heads.size, reached**3 / self.heads.size)
 
     def _is_outside(self) -> bool:
         return self.remaining > 1e-6 or dot(self.z, np.abs(self._offset)) > self.gap / 10

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lsqfront.errors import ProblemError
+from lsqfront.losses import Loss
 from lsqfront.ops import (
     Channels,
     Convolution,
@@ -92,6 +93,15 @@ class Case:
             return max(orders, default=0) > 1
         limits = (limit.part.tags.core for limit in self.model.limits)
         return self.has(Differences) or any(isinstance(core, Differences) for core in limits)
+
+    @property
+    def is_spline(self) -> bool:
+        """Whether the one loss is "l1" on first or second differences, with no constraints."""
+        model = self.model
+        match [(term.tags.core, term.loss) for term in model.terms if term.loss]:
+            case [(Differences(order=1 | 2), Loss(kind="l1", groups=None))]:
+                return not (model.constraints or model.has_limits)
+        return False
 
     @property
     def suits_libraries(self) -> bool:
@@ -236,6 +246,7 @@ class Route(NamedTuple):
 
 
 LOSS_ROUTES = (
+    Route("knots", "steps or kinks make a spline", lambda c: c.is_spline),
     Route("coordinate-descent", "an l1 term acts on single unknowns", lambda c: c.is_lasso),
     Route("splitting", "a factor for each step would be slow", lambda c: c.suits_splitting),
     Route("interior-point", "it takes any loss", lambda c: c.model.has_losses),

@@ -32,6 +32,8 @@ def samples() -> Iterator[Request]:
     yield _sweep(models.hovercraft(np.arange(2, 602), _ripples(600), exact=False), term="miss")
     yield SolveRequest(_as_matrices(_gappy(20, 20)).extended(bounds=(0, None)))
     yield from _limited()
+    yield _sweep(models.smooth(_ripples(300), penalty="l1"))
+    yield SolveRequest(models.hovercraft([30], [[3, 4]], loss="l1"))
     yield from _plain_matrices()
     yield from _lassos()
     yield ChooseRequest(models.smooth(_ripples(3000) + np.arange(3000) / 100), "smooth", Auto())

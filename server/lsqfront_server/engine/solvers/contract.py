@@ -81,6 +81,8 @@ class Answer:
     cost_errors: Array | None = None
     """The relative error of each cost, where the method measured it; NaN where not."""
     is_first_order: bool = False
+    least_weights: Array | None = None
+    """With losses, weights no larger than those given at which its dual bound holds as well."""
 
 
 class System(ABC):

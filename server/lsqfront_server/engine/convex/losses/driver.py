@@ -9,11 +9,13 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
+from lsqfront_server.engine.backend.norms import EPS
 from lsqfront_server.engine.convex.driver import ConvexDriver
 from lsqfront_server.engine.convex.losses.plateaus import Plateaus
 from lsqfront_server.engine.operators.part import WeightedOperator
@@ -26,7 +28,15 @@ MET = 1e-11
 LATER_SHARES = 1e-4, 1e-6
 """Of an earlier level's cost, what the later one is given: small enough to leave that at its
 minimum, and large enough to be resolved."""
-TIGHTEST = 1e-13
+TIGHTEST = 1e-14
+UNRESOLVED = "The term that comes second at this limit could not be resolved."
+
+
+class _Call(NamedTuple):
+    many: bool
+    forced: str | None
+    ends_in_zero: bool
+    """Whether the last level has the weight 0, so that it only breaks ties."""
 
 
 class LossDriver(ConvexDriver):
@@ -62,8 +72,8 @@ class LossDriver(ConvexDriver):
         forced: str | None = None,
     ) -> Answer:
         self.plan(many, forced)  # Which refuses a method that takes no losses.
-        levels = weights.lexicographic_levels()
-        answer = self._by_levels(levels, rhs, replace(goal, needs_x=True), many, forced)
+        levels, call = weights.lexicographic_levels(), _Call(many, forced, bool(weights.vanishing))
+        answer = self._by_levels(levels, rhs, replace(goal, needs_x=True), call)
         if answer.costs is None and answer.x is not None:
             answer.costs = self.model.costs(rhs, answer.x)
         return answer
@@ -73,6 +83,10 @@ class LossDriver(ConvexDriver):
             from lsqfront_server.engine.convex.losses.method import LossInteriorPoint
 
             return LossInteriorPoint(self.model, self._conflicts)
+        if name == "knots":
+            from lsqfront_server.engine.convex.losses.knots import Knots
+
+            return Knots(self.model)
         return super()._build(name)
 
     def _conflicts(self, rhs: RightHandSide) -> Answer | None:
@@ -82,41 +96,50 @@ class LossDriver(ConvexDriver):
         return None if answer.conflicts is None else answer
 
     def _by_levels(
-        self, levels: list[Array], rhs: RightHandSide, goal: Goal, many: bool, forced: str | None
+        self, levels: list[Array], rhs: RightHandSide, goal: Goal, call: _Call
     ) -> Answer:
         has_loss = [bool(level[self._is_loss].any()) for level in levels]
         if not any(has_loss):
             return self._by_squares(levels, rhs, goal)
         if len(levels) == 1:
-            return self._at(levels[0], rhs, goal, many, forced)
+            return self._at(levels[0], rhs, goal, call)
         first, *later = levels
-        is_last_loss = not any(has_loss[1:])
+        used, is_last_loss = tuple(np.flatnonzero(first).tolist()), not any(has_loss[1:])
         found = self._by_squares(levels if is_last_loss else [first], rhs, goal)
-        if found.conflicts is not None or not (goal.accepts(found) or has_loss[0]):
+        is_solved = found.x is not None and goal.accepts(found)
+        if found.conflicts is not None or not (is_solved or has_loss[0]):
             return found
-        if goal.accepts(found) and found.x is not None:
-            used = tuple(np.flatnonzero(first).tolist())
-            images = [self._image(number, rhs, found.x) for number in used]
-            if not has_loss[0] or all(is_met for _, is_met in images):
-                assert found.costs is not None
-                found.costs[[k for k, (_, is_met) in zip(used, images, strict=True) if is_met]] = 0
-                is_diagonal = any(self.model.terms[k].ridge_weight for k in used)
-                if is_last_loss or is_diagonal or found.rank == self.model.size:
-                    return found
-                sides = (*rhs.constraints, *(image for image, _ in images))
-                driver, held = self._held(used), replace(rhs, constraints=sides)
-                answer = driver._by_levels(later, held, goal, many, forced)
-                driver.forget(held)
-                return self._without_held(answer, len(used), found, used)
-        return self._outweighed(levels, rhs, goal, many, forced)
+        images = [self._image(k, rhs, np.asarray(found.x)) for k in used if is_solved]
+        if has_loss[0] and not (is_solved and all(is_met for _, is_met in images)):
+            found, is_last_loss = self._at(first, rhs, goal, call), False
+            if found.conflicts is not None or not goal.accepts(found):
+                return found
+            if first @ np.asarray(found.costs):
+                return self._outweighed(found, levels, rhs, goal, call)
+            images = [self._image(k, rhs, np.asarray(found.x)) for k in used]
+        costs = np.array(found.costs)
+        costs[[k for k, (_, is_met) in zip(used, images, strict=True) if is_met]] = 0.0
+        is_diagonal = any(self.model.terms[k].ridge_weight for k in used)
+        if is_last_loss or is_diagonal or found.rank == self.model.size:
+            return replace(found, costs=costs)
+        sides = (*rhs.constraints, *(image for image, _ in images))
+        driver, held = self._held(used), replace(rhs, constraints=sides)
+        answer = driver._by_levels(later, held, goal, call)
+        driver.forget(held)
+        if answer.conflicts is not None:
+            return replace(found, error=math.inf, message=UNRESOLVED)
+        own = len(self.model.constraints)
+        return replace(
+            answer,
+            costs=None if answer.costs is None else np.where(first, costs, answer.costs),
+            multipliers=answer.multipliers[:own] + answer.multipliers[own + len(used) :],
+        )
 
-    def _at(
-        self, weights: Array, rhs: RightHandSide, goal: Goal, many: bool, forced: str | None
-    ) -> Answer:
+    def _at(self, weights: Array, rhs: RightHandSide, goal: Goal, call: _Call) -> Answer:
         plateaus = self._plateaus.setdefault(rhs, Plateaus())
-        if (known := plateaus.answer(weights, goal)) and forced in (None, known.method):
+        if (known := plateaus.answer(weights, goal)) and call.forced in (None, known.method):
             return known
-        answer = super().solve(Weights(tuple(weights.tolist())), rhs, goal, many, forced)
+        answer = super().solve(Weights(tuple(weights.tolist())), rhs, goal, call.many, call.forced)
         if answer.x is not None and answer.conflicts is None and goal.accepts(answer):
             if answer.costs is None:
                 answer.costs = self.model.costs(rhs, answer.x)
@@ -159,39 +182,23 @@ class LossDriver(ConvexDriver):
             self._holding[numbers] = LossDriver(model)
         return self._holding[numbers]
 
-    def _without_held(
-        self, answer: Answer, count: int, first: Answer, used: tuple[int, ...]
-    ) -> Answer:
-        if answer.conflicts is not None:
-            return replace(first, error=math.inf, message="The limit could not be resolved.")
-        own = len(self.model.constraints)
-        multipliers = answer.multipliers[:own] + answer.multipliers[own + count :]
-        costs = None if answer.costs is None else answer.costs.copy()
-        if costs is not None and first.costs is not None:
-            costs[list(used)] = first.costs[list(used)]
-        return replace(answer, multipliers=multipliers, costs=costs)
-
     def _outweighed(
-        self, levels: list[Array], rhs: RightHandSide, goal: Goal, many: bool, forced: str | None
+        self, alone: Answer, levels: list[Array], rhs: RightHandSide, goal: Goal, call: _Call
     ) -> Answer:
+        """From the answer to the first level alone."""
         first, second, *rest = levels
-        alone = self._at(first, rhs, goal, many, forced)
-        if alone.conflicts is not None or not goal.accepts(alone) or alone.costs is None:
-            return alone
-        least, later = first @ alone.costs, second @ alone.costs
-        if not later:
-            return alone
-        for share in LATER_SHARES:
+        least, later = (float(level @ np.asarray(alone.costs)) for level in (first, second))
+        for share in LATER_SHARES if later else ():
             tight = replace(goal, tol=max(share * goal.tol, TIGHTEST), first_order_tol=0.0)
-            weights = first + second * (share * (least or later) / later)
-            answer = self._by_levels([weights, *rest], rhs, tight, many, forced)
+            weights = first + second * (share * least / later)
+            answer = self._by_levels([weights, *rest], rhs, tight, call)
             if answer.costs is None or answer.conflicts is not None:
                 break
-            excess = first @ answer.costs / least - 1 + alone.error if least else 0.0
-            error = max(excess, answer.error / share * later / (second @ answer.costs or later))
-            if error <= goal.tol:
+            excess = first @ answer.costs / least - 1 + alone.error
+            is_tie_break = call.ends_in_zero and not rest and answer.error < share
+            if (error := max(excess, EPS if is_tie_break else answer.error / share)) <= goal.tol:
                 return replace(answer, error=error, multipliers=(), message="")
-        return replace(alone, error=math.inf, message="The limit could not be resolved.")
+        return replace(alone, error=math.inf, message=UNRESOLVED) if later else alone
 
 
 def driver_of(model: Model) -> ConvexDriver:

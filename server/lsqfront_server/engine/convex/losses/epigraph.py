@@ -24,6 +24,7 @@ from lsqfront_server.engine.problem.model import Limit, Model, RightHandSide
 class Priced:
     """One loss term in a subproblem. A group costs `weights` times the loss of its length."""
 
+    number: int
     loss: Loss
     """With the groups in the order of the rows."""
     limits: slice
@@ -109,7 +110,7 @@ class Epigraph:
         for number, (owner, own) in enumerate(zip(self.owners, program.limits, strict=True)):
             balls = slice(max(own.start - count, 0), max(own.stop - count, 0))
             if owner is not None and weights[owner]:
-                priced.append(term := self._priced(number, weights[owner] / (2 * unit)))
+                priced.append(term := self._priced(number, owner, weights[owner] / (2 * unit)))
                 series[balls] = -1.0 if term.loss.kind == "max" else term.series
             elif owner is not None:
                 lower[own], upper[own], radius[balls] = -math.inf, math.inf, math.inf
@@ -160,7 +161,7 @@ class Epigraph:
             replace(term, loss=loss, reports_multipliers=False), None if is_linear else labels
         )
 
-    def _priced(self, number: int, weight: float) -> Priced:
+    def _priced(self, number: int, owner: int, weight: float) -> Priced:
         program = self.program
         part, own = program.model.limits[number].part, program.limits[number]
         assert part.loss is not None
@@ -170,5 +171,5 @@ class Epigraph:
         scales = np.asarray(stored.group_weights(program.row_scales[rows]))
         weights = weight / scales if shares is None else weight * shares / scales
         if loss.kind == "huber":
-            return Priced(stored, own, rows, weights / scales, loss.scale * scales)
-        return Priced(stored, own, rows, weights, None)
+            return Priced(owner, stored, own, rows, weights / scales, loss.scale * scales)
+        return Priced(owner, stored, own, rows, weights, None)

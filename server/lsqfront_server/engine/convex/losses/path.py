@@ -14,6 +14,8 @@ from lsqfront_server.engine.convex.program import Guess
 
 FIRST_GAP, OUTSIDE = 3.0, 10.0
 """Times the cost at the start, and again if that breaks a limit."""
+CENTRING = 1.5
+"""Mehrotra's power of 3 takes a tenth more steps on these problems."""
 
 
 class LossPath(Path):
@@ -46,6 +48,13 @@ class LossPath(Path):
         z = self.z[self._soft]
         radii = dot(self.s[self._priced], self.z[self._priced]) + dot(self.prices, self.t)
         return super()._latest_cost() + 2 * radii + dot(z, z * self._series)
+
+    def _aims(self, reached: float) -> Array:
+        """Half goes by the cones' costs. Where a few groups carry the cost, as burns do, the many
+        at zero would otherwise bend the path and double the steps.
+        """
+        costs = self.s[self.heads] * self.z[self.heads]
+        return np.asarray(reached**CENTRING * (costs / costs.sum() + 1 / costs.size) / 2)
 
     def _is_outside(self) -> bool:
         return bool(self._is_limit.any()) and super()._is_outside()

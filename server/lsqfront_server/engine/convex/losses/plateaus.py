@@ -29,9 +29,10 @@ class Plateaus:
 
     def add(self, weights: Array, answer: Answer) -> None:
         costs = np.asarray(answer.costs)
+        lightest = weights if answer.least_weights is None else answer.least_weights
         self._bounds = [
             *self._bounds[1 - REMEMBERED :],
-            (weights, weights @ costs / (1 + answer.error)),
+            (lightest, weights @ costs / (1 + answer.error)),
         ]
         for term, cost in enumerate(costs):
             if term not in self._ends or cost < np.asarray(self._ends[term][1].costs)[term]:
@@ -58,11 +59,9 @@ class Plateaus:
         for i, j in zip(*np.triu_indices(weights.size, 1), strict=True):
             lean = shares[:, i] - shares[:, j]
             one, other = np.nonzero((lean[:, None] > 0) & (lean < 0))
-            mix = -lean[other] / (lean[one] - lean[other])
-            mixed = (
-                mix[:, None] * solved[one]
-                + (lean[one] / (lean[one] - lean[other]))[:, None] * solved[other]
-            )
-            values = mix * bounds[one] + lean[one] / (lean[one] - lean[other]) * bounds[other]
+            mix = lean[other] / (lean[other] - lean[one])
+            rest = lean[one] / (lean[one] - lean[other])
+            mixed = mix[:, None] * solved[one] + rest[:, None] * solved[other]
+            values = mix * bounds[one] + rest * bounds[other]
             best = np.fmax.reduce(np.fmin.reduce(weights / mixed, axis=1) * values, initial=best)
         return best
