@@ -51,8 +51,8 @@ def _moving_average(length: int) -> lf.Problem:
     return lf.models.moving_average(_noise(length), _picture(length), min(length // 200, 10_000))
 
 
-def _hovercraft(steps: int) -> lf.Problem:
-    return lf.models.hovercraft(np.arange(1, 11) * (steps // 10), _noise(10, 2))
+def _hovercraft(steps: int, **losses: Any) -> lf.Problem:
+    return lf.models.hovercraft(np.arange(1, 11) * (steps // 10), _noise(10, 2), **losses)
 
 
 def _limited_hovercraft(steps: int) -> lf.Problem:
@@ -101,8 +101,8 @@ def _positive(build: Callable[[int], lf.Problem]) -> Callable[[int], lf.Problem]
     return lambda size: build(size).extended(bounds=(0, None))
 
 
-def _denoise(side: int) -> lf.Problem:
-    return lf.models.restore_image(_picture(side, side))
+def _denoise(side: int, **losses: Any) -> lf.Problem:
+    return lf.models.restore_image(_picture(side, side), **losses)
 
 
 def _colour(side: int) -> lf.Problem:
@@ -113,13 +113,14 @@ def _volume(side: int) -> lf.Problem:
     return lf.models.restore_image(_picture(side, side, side), colour=False)
 
 
-def _smooth(length: int) -> lf.Problem:
-    return lf.models.smooth(_picture(length))
+def _smooth(length: int, **losses: Any) -> lf.Problem:
+    return lf.models.smooth(_picture(length), **losses)
 
 
 CASES = {
     "denoise": Case(_denoise, (2400, 4000)),
     "denoise, bounded": Case(_positive(_denoise), (500, 1265)),
+    "denoise, tv": Case(lambda n: _denoise(n, penalty="tv"), (1500, 3000), 1e-3),
     "inpaint": Case(_inpaint, (1500, 2600)),
     "inpaint, bounded": Case(lambda n: _inpaint(n).extended(bounds=(-1.05, None)), (500, 1800)),
     "deblur": Case(_deblur, (1500, 2800)),
@@ -134,10 +135,12 @@ CASES = {
     "line_integrals, bounded": Case(_positive(_line_integrals), (100, 1300), 1e-3),
     "smooth": Case(_smooth, (1_500_000, 6_000_000)),
     "smooth, bounded": Case(_positive(_smooth), (200_000, 2_000_000)),
+    "smooth, l1": Case(lambda n: _smooth(n, penalty="l1"), (100_000, 2_000_000)),
     "moving_average": Case(_moving_average, (300_000, 9_000_000)),
     "moving_average, bounded": Case(_positive(_moving_average), (20_000, 9_000_000)),
     "hovercraft": Case(_hovercraft, (1_000_000, 10_000_000)),
     "hovercraft, bounded": Case(_limited_hovercraft, (20_000, 500_000)),
+    "hovercraft, l1": Case(lambda n: _hovercraft(n, loss="l1"), (20_000, 1_000_000)),
     "trajectory": Case(_trajectory, (300_000, 4_000_000)),
     "trajectory, bounded": Case(_positive(_trajectory), (30_000, 1_000_000)),
     "sparse": Case(_sparse, (500, 1300)),

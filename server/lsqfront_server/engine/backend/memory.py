@@ -22,6 +22,8 @@ from lsqfront_server.shortage import BYTES_PER_ROW
 
 BYTES_PER_BOUND, BYTES_PER_PARAMETER, BYTES_PER_ENTRY = 600, 1000, 40
 """What is usually added by an unknown with bounds, one of a nonlinear fit, and a stored entry."""
+BYTES_PER_LOSS_ROW = 1200
+"""For the interior point. On an image, splitting takes no more than squares do."""
 FIRST_ROWS_SHARE = 32
 """Rows that are set aside count against a worker's limit, so a basis starts with this share."""
 
@@ -120,6 +122,9 @@ def usual_bytes(problem: AnyProblem) -> int:
     rows = problem.size + data_rows(problem)
     needed = BYTES_PER_ROW * rows + BYTES_PER_BOUND * problem.size * (problem.bounds is not None)
     if isinstance(problem, Problem):
+        if len(problem.shape or ()) < 2:
+            losses = (term for term in problem.terms.values() if term.other_loss)
+            needed += BYTES_PER_LOSS_ROW * sum(term.A.shape[0] for term in losses)
         needed *= (problem.columns or 1) * (1 + problem.is_complex)
     else:
         needed += BYTES_PER_PARAMETER * problem.size
