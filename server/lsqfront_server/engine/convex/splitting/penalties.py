@@ -54,7 +54,7 @@ class Penalties:
         z, y = (float(abs(each).sum(dtype=float)) for each in samples[index])
         lead = values[index]
         wanted = self._tilt * y / z if z else math.inf
-        factors = np.full(len(values), min(max(wanted / lead, 1 / 8), 8))
+        factors = np.full(len(values), min(max(wanted / lead, 1 / 8), 8.0))
         if self._samples is not None and len(values) > 1:
             moves = [
                 [inner(move := now - then, move) for now, then in zip(*pair, strict=True)]
