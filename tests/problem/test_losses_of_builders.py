@@ -90,6 +90,11 @@ def test_the_scales_of_huber_follow_the_data(unit):
     assert terms["smooth"].loss_scale == pytest.approx(unit, rel=0.05)
 
 
+def test_many_outliers_do_not_pass_for_noise():
+    y = np.where(RNG.random(20_000) < 0.25, RNG.uniform(-1e4, 1e4, 20_000), RNG.normal(size=20_000))
+    assert 1 < lf.models.smooth(y, loss="huber").terms["fit"].loss_scale / 1.345 < 3
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [

@@ -16,10 +16,10 @@ from lsqfront.losses import checked_loss
 
 HUBER_SIGMAS = 1.345
 """Keeps 95% of the efficiency of squares under Gaussian noise (Huber, 1964)."""
-MEDIAN_DEVIATION = 0.6745
-"""Of a standard normal variable."""
+NORMAL_SIZES = {0.25: 0.3186, 0.5: 0.6745}
+"""The size below which a standard normal variable lies, by its chance."""
 SAMPLE = 2**18
-"""So many entries give a median to a fraction of 1%."""
+"""So many entries give a quantile to a fraction of 1%."""
 
 
 def scale_of(loss: Any, given: Any, what: str, default: Callable[[], float]) -> float:
@@ -34,7 +34,8 @@ def scale_of(loss: Any, given: Any, what: str, default: Callable[[], float]) -> 
 def outlier_scale(readings: Array, known: Array | None = None) -> float:
     """For a fit: 1.345 times the noise, judged from second differences of neighbouring readings.
 
-    Readings run along the first axis. A smooth signal cancels, and outliers move no median.
+    Readings run along the first axis. A smooth signal cancels. One outlier spoils three
+    differences, so their lower quartile is used, which stands a third of the readings being wild.
     """
     columns = readings.reshape(len(readings), -1)
     stride = max(1, min(columns.size // SAMPLE, columns.shape[1]))
@@ -44,13 +45,18 @@ def outlier_scale(readings: Array, known: Array | None = None) -> float:
         is_known &= (
             np.broadcast_to(known, readings.shape).reshape(columns.shape)[:, ::stride].T != 0
         )
-    return HUBER_SIGMAS * robust_sigma(np.diff(values[is_known], 2)) / 6**0.5
+    bends = np.diff(values[is_known], 2)
+    # Rounded readings leave many differences at 0, or at rounding error where they were scaled.
+    bends[abs(bends) <= 1e-14 * abs(values[is_known][1:-1])] = 0
+    return HUBER_SIGMAS * robust_sigma(bends, 0.25) / 6**0.5
 
 
-def robust_sigma(errors: Array) -> float:
-    """Their standard deviation, outliers apart. Where most are 0, the mean size stands in."""
-    sizes = np.abs(errors)
-    return float(np.median(sizes) / MEDIAN_DEVIATION or sizes.mean()) if sizes.size else 0.0
+def robust_sigma(errors: Array, share: float = 0.5) -> float:
+    """Their standard deviation, from the least `share` of them. If those are 0, from more."""
+    if not (sizes := np.abs(errors)).size:
+        return 0.0
+    estimates = (np.quantile(sizes, q) / size for q, size in NORMAL_SIZES.items() if q >= share)
+    return float(next(filter(None, estimates), sizes.mean()))
 
 
 def contrast(readings: Array, known: Array | None = None) -> float:
