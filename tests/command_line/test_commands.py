@@ -197,6 +197,9 @@ def test_demo(run, server_address):
     )
     assert result["image"]["points"] == result["hovercraft"]["points"] == 50
     assert result["image"]["rms_pixel_error"] < 30
-    assert len(list(Path("lsqfront-demo").glob("*.png"))) == 5
+    assert len(list(Path("lsqfront-demo").glob("*.png"))) == 7
+    assert result["image"]["total_variation"]["rms_pixel_error"] < 30
+    fuel, burns = result["least_fuel"]["fuel"], result["least_fuel"]["burns"]
+    assert fuel == sorted(fuel, reverse=True) and 0 < burns[-1] < burns[0] <= 40
     opening = Report("lsqfront-demo/image-report.html").opening
     assert opening["weights"] == [f"{result['image']['weight']:.6g}"]

@@ -25,16 +25,22 @@ CREDIT = "Photograph of a retina by Mikael Häggström (CC0), as shipped with sc
 SERVER_FLAGS = ("--workers", "1", "--warm-up", "600")
 KNOWN_SHARE = 0.3
 NOISE = 6.0
+EDGE_WEIGHT = NOISE
+"""The weight of total variation has the units of the pixels, and suits about the noise's size."""
 WAYPOINTS = 20
+MOST_BURN_STEPS = 5000
+"""Burns last a step or two, so a longer flight would draw the same picture."""
 
 
 class Files(NamedTuple):
     image_curve: Path = Path("image-curve.png")
     report: Path = Path("image-report.html")
     restored: Path = Path("image-restored.png")
+    sharp: Path = Path("image-total-variation.png")
     comparison: Path = Path("image-comparison.png")
     flight_curve: Path = Path("hovercraft-curve.png")
     flight: Path = Path("hovercraft-path.png")
+    burns: Path = Path("hovercraft-burns.png")
 
 
 @click.command()
@@ -69,6 +75,7 @@ def demo(output: Path, size: int, steps: int, server: str | None, as_json: bool)
         _say(f"Connected to {address}.")
         facts = {"image": _restore(solver, photograph, files)}
         facts["hovercraft"] = _fly(solver, steps, files)
+        facts["least_fuel"] = _burn(solver, min(steps, MOST_BURN_STEPS), files)
     if as_json:
         click.echo(json.dumps(facts | {"folder": str(output.resolve())}))
     else:
@@ -96,25 +103,41 @@ def _restore(solver: lf.Solver, photograph: Array, files: Files) -> dict[str, An
     front, facts = _sweep(solver, problem, "smooth", np.logspace(-3, 3, 50), solutions=True)
     with showing("Choosing a weight") as line:
         best = solver.choose(problem, "smooth", lf.Auto(), progress=line.on_progress)
-    restored, weight = np.asarray(best.x), best.weights["smooth"]
-    misfit = float(np.sqrt(np.mean((restored - photograph) ** 2)))
-    _say(f"  Auto picks weight {weight:.3g}; pixels are then off by {misfit:.1f} of 255")
-    if best.message:
-        _say(f"  {best.message}")
+    facts |= _judged(best, photograph, "Auto picks")
     front.plot(files.image_curve, at=best)
     front.report(files.report, at=best)
-    write_image(files.restored, restored, Picture(damaged.astype(np.uint8)))
-    panels = {"Original": photograph, "Given": damaged, f"Restored at {weight:.3g}": restored}
+    edges = lf.models.restore_image(damaged, known, penalty="tv")
+    with showing("Solving") as line:
+        sharp = solver.solve(edges, {"smooth": EDGE_WEIGHT}, progress=line.on_progress)
+    facts["total_variation"] = _judged(sharp, photograph, "Total variation keeps edges, at")
+    panels = {"Original": photograph, "Given": damaged}
+    answers = ("Smooth", best, files.restored), ("Total variation", sharp, files.sharp)
+    for name, answer, path in answers:
+        panels[f"{name}, at {answer.weights['smooth']:.3g}"] = x = np.asarray(answer.x)
+        write_image(path, x, Picture(damaged.astype(np.uint8)))
     pictures.draw_images(files.comparison, panels, CREDIT)
-    return facts | {"weight": weight, "rms_pixel_error": misfit}
+    return facts
 
 
-def _fly(solver: lf.Solver, steps: int, files: Files) -> dict[str, Any]:
+def _judged(best: lf.Solution, photograph: Array, opening: str) -> dict[str, Any]:
+    weight, misfit = best.weights["smooth"], float(np.sqrt(np.mean((best.x - photograph) ** 2)))
+    _say(f"  {opening} weight {weight:.3g}; pixels are then off by {misfit:.1f} of 255")
+    if best.message:
+        _say(f"  {best.message}")
+    return {"weight": weight, "rms_pixel_error": misfit}
+
+
+def _course(steps: int) -> tuple[Array, Array]:
+    """The times and places of the waypoints."""
     random = np.random.default_rng(0)
     turns = (np.arange(1, WAYPOINTS + 1) + random.uniform(-0.25, 0.25, WAYPOINTS)) / WAYPOINTS
     times = np.rint(turns / turns[-1] * steps).astype(int)
     figure_of_eight = np.column_stack([np.sin(2 * np.pi * turns), np.sin(4 * np.pi * turns) / 2])
-    waypoints = 1000 * figure_of_eight + random.normal(0, 60, (WAYPOINTS, 2))
+    return times, 1000 * figure_of_eight + random.normal(0, 60, (WAYPOINTS, 2))
+
+
+def _fly(solver: lf.Solver, steps: int, files: Files) -> dict[str, Any]:
+    times, waypoints = _course(steps)
     _say(f"\nA hovercraft through {WAYPOINTS} waypoints in {steps:,} steps:")
     start = time.perf_counter()
     flight = solver.solve(lf.models.hovercraft(times, waypoints))
@@ -127,6 +150,21 @@ def _fly(solver: lf.Solver, steps: int, files: Files) -> dict[str, Any]:
     front.plot(files.flight_curve)
     pictures.draw_flight(files.flight, flight, times, waypoints, ["x", "y"])
     return facts | {"exact_seconds": seconds, "exact_fuel": flight.costs["fuel"]}
+
+
+def _burn(solver: lf.Solver, steps: int, files: Files) -> dict[str, Any]:
+    times, waypoints = _course(steps)
+    _say(f"The same course in {steps:,} steps, paying for the fuel burnt and not for its square:")
+    problem = lf.models.hovercraft(times, waypoints, exact=False, loss="l1")
+    # Fuel falls in proportion to the time allowed.
+    front, facts = _sweep(solver, problem, "fuel", np.logspace(-1, 3, 25) * steps, solutions=False)
+    flights = [solver.solve(problem, front.points[place].weights) for place in (2, 11, 17)]
+    counts = [len(pictures.burns(np.linalg.norm(f["thrust"], axis=1))) for f in flights]
+    for flight, count in zip(flights, counts, strict=True):
+        fuel, miss = flight.costs["fuel"], np.sqrt(flight.costs["miss"] / WAYPOINTS)
+        _say(f"  {count} burns use {fuel:.3g} of fuel, and miss the waypoints by {miss:.3g}")
+    pictures.draw_burns(files.burns, front, flights, waypoints)
+    return facts | {"burns": counts, "fuel": [flight.costs["fuel"] for flight in flights]}
 
 
 def _sweep(

@@ -11,6 +11,7 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.output import atomic_bytes
 from lsqfront.solution import Solution
+from lsqfront.tradeoff.front import Front
 
 # A column's name may hold dollar signs, which matplotlib would set as mathematics.
 PLAIN = {"parse_math": False}
@@ -91,6 +92,26 @@ def draw_flight(
     )
     for text in legend.get_texts():
         text.set(**PLAIN)
+    _save(figure, path)
+
+
+def draw_burns(path: Path, front: Front, flights: Sequence[Solution], waypoints: Array) -> None:
+    """The front of fuel against miss, and for some of its points the path and the burns."""
+    figure = _figure(15, 4.8)
+    curve, plan, spent = figure.subplots(1, 3, width_ratios=(1, 1.5, 1))
+    curve.plot(front.costs["fuel"], front.costs["miss"], ".-", color="0.6")
+    plan.plot(*waypoints.T, "k*", markersize=8, zorder=3)
+    for index, flight in enumerate(flights):
+        lengths, colour = np.linalg.norm(flight["thrust"], axis=1), f"C{index}"
+        starts, position = burns(lengths), flight["position"]
+        curve.plot(flight.costs["fuel"], flight.costs["miss"], "o", color=colour)
+        plan.plot(*position.T, "^-", color=colour, markevery=starts, label=f"{len(starts)} burns")
+        spent.plot(np.r_[0, lengths.cumsum()], color=colour)
+    curve.set(title="Fuel against miss", xlabel="fuel", ylabel="miss", yscale="log")
+    plan.set_title("Paths, with a mark at each burn")
+    plan.set_aspect("equal", adjustable="datalim")
+    plan.legend(loc="lower center", ncols=len(flights), frameon=False)
+    spent.set(title="Fuel burnt so far", xlabel="step")
     _save(figure, path)
 
 

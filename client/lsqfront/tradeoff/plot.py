@@ -162,6 +162,8 @@ def _write(axes: Axes, mark: Mark, offset: tuple[int, int]) -> None:
 def _finish(axes: Axes, chart: Chart, log: bool, **legend: Any) -> None:
     if log:
         axes.set(xscale="log", yscale="log")
+    else:
+        axes.ticklabel_format(scilimits=(-3, 4))  # Longer numbers run into each other.
     if axes.get_legend_handles_labels()[0]:
         for text in axes.legend(frameon=False, labelspacing=0.8, **legend).get_texts():
             text.set(**PLAIN)
