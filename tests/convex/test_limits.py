@@ -90,6 +90,11 @@ def test_too_little_thrust_is_told_how_much_it_lacks(solver, steps):
     assert "dynamics" not in solution.message
 
 
+def test_a_conflict_among_many_waypoints_takes_few_steps(local):
+    solution = failure(local, limited_flight(5000, share=0.3), max_iterations=30)
+    assert solution.status is lf.Status.INFEASIBLE
+
+
 def test_two_limits_in_conflict_are_both_named_and_a_third_is_not(local):
     limits = {
         "floor": lf.Inequality([[1, 1, 0]], lower=4),

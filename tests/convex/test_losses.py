@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose
 from scipy.optimize import linprog
 
 import lsqfront as lf
+from lsqfront.models import Limit, Target
+from lsqfront_server.engine.convex.losses import blocking
 from tests.convex.loss_problems import (
     by_clarabel,
     cost_of,
@@ -155,6 +157,41 @@ def test_a_flight_on_a_line_is_a_linear_programme(local, loss):
     )
     solution = local.solve(lf.models.hovercraft(times, places[:, None], loss=loss))
     assert solution.costs["fuel"] == pytest.approx(peer.fun, rel=1e-8)
+
+
+def long_plan(seed):
+    """A slow oscillator that varies in time, with a few targets; and perhaps a limit or a wall."""
+    rng, steps = np.random.default_rng(seed), 600
+    spin = rng.normal(size=(3, 3))
+    A = np.eye(3) + (spin - spin.T) / 200 * np.linspace(0.5, 1, steps)[:, None, None] ** (seed % 2)
+    inputs, loss = 1 + seed % 3, ["l1", "max"][seed // 2 % 2]
+    target = Target([150, 400, 600], rng.normal(size=(3, 2)), output=np.eye(2, 3), exact=seed < 8)
+    limits = {"wall": Limit(upper=0.1, output=[[0, 0, 1]], times=[300])} if seed % 5 < 2 else {}
+    cost = np.eye(inputs) + 0.3 * (seed % 4 != 1)
+    if seed % 4 == 1:
+        limits["cap"] = Limit(at_most=20, on="input")
+    B = rng.normal(size=(3, inputs)) / 100
+    return lf.models.trajectory(
+        A,
+        B,
+        steps,
+        start=rng.normal(size=3),
+        targets=target,
+        input_cost=cost,
+        limits=limits,
+        loss=loss,
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_blocks_of_moves_against_clarabel(local, monkeypatch, seed):
+    monkeypatch.setattr(blocking, "LEAST_GAIN", 1)
+    problem, weights = long_plan(seed), {"input": 1e-3}
+    solution = local.solve(problem, weights, method="move-blocking", tol=1e-7)
+    cost = total_cost(problem, solution.x, weights)
+    assert violation(problem, solution.x) < 1e-9
+    assert cost <= total_cost(problem, by_clarabel(problem, weights), weights) * (1 + 1e-7)
+    assert solution.costs["input"] == pytest.approx(cost_of(problem.terms["input"], solution.x))
 
 
 def test_a_loss_under_limits_that_conflict(local):

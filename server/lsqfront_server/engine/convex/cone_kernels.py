@@ -140,7 +140,7 @@ def recover(
 def match_multipliers(
     cones: Cones, scaling: Scaling, variance: Array, dy: Array, q: Array, ds: Array, dz: Array
 ) -> None:
-    """Takes a stiff side's step from dy, since its weight would magnify the rounding of dx.
+    """Takes a stiff limit's step from dy, since its weight would magnify the rounding of dx.
 
     It also finishes the steps of the balls with a price.
     """
@@ -152,11 +152,17 @@ def match_multipliers(
             dz[k] += signs[k] * dy[sides[k]]
             ds[k] = (q[k] - dz[k]) / w[k]
     for ball in range(firsts.size):
-        if series[ball] < 0:
-            continue
         head, stop, weight = heads[ball], heads[ball + 1], weights[ball]
         squared, radial = _inner(w, w, head, stop), dy[radials[ball]]
         share, along = radial / np.sqrt(squared) if radial else 0.0, w[head] * q[head]
+        if series[ball] < 0:
+            if squared > STIFF:
+                for k in range(head + 1, stop):
+                    share += w[k] * (dy[firsts[ball] + k - head - 1] - dz[k]) / squared
+                dz[head] -= share * w[head]
+                for k in range(head + 1, stop):
+                    dz[k] += share * w[k]
+            continue
         for k in range(head + 1, stop):
             dz[k] = dy[firsts[ball] + k - head - 1] + share * w[k]
             along += w[k] * (q[k] - dz[k])

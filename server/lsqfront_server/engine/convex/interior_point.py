@@ -140,7 +140,8 @@ class Path:
         if np.isnan(variance).any():
             return False
         if self.is_elastic:
-            softest = variance[(sub.variance == math.inf) & (variance < math.inf)].max()
+            own = variance[sub.program.linear.start : sub.program.radial.start]
+            softest = own.max(initial=0.0, where=own < math.inf)
             variance[self._is_term] *= softest / PROXIMAL
         self.newton.factor(variance, sub)
         by_t = [self._solved(0 * self.f, 0 * self._unmet, gives, 0 * z) for gives in self.gives]

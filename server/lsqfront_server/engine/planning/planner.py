@@ -246,6 +246,11 @@ class Route(NamedTuple):
 
 
 LOSS_ROUTES = (
+    Route(
+        "move-blocking",
+        "a long trajectory's inputs may change seldom",
+        lambda c: c.model.has_losses and c.has(Dynamics) and c.model.size > 5 * LARGE,
+    ),
     Route("knots", "steps or kinks make a spline", lambda c: c.is_spline),
     Route("coordinate-descent", "an l1 term acts on single unknowns", lambda c: c.is_lasso),
     Route("splitting", "a factor for each step would be slow", lambda c: c.suits_splitting),

@@ -34,6 +34,7 @@ def samples() -> Iterator[Request]:
     yield from _limited()
     yield _sweep(models.smooth(_ripples(300), penalty="l1"))
     yield SolveRequest(models.hovercraft([30], [[3, 4]], loss="l1"))
+    yield SolveRequest(models.hovercraft([1000], [[3, 4]], loss="l1"))
     yield from _plain_matrices()
     yield from _lassos()
     yield ChooseRequest(models.smooth(_ripples(3000) + np.arange(3000) / 100), "smooth", Auto())

@@ -44,29 +44,40 @@ class Objective:
         """With this in every row."""
         return self.cost(np.full(self.sub.program.height, residual))
 
-    def error(self, x: Array, y: Array, f: Array, residuals: Array) -> float:
-        """The relative excess cost, or the violation of a limit if that is more."""
-        sub, terms = self.sub, self._terms
+    def error(self, x: Array, y: Array, f: Array, residuals: Array) -> tuple[float, float]:
+        """The relative excess cost, or the violation of a limit if that is more; and the factor
+        that makes y feasible.
+        """
+        sub = self.sub
         size = max(np.abs(x).max(), sub.data_size) or 1.0
         violation, slackness = self._limits(y, residuals)
         if np.abs(residuals[self._is_used]).max(initial=0.0) <= 4 * EPS * size:
-            return max(violation / size, EPS)
+            return max(violation / size, EPS), 0.0
         # A term on a single unknown can take up that one's imbalance.
         loose = np.abs(f) * size
         with np.errstate(divide="ignore", invalid="ignore"):
             unpaid = np.fmin(f**2 / sub.curvature, loose)
         if (np.abs(f[unpaid == loose]) > BALANCED * np.abs(y).max()).any():
-            return math.inf
-        share = 1 / max([1.0, *(term.overprice(y) for term in self.losses)])
-        variance = sub.variance[terms]
-        miss = residuals[terms] - share * variance * y[terms]
-        gap = dot(miss, miss / variance) + unpaid.sum() + slackness
+            return math.inf, 1.0
+        dual_norm = max((term.overprice(y) for term in self.losses), default=0.0)
+        # Under a "max" refinement may shrink y as a whole, so a larger y is tried too.
+        shares = {1 / max(dual_norm, 1.0), 1 / dual_norm if dual_norm > 0.99 else 1.0}
+        others = unpaid.sum() + slackness
+        gap, share = min(
+            (self._gap(y, residuals, own) + max(own, 1) ** 2 * others, own) for own in shares
+        )
+        least = self.cost(residuals) - gap
+        return max(gap / least + 4 * EPS, violation / size) if least > 0 else math.inf, share
+
+    def _gap(self, y: Array, residuals: Array, share: float) -> float:
+        variance = self.sub.variance[self._terms]
+        miss = residuals[self._terms] - share * variance * y[self._terms]
+        gap = dot(miss, miss / variance)
         for term in self.losses:
             own = share * y[term.rows]
             conjugate = 0.0 if term.kinks is None else dot(own, own * term.by_row(term.series)) / 2
             gap += abs(term.cost(residuals) - dot(own, residuals[term.rows]) + conjugate)
-        least = self.cost(residuals) - gap
-        return max(gap / least + 4 * EPS, violation / size) if least > 0 else math.inf
+        return gap
 
     @cached_property
     def _is_used(self) -> Array:

@@ -87,6 +87,10 @@ class LossDriver(ConvexDriver):
             from lsqfront_server.engine.convex.losses.knots import Knots
 
             return Knots(self.model)
+        if name == "move-blocking":
+            from lsqfront_server.engine.convex.losses.blocking import MoveBlocking
+
+            return MoveBlocking(self.model)
         return super()._build(name)
 
     def _conflicts(self, rhs: RightHandSide) -> Answer | None:

@@ -30,6 +30,8 @@ class Point:
     x: Array
     """In extended precision."""
     y: Array
+    share: float
+    """Of y, that is feasible."""
     residuals: Array
     error: float
     is_stalled: bool = False
@@ -124,6 +126,6 @@ def _refined(
         moved = row_kernels.advance(x, dx, np.array([0, dx.size]))[0, 0]
         row_kernels.advance(y, dy, np.array([0, dy.size]))
     residuals = objective.residuals(row_kernels.extended_product(program.exact_rows, x))
-    error = objective.error(x[0], y[0], f, residuals)
+    error, share = objective.error(x[0], y[0], f, residuals)
     sides = guess.sides if floor < math.inf else None
-    return Point(x, y[0], residuals, error if error >= 0 else math.inf, not is_done, sides)
+    return Point(x, y[0], share, residuals, error if error >= 0 else math.inf, not is_done, sides)

@@ -179,14 +179,14 @@ class _Solver(System):
         size = max(np.abs(point.x[0]).max(), sub.data_size)
         residuals = np.where(np.abs(point.residuals) > STALLED_FLOOR * size, point.residuals, 0.0)
         x = self._restored(point.x[0], STALLED_FLOOR * size, point.sides)
-        least = self._weights.array
+        least, y = self._weights.array, point.share * point.y
         for term in objective.losses:
-            least[term.number] *= min(term.overprice(point.y), 1.0) if term.kinks is None else 1.0
+            least[term.number] *= min(term.overprice(y), 1.0) if term.kinks is None else 1.0
         return Answer(
             x,
             point.error,
             epigraph.costs(residuals),
-            epigraph.multipliers(point.y * sub.weight_unit),
+            epigraph.multipliers(y * sub.weight_unit),
             least_weights=least,
         )
 
