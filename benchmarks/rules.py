@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 import lsqfront as lf
+from benchmarks import loss_truths
 from benchmarks.harness import Row, timed, timed_sweep
 from benchmarks.truths import trials
 
@@ -90,4 +91,36 @@ def known_truths(_):
         yield row(f"`Auto()`: {kind.lower().replace('ar(1)', 'AR(1)')}", results)
 
 
-CASES = {"truths": known_truths}
+def measure_with_losses(trial):
+    """The errors of `Auto()` and `Auto(sigma)` over the best weight's; the seconds of the first,
+    and those of a sweep of 13 weights over the decade around its choice.
+    """
+    problem, term, errors = trial.problem, trial.term, {}
+    seconds, chosen = quickest(lambda solver: solver.choose(problem, term, lf.Auto()))
+    weights = chosen.weights[term] * np.logspace(-0.5, 0.5, 13)
+    plain, _ = quickest(lambda solver: timed_sweep(solver, problem, term, weights))
+    while len(errors) < 60 and weights.size:
+        for point in lf.local().sweep(problem, term, weights):
+            errors[point.weights[term]] = trial.error(point.x) if point.status.ok else np.inf
+        best = min(errors, key=errors.get)
+        onward = int(best == max(errors)) - int(best == min(errors))
+        weights = best * np.logspace(onward / 8, onward, 8)[: 8 * abs(onward)]
+    told = lf.local().choose(problem, term, lf.Auto(trial.sigma or None))
+    return *(trial.error(each.x) / errors[best] for each in (chosen, told)), seconds, plain
+
+
+def with_losses(_):
+    by_kind = defaultdict(list)
+    for trial in loss_truths.trials():
+        by_kind[trial.kind].append(measure_with_losses(trial))
+    for kind, results in by_kind.items():
+        alone, told, seconds, plain = np.transpose(results)
+        note = (
+            f"error over the best in {len(alone)}: median {np.median(alone):.3f}, worst "
+            f"{alone.max():.3g}; with sigma, {np.median(told):.3f} and {told.max():.3g}"
+        )
+        work = f"`Auto()` with losses: {kind.lower()}"
+        yield Row(work, "our 13-weight sweep", seconds.sum(), plain.sum(), note=note)
+
+
+CASES = {"truths": known_truths, "losses": with_losses}

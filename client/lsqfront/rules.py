@@ -42,7 +42,7 @@ class GCV:
     """Generalised cross-validation: minimises m‖r‖² / (m − trace H)² over the weight.
 
     `fit` names the term that holds the data; by default it is the first other term. `seed`
-    fixes the random probes where the trace is estimated.
+    fixes the random probes where the trace is estimated. The loss of `fit` must be the square.
     """
 
     fit: str | None = None
@@ -54,7 +54,10 @@ class GCV:
 
 @dataclass(frozen=True)
 class Discrepancy:
-    """Fits the data as well as its noise allows: fit cost = observed rows × sigma²."""
+    """Fits the data as well as its noise allows: fit cost = observed rows × sigma².
+
+    An "l1" or "huber" fit has outliers, so its median residual is matched to the noise's instead.
+    """
 
     sigma: float
     fit: str | None = None

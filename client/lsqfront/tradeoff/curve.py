@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -21,6 +21,8 @@ Strength: TypeAlias = Literal["strong", "weak", "absent"]
 WEAK_BELOW = 0.05
 """A trade-off is weak if one point brings both costs within this share of their ranges."""
 SAMPLES_PER_SEGMENT = 200
+SAME = 1e-10
+"""Of a cost's range: the rounding in a cost that is all but zero."""
 STEEP, UPRIGHT = 1.5, 10.0
 """On log-log axes, an L's first arm falls faster than the first, and its other arm slower than
 the second."""
@@ -32,6 +34,9 @@ UNBOUNDED, SOFT_BEND = 4.0, 1.5
 SHORTEST_STEEP_ARM, SHORTEST_FLAT_ARM, LONGEST_ARM = 1.1, 1.5, 30.0
 """As ratios of cost. A shorter arm is a hook at the curve's end, and a longer one would lend a
 wiggle the slope of a real corner nearby."""
+SHORTEST_WHOLE_ARM, LEVEL = 1.6, 1.02
+"""An arm that is seen to end needs the first, as limits make short ones by capping the swept cost.
+It has ended if its last decade of weights adds less than the second."""
 
 
 def rest_cost(point: Solution, swept: str) -> float:
@@ -59,16 +64,39 @@ class Curve:
     rest: Array
     swept: Array
     errors: Array
+    has_losses: bool = False
+    """Then an error is a share of the total cost, and one point may serve a range of weights."""
 
     @classmethod
-    def through(cls, points: Iterable[Solution], term: str) -> Curve:
+    def through(cls, points: Iterable[Solution], term: str, has_losses: bool = False) -> Curve:
         rows = {
             point.weights[term]: (rest_cost(point, term), point.costs[term], point.error)
             for point in points
             if point.status.ok and not math.isnan(sum(point.costs.values()))
         }
         table = np.array([(weight, *rows[weight]) for weight in sorted(rows)]).reshape(-1, 4)
-        return cls(*table.T)
+        weights, rest, swept, errors = table.T
+        return cls(weights, rest, swept, errors, has_losses)
+
+    @property
+    def slacks(self) -> tuple[Array, Array]:
+        return cost_slack(self.weights, self.rest, self.swept, self.errors)
+
+    def repeats(self) -> Array:
+        """With losses: whether the two ends of each segment are one point, within their errors."""
+        rest, swept = (
+            np.abs(np.diff(costs)) <= slack[1:] + slack[:-1] + SAME * np.ptp(costs)
+            for costs, slack in zip((self.rest, self.swept), self.slacks, strict=True)
+        )
+        return np.asarray(rest & swept & self.has_losses)
+
+    def _distinct(self) -> Curve:
+        """Each run of repeats as its middle point, whose tangent halves the vertex."""
+        if not len(self.weights):
+            return replace(self, has_losses=False)
+        edges = np.flatnonzero(np.r_[True, ~self.repeats(), True])
+        kept = (edges[:-1] + edges[1:] - 1) // 2
+        return Curve(*(each[kept] for each in (self.weights, self.rest, self.swept, self.errors)))
 
     def curvature(self, span: int = 2) -> Array:
         """The log-log curvature between each point and the one `span` places on.
@@ -91,8 +119,14 @@ class Curve:
             return corner, "The knee is the corner of the L that the curve makes on log-log axes."
         if len(self.weights) < 3 or (slope := self.chord_slope()) is None:
             return None, "The sweep has too few distinct points to show a knee."
-        farthest = int(np.argmin(self.rest + slope * self.swept))
-        if farthest in (0, len(self.weights) - 1):
+        totals = self.rest + slope * self.swept
+        farthest, slack = int(np.argmin(totals)), 0.0
+        if self.has_losses:  # Of the weights that give one vertex, that nearest to the slope.
+            slack = float(4 * max(self.errors[farthest], SAME) * totals[farthest])
+            with np.errstate(divide="ignore"):
+                distances = np.abs(np.log(self.weights / slope))
+            farthest = int(np.where(totals <= totals.min() + slack, distances, np.inf).argmin())
+        if totals[farthest] >= min(totals[0], totals[-1]) - slack:
             return None, "The curve has no corner: no point lies below the chord between its ends."
         return float(self.weights[farthest]), (
             "The log-log curve has no corner, so the knee is the point on linear axes that is "
@@ -106,6 +140,8 @@ class Curve:
 
     def corner(self) -> float | None:
         """The weight at the sharpest peak of log-log curvature that has the two arms of an L."""
+        if self.has_losses:
+            return self._distinct().corner()
         bends = self.curvature()
         padded = np.pad(bends, 1, constant_values=np.nan)
         peaks = np.flatnonzero((bends > 0) & (bends > padded[:-2]) & (bends >= padded[2:]))
@@ -118,6 +154,10 @@ class Curve:
             across = np.abs(np.log(self.rest / self.rest[place]))
             down = np.abs(np.log(self.swept / self.swept[place]))
             slopes = down / across
+        beside = self.swept[self.weights >= 10 * self.weights[0]][:2]
+        has_ended = self.weights[0] == 0 or self.swept[0] <= LEVEL * beside.max(initial=0)
+        if has_ended and self.swept[0] < SHORTEST_WHOLE_ARM * self.swept[place]:
+            return False
         offsets = np.arange(len(slopes)) - place
         near = ((down <= math.log(LONGEST_ARM)) | (abs(offsets) == 1)) & (slopes >= 0)
         before = near & (offsets < 0) & (down >= math.log(SHORTEST_STEEP_ARM))
@@ -130,6 +170,8 @@ class Curve:
 
     def is_single_point(self, rest_scale: float, swept_scale: float) -> bool:
         """Whether either cost stays put within its accuracy. A scale is the cost at x = 0."""
+        if self.has_losses:
+            return self._is_within_slack(rest_scale, swept_scale)
         # Errors are cautious, and errors alone would not keep both costs in step with the weight.
         is_orderly = len(self.weights) > 4 and (np.diff([self.rest, -self.swept]) > 0).all()
         error = 4 * max(0.0 if is_orderly else self.errors.max(), 1e-15)
@@ -139,18 +181,17 @@ class Curve:
                 return True
         return False
 
-    def is_within_slack(self, rest_scale: float, swept_scale: float) -> bool:
-        """The same with losses: whether the errors could explain the change in both costs."""
-        slacks = cost_slack(self.weights, self.rest, self.swept, self.errors)
-        sides = zip((self.rest, self.swept), slacks, (rest_scale, swept_scale), strict=True)
+    def _is_within_slack(self, rest_scale: float, swept_scale: float) -> bool:
+        """Whether the errors could explain the change in both costs."""
+        sides = zip((self.rest, self.swept), self.slacks, (rest_scale, swept_scale), strict=True)
         return all(
             (costs - slack).max() <= (costs + slack).min() + 1e-14 * scale
             for costs, slack, scale in sides
         )
 
-    def strength(self, rest_scale: float, swept_scale: float, has_losses: bool = False) -> Strength:
-        is_single = self.is_within_slack if has_losses else self.is_single_point
-        if is_single(rest_scale, swept_scale) or not (np.ptp(self.rest) and np.ptp(self.swept)):
+    def strength(self, rest_scale: float, swept_scale: float) -> Strength:
+        is_single = self.is_single_point(rest_scale, swept_scale)
+        if is_single or not (np.ptp(self.rest) and np.ptp(self.swept)):
             return "absent"
         _, rest, swept = self.filled_in()
         regrets = [(costs - costs.min()) / np.ptp(costs) for costs in (rest, swept)]

@@ -73,7 +73,7 @@ class Front:
     def curve(self) -> Curve:
         if len(self.swept) > 1:
             raise ProblemError("This front is a surface; sweep one term to analyse a curve.")
-        return Curve.through(self.points, self.swept[0])
+        return Curve.through(self.points, self.swept[0], self.problem.has_losses)
 
     @property
     def strength(self) -> Strength:
@@ -82,7 +82,7 @@ class Front:
         if not len(self.curve.weights):
             raise ProblemError("This front has no solved point.")
         scales = cost_scales(self.problem, self.points[0], self.swept[0])
-        return self.curve.strength(*scales, self.problem.has_losses)
+        return self.curve.strength(*scales)
 
     @property
     def knee(self) -> Solution | None:

@@ -46,7 +46,7 @@ class LinearSession:
         self._sides: CheckedSolver = CheckedSolver(self.lowered, like._sides if like else None)
         self.driver = self._sides.driver
         columns = problem.columns
-        self._blocks = {
+        self.blocks = {
             name: Block(block.start * columns, (*block.shape, columns)) if columns else block
             for name, block in problem.blocks.items()
         }
@@ -128,7 +128,7 @@ class LinearSession:
                 if z is not None and part.reports_multipliers
             },
             conflicts=conflicts,
-            blocks=dict(self._blocks),
+            blocks=dict(self.blocks),
             rank=None if answer.rank is None else int(answer.rank) // lowered.width,
             iterations=int(answer.iterations),
             attempts=tuple(map(MethodReason._make, answer.attempts)),

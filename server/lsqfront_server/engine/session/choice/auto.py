@@ -22,12 +22,13 @@ from lsqfront.ops import GridDifferences
 from lsqfront.rules import Auto
 from lsqfront.solution import Solution
 from lsqfront.solver import vouched
+from lsqfront_server.engine.session.choice.fits import term_cost
 from lsqfront_server.engine.session.choice.layout import core_of, layout_of
 from lsqfront_server.engine.session.choice.noise import Noise, estimate_noise, passed_power
 from lsqfront_server.engine.session.choice.picard import amplification_onset
 from lsqfront_server.engine.session.choice.posterior import posterior_errors, resolved_modes
 from lsqfront_server.engine.session.choice.residual_dof import ResidualDof
-from lsqfront_server.engine.session.choice.risk import Risk, column_costs, cross_validation
+from lsqfront_server.engine.session.choice.risk import Risk, cross_validation
 from lsqfront_server.engine.session.choice.scan import Scan
 
 COLUMN_STEPS = 4
@@ -186,8 +187,7 @@ class AutoChoice:
             return solution
         for weight in set(weights.tolist()) - {middle}:
             solution = _merged(solution, vouched(scan.visit(weight, True)), weights == weight)
-        x = np.asarray(solution.x).reshape(-1, self._groups)
-        costs = {name: float(column_costs(term, x).sum()) for name, term in problem.terms.items()}
+        costs = {name: term_cost(term, solution.x) for name, term in problem.terms.items()}
         return replace(solution, costs=costs, column_weights=weights, exchange_rate=None)
 
     def _described(self, solution: Solution, variances: Array, share: float) -> Solution:

@@ -14,10 +14,10 @@ import numpy as np
 
 from lsqfront.arrays import Array
 from lsqfront.errors import SolveError
-from lsqfront.problem import Term
 from lsqfront.solution import Solution, Status
 from lsqfront.solver import vouched
 from lsqfront_server.engine.backend.monitor import limit_message
+from lsqfront_server.engine.session.choice.fits import column_costs
 from lsqfront_server.engine.session.choice.minimum import refined_minimum
 from lsqfront_server.engine.session.choice.residual_dof import EXACT_UP_TO, ResidualDof
 from lsqfront_server.engine.session.choice.scan import LIMITS, MANY_ITERATIONS, MAX_DECADES, Scan
@@ -178,7 +178,7 @@ class Risk:
         term, columns = self._problem.terms[self._fit], self._problem.columns or 1
         costs = np.array([point.costs[self._fit] / columns])
         if self._per_column and point.x is not None:
-            costs = column_costs(term, point.x.reshape(-1, columns))
+            costs = column_costs(term, point.x)
         self.residuals[point.weights[self._scan.term]] = costs / term.observed_rows
 
     def _evaluate(self, weight: float) -> Array:
@@ -206,17 +206,6 @@ class Risk:
             message = "The trace of H is out of reach there; choose by Discrepancy or Knee."
             raise SolveError(replace(point, status=Status.INACCURATE, message=message))
         return np.full(residuals.shape, math.inf)
-
-
-def column_costs(term: Term, x: Array) -> Array:
-    """The term's cost for each right-hand side."""
-    misfits = np.stack([term.A.apply(column) for column in np.ascontiguousarray(x.T)], axis=1)
-    if term.b is not None:
-        misfits = misfits - term.b.reshape(len(misfits), -1)
-    squares = np.abs(misfits) ** 2
-    return np.asarray(
-        squares.sum(axis=0) if term.row_weights is None else term.row_weights @ squares
-    )
 
 
 def cross_validate(scan: Scan, fit: str, seed: int) -> Solution:

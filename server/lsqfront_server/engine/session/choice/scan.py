@@ -6,18 +6,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 
-import numpy as np
-
-from lsqfront.arrays import Array
 from lsqfront.errors import SolveError
-from lsqfront.ops import Differences
 from lsqfront.solution import Progress, Solution, Status
-from lsqfront.tradeoff.curve import STEEP, Curve, rest_cost
+from lsqfront.tradeoff.curve import STEEP, Curve, cost_slack, rest_cost
 from lsqfront.tradeoff.front import cost_scales
-from lsqfront_server.engine.backend.norms import norm
 from lsqfront_server.engine.linalg.budget import iteration_seconds
-from lsqfront_server.engine.problem.products import products_of
+from lsqfront_server.engine.session.choice.balance import balancing_decade, clustering_decades
 from lsqfront_server.engine.session.job import Job
 from lsqfront_server.engine.solvers.contract import Sharing
 
@@ -37,9 +33,8 @@ FEW_ITERATIONS, MANY_ITERATIONS, MAX_ITERATIONS = 100, 800, 1500
 """After a point with many, a side goes on only for a rule that needs it; after the most, never."""
 LEAST_SECONDS, ORDINARY_ITERATIONS = 1.0, 200
 """A far point may always take as long as an ordinary one, since the rest may have been cached."""
-CLUSTERED, CLUSTER_SIZE = 2, 8
-"""Positions are clustered if their shortest steps stiffen the penalty by this many decades. The
-typical step is measured over this many samples, to pass over clusters of up to as many."""
+CLUSTERED = 2
+"""Positions are clustered if their shortest steps stiffen the penalty by this many decades."""
 INTERPOLATING = 3
 """This many decades below the centre, x meets the mean of each cluster to a thousandth."""
 
@@ -59,13 +54,18 @@ class Scan:
         self._search = replace(job, options=plain)
         (self.term,) = job.swept
         self.points: dict[float, Solution] = {}
+        self.has_losses = job.session.problem.has_losses
+        self._latest: dict[float, Solution] = {}
+        """With losses no basis makes a second solve cheap, so the last two points keep their x."""
         self.seconds = 0.0
         """Spent on all of them together."""
         self.abandoned: set[float] = set()
         """The weights that outlasted the `allowance`."""
+        self._unneeded: set[int] = set()
+        """The directions in which the latest walk stopped by choice."""
         with job.session.lock:
-            self.balance = _balancing_decade(job)
-        clustering = _clustering_decades(job)
+            self.balance = balancing_decade(job)
+        clustering = 0 if self.has_losses else clustering_decades(job)
         self.is_clustered = clustering >= CLUSTERED
         self.centre = self.balance + clustering * self.is_clustered
         self.candidate = self.weight(0)
@@ -73,7 +73,7 @@ class Scan:
 
     @property
     def curve(self) -> Curve:
-        return Curve.through(self.points.values(), self.term)
+        return Curve.through(self.points.values(), self.term, self.has_losses)
 
     @property
     def is_quick(self) -> bool:
@@ -111,7 +111,7 @@ class Scan:
 
         None where that is not worth finding.
         """
-        if (linear := self.job.linear) is None or not self.is_quick:
+        if (linear := self.job.linear) is None or not self.is_quick or self.has_losses:
             return None
         with self.job.session.lock:
             if not (self.is_small or linear.sharing(self.job.options, True) is Sharing.NONE):
@@ -143,7 +143,10 @@ class Scan:
     def visit(self, weight: float, needs_x: bool = False, is_far: bool = False) -> Solution:
         if weight in self.points and not needs_x:
             return self.points[weight]
-        seconds = self.allowance if is_far else math.inf
+        if weight in self._latest:
+            return self._latest[weight]
+        keeps_x = self.has_losses and self._stops_at_limits
+        needs_x, seconds = needs_x or keeps_x, self.allowance if is_far else math.inf
         job = self._search if self._stops_at_limits and not needs_x else self.job
         is_late = self.points and job.monitor().is_out_of_time
         solution = job.unsolved((weight,)) if is_late else job.solve((weight,), needs_x, seconds)
@@ -157,6 +160,8 @@ class Scan:
         if solution.seconds < seconds:  # Or each point that runs out would double the next one's.
             self.seconds += solution.seconds
         self.points[weight] = replace(solution, x=None, multipliers={})
+        if keeps_x and solution.status.ok:
+            self._latest = dict([*list(self._latest.items())[-1:], (weight, solution)])
         self.job.progress(Progress("scanning weights", len(self.points)))
         return solution
 
@@ -174,14 +179,16 @@ class Scan:
         """
         last, decades = self.visit(self.weight(0)), 0.0
         while abs(decades) < MAX_DECADES and (last.status.ok or not decades):
-            is_halved = direction < 0 and last.iterations > FEW_ITERATIONS
+            is_halved = (direction < 0 or self.has_losses) and last.iterations > FEW_ITERATIONS
             decades += direction / 2 if is_halved or decades % 1 else direction
             if (weight := self.weight(decades)) not in self.points:
                 most = MAX_ITERATIONS if until else MANY_ITERATIONS
                 if direction < 0 and last.iterations > most and abs(decades) > 1:
                     return
                 if until() if until else self.has_ended(direction):
+                    self._unneeded.add(direction)
                     return
+                self._unneeded.discard(direction)
                 yield self.visit(weight, needs_x, is_far=True)
             last = self.points[weight]
 
@@ -226,6 +233,10 @@ class Scan:
         if len(costs) < 2:
             return False
         noise = 100 * max(outward[-1].error, outward[-2].error, 1e-14) * max(costs)
+        if self.has_losses:
+            ends = Curve.through(outward[-2:], self.term)
+            slacks = cost_slack(ends.weights, ends.rest, ends.swept, ends.errors)
+            noise = float(slacks[direction < 0].max(initial=0.0))
         allowed = SATURATED * (max(costs) - min(costs))
         last_step = costs[-1] - costs[-2]
         if self.is_solved(LIMITS[direction]):
@@ -244,14 +255,18 @@ class Scan:
 
     def amplifies_noise(self) -> bool:
         """Whether the lowest weight lies well up the steep arm of an L, with no end in sight."""
-        arm = []
-        for weight in self.finite_weights():
+
+        def is_steep(weight: float) -> bool:
             point = self.points[weight]
-            cost = point.costs[self.term]
-            if weight > self.weight(0) or STEEP * weight * cost > rest_cost(point, self.term):
-                break
-            arm.append(cost)
-        if not arm or not arm[0] > (AMPLIFIED if self.is_quick else SLOWLY_AMPLIFIED) * arm[-1]:
+            return STEEP * weight * point.costs[self.term] <= rest_cost(point, self.term)
+
+        weights = self.finite_weights()
+        if self.has_losses and all(map(is_steep, weights)):
+            return False  # A cost that nears 0 falls as steeply, and makes no L.
+        lower = takewhile(lambda weight: weight <= self.weight(0) and is_steep(weight), weights)
+        arm = [self.points[weight].costs[self.term] for weight in lower]
+        growth = AMPLIFIED if self.is_quick else SLOWLY_AMPLIFIED
+        if not arm or not arm[0] > growth * arm[-1] > 0:
             return False
         ahead = self._cost_ahead if self.is_small else None
         return ahead is None or max(arm[0], ahead) > SHORT_ARM * arm[-1]
@@ -270,49 +285,10 @@ class Scan:
             return f"The limit at weight {limit:g} is left out: it is out of reach."
         if direction < 0 and self.amplifies_noise():
             return f"{beyond}: they fit little better, at a far higher cost of {self.term!r}."
+        if direction in self._unneeded:
+            return f"{beyond}: the rule's measure has levelled off there."
         return f"{beyond}: they are out of reach, or take longer than all the others together."
 
 
 def _is_decade(weight: float) -> bool:
     return abs(math.remainder(math.log10(weight), 1)) < 1e-9
-
-
-def _clustering_decades(job: Job) -> int:
-    """By how much the swept differences are stiffer than those at the typical step.
-
-    A few short steps set the norm of the operator, but not the weight at which it smooths.
-    """
-    operators = [] if job.linear is None else [job.linear.problem.terms[job.swept[0]].A]
-    while operators and not isinstance(operators[0], Differences):
-        operators = list(operators[0].parts[:1])
-    given = operators[0] if operators else None
-    if not isinstance(given, Differences) or given.positions is None or not given.shape[0]:
-        return 0
-    span = min(CLUSTER_SIZE, given.size // 2)
-    step = np.median(given.positions[span:] - given.positions[:-span]) / span
-    probe = _probe(given.size)
-    ratio = norm(given.apply(probe)) / norm(np.diff(probe, given.order))
-    decades = 2 * (np.log10(ratio) + given.order * np.log10(step))
-    return round(decades) if np.isfinite(decades) else 0
-
-
-def _probe(size: int) -> Array:
-    return np.random.default_rng(0).random(size) - 0.5
-
-
-def _balancing_decade(job: Job) -> int:
-    """The power of ten at which the swept term and the rest stretch a random vector alike."""
-    if job.linear is None:
-        return 0
-    model = job.linear.model
-    probe = _probe(model.size)
-    sizes = {}
-    for part, products in zip(model.terms, products_of(model), strict=True):
-        if 0 < job.fixed.get(part.name, 1.0) < math.inf:
-            image = products.quick.apply(probe)
-            sizes[part.name] = norm(part.weigh(image)) ** 0.5 * norm(image) ** 0.5
-    swept = sizes.pop(job.swept[0])
-    rest = math.hypot(*(job.fixed[name] ** 0.5 * size for name, size in sizes.items()))
-    if not (swept > 0 and rest > 0):
-        return 0
-    return int(np.clip(round(2 * (math.log10(rest) - math.log10(swept))), -270, 270))

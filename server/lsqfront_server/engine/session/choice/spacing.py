@@ -20,6 +20,8 @@ LEAST_BY_SHAPE = 16
 """Even a very wide range keeps some points for its corners."""
 FINEST_RATIO = 1.05
 """Weights closer than this give answers that look the same."""
+FAINT_COST = 1e-4
+"""With losses a cost reaches 0 at a finite weight. Log axes end at this share of its range."""
 KNEE_DECADES, KNEE_SHARE = 1.5, 0.6
 """The choice is usually made this near the knee, where the costs hardly move but x does. A decade
 there counts as this share of the curve's extent, which gives it three or four points."""
@@ -97,8 +99,9 @@ def _widest_gaps(curve: Curve, visited: set[float]) -> list[float]:
     if inner.sum() < 2:
         return []
     weights, costs = curve.weights[inner], np.array([curve.rest, curve.swept])[:, inner]
-    logs = np.log(np.maximum(costs, 1e-300))
     spans = np.ptp(costs, axis=1)
+    floors = FAINT_COST * spans[:, None] * curve.has_losses
+    logs = np.log(np.maximum(costs, np.maximum(floors, 1e-300)))
     sizes = np.zeros(len(weights) - 1)
     for places, angles in (
         (costs, np.arctan2(weights * spans[1], spans[0])),
@@ -114,6 +117,7 @@ def _widest_gaps(curve: Curve, visited: set[float]) -> list[float]:
         nearness = np.exp(-((np.log10(middles / knee) / KNEE_DECADES) ** 2))
         sizes += KNEE_SHARE * nearness * np.diff(np.log10(weights))
     is_open = (weights[1:] > FINEST_RATIO * weights[:-1]) & ~np.isin(middles, list(visited))
+    is_open &= ~curve.repeats()[inner[1:] & inner[:-1]]
     # Rounding keeps near ties, which symmetric curves have, in the same order on every run.
     sizes = np.where(is_open, sizes.round(5), -1)
     order = np.argsort(-sizes, kind="stable")

@@ -1,0 +1,97 @@
+"""Where a search over the weights begins."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from lsqfront.arrays import Array
+from lsqfront.models.scales import HUBER_SIGMAS, outlier_scale
+from lsqfront.ops import Differences
+from lsqfront_server.engine.backend.norms import dot, norm
+from lsqfront_server.engine.problem.products import products_of
+from lsqfront_server.engine.session.job import Job
+
+CLUSTER_SIZE = 8
+"""The typical step is measured over this many samples, to pass over clusters of up to as many."""
+FAINTEST = 1e-4
+"""Of the data's spread. Data with less noise than this are treated as if they had this much."""
+ABOVE_BALANCE = 2.0
+"""A weight that removes noise is about this many times the one that makes its costs equal."""
+
+
+def clustering_decades(job: Job) -> int:
+    """By how much the swept differences are stiffer than those at the typical step.
+
+    A few short steps set the norm of the operator, but not the weight at which it smooths.
+    """
+    operators = [] if job.linear is None else [job.linear.problem.terms[job.swept[0]].A]
+    while operators and not isinstance(operators[0], Differences):
+        operators = list(operators[0].parts[:1])
+    given = operators[0] if operators else None
+    if not isinstance(given, Differences) or given.positions is None or not given.shape[0]:
+        return 0
+    span = min(CLUSTER_SIZE, given.size // 2)
+    step = np.median(given.positions[span:] - given.positions[:-span]) / span
+    probe = _probe(given.size)
+    ratio = norm(given.apply(probe)) / norm(np.diff(probe, given.order))
+    decades = 2 * (np.log10(ratio) + given.order * np.log10(step))
+    return round(decades) if np.isfinite(decades) else 0
+
+
+def _probe(size: int) -> Array:
+    return np.random.default_rng(0).random(size) - 0.5
+
+
+def balancing_decade(job: Job) -> int:
+    """The power of ten at which the swept term and the rest stretch a random vector alike."""
+    if job.linear is None:
+        return 0
+    model = job.linear.model
+    if model.has_losses:
+        return round(math.log10(noise_weight(job)))
+    probe = _probe(model.size)
+    sizes = {}
+    for part, products in zip(model.terms, products_of(model), strict=True):
+        if 0 < job.fixed.get(part.name, 1.0) < math.inf:
+            image = products.quick.apply(probe)
+            sizes[part.name] = norm(part.weigh(image)) ** 0.5 * norm(image) ** 0.5
+    swept = sizes.pop(job.swept[0])
+    rest = math.hypot(*(job.fixed[name] ** 0.5 * size for name, size in sizes.items()))
+    if not (swept > 0 and rest > 0):
+        return 0
+    return int(np.clip(round(2 * (math.log10(rest) - math.log10(swept))), -270, 270))
+
+
+def rough_noise(data: Array) -> float:
+    """From successive rows. If those are unrelated, as in a regression, it is the data's size."""
+    spread = float(np.std(data)) or float(np.abs(data).max(initial=0.0))
+    return max(outlier_scale(data) / HUBER_SIGMAS, FAINTEST * spread)
+
+
+@np.errstate(all="ignore")
+def noise_weight(job: Job, sigma: float | None = None) -> float:
+    """With losses: about the weight that keeps noise of this size out of x.
+
+    Costs of different degrees balance only at a given size of x. That is taken to be the size of
+    a random x that moves the first term with data by `sigma`.
+    """
+    assert job.linear is not None
+    model, sides = job.linear.model, job.linear.lowered.sides
+    probe, size, rest, swept = _probe(model.size), None, 0.0, 0.0
+    weights = [job.fixed.get(part.name, 1.0) for part in model.terms]
+    for part, data, weight in zip(model.parts, sides, [*weights, *[1] * len(sides)], strict=False):
+        if size is None and weight and data is not None and data.any():
+            image = part.operator.apply(probe)
+            weighed = part.weight_diagonal()
+            gain = math.sqrt(dot(image, weighed * image) / (np.count_nonzero(weighed) or 1))
+            size = (sigma or rough_noise(data[weighed > 0] if gain else data)) / (gain or 1.0)
+    for part, products, weight in zip(model.terms, products_of(model), weights, strict=True):
+        if 0 < weight < math.inf:
+            image = products.quick.apply((size or 1.0) * probe)
+            loss = part.loss
+            cost = loss.cost(image, part.row_weights) if loss else dot(image, part.weigh(image))
+            rest, swept = (rest + weight * cost, swept) if part.name in job.fixed else (rest, cost)
+    is_known = 0 < swept < math.inf and 0 < rest < math.inf
+    return float(np.clip(ABOVE_BALANCE * rest / swept, 1e-270, 1e270)) if is_known else 1.0
