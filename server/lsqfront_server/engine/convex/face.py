@@ -183,8 +183,9 @@ class Face:
         v = row_kernels.residuals(program.exact_rows, self._variance, self._target, self.x, self.y)[
             1
         ]
+        v -= self._forgiven[1] if self._forgiven else 0.0
         sizes = program.magnitudes(self.x[0]) + np.abs(self._target[0])
-        return bool((np.abs(v) <= MET * (sizes + MET * self.x_size))[is_exact].all())
+        return bool((np.abs(v) <= MET * sizes + EPS * self.x_size)[is_exact].all())
 
     def is_only_minimiser(self) -> bool:
         """A random error must die out under refinement, or else become a null vector."""

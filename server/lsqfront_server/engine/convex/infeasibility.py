@@ -114,7 +114,7 @@ class _Proof(NamedTuple):
 def _proof(path: Path) -> _Proof | None:
     """From the path's multipliers, which the latest factor projects onto Rᵀy = 0."""
     sub, program, y = path.sub, path.sub.program, path.y.copy()
-    farthest = FARTHEST * _growth(program)
+    farthest, variance = FARTHEST * _growth(program), path.variance.copy()
     for _ in range(PROJECTIONS):
         floor = np.abs(y).max() / farthest
         y[np.abs(y) < floor / 1e3] = 0.0
@@ -127,7 +127,9 @@ def _proof(path: Path) -> _Proof | None:
         )
         face_kernels.gather_radial(program.rows, program.groups, y)
         linear = y[program.linear]
-        linear[np.isinf(np.where(linear > 0, sub.upper, sub.lower))] = 0.0
+        if (is_wrong := np.isinf(np.where(linear > 0, sub.upper, sub.lower)) & (linear != 0)).any():
+            linear[is_wrong], variance[program.linear][is_wrong] = 0.0, math.inf
+            path.newton.factor(variance, sub)
     else:
         return None
     forces = program.by_limit(y)

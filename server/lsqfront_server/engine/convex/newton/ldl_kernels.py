@@ -197,8 +197,8 @@ def factorize(
             j = following
         pivot, rounding = _load(work, k, width), CANCELLED ** len(width) * level
         sign, least = 1.0, floors[0]
-        if node >= size and variance[kept[node - size]] >= 0:
-            sign, least = -1.0, floors[1]
+        if node >= size:
+            sign, least = (-1.0, floors[1]) if variance[kept[node - size]] >= 0 else (1.0, 0.0)
         if not sign * pivot[0] > max(least, rounding):
             pivot = (sign * max(least, RAISED * rounding), 0.0)
         inverse = _reciprocal(pivot, width)
@@ -251,7 +251,7 @@ def solve(
     for column in range(f.size):
         dx[column] = work[len(width) * place[column]]
     for row in range(v.size):
-        if nodes[row]:
+        if nodes[row] and weights[row] >= 0:  # A negative one must cancel against its group's.
             dy[row] = work[len(width) * place[nodes[row]]]
         elif weights[row]:
             total = (-v[row], 0.0)
