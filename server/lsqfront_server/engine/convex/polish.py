@@ -22,6 +22,8 @@ PROGRESS = 0.8
 """A step gains little if it leaves over this share of the fewest wrong limits or least move."""
 EARNED = 0.5
 """The patience that each other step earns. A long descent is likely to be near its end."""
+FEW_WRONG, NEAR_END = 1e-4, 0.25
+"""With this share of the limits wrong, a step uses only so much patience: a path takes dozens."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +68,8 @@ def polish(face: Face, tol: float, patience: float, is_careful: bool) -> Optimum
             return None
         is_nearer = face.is_curved and moved < PROGRESS * shortest
         if not (idle or is_nearer or 0 < count <= PROGRESS * fewest):
-            if (patience := patience - 1) < 0:
+            patience -= NEAR_END if 0 < count <= FEW_WRONG * wrong.size else 1
+            if patience < 0:
                 return None
             if (key := face.sides.tobytes()) in seen and count:
                 # One change at a time, in a fixed order, cannot cycle (Murty, 1974).

@@ -30,8 +30,9 @@ MAX_GUESSES = 5
 """Each follows a thousandfold fall in the gap."""
 ASCENT_ENTRIES, MAX_ASCENT = 5_000_000, 500
 """The slow, sure pivots after a search: for so many entries of R in all, and at most."""
-FAR = 0.1
-"""A search whose face moves x by more has not found it."""
+FAR, NEAR = 0.1, 1e-3
+"""A face that moves x by more than the first is not the answer's. One that moves it by less than
+the second is worth a sturdier factor."""
 DAMPING = 1e-9
 """Rounding in the limits then moves their multipliers by no more than 1e-7."""
 TINY_SECONDS = 2e-5
@@ -97,7 +98,9 @@ def polished(
                 optimum = ascend(Face(sub, newton, guess), search.tol, steps)
             return optimum
         except Unresolved:
-            if not is_final and (face is None or np.any(face.sides != guess.sides)):
+            if not is_final and face is not None and face.moved < NEAR:
+                guess = face.guess()
+            elif not is_final and (face is None or np.any(face.sides != guess.sides)):
                 return None  # A poor guess is the likelier cause.
         except Unsuited:
             continue
