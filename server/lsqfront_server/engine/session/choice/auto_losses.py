@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -74,38 +75,19 @@ class LossChoice(AutoChoice):
             self._sigma = max(measured, FAINTEST * float(np.std(np.asarray(self._given))))
         self._readings: dict[float, Reading] = {}
         self._values: dict[float, float] = {}
+        self._medians: dict[float, float] = {}
         self._failures: list[SolveError] = []
 
     def solution(self) -> Solution:
-        scan, fit = self._scan, self._fit
+        scan = self._scan
         if self._rule.sigma == 0 and not self._is_robust:
             return super().solution()
-        with scan.job.session.lock:
-            scan.candidate = noise_weight(scan.job, self._sigma)
-        grid = self._layout.grid if self._layout else ()
-        samples = tiles_of(scan.job, fit) or [Sample(scan.job, None, grid)]
-        self._trials: Probes | HeldOut
+        scan.candidate, side = self._search()
+        best = min(self._values, key=self._values.__getitem__)
+        self._layout = None  # It holds a vector, and the last solve may need the memory.
+        solution = vouched(scan.visit(scan.candidate, needs_x=True))
         if self._is_robust:
-            self._trials = HeldOut(scan, fit, samples)
-            if not self._trials:
-                raise ProblemError(f"Auto needs two or more rows of data in {fit!r}.")
-        else:
-            self._trials = Probes(scan, fit, samples, self._plain.seed if self._plain else 0)
-        is_thorough = self._linear.model.size <= THOROUGH_UP_TO
-        step = ROBUST_STEP if self._is_robust else STEP
-        search = Descent(self._at_weight, step, is_thorough)
-        # Denoising is the cheapest to solve, and the most sensitive to its weight.
-        is_fine = is_thorough or (self._is_direct and not self._is_robust)
-        weight, side = search.minimum(scan.candidate, step**0.55 if is_fine else step**1.1)
-        if math.isinf(min(self._values.values())) and self._failures:
-            raise self._failures[0]
-        best, trials = scan.candidate, self._trials
-        median = trials.medians.get(best, 0.0) if isinstance(trials, HeldOut) else 0.0
-        del samples, search, trials, self._trials  # Their memory may be needed for the last solve.
-        scan.candidate = weight
-        solution = vouched(scan.visit(weight, needs_x=True))
-        if self._is_robust:
-            sigma = median / MEDIAN_DEVIATION
+            sigma = self._medians[best] / MEDIAN_DEVIATION
             message = (
                 "The weight best predicts rows that were left out. Outliers apart, their errors "
                 f"have a standard deviation of {sigma:.3g}."
@@ -114,18 +96,42 @@ class LossChoice(AutoChoice):
         if self._plain:
             end = side and f"GCV has no interior minimum: it levels off towards {LIMITS[side]:g}."
             return replace(solution, score=self._values[best], message=end or "")
-        share = max(1 - self._readings[best].passed, LEAST_SHARE)
-        solution = self._described(
-            solution, np.array([self._readings[best].residual / share]), share
-        )
+        residual, passed, _ = self._readings[best]
+        share = max(1 - passed, LEAST_SHARE)
+        solution = self._described(solution, np.array([residual / share]), share)
         note = f" Nothing that {scan.term!r} would remove stands out from that noise."
         return replace(solution, message=solution.message + note * (side > 0))
 
-    def _at_weight(self, weight: float) -> float:
+    def _search(self) -> tuple[float, int]:
+        scan, fit = self._scan, self._fit
+        with scan.job.session.lock:
+            scan.candidate = noise_weight(scan.job, self._sigma)
+        grid = self._layout.grid if self._layout else ()
+        samples = tiles_of(scan.job, fit) or [Sample(scan.job, None, grid)]
+        trials: Probes | HeldOut
+        if self._is_robust:
+            if not (trials := HeldOut(scan, fit, samples)):
+                raise ProblemError(f"Auto needs two or more rows of data in {fit!r}.")
+        else:
+            trials = Probes(scan, fit, samples, self._plain.seed if self._plain else 0)
+        step = ROBUST_STEP if self._is_robust else STEP
+        is_thorough = self._linear.model.size <= THOROUGH_UP_TO
+        # Denoising is the cheapest to solve, and the most sensitive to its weight.
+        is_fine = is_thorough or (self._is_direct and not self._is_robust)
+        search = Descent(partial(self._at_weight, trials), step, is_thorough)
+        found = search.minimum(scan.candidate, step**0.55 if is_fine else step**1.1)
+        if math.isinf(min(self._values.values())) and self._failures:
+            raise self._failures[0]
+        return found
+
+    def _at_weight(self, trials: Probes | HeldOut, weight: float) -> float:
         """Infinite where some solve fails, or the data are fitted too closely to judge."""
-        scan, trials = self._scan, self._trials
+        scan = self._scan
         try:
-            value = trials.at(weight) if isinstance(trials, HeldOut) else self._risk(trials, weight)
+            if isinstance(trials, HeldOut):
+                value, self._medians[weight] = trials.at(weight)
+            else:
+                value = self._risk(trials, weight)
         except SolveError as failure:
             point = failure.solution
             if scan.is_at_users_limit(point) or point.status is Status.INFEASIBLE:
@@ -142,7 +148,7 @@ class LossChoice(AutoChoice):
         residual, passed = reading.residual, max(reading.passed, 0.0)
         if not (self._is_direct or self._plain):
             passed += CAUTION * math.sqrt(passed / reading.rows)
-        if self._sigma:
+        if self._sigma or not residual:
             return residual + 2 * self._sigma**2 * passed
         return residual / (1 - passed) ** 2 if passed < 1 - LEAST_SHARE else math.inf
 

@@ -7,9 +7,10 @@ import math
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront.models.scales import HUBER_SIGMAS, outlier_scale
+from lsqfront.models.scales import HUBER_SIGMAS, SAMPLE, outlier_scale
 from lsqfront.ops import Differences
 from lsqfront_server.engine.backend.norms import dot, norm
+from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.products import products_of
 from lsqfront_server.engine.session.job import Job
 
@@ -64,8 +65,9 @@ def balancing_decade(job: Job) -> int:
     return int(np.clip(round(2 * (math.log10(rest) - math.log10(swept))), -270, 270))
 
 
-def rough_noise(data: Array) -> float:
+def _rough_noise(data: Array) -> float:
     """From successive rows. If those are unrelated, as in a regression, it is the data's size."""
+    data = data[max(len(data) - SAMPLE, 0) // 2 :][:SAMPLE]
     spread = float(np.std(data)) or float(np.abs(data).max(initial=0.0))
     return max(outlier_scale(data) / HUBER_SIGMAS, FAINTEST * spread)
 
@@ -78,20 +80,28 @@ def noise_weight(job: Job, sigma: float | None = None) -> float:
     a random x that moves the first term with data by `sigma`.
     """
     assert job.linear is not None
-    model, sides = job.linear.model, job.linear.lowered.sides
-    probe, size, rest, swept = _probe(model.size), None, 0.0, 0.0
+    model, rest, swept = job.linear.model, 0.0, 0.0
     weights = [job.fixed.get(part.name, 1.0) for part in model.terms]
-    for part, data, weight in zip(model.parts, sides, [*weights, *[1] * len(sides)], strict=False):
-        if size is None and weight and data is not None and data.any():
-            image = part.operator.apply(probe)
-            weighed = part.weight_diagonal()
-            gain = math.sqrt(dot(image, weighed * image) / (np.count_nonzero(weighed) or 1))
-            size = (sigma or rough_noise(data[weighed > 0] if gain else data)) / (gain or 1.0)
+    dropped = {part for part, weight in zip(model.terms, weights, strict=True) if not weight}
+    probe = _probe(model.size)
+    for part, data in zip(model.parts, job.linear.lowered.sides, strict=True):
+        if part not in dropped and data is not None and data.any():
+            probe *= _size_for(part, data, probe, sigma)
+            break
     for part, products, weight in zip(model.terms, products_of(model), weights, strict=True):
         if 0 < weight < math.inf:
-            image = products.quick.apply((size or 1.0) * probe)
+            image = products.quick.apply(probe)
             loss = part.loss
             cost = loss.cost(image, part.row_weights) if loss else dot(image, part.weigh(image))
             rest, swept = (rest + weight * cost, swept) if part.name in job.fixed else (rest, cost)
     is_known = 0 < swept < math.inf and 0 < rest < math.inf
     return float(np.clip(ABOVE_BALANCE * rest / swept, 1e-270, 1e270)) if is_known else 1.0
+
+
+def _size_for(part: WeightedOperator, data: Array, probe: Array, sigma: float | None) -> float:
+    """The factor on `probe` that moves the observed rows by their noise."""
+    observed = data if part.row_weights is None else data[part.row_weights > 0]
+    image = part.operator.apply(probe)
+    if not (squares := dot(image, part.weigh(image))):
+        return 1.0
+    return (sigma or _rough_noise(observed)) * math.sqrt(len(observed) / squares) or 1.0

@@ -38,6 +38,8 @@ class Descent:
         while True:
             places, values = map(np.array, zip(*sorted(self._values.items()), strict=True))
             best = int(values.argmin())
+            if values.max() <= values[best] + self._nothing:
+                return guess, 0
             for side in (+1, -1):
                 if values[::side][-1] <= values[best] + self._nothing:
                     near = places[values <= values[best] + self._nothing]

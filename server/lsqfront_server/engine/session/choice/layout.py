@@ -7,7 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from lsqfront.arrays import Array
-from lsqfront.ops import Channels, Convolution, Differences, GridDifferences, Operator, Scaled
+from lsqfront.ops import (
+    Channels,
+    Convolution,
+    Differences,
+    GridDifferences,
+    Identity,
+    Operator,
+    Scaled,
+)
 from lsqfront_server.engine.operators.part import WeightedOperator
 
 MAX_AXES, MAX_ORDER = 3, 6
@@ -30,10 +38,11 @@ def layout_of(fit: WeightedOperator, swept: WeightedOperator) -> Layout | None:
     """None unless the fit samples or blurs x, and the swept term takes differences of it."""
     data, penalty = core_of(fit.operator), core_of(swept.operator)
     is_blurred = isinstance(data, Convolution)
-    if data.shape[0] != data.shape[1] or not (is_blurred or fit.curvature is not None):
+    is_plain = isinstance(fit.operator, Identity)  # Which spares forming and keeping its matrix.
+    if data.shape[0] != data.shape[1] or not (is_plain or is_blurred or fit.curvature is not None):
         return None
     weights = fit.weight_diagonal()
-    if fit.curvature is not None:
+    if not is_plain and fit.curvature is not None:
         weights = weights * (fit.curvature > 0)
     if isinstance(penalty, GridDifferences):
         grid = tuple(side for side in penalty.grid if side > 1)

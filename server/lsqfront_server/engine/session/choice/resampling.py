@@ -26,7 +26,7 @@ PERTURBATION = 0.25
 the jumps in a count of zeros, while it adds only 3% to the noise that is being removed."""
 PROBED_ROWS, MAX_PROBES = 5000, 6
 """Probes × rows. One probe scatters as much as the data's own noise does (Girard, 1989)."""
-FOLDS, HELD_ROWS = 10, 10_000
+FOLDS, HELD_ROWS = 10, 3000
 """Each solve leaves out one row in the first; there are enough of them to predict the second."""
 
 
@@ -142,7 +142,6 @@ class HeldOut:
         self._scan, self._fit, self._folds = scan, fit, []
         rows = sum(s.problem.terms[fit].observed_rows * (s.problem.columns or 1) for s in samples)
         count = min(math.ceil(HELD_ROWS * FOLDS / max(rows, 1)), FOLDS)
-        count = count if rows <= HELD_ROWS / 2 else math.ceil(count / 3)
         for sample in samples:
             term = sample.problem.terms[fit]
             assert term.other_loss is not None
@@ -158,13 +157,12 @@ class HeldOut:
                     self._folds.append(
                         (job_for(sample.job, rest), replace(term, row_weights=judged))
                     )
-        self.medians: dict[float, float] = {}
-        """Of the errors in prediction, by weight."""
 
     def __len__(self) -> int:
         return len(self._folds)
 
-    def at(self, weight: float) -> float:
+    def at(self, weight: float) -> tuple[float, float]:
+        """The loss of the errors in prediction, and their median size."""
         total, sizes = 0.0, []
         for job, held in self._folds:
             fitted, loss = _fitted(self._scan, job, self._fit, weight), held.other_loss
@@ -172,8 +170,7 @@ class HeldOut:
             loss = Loss("l1", groups=loss.groups) if loss.kind == "max" else loss
             total += sum(loss.cost(each, held.row_weights) for each in misfits(held, fitted).T)
             sizes.append(standardised(held, fitted).ravel())
-        self.medians[weight] = float(np.median(np.concatenate(sizes)))
-        return total
+        return total, float(np.median(np.concatenate(sizes)))
 
 
 def _folds_of(labels: Array, is_observed: Array) -> Array:
