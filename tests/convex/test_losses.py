@@ -125,6 +125,25 @@ def test_each_column_has_its_own_median_and_midrange(local):
         assert_allclose(x[0], expected, atol=1e-7)
 
 
+@pytest.mark.parametrize("loss", ["l1", "huber"])
+@pytest.mark.parametrize("outlier", [1e6, -1e13, 9.97e36])
+def test_the_size_of_an_outlier_does_not_matter(local, loss, outlier):
+    y = np.repeat([0.0, 1], 50) + np.random.default_rng(0).normal(0, 0.05, 100)
+    y[20] = np.sign(outlier) * 5
+    mild = lf.models.smooth(y, loss=loss, loss_scale=0.1 if loss == "huber" else None)
+    y[20] = outlier
+    solution = local.solve(wild := mild.with_data({"fit": y}), {"smooth": 10})
+    assert_allclose(solution.x, by_clarabel(mild, {"smooth": 10}), atol=1e-6)
+    assert solution.costs["fit"] == pytest.approx(cost_of(wild.terms["fit"], solution.x), rel=1e-12)
+
+
+def test_vast_data_that_can_be_fitted_are_no_outliers(local):
+    A = np.diag([1.0] * 9 + [1e9])
+    assert_allclose(
+        local.solve(lf.Problem({"fit": lf.Term(A, A @ np.arange(10), loss="l1")})).x, range(10)
+    )
+
+
 def test_data_on_a_vast_offset_have_the_same_steps(local):
     y = np.round(np.random.default_rng(0).normal(size=300).cumsum() * 8)
     plain, raised = (

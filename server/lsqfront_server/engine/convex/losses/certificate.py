@@ -19,6 +19,8 @@ from lsqfront_server.engine.convex.program import Subproblem
 
 BALANCED = 1e-14
 """Multipliers that leave this share of their size in Rᵀy are exact for rows that near to R."""
+LEAST_SIZE = 1e-10
+"""A row counts as no smaller than this share of x, since refinement has its own rounding."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +52,10 @@ class Objective:
         """
         sub = self.sub
         size = max(np.abs(x).max(), sub.data_size) or 1.0
-        violation, slackness = self._limits(y, residuals)
-        if np.abs(residuals[self._is_used]).max(initial=0.0) <= 4 * EPS * size:
-            return max(violation / size, EPS), 0.0
+        sizes = sub.program.magnitudes(x) + np.abs(sub.target[0]) + LEAST_SIZE * size
+        violation, slackness = self._limits(y, residuals, sizes)
+        if (np.abs(residuals) <= 4 * EPS * sizes)[self._is_used].all():
+            return max(violation, EPS), 0.0
         # A term on a single unknown can take up that one's imbalance.
         loose = np.abs(f) * size
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -67,7 +70,7 @@ class Objective:
             (self._gap(y, residuals, own) + max(own, 1) ** 2 * others, own) for own in shares
         )
         least = self.cost(residuals) - gap
-        return max(gap / least + 4 * EPS, violation / size) if least > 0 else math.inf, share
+        return max(gap / least + 4 * EPS, violation) if least > 0 else math.inf, share
 
     def _gap(self, y: Array, residuals: Array, share: float) -> float:
         variance = self.sub.variance[self._terms]
@@ -86,22 +89,27 @@ class Objective:
             is_used[term.rows] = True
         return is_used
 
-    def _limits(self, y: Array, residuals: Array) -> tuple[float, float]:
-        """The largest violation, and the sum of each multiplier times its slack."""
+    def _limits(self, y: Array, residuals: Array, sizes: Array) -> tuple[float, float]:
+        """The largest violation, beside the largest row of its own constraint or block of bounds;
+        and the sum of each multiplier times its slack.
+        """
         sub, program = self.sub, self.sub.program
-        is_exact = sub.variance == 0
-        misses = np.abs(residuals[is_exact])
-        violation, slackness = misses.max(initial=0.0), dot(np.abs(y[is_exact]), misses)
+        is_exact, count = sub.variance == 0, sub.lower.size
+        misses = np.where(is_exact, np.abs(residuals), 0.0)
+        slackness = dot(np.abs(y), misses)
         own = np.flatnonzero(~(program.is_loss | is_exact)[program.linear])
         values, z = residuals[program.linear][own], y[program.linear][own]
         above, below = sub.upper[own] - values, values - sub.lower[own]
-        violation = max(violation, -np.minimum(above, below).min(initial=0.0))
+        misses[program.linear][own] = -np.minimum(above, below)
         slackness += dot(np.abs(z), np.abs(np.where(z > 0, above, np.where(z < 0, below, 0.0))))
         is_true = ~program.is_loss[program.groups[:-1]] & (sub.radius < math.inf)
         if is_true.any():
-            radius, count, rows = sub.radius[is_true], sub.lower.size, program.spherical
+            radius, rows = sub.radius[is_true], program.spherical
             lengths, forces = (program.by_limit(each)[count:][is_true] for each in (residuals, y))
             inner = np.add.reduceat(y[rows] * residuals[rows], program.groups[:-1] - rows.start)
-            violation = max(violation, (lengths - radius).max())
+            misses[program.groups[:-1][is_true]] = lengths - radius
             slackness += np.abs(radius * forces - inner[is_true]).sum()
-        return float(violation), float(slackness)
+        firsts = np.union1d(program.edges, program.linear.start + program.families.clip(0, count))
+        firsts = firsts[firsts < program.height]
+        shares = np.maximum.reduceat(misses, firsts) / np.maximum.reduceat(sizes, firsts)
+        return float(shares.max(initial=0.0)), float(slackness)

@@ -17,6 +17,7 @@ from lsqfront.arrays import Array
 from lsqfront.ops import Matrix
 from lsqfront_server.engine.backend.norms import EPS
 from lsqfront_server.engine.convex.driver import ConvexDriver
+from lsqfront_server.engine.convex.losses.outliers import Winsorised
 from lsqfront_server.engine.convex.losses.plateaus import Plateaus
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model, RightHandSide
@@ -44,6 +45,7 @@ class LossDriver(ConvexDriver):
         super().__init__(model)
         self._is_loss = np.array([term.has_loss for term in model.terms])
         self._plateaus: dict[RightHandSide, Plateaus] = {}
+        self._winsorised: dict[RightHandSide, Winsorised] = {}
         self._holding: dict[tuple[int, ...], LossDriver] = {}
 
     @cached_property
@@ -54,12 +56,19 @@ class LossDriver(ConvexDriver):
 
     @property
     def nbytes(self) -> int:
-        held = [*self._plateaus.values(), *self._holding.values(), vars(self).get("squared")]
+        held = [
+            *self._plateaus.values(),
+            *self._winsorised.values(),
+            *self._holding.values(),
+            vars(self).get("squared"),
+        ]
         return super().nbytes + sum(each.nbytes for each in held if each)
 
     def forget(self, rhs: RightHandSide) -> None:
         super().forget(rhs)
         self._plateaus.pop(rhs, None)
+        if (nearer := self._winsorised.pop(rhs, None)) and nearer.rows:
+            self.forget(nearer.rhs)
         if "squared" in vars(self):
             self.squared.forget(rhs)
 
@@ -73,10 +82,14 @@ class LossDriver(ConvexDriver):
     ) -> Answer:
         self.plan(many, forced)  # Which refuses a method that takes no losses.
         levels, call = weights.lexicographic_levels(), _Call(many, forced, bool(weights.vanishing))
-        answer = self._by_levels(levels, rhs, replace(goal, needs_x=True), call)
-        if answer.costs is None and answer.x is not None:
-            answer.costs = self.model.costs(rhs, answer.x)
-        return answer
+        goal = replace(goal, needs_x=True)
+        if rhs not in self._winsorised:
+            self._winsorised[rhs] = Winsorised(self.model, rhs)
+        if (nearer := self._winsorised[rhs]).rows:
+            answer = self._by_levels(levels, nearer.rhs, goal, call)
+            if restored := nearer.restored(answer):
+                return restored
+        return self._by_levels(levels, rhs, goal, call)
 
     def _build(self, name: str) -> Method:
         if name == "interior-point":
@@ -144,9 +157,9 @@ class LossDriver(ConvexDriver):
         if (known := plateaus.answer(weights, goal)) and call.forced in (None, known.method):
             return known
         answer = super().solve(Weights(tuple(weights.tolist())), rhs, goal, call.many, call.forced)
+        if answer.x is not None and answer.costs is None:
+            answer.costs = self.model.costs(rhs, answer.x)
         if answer.x is not None and answer.conflicts is None and goal.accepts(answer):
-            if answer.costs is None:
-                answer.costs = self.model.costs(rhs, answer.x)
             plateaus.add(weights, answer)
         return answer
 

@@ -22,7 +22,7 @@ from lsqfront_server.engine.convex.program import Guess
 from lsqfront_server.engine.linalg.refinement import Progress
 
 MARGIN = 1e-13
-"""A sign that is wrong by this share of the whole is left to the gap."""
+"""A multiplier that is wrong by this share of the largest is left to the gap."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +85,7 @@ def polished(
 
 def _pivoted(objective: Objective, point: Point, sides: Array, is_true: Array) -> Array:
     sub, sides, y, residuals = objective.sub, sides.copy(), point.y, point.residuals
-    near, weak = MARGIN * np.abs(point.x[0]).max(), MARGIN * np.abs(y).max()
+    near, weak = 100 * STALLED_FLOOR * np.abs(point.x[0]).max(), MARGIN * np.abs(y).max()
     own, values, z = sides[: is_true.size], residuals[sub.program.linear], y[sub.program.linear]
     is_free = is_true & (own == 0)
     own[is_true & (own * z < -weak)] = 0
