@@ -55,8 +55,8 @@ def _path(solver, work, A, b, least, must=None):
     def sweep(by):
         return timed_sweep(by, unseen(problem), "size", weights, set(weights), tol=GAP)
 
-    seconds = min(sweep(lf.local())[0] for _ in range(3))
     remote, _, found = sweep(solver)
+    seconds = min(sweep(lf.local())[0] for _ in range(3))
     gap = lasso_peers.worst_gap(A, b, weights, np.array([found[w] for w in weights]))
     peer, peer_seconds, peer_gap = _fastest_peer(A, b, weights)
     note = f"the errors are duality gaps; {remote:.2f} s through gRPC, with the upload"

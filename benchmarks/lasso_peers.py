@@ -1,6 +1,6 @@
 """The peers of `lasso.py`, as a script that needs no lsqfront. It prints name;seconds;gap.
 
-Each has its matrix in the layout it likes, untimed, and the loosest tolerance that will do.
+Each has its matrix in the layout it likes, untimed, and a tolerance tuned to just reach the gap.
 """
 
 import importlib.util
@@ -60,16 +60,18 @@ def main(folder, gap):
     peers = [("adelie", by_adelie), ("sklearn", by_scikit_learn), ("celer", by_celer)]
     for module, peer in filter(lambda pair: importlib.util.find_spec(pair[0]), peers):
         peer(A, b, alphas[:2], 1e-2)
-        for tol in 10 * gap * 0.3 ** np.arange(12):
+        tol = gap
+        for _ in range(6):
             began = time.perf_counter()
             path = peer(A, b, alphas, tol)
             seconds, reached = time.perf_counter() - began, worst_gap(A, b, weights, path)
             if reached <= 2 * gap:
                 least = min(least, seconds)
                 print(module.replace("sklearn", "scikit-learn"), seconds, reached, sep=";")
-            print(module, tol, seconds, reached, file=sys.stderr)
-            if reached <= 2 * gap or seconds > 1.5 * least:
+            print(f"{module}: {seconds:.2f} s to a gap of {reached:.1e}", file=sys.stderr)
+            if reached <= 2 * gap or seconds > least:
                 break
+            tol *= 1.2 * gap / reached
 
 
 if __name__ == "__main__":

@@ -59,6 +59,15 @@ def test_auto_is_near_the_best_weight(name):
         assert chosen.score == pytest.approx(trial.sigma, rel=0.4)
 
 
+def test_auto_never_lets_x_follow_lone_outliers():
+    trial = image(
+        np.random.default_rng([1, 36]), "astronaut", 0.05, 1, None, 0.03, 96, loss="huber"
+    )
+    chosen = lf.local().choose(trial.problem, "smooth", lf.Auto())
+    before = np.abs(trial.problem.terms["fit"].b - trial.truth.ravel())
+    assert np.sum(np.abs(chosen.x - trial.truth) > 0.4) < 0.1 * np.sum(before > 0.4)
+
+
 def test_auto_is_the_same_in_any_units():
     y = series(np.random.default_rng(1), "staircase", 300, 0.2, 1).problem.terms["fit"].b
     plain, scaled = (
@@ -153,7 +162,7 @@ def test_discrepancy_of_a_robust_fit_passes_over_outliers(loss):
     trial = series(np.random.default_rng(7), "staircase", 500, 0.1, 1, 0, 0.1, loss=loss)
     chosen = lf.local().choose(trial.problem, "smooth", lf.Discrepancy(0.1))
     misfits = np.abs(chosen.x - trial.problem.terms["fit"].b)
-    assert np.median(misfits) == pytest.approx(0.06745, rel=0.1)
+    assert np.median(misfits[misfits < 0.35]) == pytest.approx(0.06745, rel=0.1)
     assert np.percentile(np.abs(chosen.x - trial.truth), 95) < 0.15
 
 

@@ -23,7 +23,7 @@ from lsqfront.rules import GCV, Auto
 from lsqfront.solution import Progress, Solution, Status
 from lsqfront.solver import vouched
 from lsqfront_server.engine.session.choice.auto import AutoChoice
-from lsqfront_server.engine.session.choice.balance import FAINTEST, noise_weight
+from lsqfront_server.engine.session.choice.balance import FAINTEST, breakdown_weight, noise_weight
 from lsqfront_server.engine.session.choice.descent import Descent
 from lsqfront_server.engine.session.choice.fits import MEDIAN_DEVIATION
 from lsqfront_server.engine.session.choice.noise import without_texture
@@ -41,9 +41,12 @@ THOROUGH_UP_TO = 5000
 """Unknowns. Up to so many, solves are cheap, and estimates scatter enough to have local minima."""
 STEP, ROBUST_STEP = 1.8, 1.4
 """Between weights. A robust fit gives way all at once, within a factor of 2 or 3."""
-CAUTION = 1.5
-"""Where A amplifies noise, trace H counts as this many times its root more. Without that, a wide
-lasso's estimate is so flat and noisy near an exact fit that its least often lies there."""
+CAUTIONS = 1.5, 3.0
+"""Where A amplifies noise, trace H counts as this many times its root more: in cross-validation,
+and with the noise known. Without that, the estimate is so flat and noisy near an exact fit that
+its least often lies there."""
+ABOVE_BREAKDOWN = 1.4
+"""Times the weight that just rejects a lone outlier. This one rejects most pairs as well."""
 LEAST_SHARE = 0.03
 """Of the degrees of freedom. With fewer left in the residuals, a probe cannot count them."""
 
@@ -73,6 +76,8 @@ class LossChoice(AutoChoice):
         if self._noise is not None and not self._sigma:
             measured = math.sqrt(np.mean(self._grouped(self._noise.variances)))
             self._sigma = max(measured, FAINTEST * float(np.std(np.asarray(self._given))))
+        self._lightest = 0.0
+        """Rows that are left out cannot show that x follows an outlier in a row that is not."""
         self._readings: dict[float, Reading] = {}
         self._values: dict[float, float] = {}
         self._medians: dict[float, float] = {}
@@ -105,7 +110,10 @@ class LossChoice(AutoChoice):
     def _search(self) -> tuple[float, int]:
         scan, fit = self._scan, self._fit
         with scan.job.session.lock:
-            scan.candidate = noise_weight(scan.job, self._sigma)
+            if self._is_robust and self._is_direct and self._layout:
+                breakdown = breakdown_weight(scan.job, self._part, self._layout.grid)
+                self._lightest = ABOVE_BREAKDOWN * breakdown
+            scan.candidate = max(noise_weight(scan.job, self._sigma), self._lightest)
         grid = self._layout.grid if self._layout else ()
         samples = tiles_of(scan.job, fit) or [Sample(scan.job, None, grid)]
         trials: Probes | HeldOut
@@ -127,6 +135,8 @@ class LossChoice(AutoChoice):
     def _at_weight(self, trials: Probes | HeldOut, weight: float) -> float:
         """Infinite where some solve fails, or the data are fitted too closely to judge."""
         scan = self._scan
+        if weight < 0.999 * self._lightest:
+            return math.inf
         try:
             if isinstance(trials, HeldOut):
                 value, self._medians[weight] = trials.at(weight)
@@ -147,7 +157,7 @@ class LossChoice(AutoChoice):
         self._readings[weight] = reading = probes.at(weight, self._noise, self._sigma)
         residual, passed = reading.residual, max(reading.passed, 0.0)
         if not (self._is_direct or self._plain):
-            passed += CAUTION * math.sqrt(passed / reading.rows)
+            passed += CAUTIONS[bool(self._sigma)] * math.sqrt(passed / reading.rows)
         if self._sigma or not residual:
             return residual + 2 * self._sigma**2 * passed
         return residual / (1 - passed) ** 2 if passed < 1 - LEAST_SHARE else math.inf

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from lsqfront_server.engine.session.job import Job
 
 CLUSTER_SIZE = 8
 """The typical step is measured over this many samples, to pass over clusters of up to as many."""
+SPIKE_GAP = 7
+"""Spikes so far apart share no row of differences, up to the sixth."""
 FAINTEST = 1e-4
 """Of the data's spread. Data with less noise than this are treated as if they had this much."""
 ABOVE_BALANCE = 2.0
@@ -96,6 +99,25 @@ def noise_weight(job: Job, sigma: float | None = None) -> float:
             rest, swept = (rest + weight * cost, swept) if part.name in job.fixed else (rest, cost)
     is_known = 0 < swept < math.inf and 0 < rest < math.inf
     return float(np.clip(ABOVE_BALANCE * rest / swept, 1e-270, 1e270)) if is_known else 1.0
+
+
+def breakdown_weight(job: Job, fit: WeightedOperator, grid: tuple[int, ...]) -> float:
+    """For a robust fit to x itself: the weight below which x follows a lone outlier all the way.
+
+    It is 0 unless both costs grow in proportion to the outlier.
+    """
+    assert job.linear is not None
+    model = job.linear.model
+    swept = next(term for term in model.terms if term.name == job.swept[0])
+    spikes = np.zeros((*grid, model.size // math.prod(grid)))
+    spikes[(slice(SPIKE_GAP // 2, None, SPIKE_GAP),) * len(grid)] = 1.0
+    spikes, slopes = spikes.ravel() * (fit.weight_diagonal() > 0), []
+    for part in fit, swept:
+        if part.loss is None or part.loss.kind == "max":
+            return 0.0
+        length = replace(part.loss, kind="l1").cost(part.operator.apply(spikes), part.row_weights)
+        slopes.append(length * (2 * part.loss.scale if part.loss.kind == "huber" else 1))
+    return job.fixed[fit.name] * slopes[0] / slopes[1] if slopes[1] else 0.0
 
 
 def _size_for(part: WeightedOperator, data: Array, probe: Array, sigma: float | None) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +26,13 @@ MAX_STEPS = 60
 """Of false position. Bisection alone would close a decade to rounding level in fewer."""
 NEAR_ENOUGH = 10
 """A cost within this many times the tolerance of its level, and below it, meets it."""
+OUTLYING, MOST_OUTLIERS = 3.5, 0.4
+"""A residual of the first many sigmas is an outlier's, in at most the second share of the rows."""
+UNSEEN_OUTLIERS = 0.6
+"""Some outliers fall within that. They, and the others' pull, raise the median by about this many
+times the share that is seen."""
+CLEARLY_ABOVE = 1.4
+"""A median this many times the noise's will not come back down at a heavier weight."""
 MEDIAN_PRECISION = 1.05
 """A ratio of weights. The median's own scatter moves the weight by more."""
 
@@ -151,7 +159,7 @@ def _total(point: Solution, swept: str, weight: float) -> float:
 
 
 def _meet_median(scan: Scan, fit: str, sigma: float) -> Solution:
-    """A robust fit's cost counts its outliers, so its median residual is matched instead."""
+    """A robust fit's cost counts its outliers, so the median of the other residuals is matched."""
     problem = scan.job.linear.problem  # type: ignore[union-attr]
     term, ratios = problem.terms[fit], dict[float, float]()
     usual = sigma * (math.sqrt(math.log(2)) if problem.is_complex else MEDIAN_DEVIATION)
@@ -159,34 +167,38 @@ def _meet_median(scan: Scan, fit: str, sigma: float) -> Solution:
     def ratio(weight: float) -> float:
         if weight not in ratios:
             sizes = standardised(term, fitted_values(term, vouched(scan.visit(weight, True)).x))
-            ratios[weight] = float(np.median(sizes)) / usual
+            outliers = min(np.mean(sizes > OUTLYING * sigma), MOST_OUTLIERS)
+            median = np.quantile(sizes, (1 - outliers) / 2)
+            ratios[weight] = float(median / usual / (1 + UNSEEN_OUTLIERS * outliers))
             scan.candidate = min(ratios, key=lambda each: abs(ratios[each] - 1))
         return ratios[weight]
 
-    near = scan.weight(0)
-    direction = -1 if ratio(near) > 1 else +1
+    def explore(direction: int, is_enough: Callable[[], bool]) -> None:
+        def has_ended() -> bool:
+            if scan.has_saturated(direction) and scan.has_limit(direction):
+                scan.visit_limit(direction)  # Which may show that this was a plateau.
+            return scan.has_saturated(direction)
 
-    def has_ended() -> bool:
-        return scan.has_saturated(direction) and scan.has_limit(direction) and is_short()
+        for point in scan.walk(direction, until=lambda: is_enough() or has_ended()):
+            if point.status.ok:
+                ratio(point.weights[scan.term])
 
-    def is_short() -> bool:
-        is_solved = scan.visit_limit(direction).status.ok
-        return not is_solved or (ratio(LIMITS[direction]) > 1) == (direction < 0)
-
-    for point in scan.walk(direction, until=has_ended):
-        if not point.status.ok:
-            break
-        if (ratio(far := point.weights[scan.term]) > 1) != (direction < 0):
-            low, high = sorted([near, far])
-            while high > MEDIAN_PRECISION * low:
-                middle = math.sqrt(low) * math.sqrt(high)
-                low, high = (low, middle) if ratio(middle) > 1 else (middle, high)
-            solution = vouched(scan.visit(scan.candidate, True))
-            return replace(solution, score=solution.costs[fit])
-        near = far
-    solution = vouched(scan.at_end(direction, near))
+    # An x that follows the outliers can meet the level too, so the heaviest weight is taken.
+    ratio(scan.weight(0))
+    explore(+1, lambda: ratios[max(ratios)] > CLEARLY_ABOVE)
+    explore(-1, lambda: min(ratios.values()) <= 1)
+    low = max((weight for weight in ratios if ratios[weight] <= 1), default=0.0)
+    high = min((weight for weight in ratios if weight > low), default=math.inf)
+    if low and high < math.inf:
+        while high > MEDIAN_PRECISION * low:
+            middle = math.sqrt(low) * math.sqrt(high)
+            low, high = (low, middle) if ratio(middle) > 1 else (middle, high)
+        solution = vouched(scan.visit(min(low, high, key=lambda w: abs(ratios[w] - 1)), True))
+        return replace(solution, score=solution.costs[fit])
+    solution = vouched(scan.at_end(+1, low) if low else scan.at_end(-1, high))
+    sizes = usual * np.array(list(ratios.values()))
     message = (
         f"No weight brings the median residual of {fit!r} to {usual:.6g}, which is that of the "
-        f"noise: it is {'never below' if direction < 0 else 'at most'} {usual * ratio(near):.6g}."
+        f"noise: those tried give {sizes.min():.6g} to {sizes.max():.6g}."
     )
     return replace(solution, status=Status.INFEASIBLE, score=solution.costs[fit], message=message)
