@@ -21,6 +21,8 @@ from lsqfront_server.engine.backend.kernel_cache import cached
 from lsqfront_server.engine.backend.pool import Pool
 
 THREADS = int(os.environ.get("NUMBA_NUM_THREADS") or machine.cores())
+THREADED_FROM = 200_000
+"""On fewer cells, waking the threads takes as long as they save."""
 
 _POOL = Pool()
 
@@ -64,6 +66,12 @@ unsigned = np.uint64
 """For a computed index: the check for a negative one would stop a loop from vectorising."""
 
 Result = TypeVar("Result")
+
+
+def even_edges(count: int, cells: int) -> list[int]:
+    """Shares out `count` equal pieces of one quick pass over so many cells."""
+    parts = THREADS if cells >= THREADED_FROM else 1
+    return [count * part // parts for part in range(parts + 1)]
 
 
 def over_ranges(work: Callable[..., Result], edges: Sequence[int], *arguments: Any) -> list[Result]:

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.threads import (
-    THREADS,
+    even_edges,
     inlined,
     over_ranges,
     summing_kernel,
@@ -22,8 +22,6 @@ from lsqfront_server.engine.backend.threads import (
 
 LANES = 8
 """One for each symmetry of a square, and a whole cache line of doubles."""
-THREADED_FROM = 200_000
-"""On fewer cells, waking the threads takes as long as they save."""
 
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _VALUES = types.Array(types.float64, 1, "C", readonly=True)
@@ -222,6 +220,5 @@ def _add_differences(
 def add_laplacian(grid: tuple[int, ...], total: Array, weight: float, x: Array) -> float:
     """Adds weight × DᵀDx to `total` for a grid's differences D, and returns ‖Dx‖²."""
     spans = np.array([math.prod(grid[axis:]) for axis in range(len(grid) + 1)])
-    parts = THREADS if x.size >= THREADED_FROM else 1
-    edges = [x.size * part // parts for part in range(parts + 1)]
+    edges = even_edges(x.size, x.size)
     return float(sum(over_ranges(_add_differences, edges, spans, x.ravel(), weight, total)))

@@ -140,10 +140,12 @@ class Case:
         grids = [op.grid for op in model.operators() if isinstance(op, GridDifferences)]
         widths = (math.prod(grid) // max(grid) for grid in grids)
         is_image = model.size > SPLIT_FROM and max(widths, default=0) >= SPLIT_WIDTH
-        is_matrix_free = any(math.isinf(part.operator.entries) for part in model.parts)
-        return (
-            is_image or is_matrix_free or budget.spreads_widely(model) or self.has_expensive_factor
-        )
+        return is_image or budget.spreads_widely(model) or self.is_beyond_factors
+
+    @property
+    def is_beyond_factors(self) -> bool:
+        is_matrix_free = any(math.isinf(part.operator.entries) for part in self.model.parts)
+        return is_matrix_free or self.has_expensive_factor
 
     @property
     def suits_ldl(self) -> bool:

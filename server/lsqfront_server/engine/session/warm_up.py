@@ -32,6 +32,7 @@ def samples() -> Iterator[Request]:
     yield _sweep(models.hovercraft(np.arange(2, 602), _ripples(600), exact=False), term="miss")
     yield SolveRequest(_as_matrices(_gappy(20, 20)).extended(bounds=(0, None)))
     yield from _limited()
+    yield from _total_variation()
     yield _sweep(models.smooth(_ripples(300), penalty="l1"))
     yield SolveRequest(models.hovercraft([30], [[3, 4]], loss="l1"))
     yield SolveRequest(models.hovercraft([1000], [[3, 4]], loss="l1"))
@@ -59,6 +60,14 @@ def _limited() -> Iterator[Request]:
     plan = models.trajectory([[0.9]], [[1.0]], 9, start=[9.0], state_cost=1)
     plan = plan.extended(bounds=models.block_bounds(plan, input=(-1, 1)))
     yield SweepRequest(plan, (Axis("input", [1, 1]),))
+
+
+def _total_variation() -> Iterator[Request]:
+    """In single precision and in double, with each kind of block."""
+    for side in 230, 70:
+        image = _ripples(side, side)
+        problem = models.restore_image(image, image < 0.3, penalty="tv").extended(bounds=(0, None))
+        yield SolveRequest(problem, options=Options(tol=0.1))
 
 
 def _plain_matrices() -> Iterator[Request]:

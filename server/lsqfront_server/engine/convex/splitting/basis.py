@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-import scipy.fft
+from scipy.linalg import eigvalsh_tridiagonal
+from scipy.ndimage import uniform_filter
 
 from lsqfront.arrays import Array
 from lsqfront.ops import Channels, Convolution, GridDifferences, Identity, Operator, Rays
-from lsqfront.ops.convolution import fft_workers
+from lsqfront_server.engine.backend.cosine_transform import cosine_transform
+from lsqfront_server.engine.backend.monitor import current
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.backend.threads import THREADS
 from lsqfront_server.engine.operators.part import WeightedOperator
 from lsqfront_server.engine.problem.model import Model
-from lsqfront_server.engine.problem.products import Products
+from lsqfront_server.engine.problem.products import SAMPLES, Products
 from lsqfront_server.engine.solvers.grid.cosine import Spectrum
-from lsqfront_server.engine.solvers.krylov.fourier import blur_spectrum, sampled_spectrum
+from lsqfront_server.engine.solvers.krylov.fourier import blur_spectrum
 
 SHORT_LINE = 16
 """Kernels run along the last axis, so one with fewer cells changes places with the longest."""
-THREADED_FROM = 150_000
-"""On fewer cells, waking the threads takes as long as they save."""
+LANCZOS_STEPS, MARGIN = 20, 1.1
+"""So many steps from a random start find the largest eigenvalue to well within this factor."""
 
 
 class Basis:
@@ -43,12 +46,8 @@ class Basis:
             self.axes.sort(key=lambda axis: self.grid[axis])
         self.shape = (self.channels, *(self.grid[axis] for axis in self.axes))
         self.size = model.size
-        self._options = {
-            "axes": range(1, len(self.shape)),
-            "norm": "ortho",
-            "workers": fft_workers(model.size // 2),
-            "overwrite_x": True,
-        }
+        self.keeps_order = self.channels == 1 and self.axes == sorted(self.axes)
+        self._transformed = range(1, len(self.shape) if self.is_cosine else 1)
 
     def inward(self, flat: Array) -> Array:
         """A view in `shape`. Values that all channels share give one plane."""
@@ -60,13 +59,11 @@ class Basis:
 
     def analyse(self, planes: Array) -> Array:
         """The coefficients. It overwrites `planes`."""
-        return np.asarray(scipy.fft.dctn(planes, **self._options)) if self.is_cosine else planes
+        return cosine_transform(planes, self._transformed)
 
     def synthesise(self, coefficients: Array) -> Array:
         """Undoes `analyse`, and overwrites `coefficients`."""
-        if not self.is_cosine:
-            return coefficients
-        return np.asarray(scipy.fft.idctn(coefficients, **self._options))
+        return cosine_transform(coefficients, self._transformed, inverse=True)
 
     def on_grid(self, core: Operator) -> Operator | None:
         """What the operator does to each channel, if that is to difference or blur this grid."""
@@ -98,7 +95,7 @@ class Rows:
                 self._gains = np.multiply(basis.inward(np.asarray(values)), self.scale, order="C")
         self.is_differences = isinstance(self.core, GridDifferences) and not self.core.diagonals
         self.is_exact = self.is_identity or self.is_differences or self._gains is not None
-        self._spectra: dict[type, Array] = {}
+        self._spectra: dict[np.dtype, Array] = {}
 
     @property
     def nbytes(self) -> int:
@@ -111,8 +108,8 @@ class Rows:
 
     @property
     def stiffness(self) -> float:
-        """The mean of the diagonal of KᵀK."""
-        return self.products.gain**2
+        """The mean of the `spectrum`."""
+        return self.products.gain**2 if self.is_exact else float(self._majoriser.mean())
 
     def apply(self, x: Array) -> Array:
         """Kx as a new array, flat and in the operator's own order of rows."""
@@ -133,27 +130,41 @@ class Rows:
         image = self.products.quick.adjoint(y.astype(float, copy=False))
         return self.basis.inward(image.astype(y.dtype, copy=False))
 
-    def spectrum(self, precision: type) -> Array:
-        """It broadcasts to the basis's shape."""
+    def spectrum(self, precision: Any) -> Array:
+        """KᵀK in the basis, or unless it `is_exact`, a diagonal above it. It may broadcast."""
+        precision = np.dtype(precision)
         if precision not in self._spectra:
-            self._spectra[precision] = np.asarray(self._spectrum(), precision, order="C")
+            found = self._exact_spectrum() if self.is_exact else self._majoriser
+            self._spectra[precision] = np.asarray(found, precision, order="C")
         return self._spectra[precision]
 
-    def _spectrum(self) -> Array | float:
+    def _exact_spectrum(self) -> Array | float:
+        if isinstance(self.core, GridDifferences):
+            return self.basis.inward(self.scale**2 * self.core.spectrum())
+        return self.scale**2 if self._gains is None else self._gains**2
+
+    @cached_property
+    def _majoriser(self) -> Array:
+        basis, shape = self.basis, self._rough_spectrum()
+        roots = np.divide(1, np.sqrt(shape), out=np.zeros(shape.shape), where=shape > 0)
+
+        def scaled_gram(coefficients: Array) -> Array:
+            image = self.apply(basis.synthesise(roots * coefficients))
+            return np.asarray(roots * basis.analyse(self.adjoint(image).copy()))
+
+        return np.asarray(MARGIN * _largest_eigenvalue(scaled_gram, basis.shape) * shape)
+
+    def _rough_spectrum(self) -> Array:
+        """With a floor, since edges and streaks reach the frequencies that K all but loses."""
         basis, core = self.basis, self.core
-        if self.is_identity:
-            return self.scale**2
-        if self._gains is not None:
-            return self._gains**2
-        if isinstance(core, GridDifferences):
-            return basis.inward(self.scale**2 * core.spectrum())
-        if isinstance(core, Convolution):
-            return basis.inward(self.scale**2 * blur_spectrum(core))
         if not basis.is_cosine:
             return basis.inward(self.products.diagonal)
-        samples = (basis.inward(sample).copy() for sample in self.products.samples())
-        planes = (plane for sample in samples for plane in sample)
-        return sampled_spectrum(planes)[None]
+        if isinstance(core, Convolution | GridDifferences):
+            values = blur_spectrum(core) if isinstance(core, Convolution) else core.spectrum()
+            return np.asarray(basis.inward(values) + 0.1 * values.mean())
+        squares = (basis.analyse(basis.inward(s).copy()) ** 2 for s in self.products.samples())
+        values = np.asarray(sum(squares)) / SAMPLES
+        return np.asarray(np.maximum(values, uniform_filter(values, 5)) + values.mean())
 
     def _blurred(self, planes: Array) -> Array:
         coefficients = self.basis.analyse(planes)
@@ -161,14 +172,27 @@ class Rows:
         return self.basis.synthesise(coefficients)
 
 
+def _largest_eigenvalue(product: Callable[[Array], Array], shape: tuple[int, ...]) -> float:
+    """Of a symmetric map, by Lanczos's method."""
+    vector, before = np.random.default_rng(0).standard_normal(shape), np.zeros(shape)
+    vector /= math.sqrt(inner(vector, vector))
+    diagonal, beside = [], [0.0]
+    for _ in range(LANCZOS_STEPS):
+        current().check()
+        image = product(vector) - beside[-1] * before
+        diagonal.append(inner(image, vector))
+        image -= diagonal[-1] * vector
+        beside.append(math.sqrt(inner(image, image)))
+        if not math.isfinite(beside[-1]):
+            raise Unsuited("an operator's products leave float64")
+        if beside[-1] <= 1e-8 * max(diagonal):
+            break
+        vector, before = image / beside[-1], vector
+    return float(eigvalsh_tridiagonal(np.array(diagonal), np.array(beside[1:-1]))[-1])
+
+
 def per_channel(core: Operator) -> tuple[Operator, int]:
     return (core.operator, core.count) if isinstance(core, Channels) else (core, 1)
-
-
-def shares_of(lines: int, cells: int) -> list[int]:
-    """The edges between the threads' lines."""
-    parts = THREADS if cells >= THREADED_FROM else 1
-    return [lines * part // parts for part in range(parts + 1)]
 
 
 def inner(one: Array, other: Array) -> float:

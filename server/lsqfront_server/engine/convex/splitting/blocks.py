@@ -15,9 +15,9 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront.losses import Loss
 from lsqfront.ops import GridDifferences
-from lsqfront_server.engine.backend.threads import over_ranges
+from lsqfront_server.engine.backend.threads import even_edges, over_ranges
 from lsqfront_server.engine.convex.splitting import kernels
-from lsqfront_server.engine.convex.splitting.basis import Rows, inner, rms, shares_of
+from lsqfront_server.engine.convex.splitting.basis import Rows, inner, rms
 from lsqfront_server.engine.convex.splitting.proximal import Function, slope_and_curvature
 
 SAMPLED = 20_000
@@ -47,16 +47,19 @@ class Block(ABC):
         """Sets z to Kx − b, and y to zero."""
 
     @abstractmethod
-    def widen(self) -> None:
-        """Goes on in double precision."""
+    def convert(self, x: Array) -> None:
+        """Goes on in the precision of x."""
 
     @abstractmethod
-    def update(self, x: Array, image: Array | None = None) -> None:
-        """One step of z and y. `image` is Kx, if that is at hand."""
+    def update(self, x: Array) -> None:
+        """One step of z and y."""
 
     @abstractmethod
-    def add_target(self, total: Array, image: Array | None = None) -> None:
-        """Adds Kᵀ(ρ(b + z − `image`) − y), the block's part of the x-step."""
+    def add_target(self, total: Array, is_first: bool) -> None:
+        """Adds Kᵀ(ρ(b + z) − y), less ρKᵀKx unless K `is_exact`: its part of the x-step.
+
+        The first block overwrites `total`.
+        """
 
     @abstractmethod
     def add_dual(self, total: Array) -> None:
@@ -70,7 +73,7 @@ class Block(ABC):
 
     @abstractmethod
     def sample(self) -> tuple[Array, Array]:
-        """z and y, on rows enough to stand for all. Later steps leave these arrays alone."""
+        """z and y, on rows enough to stand for all. They are new arrays."""
 
     @abstractmethod
     def cost_at(self, length: float) -> float:
@@ -96,47 +99,56 @@ class RowBlock(Block):
 
     def copy_of_x(self) -> Array:
         """Where K is a multiple of the identity, the x that gives z."""
-        copy = self._z if self._target is None else self._z + self._target
+        copy = self._z + self._target if self._target.size else self._z
         return np.divide(self.rows.basis.inward(copy), self.rows.scale, order="C")
 
     def start(self, x: Array) -> None:
-        self._target = None if self.target is None else self.target.astype(x.dtype, copy=False)
-        self._z = self._residuals(self.rows.apply(x))
+        self._target = np.array(() if self.target is None else self.target, x.dtype)
+        self._z = self._residuals(x)
         self.dual = np.zeros_like(self._z)
+        self._image = self._target[:0] if self.rows.is_exact else self.rows.apply(x)
+        self._edges = even_edges(self.rows.count, self.rows.count)
+        self.function.prepare(x.dtype)
 
-    def widen(self) -> None:
-        self._target, self._z, self.dual = (
-            self.target,
-            self._z.astype(float),
-            self.dual.astype(float),
+    def convert(self, x: Array) -> None:
+        z, dual = self._z, self.dual
+        self.start(x)
+        self._z, self.dual = z.astype(x.dtype), dual.astype(x.dtype)
+
+    def update(self, x: Array) -> None:
+        rows = self.rows
+        image, scale = (
+            (rows.basis.outward(x), rows.scale) if rows.is_identity else (rows.apply(x), 1)
         )
+        numbers = np.array([scale, RELAXATION, 1 / self.penalty], x.dtype)
+        over_ranges(kernels.move, self._edges, image, self._target, self._z, self.dual, numbers)
+        self.function.split(self._z, self.dual, self.weight, self.penalty)
+        if not rows.is_exact:
+            self._image = image
 
-    def update(self, x: Array, image: Array | None = None) -> None:
-        s = self._residuals(self.rows.apply(x) if image is None else image.copy())
-        s -= self._z
-        s *= RELAXATION
-        s += self._z
-        s += self.dual / self.penalty
-        self.dual = self.function.excess(s, self.weight / self.penalty)
-        self._z = np.subtract(s, self.dual, out=s)
-        self.dual *= self.penalty
-
-    def add_target(self, total: Array, image: Array | None = None) -> None:
-        wanted = self._z + (0.0 if self._target is None else self._target)
-        if image is not None:
-            wanted -= image
-        wanted *= self.penalty
-        wanted -= self.dual
-        total += self.rows.adjoint(wanted)
+    def add_target(self, total: Array, is_first: bool) -> None:
+        rows = self.rows
+        is_direct = rows.is_identity and rows.basis.keeps_order
+        out = total.ravel() if is_direct else np.empty_like(self._z)
+        scale = rows.scale if is_direct else 1
+        numbers = np.array([scale * self.penalty, scale, is_first or not is_direct], total.dtype)
+        state = self._z, self.dual, self._target, self._image
+        over_ranges(kernels.add_target, self._edges, out, *state, numbers)
+        if is_direct:
+            return
+        if is_first:
+            total[...] = rows.adjoint(out)
+        else:
+            total += rows.adjoint(out)
 
     def add_dual(self, total: Array) -> None:
         total += self.rows.adjoint(self.dual)
 
     def scale_dual(self, factor: float) -> None:
-        self.dual = factor * self.dual
+        self.dual *= factor
 
     def measure(self, x: Array) -> Measure:
-        residuals, z = self._residuals(self.rows.apply(x)), self._z
+        residuals, z = self._residuals(x), self._z
         if not self.is_constraint:
             cost = self.function.cost(residuals)
             rise = self.weight * (cost - self.function.cost(z))
@@ -144,18 +156,20 @@ class RowBlock(Block):
             return Measure(cost, abs(rise - inner(self.dual, residuals)))
         # Each row counts by its size, since the cost may also lie below the minimum.
         gap = inner(abs(self.dual), abs(residuals - z))
-        outside = abs(self.function.excess(residuals, 1.0)).max(initial=0.0)
+        self.function.split(residuals, excess := np.empty_like(z), 1.0, 1.0)
+        outside = abs(excess).max(initial=0.0)
         size = max(float(abs(z).max(initial=0.0)), self.rows.gain * rms(x))
         return Measure(0.0, gap, float(outside / size) if outside else 0.0)
 
     def sample(self) -> tuple[Array, Array]:
-        return self._z, self.dual
+        return self._z.copy(), self.dual.copy()
 
     def cost_at(self, length: float) -> float:
         return self.function.cost_at(length)
 
-    def _residuals(self, image: Array) -> Array:
-        if self._target is not None:
+    def _residuals(self, x: Array) -> Array:
+        image = self.rows.apply(x)
+        if self._target.size:
             image -= self._target
         return image
 
@@ -173,7 +187,7 @@ class DifferenceBlock(Block):
         self._gains = rows.scale * np.array([core.gain(core.steps()[a]) for a in basis.axes])
         lines = math.prod(basis.shape[1:-1])
         self._shape = basis.channels * axes // members, members, lines, basis.shape[-1]
-        self._edges = shares_of(lines, basis.size)
+        self._edges = even_edges(lines, basis.size)
         self._unit = 1.0
         """y is this times qs."""
 
@@ -183,20 +197,21 @@ class DifferenceBlock(Block):
         self._run(kernels.update, x, np.array([1, 0, 0, 0, 1], x.dtype))
         self._q.fill(0)
 
-    def widen(self) -> None:
-        self._s, self._q = self._s.astype(float), self._q.astype(float)
+    def convert(self, x: Array) -> None:
+        self._s, self._q = self._s.astype(x.dtype), self._q.astype(x.dtype)
 
-    def update(self, x: Array, image: Array | None = None) -> None:
+    def update(self, x: Array) -> None:
         step, carried = self.weight / self.penalty, self._unit / self.penalty
         share, most = step / (step + 1 / self._curvature), self._slope * step
         self._run(kernels.update, x, np.array([RELAXATION, carried, share, most, 1], x.dtype))
         self._unit = self.penalty
 
-    def add_target(self, total: Array, image: Array | None = None) -> None:
-        self._run(kernels.add_adjoint, total, np.array([self.penalty, self._unit, 1], total.dtype))
+    def add_target(self, total: Array, is_first: bool) -> None:
+        numbers = np.array([self.penalty, self._unit, 1, is_first], total.dtype)
+        self._run(kernels.add_adjoint, total, numbers)
 
     def add_dual(self, total: Array) -> None:
-        self._run(kernels.add_adjoint, total, np.array([0, -self._unit, 1], total.dtype))
+        self._run(kernels.add_adjoint, total, np.array([0, -self._unit, 1, 0], total.dtype))
 
     def scale_dual(self, factor: float) -> None:
         self._unit *= factor

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from lsqfront.arrays import Array
+from lsqfront.losses import Loss
 from lsqfront.ops import GridDifferences, Identity, Scaled
 from lsqfront_server.engine.backend.norms import dot
 from lsqfront_server.engine.backend.refusals import Unsuited
-from lsqfront_server.engine.convex.splitting.basis import Basis, Rows
+from lsqfront_server.engine.convex.splitting.basis import Basis, Rows, inner, rms
 from lsqfront_server.engine.convex.splitting.blocks import Block, DifferenceBlock, RowBlock
 from lsqfront_server.engine.convex.splitting.proximal import Ball, Interval, Peak, Sum
 from lsqfront_server.engine.operators.part import WeightedOperator
@@ -38,7 +40,32 @@ class Split(NamedTuple):
     bounds: tuple[Array, Array] | None
     """With equal sides where an equality fixes an unknown. Their block is the last."""
     constraints: list[RowBlock | None]
-    """For each of the model's equalities and then its limits; None where the box holds it."""
+    """For each of the model's equalities and then its limits; None where the bounds hold it."""
+
+    @property
+    def parts(self) -> list[Square | Block]:
+        return [*self.squares, *self.blocks]
+
+    @property
+    def is_denoising(self) -> bool:
+        """Whether the only data that have a cost are those of a square on all of x."""
+        fits = [square.rows.is_identity for square in self.squares if square.target is not None]
+        losses = (b for b in self.blocks if isinstance(b, RowBlock) and not b.is_constraint)
+        return fits == [True] and all(block.target is None for block in losses)
+
+    def first_guess(self, basis: Basis) -> Array:
+        """The best constant for the first data, and a step of steepest descent from there."""
+        blocks = (block for block in self.blocks if isinstance(block, RowBlock))
+        squares = ((square.rows, square.target, None) for square in self.squares)
+        for rows, target, weights in chain(squares, ((b.rows, *b.data()) for b in blocks)):
+            if target is None or not target.any() or not (weights is None or weights.any()):
+                continue
+            if not rows.is_identity:
+                return _descended(rows, target, 1.0 if weights is None else weights)
+            if weights is not None:
+                target = np.where(weights, target, target.mean(where=weights != 0))
+            return basis.inward(target / rows.scale)
+        return np.zeros(basis.shape)
 
 
 class Form:
@@ -78,16 +105,16 @@ class Form:
                 bounds = _fixed(bounds, part, values)
                 constraints.append(None)
             else:
-                interval = Interval(values, values)
+                interval = Interval(values, values, part.rows)
                 constraints.append(RowBlock(self._rows_of(part), None, interval, None))
         for limit, (first, second) in zip(model.limits, rhs.limits, strict=True):
             rows = self._rows_of(limit.part)
             if limit.labels is None:
-                constraints.append(RowBlock(rows, None, Interval(first, second), None))
+                constraints.append(RowBlock(rows, None, Interval(first, second, rows.count), None))
             else:
                 centre = None if second is None else np.broadcast_to(second, rows.count)
                 constraints.append(RowBlock(rows, None, Ball(limit.labels, first), centre))
-        box = bounds and RowBlock(self._identity, None, Interval(*bounds), None)
+        box = bounds and RowBlock(self._identity, None, Interval(*bounds, model.size), None)
         blocks += [block for block in (*constraints, box) if block is not None]
         return Split(squares, [block for block in blocks if block.rows.count], bounds, constraints)
 
@@ -99,6 +126,24 @@ class Form:
         if term.loss is None:
             return dot(misfit, term.weigh(misfit))
         return term.loss.cost(misfit, term.row_weights)
+
+    def multipliers(self, split: Split) -> tuple[Array | None, ...]:
+        """Half of each constraint's dual, as for squares; of a norm limit, half of its lengths."""
+        model, found = self.model, []
+        parts = *model.constraints, *(limit.part for limit in model.limits)
+        labels = [None] * len(model.constraints) + [limit.labels for limit in model.limits]
+        on_bounds = None
+        for part, block, groups in zip(parts, split.constraints, labels, strict=True):
+            if not (part.reports_multipliers and part.rows):
+                found.append(np.zeros(0) if part.reports_multipliers else None)
+            elif block is None:
+                on_bounds = split.blocks[-1].sample()[1] if on_bounds is None else on_bounds
+                found.append(on_bounds[part.matrix.indices] / part.matrix.data / 2)
+                on_bounds[part.matrix.indices] = 0  # Another constraint may fix the same unknowns.
+            else:
+                halves = block.dual.astype(float) / 2
+                found.append(halves if groups is None else Loss("l1", 1, groups).lengths(halves))
+        return tuple(found)
 
     def _rows_of(self, part: WeightedOperator) -> Rows:
         if part not in self._rows:
@@ -121,6 +166,17 @@ class Form:
         identity = Scaled(Identity(self.model.size), scale)
         term = replace(term, operator=identity, row_weights=spread @ term.weight_diagonal())
         return term, None if target is None else spread @ target
+
+
+def _descended(rows: Rows, target: Array, weights: Array | float) -> Array:
+    x, direction = np.zeros(rows.basis.shape), np.ones(rows.basis.shape)
+    for _ in range(2):
+        image = rows.apply(direction)
+        if rms(image * weights) > 1e-10 * rows.gain * rms(direction):  # K may ignore constants.
+            length = inner(image * weights, target) / inner(image * weights, image)
+            x, target = x + length * direction, target - length * image
+        direction = rows.adjoint(target * weights)
+    return x
 
 
 def _picks_unknowns(part: WeightedOperator) -> bool:

@@ -1,9 +1,10 @@
-"""Compiled passes for a sum of the lengths of a grid's differences.
+"""The compiled passes of one step. Their `numbers` come in the precision of their arrays.
 
-x has the axes (channel, line, cell). The state s has (group, member, line, cell), where the groups
-at one cell and their members run through the channels and then the grid's axes. A share q for
-each group splits s into the dual part qs and the primal part (1 − q)s. Along axis a of the grid,
-the next line is `strides[a]` further on, within runs of `sides[a]`; the last axis is the cells'.
+For a grid's differences, x has the axes (channel, line, cell), and the state s has (group, member,
+line, cell). The groups at one cell, and their members, run through the channels and then the
+grid's axes. A share q for each group splits s into a dual part qs and a primal part (1 − q)s.
+Along axis a of the grid, the next line is `strides[a]` further on, within runs of `sides[a]`.
+The last axis is that of the cells.
 """
 
 from __future__ import annotations
@@ -74,9 +75,11 @@ def add_adjoint(
     gains: Array,
     numbers: Array,
 ) -> None:
-    """Adds Dᵀ(a(1 − q) − bq)s to `out`, for the `numbers` a, b and 1."""
+    """Adds Dᵀ(a(1 − q) − bq)s to `out`, for the `numbers` a, b, 1 and whether to clear it."""
     one = numbers[2]
     for line in range(first, stop):
+        for channel in range(out.shape[0] if numbers[3] else 0):
+            out[channel, line][:] = 0
         for group in range(s.shape[0]):
             for member in range(s.shape[1]):
                 channel, axis = divmod(group * s.shape[1] + member, sides.size)
@@ -150,3 +153,64 @@ def divide(
             for k in range(own.size):
                 divisor = firm[k] + factor * varying[k]
                 own[k] = (own[k] + added[k]) / divisor if divisor > zero else zero
+
+
+@kernel
+def move(
+    first: int, stop: int, image: Array, target: Array, z: Array, y: Array, numbers: Array
+) -> None:
+    """Sets z to s: itself, the relaxed primal residual, and y/ρ. An empty `target` is zero."""
+    scale, relaxation, reciprocal = numbers
+    image, target, z, y = image[first:stop], target[first:stop], z[first:stop], y[first:stop]
+    for k in range(z.size):
+        residual = scale * image[k] - target[k] if target.size else scale * image[k]
+        z[k] += relaxation * (residual - z[k]) + reciprocal * y[k]
+
+
+@kernel
+def shrink(first: int, stop: int, s: Array, y: Array, weights: Array, numbers: Array) -> None:
+    """Splits s for a squared, l1 or Huber loss of single rows. Empty `weights` are ones."""
+    step, flatness, slope, penalty, zero = numbers
+    s, y, weights = s[first:stop], y[first:stop], weights[first:stop]
+    for k in range(s.size):
+        own = step * weights[k] if weights.size else step
+        excess, most = own / (own + flatness) * s[k], slope * own
+        excess = most if excess > most else -most if excess < -most else excess
+        excess = excess if own > zero else zero
+        s[k] -= excess
+        y[k] = penalty * excess
+
+
+@kernel
+def clip(
+    first: int, stop: int, s: Array, y: Array, lower: Array, upper: Array, numbers: Array
+) -> None:
+    """Splits s for an interval."""
+    s, y, lower, upper = s[first:stop], y[first:stop], lower[first:stop], upper[first:stop]
+    penalty = numbers[0]
+    for k in range(s.size):
+        own, low, high = s[k], lower[k], upper[k]
+        inside = low if own < low else high if own > high else own
+        s[k], y[k] = inside, penalty * (own - inside)
+
+
+@kernel
+def add_target(
+    first: int,
+    stop: int,
+    out: Array,
+    z: Array,
+    y: Array,
+    target: Array,
+    image: Array,
+    numbers: Array,
+) -> None:
+    """Adds a(z + target − image) − by, for the `numbers` a, b and whether to clear `out`."""
+    a, b, clears = numbers
+    out, z, y = out[first:stop], z[first:stop], y[first:stop]
+    target, image = target[first:stop], image[first:stop]
+    if clears:
+        out[:] = 0
+    for k in range(out.size):
+        wanted = z[k] + target[k] if target.size else z[k]
+        out[k] += a * (wanted - image[k] if image.size else wanted) - b * y[k]

@@ -9,7 +9,6 @@ reading covers, which get a multigrid cycle of their own.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -30,7 +29,7 @@ from lsqfront_server.engine.linalg.budget import DENSE_PRODUCT, iteration_second
 from lsqfront_server.engine.linalg.cg import Map
 from lsqfront_server.engine.linalg.nearby import Nearby
 from lsqfront_server.engine.problem.model import Model
-from lsqfront_server.engine.problem.products import Products
+from lsqfront_server.engine.problem.products import SAMPLES, Products
 from lsqfront_server.engine.solvers.krylov.edges import Edges, edge_costs
 from lsqfront_server.engine.solvers.krylov.preconditioning import (
     MULTIGRID_SPREAD,
@@ -170,7 +169,8 @@ class Fourier:
             return term.strength * core.spectrum()
         if isinstance(core, Convolution) and core.grid == self._grid:
             return term.strength * blur_spectrum(core)
-        return sampled_spectrum(sample.reshape(self._grid) for sample in term.samples())
+        samples = (scipy.fft.dctn(s.reshape(self._grid), norm="ortho") for s in term.samples())
+        return np.asarray(uniform_filter(sum(each**2 for each in samples) / SAMPLES, 5)).clip(0)
 
     def _are_edges_quicker(self, local: float, wide: float) -> bool:
         # Measured: the cosine transform's iterations grow as the cube root of the blur's lead.
@@ -223,14 +223,6 @@ class Fourier:
             if share:
                 matrix = matrix + share * term.part.gram[self._holes][:, self._holes]
         return multigrid_cycle(matrix) if matrix.diagonal().all() else None
-
-
-def sampled_spectrum(samples: Iterable[Array]) -> Array:
-    """The smoothed variance of the cosine coefficients of random images."""
-    total, count = np.zeros(()), 0
-    for sample in samples:
-        total, count = total + scipy.fft.dctn(sample, norm="ortho") ** 2, count + 1
-    return np.asarray(uniform_filter(total / count, 5)).clip(0)
 
 
 def blur_spectrum(blur: Convolution) -> Array:

@@ -1,0 +1,231 @@
+"""The orthonormal cosine transform (DCT-II) of many lines at once, one line to each SIMD lane.
+
+SciPy takes its lines one at a time, at several times the cost. Here two real lines make one
+complex Fourier transform of their own length (Makhoul, 1980), which works in place by decimation
+in frequency. A buffer has a row for each cell of a line: the real lanes, and then the imaginary.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+
+import numpy as np
+import scipy.fft
+
+from lsqfront.arrays import Array
+from lsqfront.ops.convolution import fft_workers
+from lsqfront_server.engine.backend.lanes import WIDTH, interleaved, load, store
+from lsqfront_server.engine.backend.threads import even_edges, inlined, kernel, over_ranges
+
+ROW = 2 * WIDTH
+KERNELS_FROM = 4096
+"""On fewer cells, the time goes on the call."""
+LARGEST_RADIX, LONGEST = 200, 16_384
+"""A prime factor p costs p operations a cell, and a longer line's buffers leave the cache."""
+
+
+def cosine_transform(values: Array, axes: Iterable[int], inverse: bool = False) -> Array:
+    """It may overwrite `values`."""
+    for axis in axes:
+        values = np.ascontiguousarray(values)
+        length, stride = values.shape[axis], math.prod(values.shape[axis + 1 :])
+        lines = values.size // length
+        has_lanes = lines >= WIDTH and not 1 < stride < WIDTH and values.size >= KERNELS_FROM
+        if not (has_lanes and 1 < length <= LONGEST and max(_radices(length)) <= LARGEST_RADIX):
+            transform, workers = (
+                scipy.fft.idct if inverse else scipy.fft.dct,
+                fft_workers(values.size),
+            )
+            values = transform(values, axis=axis, norm="ortho", overwrite_x=True, workers=workers)
+            continue
+        batches = -(-lines // ROW) if stride == 1 else lines // stride * -(-stride // ROW)
+        edges = even_edges(batches, values.size)
+        over_ranges(
+            _transform, edges, values.ravel(), stride, inverse, *_plan(length, values.dtype)
+        )
+    return values
+
+
+@lru_cache(maxsize=32)
+def _radices(length: int) -> tuple[int, ...]:
+    radices = []
+    for radix in (4, *range(2, math.isqrt(length) + 1)):
+        while length % radix == 0:
+            radices.append(radix)
+            length //= radix
+    return (*radices, length) if length > 1 else tuple(radices)
+
+
+@lru_cache(maxsize=32)
+def _plan(length: int, precision: np.dtype) -> tuple[Array, ...]:
+    """The radices; the row of each cell, and of each frequency; the roots of 1; the phases."""
+    radices, cells = _radices(length), np.arange(length)
+    folded = np.where(cells % 2, length - 1 - cells // 2, cells // 2)
+    reversed_digits = cells.reshape(radices).T.ravel()
+    roots = np.exp(-2j * np.pi * cells / length)
+    phases = np.exp(0.5j * np.pi * cells / length) / np.sqrt(np.where(cells, 2, 4) * length)
+    tables = (each.view(float).reshape(-1, 2).astype(precision) for each in (roots, phases))
+    return np.array(radices), ROW * folded, ROW * reversed_digits, *tables
+
+
+@inlined
+def _pair(buffer: Array, start: int) -> tuple[Array, Array]:
+    return load(buffer, start), load(buffer, start + WIDTH)
+
+
+@inlined
+def _put(buffer: Array, start: int, real: Array, imaginary: Array) -> None:
+    store(buffer, start, real)
+    store(buffer, start + WIDTH, imaginary)
+
+
+@inlined
+def _times(table: Array, k: int, real: Array, imaginary: Array) -> tuple[Array, Array]:
+    c, s = table[k, 0], table[k, 1]
+    return c * real - s * imaginary, s * real + c * imaginary
+
+
+@kernel
+def _fourier(work: Array, spare: Array, radices: Array, roots: Array) -> None:
+    length = block = len(roots)
+    for radix in radices:
+        span, turn = block // radix, length // block
+        step = ROW * span
+        for first in range(0, length, block):
+            for j in range(span):
+                at, k = ROW * (first + j), j * turn
+                if radix == 4:
+                    (ar, ai), (br, bi) = _pair(work, at), _pair(work, at + step)
+                    (cr, ci), (dr, di) = _pair(work, at + 2 * step), _pair(work, at + 3 * step)
+                    ar, ai, cr, ci = ar + cr, ai + ci, ar - cr, ai - ci
+                    br, bi, dr, di = br + dr, bi + di, bi - di, dr - br
+                    _put(work, at, ar + br, ai + bi)
+                    ar, ai = _times(roots, 2 * k, ar - br, ai - bi)
+                    br, bi = _times(roots, k, cr + dr, ci + di)
+                    cr, ci = _times(roots, 3 * k, cr - dr, ci - di)
+                    _put(work, at + step, br, bi)
+                    _put(work, at + 2 * step, ar, ai)
+                    _put(work, at + 3 * step, cr, ci)
+                    continue
+                for r in range(radix):
+                    ar, ai = _pair(work, at + r * step)
+                    _put(spare, ROW * r, ar, ai)
+                for q in range(radix):
+                    (ar, ai), power = _pair(spare, 0), 0
+                    for r in range(1, radix):
+                        power += q * span * turn
+                        power -= length * (power >= length)
+                        br, bi = _pair(spare, ROW * r)
+                        br, bi = _times(roots, power, br, bi)
+                        ar, ai = ar + br, ai + bi
+                    ar, ai = _times(roots, q * k, ar, ai)
+                    _put(work, at + q * step, ar, ai)
+        block = span
+
+
+@kernel
+def _copy_rows(
+    source: Array, start: int, gap: int, target: Array, to: int, apart: int, rows: int, width: int
+) -> None:
+    for row in range(rows):
+        if width == ROW:
+            real, imaginary = _pair(source, start + row * gap)
+            _put(target, to + row * apart, real, imaginary)
+        else:
+            for k in range(width):
+                target[to + row * apart + k] = source[start + row * gap + k]
+
+
+@kernel
+def _copy_transposed(
+    source: Array,
+    start: int,
+    gap: int,
+    target: Array,
+    to: int,
+    apart: int,
+    rows: int,
+    width: int,
+    spare: Array,
+) -> None:
+    """Two rounds of interleaving transpose a tile's rows in fours, and two more finish it."""
+    for row in range(0, rows, WIDTH):
+        for column in range(0, width, WIDTH):
+            at, out = start + row * gap + column, to + column * apart + row
+            if row + WIDTH <= rows and column + WIDTH <= width:
+                _interleave_twice(source, at, gap, spare, 0, WIDTH)
+                _interleave_twice(spare, 0, WIDTH, target, out, apart)
+                continue
+            for i in range(min(WIDTH, rows - row)):
+                for k in range(min(WIDTH, width - column)):
+                    target[out + k * apart + i] = source[at + i * gap + k]
+
+
+@inlined
+def _interleave_twice(source: Array, at: int, gap: int, target: Array, to: int, apart: int) -> None:
+    for i in range(4):
+        a, b = interleaved(load(source, at + i * gap), load(source, at + (i + 8) * gap))
+        c, d = interleaved(load(source, at + (i + 4) * gap), load(source, at + (i + 12) * gap))
+        (a, c), (b, d) = interleaved(a, c), interleaved(b, d)
+        store(target, to + 4 * i * apart, a)
+        store(target, to + (4 * i + 1) * apart, c)
+        store(target, to + (4 * i + 2) * apart, b)
+        store(target, to + (4 * i + 3) * apart, d)
+
+
+@kernel
+def _transform(
+    first: int,
+    stop: int,
+    values: Array,
+    stride: int,
+    inverse: bool,
+    radices: Array,
+    cells: Array,
+    frequencies: Array,
+    roots: Array,
+    phases: Array,
+) -> None:
+    """Some batches of `ROW` lines, whose cells are `stride` apart."""
+    length, size = len(roots), ROW * max(len(roots), WIDTH)
+    memory = np.empty(2 * size + WIDTH, values.dtype)
+    aligned = -np.intp(memory.ctypes.data // values.itemsize) % WIDTH
+    lines, work = memory[aligned : aligned + size], memory[aligned + size :]
+    row = np.intp(ROW)  # A literal would be compiled for by itself.
+    for batch in range(first, stop):
+        if stride == 1:
+            start, count = batch * ROW * length, min(ROW, values.size // length - batch * ROW)
+        else:
+            plane, column = divmod(batch, -(-stride // ROW))
+            start, count = plane * length * stride + column * ROW, min(ROW, stride - column * ROW)
+        zero = start - start
+        if count < ROW:
+            lines[:] = 0
+        if stride == 1:
+            _copy_transposed(values, start, length, lines, zero, row, count, length, work)
+        else:
+            _copy_rows(values, start, stride, lines, zero, row, length, count)
+        for k in range(length):
+            a, b = _pair(lines, ROW * k)
+            if inverse:  # With the parts swapped, so that the forward transform serves.
+                c, d = _pair(lines, ROW * (length - k) if k else 0)
+                a, b = _times(phases, k, a + d, b - c) if k else _times(phases, k, a + a, b + b)
+                _put(work, ROW * k, b, a)
+            else:
+                _put(work, cells[k], a, b)
+        _fourier(work, lines, radices, roots)
+        for k in range(length):
+            if inverse:
+                b, a = _pair(work, frequencies[cells[k] // ROW])
+            else:
+                a, b = _pair(work, frequencies[k])
+                c, d = _pair(work, frequencies[length - k if k else 0])
+                cosine, sine = phases[k, 0], phases[k, 1]
+                a, b = cosine * (a + c) + sine * (b - d), cosine * (b + d) + sine * (c - a)
+            _put(lines, ROW * k, a, b)
+        if stride == 1:
+            _copy_transposed(lines, zero, row, values, start, length, length, count, work)
+        else:
+            _copy_rows(lines, zero, row, values, start, stride, length, count)
