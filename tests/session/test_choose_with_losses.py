@@ -220,3 +220,13 @@ def test_a_search_that_is_cut_short_gives_an_answer_for_the_given_data(loss):
     misfits = np.abs(stopped.x - trial.problem.terms["fit"].b)
     assert stopped.status is lf.Status.LIMIT
     assert stopped.costs["fit"] == pytest.approx(np.sum(misfits ** (1 if loss == "l1" else 2)))
+
+
+def test_weights_that_a_rule_did_not_need_are_not_called_out_of_reach():
+    messages = []
+    for seed in range(4):
+        y = np.random.default_rng(seed).normal(np.floor(np.linspace(0, 3.99, 5000)), 0.3)
+        problem = lf.models.smooth(y, monotone="increasing")
+        messages.append(lf.local().choose(problem, "smooth", lf.Auto()).message)
+    assert any("levelled off" in message for message in messages)
+    assert not any("out of reach" in message for message in messages)
