@@ -49,7 +49,7 @@ def least_for_edge(rows, columns, weight):
 
 
 @pytest.mark.parametrize("precision", [np.float32, np.float64])
-@pytest.mark.parametrize("shape", [(64, 128), (45, 202), (3, 37, 50), (211, 24), (2, 3000)])
+@pytest.mark.parametrize("shape", [(64, 128), (45, 202), (3, 37, 50), (409, 24), (2, 3000)])
 def test_the_cosine_transform_is_scipys(shape, precision):
     values = np.random.default_rng(0).normal(size=shape).astype(precision)
     for inverse, theirs in (False, scipy.fft.dctn), (True, scipy.fft.idctn):

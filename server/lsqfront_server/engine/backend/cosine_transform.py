@@ -17,12 +17,18 @@ import scipy.fft
 from lsqfront.arrays import Array
 from lsqfront.ops.convolution import fft_workers
 from lsqfront_server.engine.backend.lanes import WIDTH, interleaved, load, store
-from lsqfront_server.engine.backend.threads import even_edges, inlined, kernel, over_ranges
+from lsqfront_server.engine.backend.threads import (
+    even_edges,
+    inlined,
+    kernel,
+    over_ranges,
+    unsigned,
+)
 
 ROW = 2 * WIDTH
 KERNELS_FROM = 4096
 """On fewer cells, the time goes on the call."""
-LARGEST_RADIX, LONGEST = 200, 16_384
+LARGEST_RADIX, LONGEST = 400, 16_384
 """A prime factor p costs p operations a cell, and a longer line's buffers leave the cache."""
 
 
@@ -41,7 +47,7 @@ def cosine_transform(values: Array, axes: Iterable[int], inverse: bool = False) 
             values = transform(values, axis=axis, norm="ortho", overwrite_x=True, workers=workers)
             continue
         batches = -(-lines // ROW) if stride == 1 else lines // stride * -(-stride // ROW)
-        edges = even_edges(batches, values.size)
+        edges = even_edges(batches, values)
         over_ranges(
             _transform, edges, values.ravel(), stride, inverse, *_plan(length, values.dtype)
         )
@@ -87,6 +93,12 @@ def _times(table: Array, k: int, real: Array, imaginary: Array) -> tuple[Array, 
     return c * real - s * imaginary, s * real + c * imaginary
 
 
+@inlined
+def _put_turned(work: Array, at: int, roots: Array, k: int, real: Array, imaginary: Array) -> None:
+    real, imaginary = _times(roots, k, real, imaginary)
+    _put(work, at, real, imaginary)
+
+
 @kernel
 def _fourier(work: Array, spare: Array, radices: Array, roots: Array) -> None:
     length = block = len(roots)
@@ -96,33 +108,47 @@ def _fourier(work: Array, spare: Array, radices: Array, roots: Array) -> None:
         for first in range(0, length, block):
             for j in range(span):
                 at, k = ROW * (first + j), j * turn
+                (ar, ai), (br, bi) = _pair(work, at), _pair(work, at + step)
                 if radix == 4:
-                    (ar, ai), (br, bi) = _pair(work, at), _pair(work, at + step)
                     (cr, ci), (dr, di) = _pair(work, at + 2 * step), _pair(work, at + 3 * step)
                     ar, ai, cr, ci = ar + cr, ai + ci, ar - cr, ai - ci
                     br, bi, dr, di = br + dr, bi + di, bi - di, dr - br
                     _put(work, at, ar + br, ai + bi)
-                    ar, ai = _times(roots, 2 * k, ar - br, ai - bi)
-                    br, bi = _times(roots, k, cr + dr, ci + di)
-                    cr, ci = _times(roots, 3 * k, cr - dr, ci - di)
-                    _put(work, at + step, br, bi)
-                    _put(work, at + 2 * step, ar, ai)
-                    _put(work, at + 3 * step, cr, ci)
-                    continue
-                for r in range(radix):
-                    ar, ai = _pair(work, at + r * step)
-                    _put(spare, ROW * r, ar, ai)
-                for q in range(radix):
-                    (ar, ai), power = _pair(spare, 0), 0
-                    for r in range(1, radix):
-                        power += q * span * turn
-                        power -= length * (power >= length)
-                        br, bi = _pair(spare, ROW * r)
-                        br, bi = _times(roots, power, br, bi)
-                        ar, ai = ar + br, ai + bi
-                    ar, ai = _times(roots, q * k, ar, ai)
-                    _put(work, at + q * step, ar, ai)
+                    _put_turned(work, at + step, roots, k, cr + dr, ci + di)
+                    _put_turned(work, at + 2 * step, roots, 2 * k, ar - br, ai - bi)
+                    _put_turned(work, at + 3 * step, roots, 3 * k, cr - dr, ci - di)
+                elif radix == 2:
+                    _put(work, at, ar + br, ai + bi)
+                    _put_turned(work, at + step, roots, k, ar - br, ai - bi)
+                else:
+                    _odd_butterfly(work, spare, at, step, radix, roots, k, span * turn)
         block = span
+
+
+@inlined
+def _odd_butterfly(
+    work: Array, spare: Array, at: int, step: int, radix: int, roots: Array, k: int, angle: int
+) -> None:
+    """Mirrored rows share their cosines and sines, both going in and coming out."""
+    ar, ai = total_r, total_i = _pair(work, at)
+    for r in range(1, radix // 2 + 1):
+        (br, bi), (cr, ci) = _pair(work, at + r * step), _pair(work, at + (radix - r) * step)
+        _put(spare, ROW * r, br + cr, bi + ci)
+        _put(spare, ROW * (radix - r), br - cr, bi - ci)
+        total_r, total_i = total_r + (br + cr), total_i + (bi + ci)
+    _put(work, at, total_r, total_i)
+    for q in range(1, radix // 2 + 1):
+        even_r, even_i, odd_r, odd_i, power = ar, ai, ar - ar, ai - ai, 0
+        for r in range(1, radix // 2 + 1):
+            power += q * angle
+            power -= len(roots) * (power >= len(roots))
+            cosine, sine = roots[unsigned(power), 0], roots[unsigned(power), 1]
+            (br, bi), (cr, ci) = _pair(spare, ROW * r), _pair(spare, ROW * (radix - r))
+            even_r, even_i = even_r + cosine * br, even_i + cosine * bi
+            odd_r, odd_i = odd_r + sine * cr, odd_i + sine * ci
+        _put_turned(work, at + q * step, roots, q * k, even_r - odd_i, even_i + odd_r)
+        mirror = radix - q
+        _put_turned(work, at + mirror * step, roots, mirror * k, even_r + odd_i, even_i - odd_r)
 
 
 @kernel

@@ -15,14 +15,15 @@ import numpy as np
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
+from lsqfront.arrays import Array
 from lsqfront_server import machine
 from lsqfront_server.engine.backend.forking import held_over_forks
 from lsqfront_server.engine.backend.kernel_cache import cached
 from lsqfront_server.engine.backend.pool import Pool
 
 THREADS = int(os.environ.get("NUMBA_NUM_THREADS") or machine.cores())
-THREADED_FROM = 200_000
-"""On fewer cells, waking the threads takes as long as they save."""
+THREADED_FROM = 1_600_000
+"""On an array of fewer bytes, waking the threads takes as long as they save."""
 
 _POOL = Pool()
 
@@ -68,9 +69,9 @@ unsigned = np.uint64
 Result = TypeVar("Result")
 
 
-def even_edges(count: int, cells: int) -> list[int]:
-    """Shares out `count` equal pieces of one quick pass over so many cells."""
-    parts = THREADS if cells >= THREADED_FROM else 1
+def even_edges(count: int, array: Array) -> list[int]:
+    """Shares out `count` equal pieces of one quick pass over this array."""
+    parts = THREADS if array.nbytes >= THREADED_FROM else 1
     return [count * part // parts for part in range(parts + 1)]
 
 

@@ -220,5 +220,5 @@ def _add_differences(
 def add_laplacian(grid: tuple[int, ...], total: Array, weight: float, x: Array) -> float:
     """Adds weight × DᵀDx to `total` for a grid's differences D, and returns ‖Dx‖²."""
     spans = np.array([math.prod(grid[axis:]) for axis in range(len(grid) + 1)])
-    edges = even_edges(x.size, x.size)
+    edges = even_edges(x.size, x)
     return float(sum(over_ranges(_add_differences, edges, spans, x.ravel(), weight, total)))

@@ -116,7 +116,7 @@ class Admm:
         if self._is_cold:
             self._length = max(round(length / GROWTH), FIRST_RAMP)
         elif is_first:
-            change = min(max((verdict.error / (0.6 * tol)) ** 0.3, 0.8), 1.4)
+            change = min(max((verdict.error / (0.75 * tol)) ** 0.35, 0.8), 1.4)
             self._length = min(max(round(length * change), SHORTEST_RAMP), LONGEST_RAMP)
 
     def _choose_precision(self, tol: float) -> None:

@@ -101,6 +101,13 @@ class Rows:
     def nbytes(self) -> int:
         return sum(a.nbytes for a in (self._gains, *self._spectra.values()) if a is not None)
 
+    @property
+    def likeness(self) -> float:
+        """The multiple of x that Kx resembles, as a blur does; 0 if there is none."""
+        if isinstance(self.core, Convolution) and (self.core.kernel >= 0).all():
+            return self.scale * float(self.core.kernel.sum())
+        return self.scale * self.is_identity
+
     @cached_property
     def gain(self) -> float:
         """The root mean square of the lengths of the rows."""

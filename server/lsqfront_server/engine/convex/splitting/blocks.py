@@ -18,7 +18,7 @@ from lsqfront.ops import GridDifferences
 from lsqfront_server.engine.backend.threads import even_edges, over_ranges
 from lsqfront_server.engine.convex.splitting import kernels
 from lsqfront_server.engine.convex.splitting.basis import Rows, inner, rms
-from lsqfront_server.engine.convex.splitting.proximal import Function, slope_and_curvature
+from lsqfront_server.engine.convex.splitting.proximal import Function, Sum, slope_and_curvature
 
 SAMPLED = 20_000
 """So many rows, evenly spread, show how far a block's z and y have moved."""
@@ -83,6 +83,12 @@ class Block(ABC):
     def nbytes(self) -> int:
         return sum(held.nbytes for held in vars(self).values() if isinstance(held, np.ndarray))
 
+    def _spacing(self, rows: int) -> int:
+        every = rows // SAMPLED + 1
+        while math.gcd(every, rows, self.rows.basis.size) > 1:  # Or it might keep to one column.
+            every += 1
+        return every
+
 
 class RowBlock(Block):
     """Any function of any operator."""
@@ -107,7 +113,7 @@ class RowBlock(Block):
         self._z = self._residuals(x)
         self.dual = np.zeros_like(self._z)
         self._image = self._target[:0] if self.rows.is_exact else self.rows.apply(x)
-        self._edges = even_edges(self.rows.count, self.rows.count)
+        self._edges = even_edges(self.rows.count, self._z)
         self.function.prepare(x.dtype)
 
     def convert(self, x: Array) -> None:
@@ -162,7 +168,9 @@ class RowBlock(Block):
         return Measure(0.0, gap, float(outside / size) if outside else 0.0)
 
     def sample(self) -> tuple[Array, Array]:
-        return self._z.copy(), self.dual.copy()
+        # The dual of a max or of a constraint may be zero in all but a few rows.
+        every = self._spacing(self.rows.count) if isinstance(self.function, Sum) else 1
+        return self._z[::every].copy(), self.dual[::every].copy()
 
     def cost_at(self, length: float) -> float:
         return self.function.cost_at(length)
@@ -187,7 +195,6 @@ class DifferenceBlock(Block):
         self._gains = rows.scale * np.array([core.gain(core.steps()[a]) for a in basis.axes])
         lines = math.prod(basis.shape[1:-1])
         self._shape = basis.channels * axes // members, members, lines, basis.shape[-1]
-        self._edges = even_edges(lines, basis.size)
         self._unit = 1.0
         """y is this times qs."""
 
@@ -224,9 +231,7 @@ class DifferenceBlock(Block):
         return Measure(cost, abs(self.weight * cost + conjugate - unit * paired))
 
     def sample(self) -> tuple[Array, Array]:
-        every = self._s.size // SAMPLED + 1
-        while math.gcd(every, self._shape[-1]) > 1:  # Or it would keep to a few columns.
-            every += 1
+        every = self._spacing(self._s.size)
         s = self._s.reshape(*self._shape[:2], -1)[..., ::every].astype(float)
         excess = s * self._q.reshape(len(s), 1, -1)[..., ::every]
         return (s - excess).ravel(), self._unit * excess.ravel()
@@ -238,4 +243,4 @@ class DifferenceBlock(Block):
         gains = self._gains.astype(precision or planes.dtype)
         lines = planes.reshape(len(planes), *self._shape[2:])
         given = lines, self._s, self._q, self._strides, self._sides, gains, last
-        return over_ranges(kernel, self._edges, *given)
+        return over_ranges(kernel, even_edges(lines.shape[1], lines), *given)

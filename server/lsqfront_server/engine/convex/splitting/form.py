@@ -54,17 +54,17 @@ class Split(NamedTuple):
         return fits == [True] and all(block.target is None for block in losses)
 
     def first_guess(self, basis: Basis) -> Array:
-        """The best constant for the first data, and a step of steepest descent from there."""
+        """The first data themselves if they look like x, or else a fit to them in two steps."""
         blocks = (block for block in self.blocks if isinstance(block, RowBlock))
         squares = ((square.rows, square.target, None) for square in self.squares)
         for rows, target, weights in chain(squares, ((b.rows, *b.data()) for b in blocks)):
             if target is None or not target.any() or not (weights is None or weights.any()):
                 continue
-            if not rows.is_identity:
+            if not rows.likeness:
                 return _descended(rows, target, 1.0 if weights is None else weights)
             if weights is not None:
                 target = np.where(weights, target, target.mean(where=weights != 0))
-            return basis.inward(target / rows.scale)
+            return basis.inward(target / rows.likeness)
         return np.zeros(basis.shape)
 
 
@@ -121,8 +121,9 @@ class Form:
     def cost(self, index: int, x: Array, target: Array | None) -> float:
         """Of one term at a flat x, in double precision."""
         term = self.model.terms[index]
-        misfit = self._rows_of(term).products.quick.apply(x)
-        misfit = misfit if target is None else misfit - target
+        misfit = self._rows_of(term).apply(self.basis.inward(x))
+        if target is not None:
+            misfit -= target
         if term.loss is None:
             return dot(misfit, term.weigh(misfit))
         return term.loss.cost(misfit, term.row_weights)
@@ -169,6 +170,7 @@ class Form:
 
 
 def _descended(rows: Rows, target: Array, weights: Array | float) -> Array:
+    """The best constant, and a step of steepest descent from there."""
     x, direction = np.zeros(rows.basis.shape), np.ones(rows.basis.shape)
     for _ in range(2):
         image = rows.apply(direction)

@@ -96,7 +96,7 @@ class Sum(_Grouped):
             super().split(s, y, weight, penalty)
             return
         numbers = np.array([weight / penalty, 1 / self._curvature, self.slope, penalty, 0], s.dtype)
-        over_ranges(kernels.shrink, even_edges(s.size, s.size), s, y, self._rounded, numbers)
+        over_ranges(kernels.shrink, even_edges(s.size, s), s, y, self._rounded, numbers)
 
     def cost(self, residuals: Array) -> float:
         if self.slope < math.inf:
@@ -156,7 +156,7 @@ class Interval(Function):
 
     def split(self, s: Array, y: Array, weight: float, penalty: float) -> None:
         numbers = np.array([penalty], s.dtype)
-        over_ranges(kernels.clip, even_edges(s.size, s.size), s, y, *self._rounded, numbers)
+        over_ranges(kernels.clip, even_edges(s.size, s), s, y, *self._rounded, numbers)
 
     def data(self, target: Array | None) -> tuple[Array | None, Array | None]:
         nearest = np.clip(0.0, *self._sides)

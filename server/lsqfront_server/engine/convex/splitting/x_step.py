@@ -71,7 +71,7 @@ class XStep:
         """Over the diagonal of the matrix, in place. What no operator sees becomes zero."""
         arrays = coefficients, self._zero if added is None else added, self.curvature, self._scaled
         lines = [each.reshape(len(each), -1, each.shape[-1]) for each in arrays]
-        edges = even_edges(math.prod(self.x.shape[1:-1]), self.x.size)
+        edges = even_edges(math.prod(self.x.shape[1:-1]), self.x)
         over_ranges(kernels.divide, edges, *lines, np.array([factor, 0], self.x.dtype))
         return coefficients
 
