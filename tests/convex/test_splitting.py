@@ -106,6 +106,13 @@ def test_each_point_of_a_sweep_is_within_its_error(local, seed):
         assert excess(problem, point) - SLACK <= point.error <= 1e-3
 
 
+def test_diagonal_differences_flatten_an_image_quickly(local):
+    image = picture(np.random.default_rng(5), (90, 100))
+    problem = lf.models.restore_image(image, diagonals=True, penalty="tv")
+    solution = local.solve(problem, {"smooth": 300}, max_iterations=200)
+    assert total(solution) / (image.size * image.var()) - 1 <= solution.error + SLACK
+
+
 def test_a_sweep_shares_its_work(local):
     image = np.random.default_rng(0).normal(picture(np.random.default_rng(1), (80, 80)), 0.05)
     problem, weights = (

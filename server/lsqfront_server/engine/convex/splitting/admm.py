@@ -94,7 +94,7 @@ class Admm:
             if error <= tol or is_spent or not math.isfinite(found.total):
                 outcome.iterations, self._is_cold = iterations, False
                 return outcome
-            is_near = is_first and error < 10 * tol
+            is_near = is_first and verdict.likely < 10 * tol
             length = min(round(length / GROWTH if is_near else length * GROWTH), LONGEST_RAMP)
 
     def _ramp(self, length: int) -> int:
@@ -116,7 +116,7 @@ class Admm:
         if self._is_cold:
             self._length = max(round(length / GROWTH), FIRST_RAMP)
         elif is_first:
-            change = min(max((verdict.error / (0.75 * tol)) ** 0.35, 0.8), 1.4)
+            change = min(max((verdict.likely / (0.7 * tol)) ** 0.35, 0.8), 1.4)
             self._length = min(max(round(length * change), SHORTEST_RAMP), LONGEST_RAMP)
 
     def _choose_precision(self, tol: float) -> None:

@@ -166,12 +166,15 @@ class Rows:
         basis, core = self.basis, self.core
         if not basis.is_cosine:
             return basis.inward(self.products.diagonal)
-        if isinstance(core, Convolution | GridDifferences):
-            values = blur_spectrum(core) if isinstance(core, Convolution) else core.spectrum()
+        if isinstance(core, GridDifferences):
+            return basis.inward(core.spectrum())
+        if isinstance(core, Convolution):
+            values = blur_spectrum(core)
             return np.asarray(basis.inward(values) + 0.1 * values.mean())
         squares = (basis.analyse(basis.inward(s).copy()) ** 2 for s in self.products.samples())
         values = np.asarray(sum(squares)) / SAMPLES
-        return np.asarray(np.maximum(values, uniform_filter(values, 5)) + values.mean())
+        values = np.maximum(values, uniform_filter(values, 5))
+        return np.asarray(values + np.minimum(values.mean(), 10 * values))
 
     def _blurred(self, planes: Array) -> Array:
         coefficients = self.basis.analyse(planes)

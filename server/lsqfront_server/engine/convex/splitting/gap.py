@@ -51,6 +51,8 @@ class Candidate(NamedTuple):
 
 class Verdict(NamedTuple):
     error: float
+    likely: float
+    """The error but for the doubt that a majoriser leaves, which is only lifted at the end."""
     dual: float
     """The dual part of the excess."""
     moves: list[float]
@@ -86,8 +88,9 @@ class Check:
         error = max(
             0 if is_zero and (precision < SINGLE_EPS or not size) else error, found.violation
         )
+        likely = max((primal + dual) / found.total if found.total else 0.0, found.violation)
         share = single / found.total if found.total else math.inf
-        return found, Verdict(float(error), dual, moves, share)
+        return found, Verdict(float(error), float(likely), dual, moves, share)
 
     def _candidate(self, x: Array) -> Candidate:
         """The iterate, or the x that the block with the widest gap would rather have."""

@@ -42,6 +42,7 @@ class Penalties:
         ]
         levels = self._stiffness * costs / lengths / lengths
         fixed = [weights[square.term] * square.rows.stiffness for square in split.squares]
+        self._least_fixed = min(fixed, default=math.inf)
         self._ceiling = WIDEST_RATIO * min(each for each in (*levels, *fixed, 1e290) if each > 0)
         lead = min(levels[self._lead] or 1.0, self._ceiling)
         limits = max([lead, *fixed]) / 10  # They hold against the strongest term.
@@ -94,9 +95,14 @@ class Penalties:
             z, y = (float(abs(each).sum(dtype=float)) for each in self._samples[self._lead])
             ratio = y / z / self.values[self._lead] if z else 1.0
             factors = np.full(gaps.size, np.clip(ratio, 1 / 8, 8))
-        factors = np.where(gaps > 10 * (dual + primal - gaps), np.maximum(factors, 3), factors)
+        # A block whose gap outweighs all the rest is raised, whatever the moves say.
+        leads = gaps / np.maximum(dual + primal - gaps, 1e-3 * primal + 1e-300)
+        factors = np.where(leads > 1, np.maximum(factors, np.minimum(np.cbrt(leads), 3)), factors)
         levels = np.minimum(self.values * factors * self._stiffness, self._ceiling)
-        self.values = np.maximum(levels, levels.max() / WIDEST_RATIO) / self._stiffness
+        is_limit = np.array([block.is_constraint for block in self._blocks])
+        # A limit that has long been slack must still be able to take hold at the next weight.
+        least = is_limit * min(levels[~is_limit].min(), self._least_fixed) / 100
+        self.values = np.maximum(levels, least.clip(levels.max() / WIDEST_RATIO)) / self._stiffness
 
     def _by_moves(self, index: int, primal_move: float) -> float:
         """Half way to the ratio of the moves, on a log scale, and by at most a factor of 4."""
@@ -104,7 +110,7 @@ class Penalties:
         for then, now in zip(before, self._samples[index], strict=True):
             then -= now
         z, y = (inner(move, move) for move in before)
-        z = z if math.isnan(primal_move) else primal_move
+        z = z if math.isnan(primal_move) else 4 * primal_move  # A majoriser overstates ρ.
         ratio = LEVEL * math.sqrt(y / z) / self.values[index] if z else math.inf if y else 1.0
         return min(max(math.sqrt(ratio), 1 / 4), 4.0)
 

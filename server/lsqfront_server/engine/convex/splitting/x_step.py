@@ -88,7 +88,8 @@ class XStep:
     def energy(self, residual: Array, penalties: Array, enough: float) -> float:
         """rᵀ(H + Σ ρKᵀK)⁻¹r with no majorisers, which hide an operator's weak directions.
 
-        Conjugate gradients approach it from below. It is infinite if they pass `enough`, or fail.
+        Conjugate gradients approach it from below, and stop once what is left cannot take it past
+        `enough`. It is infinite if they pass that, or fail.
         """
         basis, shape, precision = self._basis, residual.shape, residual.dtype
         each = zip(self._split.blocks, penalties.tolist(), strict=True)
@@ -101,14 +102,18 @@ class XStep:
             return np.ravel(basis.analyse(np.asarray(total)) + exact)
 
         def precondition(flat: Array) -> Array:
+            nonlocal at_most
+            at_most = self.exact_energy(flat.reshape(shape))
             return self.divided(flat.reshape(shape).astype(precision), 1.0).ravel()
 
-        flat = residual.ravel().astype(float)
+        flat, at_most = residual.ravel().astype(float), math.inf
         iteration = PlainIteration(product, precondition, lambda _: flat, lambda *_: 0.0)
         iteration.restart(np.zeros(flat.size))
         first = left = iteration.precondition()[0]
         total, beta, unit = 0.0, 0.0, inner(flat, flat)
         for _ in range(MOST_STEPS):
+            if total + unit * at_most <= enough:
+                return total + unit * at_most
             if left <= REDUCTION**2 * first:
                 return total
             if (
