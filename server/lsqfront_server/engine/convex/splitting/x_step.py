@@ -95,6 +95,8 @@ class XStep:
         each = zip(self._split.blocks, penalties.tolist(), strict=True)
         inexact = [(block.rows, penalty) for block, penalty in each if not block.rows.is_exact]
 
+        at_most = math.inf
+
         def product(flat: Array) -> Array:
             x = basis.synthesise(flat.reshape(shape).astype(precision))
             total = sum(penalty * rows.adjoint(rows.apply(x)) for rows, penalty in inexact)
@@ -106,7 +108,7 @@ class XStep:
             at_most = self.exact_energy(flat.reshape(shape))
             return self.divided(flat.reshape(shape).astype(precision), 1.0).ravel()
 
-        flat, at_most = residual.ravel().astype(float), math.inf
+        flat = residual.ravel().astype(float)
         iteration = PlainIteration(product, precondition, lambda _: flat, lambda *_: 0.0)
         iteration.restart(np.zeros(flat.size))
         first = left = iteration.precondition()[0]
