@@ -234,7 +234,7 @@ def deblurring(solver):
 
 
 def tomography(solver):
-    steps = [(0.006, 1.0), (0.012, 1.0), (0.024, 1.0)]
+    steps = [(0.006, 1.0), (0.006, 1.0), (0.012, 1.0)]
     yield from against_primal_dual(solver, "A scan of 30 views, 256²", scanned, 256, steps)
 
 

@@ -10,6 +10,7 @@ from scipy.sparse.linalg import aslinearoperator
 
 import lsqfront as lf
 from lsqfront_server.engine.backend.cosine_transform import cosine_transform
+from tests.convex import loss_problems
 from tests.convex.loss_problems import by_clarabel, cost_of, total_cost, violation
 from tests.convex.splitting_problems import in_units, picture, random_problem
 
@@ -162,6 +163,24 @@ def test_multipliers_are_the_prices_of_the_constraints(local):
         moved = (limited(**{name: value + step}) for step in (-1e-4, 1e-4))
         low, high = (total_cost(each, by_clarabel(each)) for each in moved)
         assert solution.multipliers[name] == pytest.approx([(low - high) / 4e-4], rel=1e-3)
+
+
+@pytest.mark.parametrize("seed", [60, 70, 109])
+def test_small_dense_problems_that_stall_are_not_called_solved_too_soon(local, seed):
+    problem = loss_problems.random_problem(seed)
+    solution = outcome(local, problem, max_iterations=800)
+    least = total_cost(problem, by_clarabel(problem))
+    assert not solution.status.ok or total(solution) <= least * (1 + solution.error) + SLACK
+
+
+def test_a_fixed_total_shifts_the_whole_image(local):
+    """Total variation does not see a constant, so the shift adds just its square to the cost."""
+    image = edge(90, 90)
+    flux = lf.Equality(np.ones((1, image.size)), [image.sum() + 0.1 * image.size])
+    problem = lf.models.restore_image(image, penalty="tv").extended(constraints={"flux": flux})
+    solution = outcome(local, problem, {"smooth": 1.0}, max_iterations=2000)
+    assert solution.status.ok
+    assert total(solution) == pytest.approx(least_for_edge(90, 90, 1.0) + 81, rel=solution.error)
 
 
 def test_an_operator_without_entries_is_split_without_being_asked(local):

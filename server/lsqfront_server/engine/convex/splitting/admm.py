@@ -42,7 +42,8 @@ class Admm:
         self._basis, self.split = basis, split
         self._weigh(weights)
         x = split.first_guess(basis)
-        self._spread = float(x.std()) or rms(x) or 1.0
+        spread, size = float(x.std()), rms(x)
+        self._spread = spread if spread > 1e-12 * size else size or 1.0  # Not that of rounding.
         self._penalties = Penalties(split, weights, self._spread)
         x = x if start is None else basis.inward(start)
         is_single = self._allows_single(tol) and rms(x) < 100 * self._spread
@@ -88,7 +89,9 @@ class Admm:
                 outcome = Outcome(found, error, 0)
             elif iterations > SINGLE_STEPS:
                 self._single_error = math.inf
-            self._penalties.adapt(found.gaps, verdict.dual, verdict.moves)
+            self._penalties.adapt(
+                found.gaps + found.total * found.violations, verdict.dual, verdict.moves
+            )
             self._plan_next_solve(length, is_first, verdict, tol)
             is_spent = monitor.is_stopped or iterations >= patience
             if error <= tol or is_spent or not math.isfinite(found.total):
@@ -123,7 +126,7 @@ class Admm:
         if self._single_error is None:
             return
         was_single = self._step.x.dtype == np.float32
-        room = tol * (0.15 if was_single else 0.1)  # So that it does not change to and fro.
+        room = tol * (0.35 if was_single else 0.3)  # So that it does not change to and fro.
         if was_single != (self._allows_single(tol) and self._single_error < room):
             x = self._step.x.astype(float if was_single else np.float32)
             for block in self.split.blocks:

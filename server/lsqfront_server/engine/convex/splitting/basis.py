@@ -174,7 +174,7 @@ class Rows:
         squares = (basis.analyse(basis.inward(s).copy()) ** 2 for s in self.products.samples())
         values = np.asarray(sum(squares)) / SAMPLES
         values = np.maximum(values, uniform_filter(values, 5))
-        return np.asarray(values + np.minimum(values.mean(), 10 * values))
+        return np.asarray(values + np.clip(10 * values, 1e-6 * values.mean(), values.mean()))
 
     def _blurred(self, planes: Array) -> Array:
         coefficients = self.basis.analyse(planes)

@@ -34,6 +34,10 @@ CREEPING = 16.0
 WEAK = 0.05
 """A term with less than this share of the cost is weak, and x may have this share of its gradient
 left to follow."""
+AFTER_STRIDE = 1.3
+"""As so many, where the move was mostly the minimiser's own, to a new weight."""
+UNSTRUCTURED = 30.0
+"""Without a grid, x can stall by a vertex with 20 times the estimate still to lose."""
 SINGLE_EPS = float(np.finfo(np.float32).eps)
 ZERO = 100.0
 """A cost within this factor of what rounding x would add is zero."""
@@ -46,7 +50,7 @@ class Candidate(NamedTuple):
     total: float
     gaps: Array
     """Each block's Fenchel-Young gap."""
-    violation: float
+    violations: Array
 
 
 class Verdict(NamedTuple):
@@ -67,7 +71,7 @@ class Check:
         self._has_strode = False
 
     def anchor(self, step: XStep, has_strode: bool) -> None:
-        """Comes before a ramp. One that follows the minimiser to a new weight outruns d."""
+        """Comes before a ramp."""
         self._has_strode = has_strode
         if not (self._split.is_denoising and step.is_exact):
             self._anchor = step.x.copy()
@@ -76,19 +80,18 @@ class Check:
         self, step: XStep, penalties: Penalties, is_whole: bool
     ) -> tuple[Candidate, Verdict]:
         found, weights = self._candidate(step.x), self._weights
+        violation = float(found.violations.max())
         precision, size = float(np.finfo(found.x.dtype).eps), rms(found.x)
         single = float(weights @ self._rounding_costs(SINGLE_EPS * size))
         primal = found.gaps.sum() + 4 * precision * found.total
-        primal += single / 2 if precision == SINGLE_EPS else 0  # The data were rounded too.
+        primal += single / 4 if precision == SINGLE_EPS else 0  # For the data and bounds.
         room = self._tol / (1 + self._tol) * found.total - primal
         dual, cautious, moves = self._dual_part(found, step, penalties, room, is_whole)
         excess = primal + cautious
         error = excess / (found.total - excess) if excess < found.total else math.inf
         is_zero = (found.costs <= ZERO * self._rounding_costs(precision * size)).all()
-        error = max(
-            0 if is_zero and (precision < SINGLE_EPS or not size) else error, found.violation
-        )
-        likely = max((primal + dual) / found.total if found.total else 0.0, found.violation)
+        error = max(0 if is_zero and (precision < SINGLE_EPS or not size) else error, violation)
+        likely = max((primal + dual) / found.total if found.total else 0.0, violation)
         share = single / found.total if found.total else math.inf
         return found, Verdict(float(error), float(likely), dual, moves, share)
 
@@ -119,7 +122,7 @@ class Check:
             if block.term is not None:
                 costs[block.term] = measure.cost
         _, gaps, violations = np.array(measures).T
-        return Candidate(x, costs, float(self._weights @ costs), gaps, float(violations.max()))
+        return Candidate(x, costs, float(self._weights @ costs), gaps, violations)
 
     def _dual_part(
         self, found: Candidate, step: XStep, penalties: Penalties, room: float, is_whole: bool
@@ -142,16 +145,21 @@ class Check:
                 moves[index] = inner(move * block.rows.spectrum(move.dtype), move)
         move *= residual
         moved = float(np.abs(move, out=move).sum(dtype=float))
-        if not self._has_strode:
+        if self._has_strode:
+            moved *= AFTER_STRIDE
+        else:
             moved *= CREEPING if moved > CREEPING * found.gaps.sum() else RAMPS_LEFT
-        gentle = penalties.gentlest(found.total)
+        gentle = penalties.gentlest(found.total, found.x)
         step.set_penalties(gentle)
         move[...] = residual
-        usual = cautious = max(moved, weak, inner(step.divided(move, 1.0), residual))
+        usual = max(moved, weak, inner(step.divided(move, 1.0), residual))
+        margin = 1.0 if basis.is_cosine else UNSTRUCTURED
+        cautious = margin * usual
         if not step.is_exact:
-            cautious = max(usual, step.exact_energy(residual))
-            if usual <= room < cautious and not current().is_stopped:
-                cautious = max(usual, step.energy(residual, gentle, room))
+            energy = step.exact_energy(residual)
+            if cautious <= room < margin * energy and not current().is_stopped:
+                energy = step.energy(residual, gentle, room / margin)
+            cautious = max(cautious, margin * energy)
         if not is_whole or self._split.is_denoising:
             cautious = math.inf
         return min(proved, usual), min(proved, cautious), moves

@@ -35,7 +35,7 @@ class Penalties:
         self._lead = max(range(len(blocks)), key=lambda index: _precedence(blocks[index]))
         self._stiffness = np.array([block.rows.stiffness or 1.0 for block in blocks])
         """Times ρ it is a level, which is comparable between blocks."""
-        self._detail = blocks[0].rows.basis.size * np.square(DETAIL * spread)
+        self._spread = spread
         lengths = np.array([DETAIL * spread * (block.rows.gain or 1.0) for block in blocks])
         costs = [
             b.weight * b.cost_at(n) / b.rows.count for b, n in zip(blocks, lengths, strict=True)
@@ -66,10 +66,11 @@ class Penalties:
         """The factor on `values` at each step."""
         return list((np.geomspace(LOW, HIGH * length, length) ** self._width).tolist())
 
-    def gentlest(self, cost: float) -> Array:
+    def gentlest(self, cost: float, x: Array) -> Array:
         """Below those in use, those at the start, and those that the cost itself suggests."""
         is_grid = [isinstance(block, DifferenceBlock) for block in self._blocks]
-        suggested = np.where(is_grid, math.inf, cost / self._detail / self._stiffness)
+        detail = x.size * np.square(DETAIL * max(self._spread, float(x.std())))
+        suggested = np.where(is_grid, math.inf, cost / detail / self._stiffness)
         return np.asarray(GENTLE * np.fmin.reduce([self.values, self._first, suggested]))
 
     def scale(self, ratio: float) -> None:
