@@ -59,7 +59,10 @@ def in_units(problem, unit):
     """With the same costs, at an x that is `unit` times as large."""
     terms, constraints = {}, {}
     for name, term in problem.terms.items():
-        b, power = None if term.b is None else unit * term.b, 1 + (term.loss in ("squared", "huber"))
+        b, power = (
+            None if term.b is None else unit * term.b,
+            1 + (term.loss in ("squared", "huber")),
+        )
         scale = unit * term.loss_scale if term.loss == "huber" else 1
         terms[name] = replace(term, b=b, weight=term.weight / unit**power, loss_scale=scale)
     for name, part in problem.constraints.items():

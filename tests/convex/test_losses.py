@@ -213,6 +213,29 @@ def test_blocks_of_moves_against_clarabel(local, monkeypatch, seed):
     assert solution.costs["input"] == pytest.approx(cost_of(problem.terms["input"], solution.x))
 
 
+def test_an_answer_does_not_depend_on_the_weights_before(local):
+    for seed in range(COUNT // 3):
+        problem = random_problem(seed)
+        if len(problem.terms) < 3 or by_clarabel(problem) is None:
+            continue
+        for dropped in [None, *problem.terms]:
+            weights = {dropped: 0} if dropped else {}
+            if (solution := outcome(local, problem, weights)).status.ok:
+                least = total_cost(problem, by_clarabel(problem, weights), weights)
+                assert total_cost(problem, solution.x, weights) <= least * (1 + 1e-8) + 1e-10, seed
+
+
+def test_a_squared_term_that_is_dropped_leaves_no_force(local):
+    terms = {
+        "fit": lf.Term(np.eye(2), [3, -1]),
+        "size": lf.Term(np.eye(2), loss="l1"),
+        "other": lf.Term(np.eye(2), [9, 9]),
+    }
+    problem = lf.Problem(terms)
+    local.solve(problem, method="interior-point")
+    assert_allclose(local.solve(problem, {"other": 0}, method="interior-point").x, [2.5, -0.5])
+
+
 def test_a_loss_under_limits_that_conflict(local):
     problem = lf.models.hovercraft([100], [[4950, 0]], loss="l1", max_thrust=0.9)
     solution = outcome(local, problem)

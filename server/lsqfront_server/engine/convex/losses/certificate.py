@@ -83,6 +83,15 @@ class Objective:
         return gap
 
     @cached_property
+    def is_present(self) -> Array:
+        """Marks the rows that may have a multiplier: not those of a weight 0 or a lifted limit."""
+        sub, program = self.sub, self.sub.program
+        marks = self._is_used | (sub.variance == 0)
+        marks[program.linear] |= (sub.lower > -math.inf) | (sub.upper < math.inf)
+        marks[program.spherical] |= np.repeat(sub.radius < math.inf, np.diff(program.groups))
+        return np.asarray(marks)
+
+    @cached_property
     def _is_used(self) -> Array:
         is_used = self.sub.is_term.copy()
         for term in self.losses:

@@ -109,7 +109,7 @@ def _refined(
     """
     program, is_loose = objective.sub.program, aimed == math.inf
     x, y = np.zeros((2, guess.x.size)), np.zeros((2, guess.y.size))
-    x[0], y[0], aimed = guess.x, guess.y, np.where(is_loose, 0.0, aimed)
+    x[0], y[0], aimed = guess.x, guess.y * objective.is_present, np.where(is_loose, 0.0, aimed)
     progress, moved, is_done = Progress(MAX_STEPS, reduction=30, window=2), math.inf, False
     for steps in range(MAX_STEPS + 1):
         current().check()

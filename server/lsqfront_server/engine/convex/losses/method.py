@@ -84,9 +84,7 @@ class _Solver(System):
 
     def _search(self, data: Subproblem, newton: Newton) -> bool:
         factors, starts, weights = self._method.factors, self._method.starts, self._weights
-        # A start would keep its multipliers on the rows of a loss that is now dropped.
-        is_whole = all(weights.values[k] for k in self._epigraph.owners if k is not None)
-        if (start := starts.nearest(weights.values)) and is_whole and self._best is None:
+        if (start := starts.nearest(weights.values)) and self._best is None:
             unit = start.y[-1]
             objective = self._objective(data, unit)
             guess = Guess(start.x, start.y[:-1], start.sides)
