@@ -52,6 +52,7 @@ class Admm:
             block.start(x)
         self._step = XStep(basis, split, x, weights)
         self._length, self._is_cold, self._stride = FIRST_RAMP, True, 0.0
+        self._error = 0.0
         self._single_error: float | None = None
         """What rounding to single precision would add to the error, as of the latest check.
         Once infinite, it stays so.
@@ -79,7 +80,7 @@ class Admm:
         while True:
             self._choose_precision(tol)
             is_first = not iterations
-            check.anchor(self._step, has_strode=is_first and self._stride > LONG_STRIDE)
+            check.anchor(self._step, length, has_strode=is_first and self._stride > LONG_STRIDE)
             iterations += (taken := self._ramp(length))
             found, verdict = check.verdict(self._step, self._penalties, is_whole=taken == length)
             error = verdict.error
@@ -95,7 +96,9 @@ class Admm:
             self._plan_next_solve(length, is_first, verdict, tol)
             is_spent = monitor.is_stopped or iterations >= patience
             if error <= tol or is_spent or not math.isfinite(found.total):
-                outcome.iterations, self._is_cold = iterations, False
+                if is_first:  # One ramp cannot show that it has shed the error it started with.
+                    outcome.error = max(outcome.error, min(self._error, tol))
+                outcome.iterations, self._is_cold, self._error = iterations, False, outcome.error
                 return outcome
             is_near = is_first and verdict.likely < 10 * tol
             length = min(round(length / GROWTH if is_near else length * GROWTH), LONGEST_RAMP)

@@ -25,9 +25,10 @@ from lsqfront_server.engine.convex.splitting.basis import Basis, inner, rms
 from lsqfront_server.engine.convex.splitting.blocks import DifferenceBlock, RowBlock
 from lsqfront_server.engine.convex.splitting.form import Split, Square
 from lsqfront_server.engine.convex.splitting.penalties import Penalties
+from lsqfront_server.engine.convex.splitting.proximal import Peak
 from lsqfront_server.engine.convex.splitting.x_step import XStep
 
-RAMPS_LEFT = 4.0
+RAMPS_LEFT = 6.0
 """d is taken as so many moves. Were the distance to fall only as 1 / steps, it would be two."""
 CREEPING = 16.0
 """As so many, where one move already outweighs the gaps by as much: the penalties hold x back."""
@@ -36,8 +37,13 @@ WEAK = 0.05
 left to follow."""
 AFTER_STRIDE = 1.3
 """As so many, where the move was mostly the minimiser's own, to a new weight."""
-UNSTRUCTURED = 30.0
-"""Without a grid, x can stall by a vertex with 20 times the estimate still to lose."""
+SHORT_RAMP = 55
+"""A shorter ramp lets slow modes lag along a sweep, so its move counts as the ratio squared."""
+VERTEX_MARGIN, MANY = 30.0, 3000
+"""Without a grid, a few unknowns can stall by a vertex with 20 times the estimate still to lose.
+Among many, no one vertex counts for as much."""
+PEAK_MARGIN = 10.0
+"""A few rows decide a max, so it can stall by a vertex at any size."""
 SINGLE_EPS = float(np.finfo(np.float32).eps)
 ZERO = 100.0
 """A cost within this factor of what rounding x would add is zero."""
@@ -68,11 +74,11 @@ class Check:
     def __init__(self, basis: Basis, split: Split, weights: Array, tol: float) -> None:
         self._basis, self._split, self._weights, self._tol = basis, split, weights, tol
         self._anchor: Array | None = None
-        self._has_strode = False
+        self._length, self._has_strode = 1, False
 
-    def anchor(self, step: XStep, has_strode: bool) -> None:
+    def anchor(self, step: XStep, length: int, has_strode: bool) -> None:
         """Comes before a ramp."""
-        self._has_strode = has_strode
+        self._length, self._has_strode = length, has_strode
         if not (self._split.is_denoising and step.is_exact):
             self._anchor = step.x.copy()
 
@@ -145,15 +151,15 @@ class Check:
                 moves[index] = inner(move * block.rows.spectrum(move.dtype), move)
         move *= residual
         moved = float(np.abs(move, out=move).sum(dtype=float))
-        if self._has_strode:
-            moved *= AFTER_STRIDE
-        else:
-            moved *= CREEPING if moved > CREEPING * found.gaps.sum() else RAMPS_LEFT
+        left = CREEPING if moved > CREEPING * found.gaps.sum() else RAMPS_LEFT
+        moved *= max(AFTER_STRIDE if self._has_strode else left, (SHORT_RAMP / self._length) ** 2)
         gentle = penalties.gentlest(found.total, found.x)
         step.set_penalties(gentle)
         move[...] = residual
         usual = max(moved, weak, inner(step.divided(move, 1.0), residual))
-        margin = 1.0 if basis.is_cosine else UNSTRUCTURED
+        margin = 1.0 if basis.is_cosine else min(max(MANY / basis.size, 1.0), VERTEX_MARGIN)
+        if any(isinstance(b, RowBlock) and isinstance(b.function, Peak) for b in blocks):
+            margin = max(margin, PEAK_MARGIN)
         cautious = margin * usual
         if not step.is_exact:
             energy = step.exact_energy(residual)
