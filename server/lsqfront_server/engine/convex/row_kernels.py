@@ -13,7 +13,15 @@ import numpy as np
 from lsqfront.arrays import Array
 from lsqfront_server.engine.backend.extended import two_sum
 from lsqfront_server.engine.backend.extended_kernels import times
-from lsqfront_server.engine.backend.threads import exact_kernel, inlined, kernel
+from lsqfront_server.engine.backend.threads import (
+    THREADED_FROM,
+    exact_kernel,
+    inlined,
+    kernel,
+    over_ranges,
+    summing_kernel,
+    unsigned,
+)
 
 Rows: TypeAlias = tuple[Array, Array, Array]
 ExactRows: TypeAlias = tuple[Array, Array, Array, Array]
@@ -105,32 +113,61 @@ def restored(
     return x
 
 
-@exact_kernel
 def residuals(
     rows: ExactRows, variance: Array, target: Array, x: Array, y: Array
 ) -> tuple[Array, Array]:
     """−Rᵀy and t − Rx + σy, each rounded once."""
+    f, v = np.zeros(x.shape), np.empty(variance.size)  # NumPy asks for huge pages; Numba does not.
+    if v.nbytes < THREADED_FROM:
+        _residuals(0, 2, rows, variance, target, x, y, f, v)
+    else:
+        over_ranges(_residuals, range(3), rows, variance, target, x, y, f, v)
+    return f[0], v
+
+
+@exact_kernel
+def _residuals(
+    first: int,
+    stop: int,
+    rows: ExactRows,
+    variance: Array,
+    target: Array,
+    x: Array,
+    y: Array,
+    f: Array,
+    v: Array,
+) -> None:
+    """Part 0 is f, and part 1 is v."""
     indptr, indices, values, shares = rows
-    f, f_low, v = np.zeros(x.shape[1]), np.zeros(x.shape[1]), np.zeros(variance.size)
-    for row in range(variance.size):
-        if variance[row] == np.inf:
-            continue
-        y_high, y_low = y[0, row], y[1, row]
-        high, low = times(variance[row], y_high, y_low)
-        high, carry = _two_sum(high, target[0, row])
-        low += carry + target[1, row]
-        for entry in range(indptr[row], indptr[row + 1]):
-            value, column = -values[entry], indices[entry]
-            share = shares[entry] if entry < shares.size else 0.0
-            term, lost = times(value, x[0, column], x[1, column])
-            high, carry = _two_sum(high, term)
-            low += carry + (lost + share * term)
-            term, lost = times(value, y_high, y_low)
-            f[column], carry = _two_sum(f[column], term)
-            f_low[column] += carry + (lost + share * term)
-        v[row] = high + low
-    f += f_low
-    return f, v
+    if first == 0:
+        for row in range(variance.size):
+            y_high, y_low = y[0, row], y[1, row]
+            if variance[row] < np.inf:
+                for entry in range(indptr[row], indptr[row + 1]):
+                    term, lost = times(-values[entry], y_high, y_low)
+                    lost += term * shares[entry] if entry < shares.size else 0.0
+                    column = indices[entry]
+                    f[0, column], carry = _two_sum(f[0, column], term)
+                    f[1, column] += carry + lost
+        for column in range(f.shape[1]):
+            f[0, column] += f[1, column]
+    for row in range(variance.size if stop == 2 else 0):
+        v[row] = 0.0
+        if variance[row] < np.inf:
+            high, low = times(variance[row], y[0, row], y[1, row])
+            high, carry = _two_sum(high, target[0, row])
+            low += carry + target[1, row]
+            for entry in range(indptr[row], indptr[row + 1]):
+                term, lost = times(-values[entry], x[0, indices[entry]], x[1, indices[entry]])
+                high, carry = _two_sum(high, term)
+                low += carry + (lost + (term * shares[entry] if entry < shares.size else 0.0))
+            v[row] = high + low
+
+
+@inlined
+def _size_bits(value: float) -> np.int64:
+    """They rise with the size, and are highest for NaN. Unlike floats, their maximum vectorises."""
+    return np.float64(abs(value)).view(np.int64)
 
 
 @exact_kernel
@@ -138,23 +175,24 @@ def advance(vector: Array, step: Array, edges: Array) -> Array:
     """Adds to an extended vector. Returns the largest step and entry between each two edges."""
     peaks = np.zeros((2, edges.size - 1))
     for part in range(edges.size - 1):
-        longest = largest = 0.0
-        for k in range(edges[part], edges[part + 1]):
+        longest = largest = np.int64(0)
+        for k in range(unsigned(edges[part]), unsigned(edges[part + 1])):
             high, carry = _two_sum(vector[0, k], step[k])
             vector[0, k], vector[1, k] = _two_sum(high, carry + vector[1, k])
-            longest = max(longest, abs(step[k]) if high == high else np.inf)
-            largest = max(largest, abs(high))
-        peaks[0, part], peaks[1, part] = longest, largest
+            longest, largest = max(longest, _size_bits(step[k])), max(largest, _size_bits(high))
+        is_finite = largest < _size_bits(np.inf)
+        peaks[0, part] = np.int64(longest).view(np.float64) if is_finite else np.inf
+        peaks[1, part] = np.int64(largest).view(np.float64) if is_finite else np.inf
     return peaks
 
 
-@kernel
+@summing_kernel
 def relative_change(step: Array, x: Array, scales: Array, blocks: Array, floor: float) -> float:
     """As `Model.relative_error`, of scaled vectors. The first block is all of x."""
     worst = least = 0.0
     for start, stop in blocks:
         moved = size = 0.0
-        for k in range(start, stop):
+        for k in range(unsigned(start), unsigned(stop)):
             moved += (scales[k] * step[k] / floor) ** 2
             size += (scales[k] * x[k] / floor) ** 2
         least = least or max(size, 1.0) * 2.0**-104

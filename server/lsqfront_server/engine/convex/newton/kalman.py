@@ -61,9 +61,11 @@ class Kalman:
 
         measured = self._timing[1].size
         shapes = (steps + 1, size, size), (steps, inputs, inputs), (measured, max(size, inputs))
-        self.nbytes = 8 * int(sum(map(np.prod, shapes))) + 12 * measured + slots.nbytes
+        means = (steps + 1, size), (steps, inputs), (steps, inputs)
+        self.nbytes = 8 * int(sum(map(np.prod, shapes + means))) + 12 * measured + slots.nbytes
         require_fit(self.nbytes, program.model.memory_bytes, "the filter")
         self._factor = (*map(np.empty, shapes), np.empty(measured))
+        self._means = tuple(map(np.empty, means))
         self._seconds = PRODUCT_SECONDS * steps * size**3
         is_unrolled = size == states and (states, inputs) in UNROLLED
         self._sizes = ((0,) * states, (0,) * inputs) if is_unrolled else ((), ())
@@ -77,7 +79,9 @@ class Kalman:
 
     def solve(self, f: Array, v: Array) -> tuple[Array, Array]:
         system = self._A, self._B, self._rows, self._timing, self._columns, self._edges
-        return kernels.solve(*system, self._factor, f, v, self._sizes)
+        dx, dy = np.empty(f.size), np.zeros(v.size)
+        kernels.solve(*system, self._factor, f, v, self._means, dx, dy, self._sizes)
+        return dx, dy
 
     def sees_all(self, sub: Subproblem) -> bool:
         return self._has_costs

@@ -257,15 +257,19 @@ def solve(
     factor: Factor,
     f: Array,
     v: Array,
+    means: tuple[Array, Array, Array],
+    dx: Array,
+    dy: Array,
     sizes: Sizes,
-) -> tuple[Array, Array]:
+) -> None:
     """`columns` has each component's first column and stride; `edges`, the first rows of the
-    start and of the dynamics.
+    start and of the dynamics. `means` is room for each time's state, input and input's gradient.
+    dy must come in as zeros.
     """
     (indptr, places, values), (first, order), (P, U, gains, precisions) = rows, timing, factor
     n, m = len(sizes[0]) or B.shape[1], len(sizes[1]) or B.shape[2]
     states = len(sizes[0]) or len(columns) - m
-    s, u, g = np.empty((len(P), n)), np.zeros((len(U), m)), np.empty((len(U), m))
+    s, u, g = means
     p, later, q, by_state, by_input = (
         np.zeros(n),
         np.zeros(n),
@@ -273,7 +277,6 @@ def solve(
         np.zeros(n),
         np.empty(m),
     )
-    dx, dy = np.empty(f.size), np.zeros(v.size)
     for t in range(len(P)):
         a, b = min(max(t - 1, 0), len(A) - 1), min(max(t - 1, 0), len(B) - 1)
         own = edges[1] + (t - 1) * states if t else edges[0]
@@ -294,7 +297,7 @@ def solve(
             p[i] = f[columns[i, 0] + t * columns[i, 1]]
         _shift(s, P, t, p, n, by_state)
         for i in range(m):
-            q[i] = f[columns[states + i, 0] + t * columns[states + i, 1]]
+            u[t, i], q[i] = 0.0, f[columns[states + i, 0] + t * columns[states + i, 1]]
         for k in range(first[2 * t + 1], first[2 * t + 2]):
             if precisions[k] > 0:
                 _filter(rows, order[k], k, factor, v, dy, u, t, m)
@@ -336,4 +339,3 @@ def solve(
         own = edges[1] + (t - 1) * states if t else edges[0]
         for i in range(states):
             dx[columns[i, 0] + t * columns[i, 1]], dy[own + i] = by_state[i], p[i]
-    return dx, dy

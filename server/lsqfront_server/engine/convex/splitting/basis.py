@@ -128,18 +128,22 @@ class Rows:
         image = self.products.quick.apply(basis.outward(x).astype(float, copy=False))
         return image.astype(x.dtype)
 
-    def adjoint(self, y: Array) -> Array:
+    def adjoint(self, y: Array, overwrite: bool = False) -> Array:
         """Kᵀy, which the caller must not change."""
         if self.is_identity:
             return self.basis.inward(y if self.scale == 1 else self.scale * y)
         if self._gains is not None:
-            return self._blurred(self.basis.inward(y).copy())
+            return self._blurred(
+                np.array(self.basis.inward(y), order="C", copy=not overwrite or None)
+            )
         image = self.products.quick.adjoint(y.astype(float, copy=False))
         return self.basis.inward(image.astype(y.dtype, copy=False))
 
     def spectrum(self, precision: Any) -> Array:
         """KᵀK in the basis, or unless it `is_exact`, a diagonal above it. It may broadcast."""
         precision = np.dtype(precision)
+        if self._gains is not None:  # Quick to square, and as large as the image to keep.
+            return np.square(self._gains, dtype=precision)
         if precision not in self._spectra:
             found = self._exact_spectrum() if self.is_exact else self._majoriser
             self._spectra[precision] = np.asarray(found, precision, order="C")
@@ -148,7 +152,7 @@ class Rows:
     def _exact_spectrum(self) -> Array | float:
         if isinstance(self.core, GridDifferences):
             return self.basis.inward(self.scale**2 * self.core.spectrum())
-        return self.scale**2 if self._gains is None else self._gains**2
+        return self.scale**2
 
     @cached_property
     def _majoriser(self) -> Array:

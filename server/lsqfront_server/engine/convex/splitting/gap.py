@@ -180,7 +180,7 @@ class Check:
             if isinstance(part, Square):
                 misfit = part.misfit(x)
                 misfit *= 2 * float(self._weights[part.term])
-                own += part.rows.adjoint(misfit)
+                own += part.rows.adjoint(misfit, overwrite=True)
             else:
                 part.add_dual(own)
             if own is not total:
