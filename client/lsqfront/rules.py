@@ -76,6 +76,7 @@ class Budget:
     def __post_init__(self) -> None:
         if not self.at_most >= 0:
             raise ProblemError(f"A budget cannot be negative or NaN, not {self.at_most}.")
+        assign(self, at_most=float(self.at_most))
 
 
 Rule: TypeAlias = Auto | Knee | GCV | Discrepancy | Budget

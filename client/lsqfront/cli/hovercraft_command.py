@@ -76,8 +76,8 @@ def hovercraft(
         values = [np.arange(len(position)), *position.T, *velocity.T, *thrust.T]
         write_table(output, ["step", *headings], values)
     if plot:
-        limit = outcome.answer().costs["fuel"] if loss == "max" else max_thrust
-        pictures.draw_flight(plot, outcome.answer(), times, waypoints, names, limit)
+        route = times, waypoints, names
+        pictures.draw_flight(plot, outcome.answer(), *route, max_thrust, loss == "max")
     details: dict[str, Any] = {"waypoints": len(times), "steps": int(times.max())}
     if outcome.solution is not None:
         lengths = np.linalg.norm(outcome.solution["thrust"], axis=1)

@@ -60,6 +60,7 @@ def draw_flight(
     waypoints: Array,
     names: Sequence[str],
     max_thrust: float | None = None,
+    shows_length: bool = False,
 ) -> None:
     """The path in the first two coordinates (or one against time), beside the thrust."""
     figure = _figure(11, 4.8)
@@ -82,10 +83,12 @@ def draw_flight(
     plan.set_ylabel(labels[1], **PLAIN)
     plan.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
     lines = thrust.plot(flight["thrust"])
-    if max_thrust is not None:
+    if shows_length or max_thrust is not None:
         lines += thrust.plot(lengths, color="black")
+        names = [*names, "length"]
+    if max_thrust is not None:
         lines += [thrust.axhline(max_thrust, color="C3", linestyle="--", linewidth=1)]
-        names = [*names, "length", "limit"]
+        names = [*names, "limit"]
     thrust.set(xlabel="step", ylabel="thrust")
     legend = thrust.legend(
         lines, names, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, frameon=False

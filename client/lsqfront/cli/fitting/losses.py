@@ -10,10 +10,12 @@ import lsqfront as lf
 from lsqfront.arrays import Array
 from lsqfront.cli.fitting.regression import Regression
 from lsqfront.cli.job import Job
-from lsqfront.models.scales import HUBER_SIGMAS, robust_sigma
+from lsqfront.models.scales import HUBER_SIGMAS, NORMAL_SIZES, robust_sigma
 
 ROUGH_TOL = 1e-4
 """Enough for a fit that serves only to measure the scatter."""
+LEAST_SCATTER = 1e-6
+"""Of the data's spread, for a model that most rows meet exactly."""
 
 
 def penalised(model: Regression, penalty: str, standardises: bool) -> Regression:
@@ -67,8 +69,9 @@ def _scatter(fit: lf.Term, job: Job) -> float:
     """
     rows = slice(None) if fit.row_weights is None else fit.row_weights > 0
     parameters, data = fit.A.shape[1], fit.b[rows]
+    spread = robust_sigma(data - np.median(data))
     if len(data) < 2 * parameters:
-        return robust_sigma(data - np.median(data))
+        return spread
     problem = lf.Problem({"fit": replace(fit, loss="l1")})
     with job.solver() as solver:
         try:
@@ -76,4 +79,5 @@ def _scatter(fit: lf.Term, job: Job) -> float:
         except lf.SolveError as error:
             x = error.solution.x
     misses = data - (np.median(data) if x is None else fit.A.apply(x)[rows])
-    return robust_sigma(np.sort(abs(misses))[parameters:])
+    scatter = np.median(np.sort(abs(misses))[parameters:]) / NORMAL_SIZES[0.5]
+    return max(float(scatter), LEAST_SCATTER * spread)

@@ -101,8 +101,7 @@ class Path:
                 self.newton = sturdier(self.newton)
             if self.length < JAMMED and self._is_outside():
                 self.jams += 1
-                if self.gap < RAISE * self._latest_cost():
-                    self._raise_multipliers()
+                self._raise_multipliers()
             yield jams < self.jams == JAMS_BEFORE_DOUBT
 
     def guesses(self, sturdier: Callable[[Newton], Newton]) -> Iterator[Guess | None]:
@@ -210,8 +209,10 @@ class Path:
     def _is_outside(self) -> bool:
         return self.remaining > 1e-6 or dot(self.z, np.abs(self._offset)) > self.gap / 10
 
-    def _raise_multipliers(self, is_raised: Array | bool = True) -> None:
-        change, rise = np.zeros(self.y.size), (RAISE - 1) * self.z * is_raised
+    def _raise_multipliers(self) -> None:
+        if not self.gap < RAISE * self._latest_cost():
+            return
+        change, rise = np.zeros(self.y.size), (RAISE - 1) * self.z
         kernels.set_multipliers(self._cones, rise, change)
         self.z += rise
         self.y += change

@@ -34,6 +34,8 @@ from lsqfront_server.engine.solvers.riccati.structure import Trajectory, traject
 BYTES_PER_ENTRY, BYTES_PER_ROW = 32, 120
 """For R with its parts as given, and for the vectors of the interior point or the polish."""
 WIDEST_COMB = 25
+FAR_UNITS, SAMPLED = 1e3, 1000
+"""The typical ratio of two parts' entries, and the shared columns that suffice to find it."""
 LIGHTEST, RESTORED = 1e-20, 1e-16
 """Where a row is lighter than the first beside the heaviest, it gets the second as its weight.
 The heaviest are then nearly exact rows."""
@@ -249,10 +251,27 @@ class Program:
         """The numbers of each limit's rows or balls, among the linear rows and then the balls."""
         self.bound_numbers = slice(self.bounds.start - first, self.bounds.stop - first)
 
+    def _first_scales(self, is_counted: Array) -> Array:
+        """They follow the units of x. A part in units far from the others' is first brought near
+        them, or the columns that it has alone would get its units too.
+        """
+        peaks = np.zeros(self.size)
+        for first, stop in pairwise(self.edges):
+            if first < stop and is_counted[first]:
+                own = kernels.column_peaks(self.rows, first, stop, self.size)
+                if (shared := np.flatnonzero(np.minimum(own, peaks) > 0)).size:
+                    shared = shared[:: shared.size // SAMPLED + 1]
+                    ratio = np.sort(own[shared] / peaks[shared])[shared.size // 2]
+                    if not 1 / FAR_UNITS <= ratio <= FAR_UNITS:
+                        own /= ratio
+                np.maximum(peaks, own, out=peaks)
+        return np.divide(1, peaks, out=np.ones(self.size), where=peaks > 0)
+
     def _equilibrate(self) -> None:
         is_counted = np.ones(self.edges[-1], bool)
         is_counted[self.bounds] = is_counted[self.radial] = False
-        scales = _power_of_two(kernels.column_scales(self.rows, is_counted, self.size))
+        kernels.equilibrate(self.rows, is_counted, scales := self._first_scales(is_counted))
+        scales = _power_of_two(scales)
         if trajectory := self.trajectory:  # The same at every time, as the Kalman filter needs.
             for block in trajectory.dynamics.layout.views(scales):
                 block[:] = block[len(block) // 2]

@@ -213,23 +213,31 @@ def data_size(target: Array, variance: Array, lower: Array, upper: Array, centre
 
 
 @kernel
-def column_scales(rows: Rows, is_counted: Array, size: int) -> Array:
-    """Ruiz's equilibration (2001), from a start that is the same in any units of x."""
+def column_peaks(rows: Rows, first: int, stop: int, size: int) -> Array:
+    """Each column's largest entry in these rows."""
     indptr, indices, values = rows
-    scales = np.ones(size)
-    for done in range(RUIZ_PASSES + 1):
-        peaks = np.zeros(size)
+    peaks = np.zeros(size)
+    for entry in range(indptr[first], indptr[stop]):
+        peaks[indices[entry]] = max(peaks[indices[entry]], abs(values[entry]))
+    return peaks
+
+
+@kernel
+def equilibrate(rows: Rows, is_counted: Array, scales: Array) -> None:
+    """Improves the columns' scales by Ruiz's method (2001)."""
+    indptr, indices, values = rows
+    for _ in range(RUIZ_PASSES):
+        peaks = np.zeros(scales.size)
         for row in range(is_counted.size):
             if is_counted[row]:
-                peak = 0.0 if done else 1.0
-                for entry in range(indptr[row], indptr[row + 1] if done else 0):
+                peak = 0.0
+                for entry in range(indptr[row], indptr[row + 1]):
                     peak = max(peak, abs(values[entry]) * scales[indices[entry]])
                 for entry in range(indptr[row], indptr[row + 1] if peak else 0):
                     peaks[indices[entry]] = max(peaks[indices[entry]], abs(values[entry]) / peak)
-        for k in range(size):
+        for k in range(scales.size):
             if peaks[k]:
-                scales[k] = np.sqrt(scales[k] / peaks[k]) if done else 1 / peaks[k]
-    return scales
+                scales[k] = np.sqrt(scales[k] / peaks[k])
 
 
 @kernel

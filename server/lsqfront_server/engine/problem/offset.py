@@ -1,4 +1,4 @@
-"""Finds the offset in a problem's data: a constant or trend x₀ that no difference penalty sees.
+"""Finds the offset in a problem's data: a constant or trend x₀ that no penalty or limit sees.
 
 `tol` is relative to ‖x‖, so an offset far above the signal would leave the signal unresolved.
 Solving for x − x₀ makes the work and the costs the same at any offset.
@@ -65,7 +65,7 @@ class Offset:
 
 def find_offset(model: Model, sides: Sequence[Array | None]) -> Offset | None:
     """`sides` holds the columns of each term's b and then each constraint's d."""
-    if len(model.parts) < 2 or model.limits or all(side is None for side in sides):
+    if len(model.parts) < 2 or all(side is None for side in sides):
         return None
     if all(_declared_order(term.core) == 0 for term in products_of(model)):
         return None
@@ -84,12 +84,17 @@ def _offset(model: Model, sides: Sequence[Array | None]) -> Offset | None:
     if not given or max(opposed, default=0) >= len(model.terms):
         return None
     penalties = [part for part, order in zip(model.parts, orders, strict=True) if order]
-    trends = _Trends(model, penalties, min(filter(None, orders)))
+    limits = [Products(limit.part) for limit in model.limits]
+    if not (powers := min([*filter(None, orders), *map(_order, limits)])):
+        return None
+    trends = _Trends(model, penalties, powers)
     samples = [_sample(products[k], trends, np.asarray(sides[k])) for k in given]
     coefficients = _fitted(samples, trends.channels, is_shared=model.bounds is not None)
     if not coefficients.any():
         return None
     basis = trends.at(np.arange(model.size))
+    if any(_image(limit, basis, coefficients) is not None for limit in limits):
+        return None  # Its sides would have to move.
     origin, shifted = _combination(basis, coefficients), []
     for term, side in zip(products, sides, strict=True):
         if isinstance(term.part.operator, Identity):

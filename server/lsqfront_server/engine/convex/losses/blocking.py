@@ -144,6 +144,7 @@ class _Rounds(System):
                 break
         raise Unsuited("its blocks did not settle")
 
+    @np.errstate(divide="ignore", invalid="ignore")
     def _losses(
         self, edges: Array, lengths: Array, joined: Array, radius: float, cost: float
     ) -> tuple[Array, float]:

@@ -156,7 +156,8 @@ class _Solver(System):
                 typical = max(dot(term.prices, own) / term.prices.sum(), 1e-8 * size)
                 variance[term.rows] = term.by_row(share * typical / term.prices + term.series)
             used = variance[(variance > 0) & (variance < math.inf)]
-            unit = 2.0 ** round(-math.log2(used.min(initial=1e300) * used.max(initial=1e-300)) / 2)
+            middle = np.log2([used.min(initial=1e300), used.max(initial=1e-300)]).mean()
+            unit = 2.0 ** -round(max(middle, -1000))
             if done == REWEIGHTINGS:
                 break
             sub.step(x)
@@ -176,9 +177,9 @@ class _Solver(System):
         if point.sides is not None and point.error <= self._tol and self._is_polyhedral(objective):
             start = Guess(point.x[0], np.append(point.y, sub.weight_unit), point.sides)
             self._method.starts.add(self._weights.values, start)
-        size = max(np.abs(point.x[0]).max(), sub.data_size)
-        residuals = np.where(np.abs(point.residuals) > STALLED_FLOOR * size, point.residuals, 0.0)
-        x = self._restored(point.x[0], STALLED_FLOOR * size, point.sides)
+        noise = self._noise(objective, point)
+        residuals = np.where(np.abs(point.residuals) > noise, point.residuals, 0.0)
+        x = self._restored(point.x[0], noise, point.sides)
         least, y = self._weights.array, point.share * point.y
         for term in objective.losses:
             least[term.number] *= min(term.overprice(y), 1.0) if term.kinks is None else 1.0
@@ -189,6 +190,14 @@ class _Solver(System):
             epigraph.multipliers(y * sub.weight_unit),
             least_weights=least,
         )
+
+    def _noise(self, objective: Objective, point: Point) -> float:
+        """Below this, entries of x and residuals become zero, provided that no cost feels it."""
+        x, sizes = point.x[0], np.abs(point.residuals)
+        noise = STALLED_FLOOR * max(np.abs(x).max(), objective.sub.data_size)
+        lost = sizes * (sizes <= noise) + self._program.magnitudes(x * (np.abs(x) <= noise))
+        is_felt = objective.cost(sizes + lost) > (1 + self._tol / 10) * objective.cost(sizes)
+        return 0.0 if is_felt and point.share else float(noise)
 
     def _restored(self, scaled: Array, noise: float, sides: Array | None) -> Array:
         program = self._program

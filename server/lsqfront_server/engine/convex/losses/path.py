@@ -57,10 +57,10 @@ class LossPath(Path):
         return np.asarray(reached**CENTRING * (costs / costs.sum() + 1 / costs.size) / 2)
 
     def _is_outside(self) -> bool:
-        return bool(self._is_limit.any()) and super()._is_outside()
+        return self._has_limits and super()._is_outside()
 
-    def _raise_multipliers(self, is_raised: Array | bool = True) -> None:
-        super()._raise_multipliers(self._is_limit)
+    def _raise_multipliers(self) -> None:
+        """Not here: the losses' radii grow with the gap, so one rise would lead to the next."""
 
     def _start(self, slack: Array) -> None:
         """Each loss starts on its own central path, and the true limits as they would alone."""
@@ -99,7 +99,7 @@ class LossPath(Path):
         spread = np.repeat(series, heights)
         spread[heads] = 0.0
         self._soft = np.flatnonzero(spread)
-        self._series, self._is_limit = spread[self._soft], np.repeat(is_limit, heights)
+        self._series, self._has_limits = spread[self._soft], bool(is_limit.any())
         slack += spread * self.z
         if (limits := np.flatnonzero(is_limit)).size:
             self._move_inside(room, limits)

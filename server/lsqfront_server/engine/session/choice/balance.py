@@ -94,6 +94,8 @@ def noise_weight(job: Job, sigma: float | None = None) -> float:
     for part, products, weight in zip(model.terms, products_of(model), weights, strict=True):
         if 0 < weight < math.inf:
             image = products.quick.apply(probe)
+            if part.name not in job.fixed and clustering_decades(job) > 0:
+                image = np.minimum(abs(image), np.median(abs(image)))
             loss = part.loss
             cost = loss.cost(image, part.row_weights) if loss else dot(image, part.weigh(image))
             rest, swept = (rest + weight * cost, swept) if part.name in job.fixed else (rest, cost)

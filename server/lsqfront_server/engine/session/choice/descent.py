@@ -11,6 +11,8 @@ LONGEST_STEP, MAX_STEPS = math.log(10), 24
 """In the logarithm of the weight; and on one side, which so spans twenty decades."""
 FLAT, LEVEL = 1e-3, 1e-7
 """A change counts as none below the first share of the range seen, or the second of the value."""
+CLEAR_RISE = 0.05
+"""Of the least value. A limit that smooths too leaves a rough plateau among the light weights."""
 
 
 class Descent:
@@ -66,7 +68,8 @@ class Descent:
             return side < 0 or least < math.inf or len(values) > 6
         if max(values) <= least + nothing:
             return False  # A plateau, which may end on either side.
-        above = [value > least + nothing for value in values[-1 - self._is_thorough :]]
+        rise = CLEAR_RISE * least if self._is_thorough and side > 0 else nothing
+        above = [value > least + rise for value in values[-1 - self._is_thorough :]]
         is_level = len(values) > 2 and abs(values[-1] - values[-2]) <= nothing
         is_past = all(above) and len(values) > len(above)
         return is_past or is_level
