@@ -152,7 +152,7 @@ def brief(value: float, digits: int = 3) -> str:
 
 def _slack_about(point: Solution, term: str) -> tuple[Array, Array]:
     weight = np.float64(point.weights[term])
-    return cost_slack(weight, rest_cost(point, term), point.costs[term], point.error)
+    return cost_slack(weight, rest_cost(point, term), point.costs[term], max(point.error, 1e-9))
 
 
 def _shares(places: Array, log: bool) -> Array:

@@ -60,7 +60,7 @@ class AutoChoice:
         self._is_direct = self._layout is not None and not self._layout.is_blurred
         is_picture = isinstance(core_of(swept.operator), GridDifferences)
         self._is_guarded = is_picture and not self._is_direct and rule.sigma is None
-        self._is_coloured = False
+        self.is_coloured = False
         self._noise = self._known_noise()
         self._passed_powers: dict[float, tuple[Array, Array]] = {}
 
@@ -92,7 +92,7 @@ class AutoChoice:
             return self._unsmoothed()
         weight, direction = onset(), 0
         if weight is not None and np.isfinite(risk.at(weight)).all():
-            self._is_coloured, self._noise = True, None
+            self.is_coloured, self._noise = True, None
         else:
             weight, direction = risk.minimum(grid)
         solution = scan.at_end(direction, weight) if direction else scan.visit(weight, True)
@@ -197,7 +197,7 @@ class AutoChoice:
         correlation = 0.0 if noise is None else float(np.median(noise.correlations))
         level = f"estimated at {sigma:.3g}" if rule.sigma is None else f"given as {sigma:.3g}"
         kind = "and taken to be white"
-        if self._is_coloured:
+        if self.is_coloured:
             kind = "and is not white: lighter weights would fit it, and amplify it"
         elif correlation:
             kind = f"with a correlation of {correlation:.2g} between neighbours"

@@ -4,7 +4,7 @@
 |----------------------------------------|---------------------------------------------------|
 | Squared, with noise given or measured  | Stein's unbiased estimate, ‖r‖² + 2 trace HΣ      |
 | Squared, otherwise                     | Generalised cross-validation                      |
-| Robust                                 | Its own loss, on rows that were left out          |
+| Robust, or a series with skewed noise  | Its own loss, on rows that were left out          |
 
 H is the derivative of the fitted values by the data (Stein, Ann. Statist. 9, 1981).
 """
@@ -26,7 +26,9 @@ from lsqfront_server.engine.session.choice.auto import AutoChoice
 from lsqfront_server.engine.session.choice.balance import FAINTEST, breakdown_weight, noise_weight
 from lsqfront_server.engine.session.choice.descent import Descent
 from lsqfront_server.engine.session.choice.fits import MEDIAN_DEVIATION
-from lsqfront_server.engine.session.choice.noise import without_texture
+from lsqfront_server.engine.session.choice.noise import is_skewed
+from lsqfront_server.engine.session.choice.patches import by_patches
+from lsqfront_server.engine.session.choice.pilot import USUAL, pilot
 from lsqfront_server.engine.session.choice.resampling import (
     HeldOut,
     Probes,
@@ -45,8 +47,11 @@ CAUTIONS = 1.5, 3.0
 """Where A amplifies noise, trace H counts as this many times its root more: in cross-validation,
 and with the noise known. Without that, the estimate is so flat and noisy near an exact fit that
 its least often lies there."""
-ABOVE_BREAKDOWN = 1.4
-"""Times the weight that just rejects a lone outlier. This one rejects most pairs as well."""
+ABOVE_BREAKDOWN = 1.55
+"""Times the weight that just rejects a lone outlier. This one also rejects pairs, and one on an
+image's border."""
+WHITE_ENOUGH = 0.3
+"""A correlation up to which a row that is left out does not follow from its neighbours' noise."""
 LEAST_SHARE = 0.03
 """Of the degrees of freedom. With fewer left in the residuals, a probe cannot count them."""
 
@@ -71,7 +76,8 @@ class LossChoice(AutoChoice):
         if plain or self._is_robust:
             self._noise = None
         elif self._noise and self._layout and self._is_direct and rule.sigma is None:
-            self._noise = without_texture(self._noise, np.asarray(self._given), self._layout)
+            self._noise = by_patches(self._noise, np.asarray(self._given), self._layout)
+        self._holds_out = self._is_robust or self._is_skewed_series()
         self._sigma = self._rule.sigma or 0.0
         if self._noise is not None and not self._sigma:
             measured = math.sqrt(np.mean(self._grouped(self._noise.variances)))
@@ -87,7 +93,15 @@ class LossChoice(AutoChoice):
         scan = self._scan
         if self._rule.sigma == 0 and not self._is_robust:
             return super().solution()
-        scan.candidate, side = self._search()
+        guess = None
+        if self._is_guarded and self._layout and not (self._plain or self._is_robust):
+            if (found := pilot(scan, self._fit)) and found.is_final:
+                scan.candidate = found.weight
+                solution = vouched(scan.visit(found.weight, needs_x=True))
+                return replace(solution, score=found.sigma, message=found.message)
+            if found:
+                guess, self._lightest = found.weight, found.weight / (2 * USUAL)
+        scan.candidate, side = self._search(guess)
         best = min(self._values, key=self._values.__getitem__)
         self._layout = None  # It holds a vector, and the last solve may need the memory.
         solution = vouched(scan.visit(scan.candidate, needs_x=True))
@@ -101,23 +115,34 @@ class LossChoice(AutoChoice):
         if self._plain:
             end = side and f"GCV has no interior minimum: it levels off towards {LIMITS[side]:g}."
             return replace(solution, score=self._values[best], message=end or "")
+        if self._holds_out:
+            message = "The noise is skewed, so the weight best predicts rows that were left out."
+            return replace(solution, score=self._sigma, message=message)
         residual, passed, _ = self._readings[best]
         share = max(1 - passed, LEAST_SHARE)
         solution = self._described(solution, np.array([residual / share]), share)
         note = f" Nothing that {scan.term!r} would remove stands out from that noise."
         return replace(solution, message=solution.message + note * (side > 0))
 
-    def _search(self) -> tuple[float, int]:
+    def _is_skewed_series(self) -> bool:
+        """Stein's estimate holds for Gaussian noise, and would keep the long tail as signal."""
+        noise, layout = self._noise, self._layout
+        if not (noise and layout and self._is_direct and len(layout.grid) == 1):
+            return False
+        is_white = noise.variances.all() and noise.correlations.max() < WHITE_ENOUGH
+        return bool(is_white) and is_skewed(np.asarray(self._given), layout)
+
+    def _search(self, guess: float | None) -> tuple[float, int]:
         scan, fit = self._scan, self._fit
         with scan.job.session.lock:
             if self._is_robust and self._is_direct and self._layout:
                 breakdown = breakdown_weight(scan.job, self._part, self._layout.grid)
                 self._lightest = ABOVE_BREAKDOWN * breakdown
-            scan.candidate = max(noise_weight(scan.job, self._sigma), self._lightest)
+            scan.candidate = guess or max(noise_weight(scan.job, self._sigma), self._lightest)
         grid = self._layout.grid if self._layout else ()
         samples = tiles_of(scan.job, fit) or [Sample(scan.job, None, grid)]
         trials: Probes | HeldOut
-        if self._is_robust:
+        if self._holds_out:
             if not (trials := HeldOut(scan, fit, samples)):
                 raise ProblemError(f"Auto needs two or more rows of data in {fit!r}.")
         else:

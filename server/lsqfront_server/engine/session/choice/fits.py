@@ -23,7 +23,11 @@ def misfits(term: Term, fitted: Array) -> Array:
 
 def column_costs(term: Term, x: Array | None) -> Array:
     """The term's cost for each right-hand side."""
-    residuals = misfits(term, fitted_values(term, x))
+    return fitted_costs(term, fitted_values(term, x))
+
+
+def fitted_costs(term: Term, fitted: Array) -> Array:
+    residuals = misfits(term, fitted)
     if loss := term.other_loss:
         return np.array([loss.cost(column, term.row_weights) for column in residuals.T])
     squares = np.abs(residuals) ** 2

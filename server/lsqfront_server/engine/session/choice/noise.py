@@ -12,14 +12,11 @@ from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
-import scipy.fft
-from numpy.lib.stride_tricks import sliding_window_view
 
 from lsqfront.arrays import Array
 from lsqfront_server.engine.session.choice.layout import Layout
 from lsqfront_server.engine.session.choice.wavelets import (
     IMAGE_SCALES,
-    LEAST_DETAILS,
     SERIES_SCALES,
     Scale,
     detail_gains,
@@ -52,11 +49,8 @@ IMAGE_CORRELATION = 0.45
 FASTEST_GROWTH, SLOWING = 6.8, 2.2
 """From scale 2 to 4, an image's correlated noise grows by at most the first, and by the second
 times less than from 1 to 2. The details of a scene keep their pace."""
-PATCH, MOST_PATCHES, QUIET = 8, 20_000, 0.1
-"""A patch's side; how many are read; and the share of them that gives the noise."""
-TEXTURED, LEAST_NOISE = 2.0, 0.4
-"""Where noise grows with brightness, the quiet patches have too little. So they count only if a
-typical one has the first times the noise's power, and leave at least the second share of it."""
+SKEWED, LEAST_BENDS = 0.25, 50
+"""The skewness of the second differences of counts that average about 3, and how many show it."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +59,8 @@ class Noise:
 
     variances: Array
     correlations: Array
+    curves: tuple[Array | None, ...] = ()
+    """Where the variance grows with brightness, as with photons: a row of each, at some levels."""
 
 
 def estimate_noise(data: Array, layout: Layout) -> Noise | None:
@@ -76,36 +72,14 @@ def estimate_noise(data: Array, layout: Layout) -> Noise | None:
     return _image_noise(values, weights)
 
 
-def without_texture(noise: Noise, data: Array, layout: Layout) -> Noise:
-    """A picture's white noise, as its quietest patches show it. Texture adds to any other estimate.
-
-    Under white noise a patch's coarse and fine cosines are independent, so choosing by the first
-    leaves the second unbiased.
-    """
-    if len(layout.grid) != 2 or min(layout.grid) < PATCH or noise.correlations.any():
-        return noise
-    if np.ptp(layout.weights[layout.weights > 0]):
-        return noise
+def is_skewed(data: Array, layout: Layout) -> bool:
+    """Whether a series' noise leans one way, as low counts do. A step leans both ways equally."""
     values = data.reshape(*layout.grid, -1)
-    weights = np.broadcast_to(layout.weights.reshape(*layout.grid, -1), values.shape)
-    stride = math.ceil(math.sqrt(math.prod(layout.grid) / MOST_PATCHES))
-    pace, variances = np.add.outer(range(PATCH), range(PATCH)), noise.variances.copy()
-    for k, variance in enumerate(noise.variances):
-        patches, seen = (
-            sliding_window_view(each[..., k], (PATCH, PATCH))[::stride, ::stride]
-            for each in (values, weights)
-        )
-        low, high = patches.min(axis=(2, 3)), patches.max(axis=(2, 3))
-        is_unclipped = (low > low.min()) & (high < high.max()) & (low < high)
-        patches = patches[is_unclipped & seen.all(axis=(2, 3))]
-        if len(patches) * stride**2 * QUIET < LEAST_DETAILS:
-            continue
-        powers = scipy.fft.dctn(patches, axes=(1, 2), norm="ortho") ** 2 * weights.max()
-        coarse = powers[:, (pace > 0) & (pace < PATCH)].mean(axis=1)
-        if np.median(coarse) > TEXTURED * variance:
-            fine = powers[coarse <= np.quantile(coarse, QUIET)][:, pace > PATCH + 1].mean()
-            variances[k] = np.clip(fine, LEAST_NOISE * variance, variance)
-    return Noise(variances, noise.correlations)
+    bends = np.diff(values[layout.weights.reshape(len(values), -1)[:, 0] > 0], 2, axis=0)
+    if len(bends) < LEAST_BENDS or not (sizes := bends.std(axis=0)).all():
+        return False
+    least = max(SKEWED, 3 * math.sqrt(6 / len(bends)))
+    return bool(abs(np.mean((bends / sizes) ** 3)) > least)
 
 
 def passed_power(layout: Layout, correlation: float) -> tuple[Array, Array]:

@@ -16,8 +16,14 @@ from lsqfront.errors import SolveError
 from lsqfront.losses import Loss
 from lsqfront.problem import Problem
 from lsqfront.solver import vouched
-from lsqfront_server.engine.session.choice.fits import fitted_values, misfits, standardised
+from lsqfront_server.engine.session.choice.fits import (
+    fitted_costs,
+    fitted_values,
+    misfits,
+    standardised,
+)
 from lsqfront_server.engine.session.choice.noise import Noise
+from lsqfront_server.engine.session.choice.patches import local_sizes
 from lsqfront_server.engine.session.choice.scan import Scan
 from lsqfront_server.engine.session.job import Job, Session
 
@@ -110,12 +116,19 @@ class Probes:
         shape = term.A.shape[0], problem.columns or 1
         data = np.zeros(shape) if term.b is None else term.b.reshape(shape[0], -1)
         random, made = np.random.default_rng([self._seed, self._samples.index(sample)]), []
+        levels: Array | float = 1.0
+        if noise is not None and sample.grid:
+            is_known = (
+                np.ones(len(data), bool) if term.row_weights is None else term.row_weights > 0
+            )
+            levels = local_sizes(noise, *(a.reshape(*sample.grid, -1) for a in (data, is_known)))
         for _ in range(self._count):
             probe: Array = random.choice([-size, size], shape)
             if problem.is_complex:
                 probe = (probe + 1j * random.choice([-size, size], shape)) / math.sqrt(2)
             elif noise is not None and sample.grid:
-                probe = _coloured(probe.reshape(*sample.grid, -1), noise).reshape(shape)
+                probe = _coloured(probe.reshape(*sample.grid, -1), noise) * levels
+                probe = probe.reshape(shape)
             if term.row_weights is not None:
                 probe /= np.sqrt(np.where(term.row_weights > 0, term.row_weights, np.inf))[:, None]
             moved = data + probe if problem.columns else (data + probe)[:, 0]
@@ -144,8 +157,7 @@ class HeldOut:
         count = min(math.ceil(HELD_ROWS * FOLDS / max(rows, 1)), FOLDS)
         for sample in samples:
             term = sample.problem.terms[fit]
-            assert term.other_loss is not None
-            labels = term.other_loss.labels(term.A.shape[0])
+            labels = (term.other_loss or Loss("l1")).labels(term.A.shape[0])
             weights = np.ones(len(labels), bool) if term.row_weights is None else term.row_weights
             places = _folds_of(labels, weights > 0)
             for is_out in (places == fold for fold in range(count)):
@@ -154,9 +166,8 @@ class HeldOut:
                     rest = sample.problem.extended(
                         {fit: replace(term, row_weights=weights * ~is_out)}
                     )
-                    self._folds.append(
-                        (job_for(sample.job, rest), replace(term, row_weights=judged))
-                    )
+                    held = replace(term, row_weights=judged, loss=term.loss.replace("max", "l1"))
+                    self._folds.append((job_for(sample.job, rest), held))
 
     def __len__(self) -> int:
         return len(self._folds)
@@ -165,10 +176,8 @@ class HeldOut:
         """The loss of the errors in prediction, and their median size."""
         total, sizes = 0.0, []
         for job, held in self._folds:
-            fitted, loss = _fitted(self._scan, job, self._fit, weight), held.other_loss
-            assert loss is not None
-            loss = Loss("l1", groups=loss.groups) if loss.kind == "max" else loss
-            total += sum(loss.cost(each, held.row_weights) for each in misfits(held, fitted).T)
+            fitted = _fitted(self._scan, job, self._fit, weight)
+            total += float(fitted_costs(held, fitted).sum())
             sizes.append(standardised(held, fitted).ravel())
         return total, float(np.median(np.concatenate(sizes)))
 
