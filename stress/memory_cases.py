@@ -140,7 +140,7 @@ CASES = {
     "moving_average, bounded": Case(_positive(_moving_average), (20_000, 9_000_000)),
     "hovercraft": Case(_hovercraft, (1_000_000, 10_000_000)),
     "hovercraft, bounded": Case(_limited_hovercraft, (20_000, 500_000)),
-    "hovercraft, l1": Case(lambda n: _hovercraft(n, loss="l1"), (20_000, 1_000_000)),
+    "hovercraft, l1": Case(lambda n: _hovercraft(n, loss="l1"), (1_000_000, 4_000_000)),
     "trajectory": Case(_trajectory, (300_000, 4_000_000)),
     "trajectory, bounded": Case(_positive(_trajectory), (30_000, 1_000_000)),
     "sparse": Case(_sparse, (500, 1300)),

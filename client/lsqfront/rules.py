@@ -56,7 +56,7 @@ class GCV:
 class Discrepancy:
     """Fits the data as well as its noise allows: fit cost = observed rows × sigma².
 
-    An "l1" or "huber" fit has outliers, so its median residual is matched to the noise's instead.
+    An "l1" or "huber" fit has outliers, so a quantile of its residuals is matched instead.
     """
 
     sigma: float

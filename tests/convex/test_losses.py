@@ -137,6 +137,35 @@ def test_the_size_of_an_outlier_does_not_matter(local, loss, outlier):
     assert solution.costs["fit"] == pytest.approx(cost_of(wild.terms["fit"], solution.x), rel=1e-12)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"loss": "huber", "penalty": "l1"}, {"loss": "l1"}, {"monotone": "increasing"}],
+    ids=str,
+)
+@pytest.mark.parametrize("unit", [2.0**-36, 2.0**36])
+def test_gaps_are_filled_alike_whatever_the_unit_of_time(local, options, unit):
+    times = np.arange(120.0)
+    y = np.random.default_rng(0).normal(5 + np.sqrt(times), 0.1)
+    y[[20, *range(50, 70)]] = np.nan
+    plain, other = (lf.models.smooth(y, positions=u * times, **options) for u in (1, unit))
+    x = local.solve(other, {"smooth": 10 * unit ** (1 if "penalty" in options else 4)}).x
+    least = total_cost(plain, by_clarabel(plain, {"smooth": 10}), {"smooth": 10})
+    assert total_cost(plain, x, {"smooth": 10}) <= least * (1 + 1e-8)
+
+
+@pytest.mark.parametrize("options", [{"loss": "huber"}, {"loss": "l1"}, {"penalty": "l1"}], ids=str)
+@pytest.mark.parametrize("offset", [0, 2.0**30])
+def test_a_rising_concave_curve_on_uneven_positions(local, options, offset):
+    rng = np.random.default_rng(0)
+    ages = np.sort(rng.uniform(0, 100, 300))
+    y = np.round(1024 * rng.normal(np.log1p(ages), 0.3)) / 1024
+    shape = {"positions": ages, "monotone": "increasing", "curvature": "concave", **options}
+    plain = lf.models.smooth(y, **shape)
+    costs = local.solve(plain.with_data({"fit": y + offset}), {"smooth": 0.1}).costs
+    least = total_cost(plain, by_clarabel(plain, {"smooth": 0.1}), {"smooth": 0.1})
+    assert costs["fit"] + 0.1 * costs["smooth"] == pytest.approx(least, rel=1e-6)
+
+
 def test_vast_data_that_can_be_fitted_are_no_outliers(local):
     A = np.diag([1.0] * 9 + [1e9])
     assert_allclose(

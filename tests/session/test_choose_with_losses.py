@@ -4,10 +4,12 @@ import math
 
 import numpy as np
 import pytest
+import scipy.ndimage
 import scipy.optimize
 
 import lsqfront as lf
 from benchmarks.loss_truths import image, lasso, series
+from benchmarks.truths import Trial, gaussian_blur, photograph
 from lsqfront_server.engine.session.choice import tiles
 
 
@@ -57,6 +59,53 @@ def test_auto_is_near_the_best_weight(name):
         chosen = lf.local().choose(trial.problem, trial.term, rule)
         assert trial.error(chosen.x) <= 1.2 * best_error(trial, chosen.weights[trial.term], 0.8)
         assert chosen.score == pytest.approx(trial.sigma, rel=0.4)
+
+
+def photons(rng):
+    truth = 300 * photograph("camera", 512)[100:260, 180:340]
+    return truth, lf.models.restore_image(rng.poisson(truth), penalty="tv")
+
+
+def low_counts(rng):
+    truth = np.repeat([0.1, 0.6, 0.35, 0.85], 100)
+    return truth, lf.models.smooth(rng.poisson(truth), 1, penalty="l1")
+
+
+def fading_noise(rng):
+    truth, psf = photograph("camera", 96), gaussian_blur(2)
+    noise = scipy.ndimage.gaussian_filter(rng.normal(0, 0.02, truth.shape), 0.6)
+    seen = scipy.ndimage.convolve(truth, psf) + noise
+    return truth, lf.models.restore_image(seen, psf=psf, penalty="tv")
+
+
+def uneven_growth(rng):
+    ages = np.sort(rng.uniform(0, 100, 300))
+    seen, truth = rng.normal(np.log1p(ages), 0.3), np.log1p(ages)
+    return truth, lf.models.smooth(seen, positions=ages, monotone="increasing", penalty="l1")
+
+
+@pytest.mark.parametrize("make", [photons, low_counts, fading_noise, uneven_growth])
+def test_auto_is_near_the_best_weight_on_awkward_data(make):
+    truth, problem = make(np.random.default_rng(0))
+    trial, chosen = (
+        Trial("", "", problem, truth, 0),
+        lf.local().choose(problem, "smooth", lf.Auto()),
+    )
+    assert trial.error(chosen.x) <= 1.2 * best_error(trial, chosen.weights["smooth"], 1.2)
+
+
+def test_a_blur_with_no_noise_is_undone_without_a_long_search():
+    truth, psf = photograph("camera", 64), gaussian_blur(1.5)
+    blurred = scipy.ndimage.convolve(truth, psf)
+    problem = lf.models.restore_image(blurred, psf=psf, penalty="tv")
+    chosen = lf.local().choose(problem, "smooth", lf.Auto(), max_iterations=500)
+    assert np.std(chosen.x - truth) < 0.5 * np.std(blurred - truth)
+
+
+def test_a_budget_may_be_a_numpy_number():
+    b = np.arange(1.0, 6)
+    chosen = lf.local().choose(soft_threshold(b), "size", lf.Budget("size", b.sum() - 2.5))
+    np.testing.assert_allclose(chosen.x, b - 0.5, atol=1e-5)
 
 
 def test_auto_never_lets_x_follow_lone_outliers():
@@ -162,7 +211,7 @@ def test_discrepancy_of_a_robust_fit_passes_over_outliers(loss):
     trial = series(np.random.default_rng(7), "staircase", 500, 0.1, 1, 0, 0.1, loss=loss)
     chosen = lf.local().choose(trial.problem, "smooth", lf.Discrepancy(0.1))
     misfits = np.abs(chosen.x - trial.problem.terms["fit"].b)
-    assert np.median(misfits[misfits < 0.35]) == pytest.approx(0.06745, rel=0.1)
+    assert np.quantile(misfits[misfits < 0.35], 0.7) == pytest.approx(0.10364, rel=0.1)
     assert np.percentile(np.abs(chosen.x - trial.truth), 95) < 0.15
 
 

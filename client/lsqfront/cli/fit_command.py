@@ -18,7 +18,7 @@ from lsqfront.cli.fitting.bounds import Bounds, bound_options
 from lsqfront.cli.fitting.estimates import Estimates
 from lsqfront.cli.fitting.formula import formula_model
 from lsqfront.cli.fitting.linear import filter_model, linear_model
-from lsqfront.cli.fitting.losses import penalised, robust
+from lsqfront.cli.fitting.losses import penalised, robust, with_undetermined
 from lsqfront.cli.fitting.polynomials import BASES
 from lsqfront.cli.fitting.regression import Regression
 from lsqfront.cli.fitting.starts import Starts, parsed_starts
@@ -166,7 +166,7 @@ def fit(
     details |= scale_details(model.problem) if isinstance(model.problem, lf.Problem) else {}
     if outcome.solution is not None or output or plot:
         solution = outcome.answer()
-        estimates = Estimates(model, solution)
+        estimates = Estimates(model, with_undetermined(solution, model, job))
         if minima:
             details |= {"starts": search.count, "minima": estimates.minima(minima, job.as_json)}
         details |= estimates.details(job.as_json)

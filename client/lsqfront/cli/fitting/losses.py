@@ -53,6 +53,22 @@ def robust(model: Regression, loss: str, scale: float | None, job: Job) -> Regre
     return replace(model, problem=model.problem.extended({"fit": fit}))
 
 
+def with_undetermined(solution: lf.Solution, model: Regression, job: Job) -> lf.Solution:
+    """Marks in a robust fit, as least squares would, the parameters that the data do not fix."""
+    problem = model.problem
+    if not (isinstance(problem, lf.Problem) and problem.has_losses) or solution.weights["size"]:
+        return solution
+    squares = lf.Problem({"fit": replace(problem.terms["fit"], loss="squared")})
+    with job.solver() as solver:
+        try:
+            plain = solver.solve(squares, standard_errors=True, time_limit=job.time_limit)
+        except lf.SolveError:
+            return solution
+    if not (is_free := np.isinf(np.asarray(plain.standard_errors))).any():
+        return solution
+    return replace(solution, rank=plain.rank, standard_errors=np.where(is_free, np.inf, np.nan))
+
+
 def _spreads(design: Array, model: Regression) -> Array:
     """A constant column gets its own size, so that the penalty leaves its job to the intercept."""
     sizes = np.sqrt(np.einsum("ij,ij->j", design, design) / len(design))

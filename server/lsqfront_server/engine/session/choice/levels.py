@@ -15,7 +15,6 @@ from lsqfront.solver import vouched
 from lsqfront.tradeoff.curve import rest_cost
 from lsqfront.tradeoff.front import cost_scales
 from lsqfront_server.engine.session.choice.fits import (
-    MEDIAN_DEVIATION,
     fitted_values,
     standardised,
     term_cost,
@@ -26,15 +25,18 @@ MAX_STEPS = 60
 """Of false position. Bisection alone would close a decade to rounding level in fewer."""
 NEAR_ENOUGH = 10
 """A cost within this many times the tolerance of its level, and below it, meets it."""
+SHARE, NORMAL_SIZE = 0.7, 1.0364
+"""The quantile that is matched, and the noise's in sigmas. The median would smooth too much, since
+an "l1" fit leaves many residuals at exactly 0."""
 OUTLYING, MOST_OUTLIERS = 3.5, 0.4
 """A residual of the first many sigmas is an outlier's, in at most the second share of the rows."""
 UNSEEN_OUTLIERS = 0.6
-"""Some outliers fall within that. They, and the others' pull, raise the median by about this many
+"""Some outliers fall within that. They, and the others' pull, raise the quantile by about this many
 times the share that is seen."""
 CLEARLY_ABOVE = 1.4
-"""A median this many times the noise's will not come back down at a heavier weight."""
-MEDIAN_PRECISION = 1.05
-"""A ratio of weights. The median's own scatter moves the weight by more."""
+"""A quantile this many times the noise's will not come back down at a heavier weight."""
+PRECISION = 1.05
+"""A ratio of weights. The quantile's own scatter moves the weight by more."""
 
 
 def meet_noise(scan: Scan, fit: str, sigma: float) -> Solution:
@@ -46,7 +48,7 @@ def meet_noise(scan: Scan, fit: str, sigma: float) -> Solution:
             f"state that by Budget({fit!r}, at_most)."
         )
     if term.loss != "squared" and sigma:
-        return _meet_median(scan, fit, sigma)
+        return _meet_quantile(scan, fit, sigma)
     rows = term.observed_rows * math.prod(problem.x_shape)
     return meet_cost(scan, fit, rows / problem.size * sigma**2, exactly=True)
 
@@ -158,18 +160,18 @@ def _total(point: Solution, swept: str, weight: float) -> float:
     return rest_cost(point, swept) + weight * point.costs[swept]
 
 
-def _meet_median(scan: Scan, fit: str, sigma: float) -> Solution:
-    """A robust fit's cost counts its outliers, so the median of the other residuals is matched."""
+def _meet_quantile(scan: Scan, fit: str, sigma: float) -> Solution:
+    """A robust fit's cost counts its outliers, so a quantile of the other residuals is matched."""
     problem = scan.job.linear.problem  # type: ignore[union-attr]
     term, ratios = problem.terms[fit], dict[float, float]()
-    usual = sigma * (math.sqrt(math.log(2)) if problem.is_complex else MEDIAN_DEVIATION)
+    usual = sigma * (math.sqrt(-math.log(1 - SHARE)) if problem.is_complex else NORMAL_SIZE)
 
     def ratio(weight: float) -> float:
         if weight not in ratios:
             sizes = standardised(term, fitted_values(term, vouched(scan.visit(weight, True)).x))
             outliers = min(np.mean(sizes > OUTLYING * sigma), MOST_OUTLIERS)
-            median = np.quantile(sizes, (1 - outliers) / 2)
-            ratios[weight] = float(median / usual / (1 + UNSEEN_OUTLIERS * outliers))
+            size = np.quantile(sizes, SHARE * (1 - outliers))
+            ratios[weight] = float(size / usual / (1 + UNSEEN_OUTLIERS * outliers))
             scan.candidate = min(ratios, key=lambda each: abs(ratios[each] - 1))
         return ratios[weight]
 
@@ -190,7 +192,7 @@ def _meet_median(scan: Scan, fit: str, sigma: float) -> Solution:
     low = max((weight for weight in ratios if ratios[weight] <= 1), default=0.0)
     high = min((weight for weight in ratios if weight > low), default=math.inf)
     if low and high < math.inf:
-        while high > MEDIAN_PRECISION * low:
+        while high > PRECISION * low:
             middle = math.sqrt(low) * math.sqrt(high)
             low, high = (low, middle) if ratio(middle) > 1 else (middle, high)
         solution = vouched(scan.visit(min(low, high, key=lambda w: abs(ratios[w] - 1)), True))
@@ -198,7 +200,7 @@ def _meet_median(scan: Scan, fit: str, sigma: float) -> Solution:
     solution = vouched(scan.at_end(+1, low) if low else scan.at_end(-1, high))
     sizes = usual * np.array(list(ratios.values()))
     message = (
-        f"No weight brings the median residual of {fit!r} to {usual:.6g}, which is that of the "
-        f"noise: those tried give {sizes.min():.6g} to {sizes.max():.6g}."
+        f"No weight brings the {SHARE:.0%} quantile of the residuals of {fit!r} to {usual:.6g}, "
+        f"which is the noise's: those tried give {sizes.min():.6g} to {sizes.max():.6g}."
     )
     return replace(solution, status=Status.INFEASIBLE, score=solution.costs[fit], message=message)
