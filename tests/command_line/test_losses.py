@@ -116,6 +116,18 @@ def test_the_scale_of_huber_comes_from_the_scatter(result):
     assert values(found)[1] == pytest.approx(50e-6, rel=1e-4)
 
 
+def test_huber_ignores_vast_outliers_beside_an_exact_line(result):
+    x = np.arange(30.0)
+    write("line.csv", x=x, y=np.where(x % 13 == 5, 54321, 1 + 2 * x))
+    assert_allclose(values(result("fit line.csv --loss huber")), [1, 2], **CLOSE)
+
+
+def test_a_robust_fit_names_its_undetermined_parameters(result):
+    x = np.arange(8.0)
+    write("groups.csv", x=x, m=x % 2, f=1 - x % 2, y=x + 3 * (x % 2))
+    assert result("fit groups.csv --loss l1")["undetermined"] == ["intercept", "m", "f"]
+
+
 def test_the_lasso_scales_its_columns_spares_the_intercept_and_shows_zeros(result, run):
     """On orthogonal columns of spread s, a coefficient shrinks by λ / 2ns, or unscaled λ / 2ns²."""
     a, b = np.array([1.0, 1, -1, -1]), np.array([1.0, -1, 1, -1])

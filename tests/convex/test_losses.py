@@ -32,7 +32,8 @@ def outcome(solver, problem, weights=None, **options):
 
 def test_random_problems_against_clarabel(local):
     undecided = []
-    for seed in range(COUNT):
+    # In the first, an exact fit lies just beyond a bound. In the others it can drift far out.
+    for seed in {3439, 5851, 17547, *range(COUNT)}:
         problem, tol = random_problem(seed), [1e-8, 1e-8, 1e-8, 1e-4, 1e-6][seed % 5]
         posed, units = in_other_units(problem, seed) if seed % 2 else (problem, 1)
         solution, peer = outcome(local, posed, tol=tol), by_clarabel(problem)
@@ -66,8 +67,10 @@ def test_the_limits_of_random_sweeps_end_their_fronts(local):
             costs = {name: cost_of(term, point.x) for name, term in problem.terms.items()}
             assert violation(problem, point.x) < 1e-7, seed
             assert costs[first] <= cost_of(problem.terms[first], best) * (1 + 1e-7) + 1e-9, seed
-            near = by_clarabel(problem, {first: 1, second: 1e-7})
-            assert costs[second] <= cost_of(problem.terms[second], near) * 1.01 + 1e-6, seed
+            # The second cost rises as its weight falls, and 1e-7 is not always light enough.
+            nearer = (by_clarabel(problem, {first: 1, second: weight}) for weight in (1e-7, 1e-9))
+            reached = (cost_of(problem.terms[second], x) for x in nearer)
+            assert any(costs[second] <= 1.01 * cost + 1e-6 for cost in reached), seed
             assert point.costs == pytest.approx(costs, abs=1e-9), seed
     assert undecided <= count / 30
 
@@ -108,6 +111,16 @@ def test_shrinking_leaves_exact_zeros(local, groups):
     x = local.solve(lf.Problem(terms), {"size": 2}, method="interior-point").x
     lengths = abs(y) if groups is None else np.repeat([5, 0.5, 13], 2)
     assert_allclose(x, y * np.maximum(1 - 1 / lengths, 0), rtol=1e-14 if groups is None else 1e-4)
+
+
+def test_zeros_are_exact_beside_a_least_peak(local):
+    rng = np.random.default_rng(0)
+    A, b = rng.normal(size=(200, 10)), rng.normal(size=200)
+    fit = lf.Term(A, b + A[:, 0], loss="max")
+    problem = lf.Problem({"fit": fit, "size": lf.Term(np.eye(10), weight=0.6, loss="l1")})
+    is_zero = np.abs(by_clarabel(problem)) < 1e-7
+    assert 0 < is_zero.sum() < 10
+    assert ((local.solve(problem).x == 0) == is_zero).all()
 
 
 def test_complex_residuals_count_by_their_modulus(local):
@@ -243,7 +256,7 @@ def test_blocks_of_moves_against_clarabel(local, monkeypatch, seed):
 
 
 def test_an_answer_does_not_depend_on_the_weights_before(local):
-    for seed in range(COUNT // 3):
+    for seed in {635, *range(COUNT // 3)}:  # In 635, two of the terms can be met exactly.
         problem = random_problem(seed)
         if len(problem.terms) < 3 or by_clarabel(problem) is None:
             continue

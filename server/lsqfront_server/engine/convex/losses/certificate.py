@@ -21,6 +21,9 @@ BALANCED = 1e-14
 """Multipliers that leave this share of their size in Rᵀy are exact for rows that near to R."""
 LEAST_SIZE = 1e-10
 """A row counts as no smaller than this share of x, since refinement has its own rounding."""
+FAR_OUT = 100.0
+"""Times the data. An x that drifts further along a null space would hide any violation, and lose
+the fit when it is rounded."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +56,12 @@ class Objective:
         sub = self.sub
         size = max(np.abs(x).max(), sub.data_size) or 1.0
         sizes = sub.program.magnitudes(x) + np.abs(sub.target[0]) + LEAST_SIZE * size
-        violation, slackness = self._limits(y, residuals, sizes)
-        if (np.abs(residuals) <= 4 * EPS * sizes)[self._is_used].all():
-            return max(violation, EPS), 0.0
+        data = max(np.abs(sub.target[0]).max(), sub.data_size) or math.inf
+        violation, slackness = self._limits(y, residuals, np.minimum(sizes, FAR_OUT * data))
+        violation = max(violation, EPS * sizes.max() / data / FAR_OUT)
+        clipped = np.abs(residuals) + self._clipping(residuals)
+        if (clipped <= 4 * EPS * sizes)[self._is_used].all():
+            return max(violation, EPS, EPS * sizes.max() / data), 0.0
         # A term on a single unknown can take up that one's imbalance.
         loose = np.abs(f) * size
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -70,7 +76,15 @@ class Objective:
             (self._gap(y, residuals, own) + max(own, 1) ** 2 * others, own) for own in shares
         )
         least = self.cost(residuals) - gap
+        gap += self.cost(clipped) - self.cost(residuals) if sub.program.bounded.size else 0.0
         return max(gap / least + 4 * EPS, violation) if least > 0 else math.inf, share
+
+    def _clipping(self, residuals: Array) -> Array | float:
+        """The most by which each row moves when x is put within its bounds, as an answer is."""
+        program, own = self.sub.program, self.sub.program.bound_numbers
+        values, moves = residuals[program.bounds], np.zeros(program.size)
+        moves[program.bounded] = values - values.clip(self.sub.lower[own], self.sub.upper[own])
+        return program.magnitudes(moves) if moves.any() else 0.0
 
     def _gap(self, y: Array, residuals: Array, share: float) -> float:
         variance = self.sub.variance[self._terms]

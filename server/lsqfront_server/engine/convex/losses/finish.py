@@ -8,7 +8,7 @@ limits; on single rows it pivots as the primal-dual active-set method does.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,6 +30,8 @@ class Point:
     x: Array
     """In extended precision."""
     y: Array
+    imbalance: Array
+    """−Rᵀy."""
     share: float
     """Of y, that is feasible."""
     residuals: Array
@@ -44,6 +46,14 @@ def refined(objective: Objective, newton: Newton, guess: Guess) -> Point:
     """With the factor as the path left it."""
     sub = objective.sub
     return _refined(objective, newton, guess, sub.variance, sub.target, math.inf)
+
+
+def proved_by(objective: Objective, point: Point, dual: Point) -> Point:
+    """With the other's multipliers. A polish keeps exact zeros, but upsets those of a "max"."""
+    error, share = objective.error(point.x[0], dual.y, dual.imbalance, point.residuals)
+    return replace(
+        dual, x=point.x, residuals=point.residuals, sides=point.sides, error=error, share=share
+    )
 
 
 def polished(
@@ -128,4 +138,5 @@ def _refined(
     residuals = objective.residuals(row_kernels.extended_product(program.exact_rows, x))
     error, share = objective.error(x[0], y[0], f, residuals)
     sides = guess.sides if floor < math.inf else None
-    return Point(x, y[0], share, residuals, error if error >= 0 else math.inf, not is_done, sides)
+    error = error if error >= 0 else math.inf
+    return Point(x, y[0], f, share, residuals, error, not is_done, sides)

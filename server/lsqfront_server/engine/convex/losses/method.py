@@ -18,7 +18,7 @@ from lsqfront_server.engine.convex.face import STALLED_FLOOR
 from lsqfront_server.engine.convex.infeasibility import Infeasible
 from lsqfront_server.engine.convex.losses.certificate import Objective
 from lsqfront_server.engine.convex.losses.epigraph import Epigraph
-from lsqfront_server.engine.convex.losses.finish import Point, polished, refined
+from lsqfront_server.engine.convex.losses.finish import Point, polished, proved_by, refined
 from lsqfront_server.engine.convex.losses.path import LossPath
 from lsqfront_server.engine.convex.method import remembered
 from lsqfront_server.engine.convex.newton.choice import Factors
@@ -128,7 +128,10 @@ class _Solver(System):
         if path.gap > self._tol * path.cost():
             return False
         newton.factor(path.variance, objective.sub)
-        return self._passes(objective, refined(objective, newton, guess))
+        dual = refined(objective, newton, guess)
+        return self._passes(objective, proved_by(objective, point, dual)) or self._passes(
+            objective, dual
+        )
 
     def _passes(self, objective: Objective, point: Point) -> bool:
         if self._best is None or point.error < self._best[1].error:
@@ -188,7 +191,7 @@ class _Solver(System):
             point.error,
             epigraph.costs(residuals),
             epigraph.multipliers(y * sub.weight_unit),
-            least_weights=least,
+            least_weights=least if point.share else None,  # An exact fit has no multipliers.
         )
 
     def _noise(self, objective: Objective, point: Point) -> float:

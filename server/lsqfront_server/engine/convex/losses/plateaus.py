@@ -39,7 +39,7 @@ class Plateaus:
                 self._ends[term] = weights, replace(answer)
 
     def answer(self, weights: Array, goal: Goal) -> Answer | None:
-        if not self._bounds or (least := self._least(weights)) <= 0:
+        if not self._bounds or not 0 < (least := self._least(weights)) < np.inf:
             return None
         for own, known in self._ends.values():
             is_same = np.array_equal(own, weights)

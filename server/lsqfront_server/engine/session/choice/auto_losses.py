@@ -26,7 +26,7 @@ from lsqfront_server.engine.session.choice.auto import AutoChoice
 from lsqfront_server.engine.session.choice.balance import FAINTEST, breakdown_weight, noise_weight
 from lsqfront_server.engine.session.choice.descent import Descent
 from lsqfront_server.engine.session.choice.fits import MEDIAN_DEVIATION
-from lsqfront_server.engine.session.choice.noise import is_skewed
+from lsqfront_server.engine.session.choice.noise import is_skewed, spike_share
 from lsqfront_server.engine.session.choice.patches import by_patches
 from lsqfront_server.engine.session.choice.pilot import USUAL, pilot
 from lsqfront_server.engine.session.choice.resampling import (
@@ -47,9 +47,9 @@ CAUTIONS = 1.5, 3.0
 """Where A amplifies noise, trace H counts as this many times its root more: in cross-validation,
 and with the noise known. Without that, the estimate is so flat and noisy near an exact fit that
 its least often lies there."""
-ABOVE_BREAKDOWN = 1.55
-"""Times the weight that just rejects a lone outlier. This one also rejects pairs, and one on an
-image's border."""
+ABOVE_BREAKDOWN, FOR_CLUSTERS = 1.55, 4.0
+"""Times the weight that just rejects a lone outlier. The first also rejects pairs, and one on an
+image's border. The second, times the share of outliers, is added for their clusters."""
 WHITE_ENOUGH = 0.3
 """A correlation up to which a row that is left out does not follow from its neighbours' noise."""
 LEAST_SHARE = 0.03
@@ -93,6 +93,11 @@ class LossChoice(AutoChoice):
         scan = self._scan
         if self._rule.sigma == 0 and not self._is_robust:
             return super().solution()
+        if scan.job.fixed[self._fit] == math.inf and not self._plain:
+            message = (
+                f"{self._fit!r} is met as closely as it can be, so there is no noise to weigh."
+            )
+            return replace(vouched(scan.visit(scan.candidate, needs_x=True)), message=message)
         guess = None
         if self._is_guarded and self._layout and not (self._plain or self._is_robust):
             if (found := pilot(scan, self._fit)) and found.is_final:
@@ -137,8 +142,10 @@ class LossChoice(AutoChoice):
         with scan.job.session.lock:
             if self._is_robust and self._is_direct and self._layout:
                 breakdown = breakdown_weight(scan.job, self._part, self._layout.grid)
-                self._lightest = ABOVE_BREAKDOWN * breakdown
-            scan.candidate = guess or max(noise_weight(scan.job, self._sigma), self._lightest)
+                share = spike_share(np.asarray(self._given), self._layout) if breakdown else 0
+                self._lightest = (ABOVE_BREAKDOWN + FOR_CLUSTERS * share) * breakdown
+            guess = guess or noise_weight(scan.job, self._sigma)
+        scan.candidate = guess if guess > ROBUST_STEP * self._lightest else self._lightest
         grid = self._layout.grid if self._layout else ()
         samples = tiles_of(scan.job, fit) or [Sample(scan.job, None, grid)]
         trials: Probes | HeldOut

@@ -12,11 +12,14 @@ from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
+from scipy.ndimage import median_filter
 
 from lsqfront.arrays import Array
+from lsqfront.models.scales import contrast, outlier_scale
 from lsqfront_server.engine.session.choice.layout import Layout
 from lsqfront_server.engine.session.choice.wavelets import (
     IMAGE_SCALES,
+    MOST_DETAILS,
     SERIES_SCALES,
     Scale,
     detail_gains,
@@ -80,6 +83,17 @@ def is_skewed(data: Array, layout: Layout) -> bool:
         return False
     least = max(SKEWED, 3 * math.sqrt(6 / len(bends)))
     return bool(abs(np.mean((bends / sizes) ** 3)) > least)
+
+
+def spike_share(data: Array, layout: Layout) -> float:
+    """Of the readings, those that lie far from the median of their neighbours along a line."""
+    values = data.reshape(-1, layout.grid[-1], data.size // math.prod(layout.grid))[..., 0]
+    is_known = layout.weights.reshape(*values.shape, -1)[..., 0] > 0
+    lines = slice(None, None, values.size // MOST_DETAILS + 1)
+    if not (known := values[lines][is_known[lines]]).size:
+        return 0.0
+    least = max(contrast(known) / 4, 4 * outlier_scale(known))
+    return float(np.mean(np.abs(known - median_filter(known, 5)) > least))
 
 
 def passed_power(layout: Layout, correlation: float) -> tuple[Array, Array]:
