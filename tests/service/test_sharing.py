@@ -112,8 +112,8 @@ def test_an_abandoned_sweep_gives_up_its_uploads_and_can_still_go_on(server, who
 
 
 def test_unread_answers_are_dropped_and_computed_again(tmp_path):
-    size = 12_000_000
-    problem = lf.Problem({"size": lf.Term(lf.ops.Identity(size))})
+    grid = lf.ops.GridDifferences((3000, 4000))  # With it, each answer is one cosine transform.
+    problem = lf.Problem({"size": lf.Term(lf.ops.Identity(grid.shape[1])), "smooth": lf.Term(grid)})
     with SharedServer(tmp_path, "--workers", 1) as server:
         sweeps = [server.first.sweep(problem, "size", [1, 2, 3, 4]) for _ in range(5)]
         seen = [[next(sweep).weights["size"]] for sweep in sweeps]

@@ -45,7 +45,7 @@ def test_a_level_that_no_weight_reaches_is_refused(local):
 
 @pytest.mark.parametrize("bounds", [None, (0, None)])
 def test_a_scan_of_few_views_has_a_whole_front_and_a_choice(local, bounds):
-    trial = truths.scan(np.random.default_rng(0), "shepp_logan_phantom", 36, 12, 0.01)
+    trial = truths.scan(np.random.default_rng(0), "shepp_logan_phantom", 28, 10, 0.01)
     problem = trial.problem.extended(bounds=bounds)
     points = list(local.sweep(problem, "smooth"))
     assert all(point.status.ok for point in points)
